@@ -1,0 +1,5 @@
+import sys
+
+from ctxstream.streams.cli import main
+
+sys.exit(main())

@@ -1,0 +1,117 @@
+"""What an incoming message may look like: OpenAI's format, Anthropic's, or LobeChat's stored shape.
+
+Only the fields that ctxstream reads are checked. Others are stored as they came.
+"""
+
+from typing import Annotated, Any, Literal, Required
+
+from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, TypeAdapter, with_config
+from typing_extensions import TypedDict
+
+Identifier = Annotated[str, Field(min_length=1, max_length=512)]
+_open = with_config(ConfigDict(extra="allow", strict=True))
+
+_PART_NEEDS = {
+    "text": ("text",),
+    "refusal": ("refusal",),
+    "image_url": ("image_url",),
+    "image": ("source",),
+    "document": ("source",),
+    "thinking": ("thinking",),
+    "redacted_thinking": ("data",),
+    "tool_use": ("id", "name"),
+    "tool_result": ("tool_use_id",),
+}
+
+
+def _has_its_fields(part: "PartShape") -> "PartShape":
+    for field in _PART_NEEDS.get(part["type"], ()):
+        if part.get(field) is None:
+            raise ValueError(f"a part of type {part['type']} needs {field}")
+    if part["type"] == "tool_result":
+        _CONTENT.validate_python(part.get("content"))
+    return part
+
+
+@_open
+class LinkShape(TypedDict, total=False):
+    url: Required[str]
+    detail: str | None
+
+
+@_open
+class SourceShape(TypedDict, total=False):
+    type: Required[str]
+    media_type: str
+    data: str
+    url: str
+
+
+@_open
+class PartShape(TypedDict, total=False):
+    type: Required[str]
+    text: str | None
+    refusal: str | None
+    image_url: LinkShape | str | None
+    source: SourceShape | str | None
+    thinking: str | None
+    signature: str | None
+    data: str | None
+    id: str | None
+    name: str | None
+    tool_use_id: str | None
+
+
+Content = Annotated[
+    Annotated[str | None, Tag("<text>")]
+    | Annotated[list[Annotated[PartShape, AfterValidator(_has_its_fields)]], Tag("<parts>")],
+    Discriminator(lambda value: "<parts>" if isinstance(value, list) else "<text>"),
+]
+_CONTENT: TypeAdapter[Any] = TypeAdapter(Content)
+
+
+@_open
+class FunctionShape(TypedDict, total=False):
+    name: Required[str]
+    arguments: str | dict[str, Any] | None
+
+
+@_open
+class ToolCallShape(TypedDict, total=False):
+    id: str | None
+    function: Required[FunctionShape]
+
+
+@_open
+class PluginShape(TypedDict, total=False):
+    id: str | None
+    identifier: Required[str]
+    apiName: Required[str]
+    arguments: str | None
+    type: str | None
+
+
+@_open
+class AttachmentShape(TypedDict, total=False):
+    url: str | None
+    content: str | None
+
+
+@_open
+class MessageShape(TypedDict, total=False):
+    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
+    content: Content
+    id: Identifier | None
+    created_at: str | float | None
+    pinned: bool | None
+    name: str | None
+    refusal: str | None
+    tool_calls: list[ToolCallShape] | None
+    tool_call_id: str | None
+    reasoning_content: str | None
+    reasoning: dict[str, Any] | str | None
+    tools: list[PluginShape] | None
+    plugin: PluginShape | None
+    imageList: list[AttachmentShape] | None
+    videoList: list[AttachmentShape] | None
+    fileList: list[AttachmentShape] | None

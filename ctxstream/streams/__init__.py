@@ -1,0 +1,1 @@
+"""The service: the context engine, run per session on Kafka."""

@@ -1,0 +1,159 @@
+"""A validated configuration, and the settings that it gives each turn."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import orjson
+from pydantic import ValidationError
+
+from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.validation import describe, did_you_mean
+from ctxstream.streams.config.service import Profile, ServiceConfig
+from ctxstream.streams.config.sources import ConfigSources
+
+if TYPE_CHECKING:
+    from ctxstream.processors.engine import ContextEngine
+
+BUILT_IN_PIPELINES = ("default", "lobechat")
+OPERATOR_ONLY = {*ServiceConfig.model_fields, "redact_patterns"}
+_NO_PROFILE = Profile()
+
+
+class Configuration:
+    """Immutable. To reload, call `Configuration.load(old.sources)` and swap."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None, sources: ConfigSources | None = None) -> None:
+        """`values` has the shape of the TOML file. Raises `ConfigError` with every problem in it."""
+        self.values = dict(values or {})
+        self.sources = sources
+        self._defaults, operator = _split(self.values, ServiceConfig.model_fields)
+        if isinstance(operator.get("profiles"), dict):
+            operator["profiles"] = {name: _gather_settings(table) for name, table in operator["profiles"].items()}
+        self._resolve = lru_cache(maxsize=256)(self._merge)
+        try:
+            self.service = ServiceConfig.model_validate(operator)
+        except ValidationError as error:
+            raise ConfigError(*describe(error, ServiceConfig), *_problems_in(self._defaults)) from None
+        if problems := self._problems():
+            raise ConfigError(*problems)
+
+    @classmethod
+    def load(cls, sources: ConfigSources) -> "Configuration":
+        return cls(sources.read(), sources)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Configuration, (self.values, self.sources)
+
+    @cached_property
+    def engines(self) -> "Mapping[str, ContextEngine]":
+        """Every pipeline by name. The first use imports the plugins, and raises `ConfigError` if one is wrong."""
+        from ctxstream.streams.config.pipelines import build_engines  # Clients need no engine.
+
+        return build_engines(self.service.pipelines)
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers what can change a reply, and no endpoint, credential or topic."""
+        service = self.service
+        shaping = {
+            "settings": self.settings().model_dump(mode="json", exclude_defaults=True),
+            **service.model_dump(mode="json", include={"window", "locked", "pipelines"}, exclude_defaults=True),
+            "profiles": {name: [profile.settings, profile.locked] for name, profile in service.profiles.items()},
+            "llm": {
+                name or "": summarizer.deadline_seconds
+                for name in (None, *service.profiles)
+                if (summarizer := service.summarizer_for(name))
+            },
+        }
+        return hashlib.sha256(orjson.dumps(shaping, option=orjson.OPT_SORT_KEYS)).hexdigest()[:8]
+
+    def settings(self, session: bytes = b"{}", overrides: Mapping[str, Any] | None = None) -> SessionConfig:
+        """Defaults, the file, the profile, a session's settings (as JSON), then overrides. Equal input, same object."""
+        return self._resolve(session, orjson.dumps(overrides) if overrides else b"{}")
+
+    def check_change(self, field: str, change: Mapping[str, Any], profiles: set[str | None]) -> None:
+        """Refuse a turn's `settings` or `overrides` if they reach for what the operator or these profiles hold."""
+        locked = {*self.service.locked, *(name for profile in profiles for name in self._profile(profile).locked)}
+        problems = []
+        for name in change:
+            if name.partition(".")[0] in OPERATOR_ONLY:
+                problems.append(f"{field}.{name[:100]}: only the operator may set this")
+            elif name not in SessionConfig.model_fields:
+                problems.append(
+                    f"{field}.{name[:100]}: unknown setting{did_you_mean(name, SessionConfig.model_fields)}"
+                )
+            elif name in locked and not (name == "profile" and profiles == {change[name]}):
+                problems.append(f"{field}.{name}: locked by the configuration")
+            if len(problems) == 3:
+                break
+        if problems:
+            raise ConfigError(*problems)
+
+    def _merge(self, session: bytes, overrides: bytes) -> SessionConfig:
+        chosen = orjson.loads(session) | orjson.loads(overrides)
+        chosen = {name: value for name, value in chosen.items() if value is not None}
+        if "profile" in self.service.locked:
+            chosen.pop("profile", None)
+        name = chosen.get("profile", self._defaults.get("profile"))
+        if name is not None and (not isinstance(name, str) or name not in self.service.profiles):
+            raise ConfigError(f"profile: no such profile{did_you_mean(str(name), self.service.profiles)}")
+        profile = self._profile(name)
+        # What a session stored before a lock came into force gives way to it.
+        locked = {*self.service.locked, *profile.locked} - {"profile"}
+        allowed = {key: value for key, value in chosen.items() if key not in locked}
+        settings = SessionConfig.parse(self._defaults | profile.settings | allowed)
+        pipelines = (*BUILT_IN_PIPELINES, *self.service.pipelines)
+        if settings.pipeline not in pipelines:
+            raise ConfigError(f"pipeline: no such pipeline{did_you_mean(settings.pipeline, pipelines)}")
+        return settings
+
+    def _profile(self, name: str | None) -> Profile:
+        return self.service.profiles.get(name or "", _NO_PROFILE)
+
+    def _problems(self) -> list[str]:
+        shared = _problems_in(self._defaults)
+        problems = list(shared)
+        for name in (None, *self.service.profiles):
+            place = f"profiles.{name}." if name else ""
+            for setting in self._profile(name).locked if name else self.service.locked:
+                if setting not in SessionConfig.model_fields:
+                    hint = did_you_mean(setting, SessionConfig.model_fields)
+                    problems.append(f"{place}locked: unknown setting {setting}{hint}")
+            own = _problems_in(self._profile(name).settings)
+            if not own and not shared:
+                try:
+                    self.settings(orjson.dumps({"profile": name}))
+                except ConfigError as error:
+                    own = list(error.problems)
+            problems += [place + problem for problem in own]
+        return problems
+
+
+def _split(table: Mapping[str, Any], reserved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Session settings, and the rest."""
+    settings = {name: value for name, value in table.items() if name not in reserved}
+    return settings, {name: value for name, value in table.items() if name in reserved}
+
+
+def _gather_settings(profile: Any) -> Any:
+    if not isinstance(profile, dict):
+        return profile
+    settings, rest = _split(profile, {name: None for name in Profile.model_fields if name != "settings"})
+    return {"settings": settings, **rest}
+
+
+def _problems_in(settings: Mapping[str, Any]) -> list[str]:
+    unknown, known = _split(settings, SessionConfig.model_fields)
+    names = (*SessionConfig.model_fields, *ServiceConfig.model_fields)
+    problems = [f"{name}: unknown setting{did_you_mean(name, names)}" for name in unknown]
+    try:
+        SessionConfig.parse(known)
+        orjson.dumps(known)
+    except ConfigError as error:
+        problems += error.problems
+    except orjson.JSONEncodeError as error:
+        problems.append(f"a setting cannot be written as JSON: {error}")
+    return problems

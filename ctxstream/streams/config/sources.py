@@ -1,0 +1,104 @@
+"""Where configuration comes from. Later wins: the file, `CTXSTREAM_*` variables, the command line."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.validation import annotation_at
+from ctxstream.streams.config.service import ServiceConfig
+from ctxstream.streams.textfile import open_text
+
+ENV_PREFIX = "CTXSTREAM_"
+
+
+@dataclass(frozen=True)
+class ConfigSources:
+    file: Path | None = None
+    assignments: tuple[str, ...] = ()
+    """`NAME=VALUE`, as given to `--set`. Dots in the name reach into tables."""
+    environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
+
+    def read(self) -> dict[str, Any]:
+        values = _read_toml(self.file) if self.file else {}
+        for path, text in (*self._from_environment(), *map(_split_assignment, self.assignments)):
+            _assign(values, path, _parse_value(path, text))
+        return values
+
+    def _from_environment(self) -> Iterator[tuple[list[str], str]]:
+        # Names that match nothing are left alone: Kubernetes, for one, invents variables with this prefix.
+        for name, text in sorted(self.environ.items()):
+            if name.startswith(ENV_PREFIX) and (path := _path_of_variable(name.removeprefix(ENV_PREFIX).lower())):
+                yield path, text
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        with open_text(file) as stream:
+            text = stream.read()
+        text.encode()
+        return tomllib.loads(text)
+    except UnicodeEncodeError as error:
+        line = text.count("\n", 0, error.start) + 1
+        raise ConfigError(f"{file}, line {line}: not UTF-8 or UTF-16 text") from None
+    except (ValueError, OSError, EOFError) as error:
+        raise ConfigError(f"{file}: not valid TOML: {error}") from None
+
+
+def _split_assignment(assignment: str) -> tuple[list[str], str]:
+    name, equals, text = assignment.partition("=")
+    if not equals or not name.strip():
+        raise ConfigError(f"--set {assignment}: expected NAME=VALUE")
+    return name.strip().split("."), text
+
+
+def _path_of_variable(name: str, under: tuple[str, ...] = ()) -> list[str] | None:
+    """`summarizer_base_url` and `summarizer__base_url` both mean `summarizer.base_url`."""
+    if "__" in name:
+        path = name.split("__")
+        return path if _annotation(path[:1]) is not None else None
+    if _annotation([*under, name]) is not None:
+        return [*under, name]
+    for split in (index for index, character in enumerate(name) if character == "_"):
+        table = (*under, name[:split])
+        if _annotation(list(table)) is not None and (found := _path_of_variable(name[split + 1 :], table)):
+            return found
+    return None
+
+
+def _annotation(path: list[str]) -> Any:
+    in_profile = path[2:] if path[0] == "profiles" and len(path) > 2 else path
+    return annotation_at(ServiceConfig, path) or annotation_at(SessionConfig, in_profile)
+
+
+def _parse_value(path: list[str], text: str) -> Any:
+    annotation = _annotation(path)
+    if text != "null" and {annotation, *get_args(annotation)} & {str, Path} and not hasattr(annotation, "__origin__"):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        pass
+    try:
+        return tomllib.loads(f"value = {text}")["value"] if text.startswith(("{", "[")) else text
+    except ValueError:
+        return text
+
+
+def _assign(values: dict[str, Any], path: list[str], value: Any) -> None:
+    for step in path[:-1]:
+        table = values.setdefault(step, {})
+        if step == "tool_response_retention_strategy" and isinstance(table, str):
+            table = values[step] = {"type": table}
+        if not isinstance(table, dict):
+            raise ConfigError(f"{'.'.join(path)}: {step} is not a table")
+        values = table
+    if value is None:
+        values.pop(path[-1], None)
+    else:
+        values[path[-1]] = value

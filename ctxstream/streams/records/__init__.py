@@ -1,0 +1,1 @@
+"""What travels on the topics, one module for each kind of record."""

@@ -1,0 +1,68 @@
+"""A reply: what a backend reads from `contexts`."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+REPLY_VERSION = 1
+
+
+class _Tolerant(BaseModel):
+    """Later releases add fields, so unknown ones are ignored."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
+
+
+class Tokens(_Tolerant):
+    context: int
+    """The request's input."""
+    history: int
+    """What the request would hold without compaction."""
+    budget: int
+
+
+class SummaryInfo(_Tolerant):
+    source: Literal["llm", "local"]
+    reason: str | None = None
+    """Why the LLM's summary is missing or incomplete, if one was wanted."""
+
+
+class ErrorInfo(_Tolerant):
+    code: str
+    """`invalid_turn`, `too_large`, `history_gap`, `conflict`, `superseded`, `cannot_fit`, `processor_failed`,
+    `aborted`, or one added later."""
+    message: str
+    applied: bool
+    """Whether the history changed."""
+
+
+class TraceEntry(_Tolerant):
+    processor: str
+    duration_ms: float
+    tokens_before: int
+    tokens_after: int
+    counters: dict[str, int] = {}
+    """What the processor did."""
+    error: str | None = None
+    """Why it was skipped, under the `skip` error policy."""
+
+
+class Reply(_Tolerant):
+    v: int = REPLY_VERSION
+    session_id: str
+    turn_id: str
+    status: Literal["ok", "stored", "error"]
+    seq: int
+    """How many turns the session has applied."""
+    head_id: str | None
+    """The session's latest message."""
+    config: str
+    """A digest of the worker's configuration."""
+    metadata: Any = None
+    request: dict[str, Any] | None = None
+    """Keyword arguments for the provider's SDK."""
+    tokens: Tokens | None = None
+    summary: SummaryInfo | None = None
+    trace: list[TraceEntry] | None = None
+    pending_tool_call_ids: list[str] = []
+    error: ErrorInfo | None = None

@@ -1,0 +1,75 @@
+"""A turn: what a backend writes to `turns`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from ctxstream.processors.schema import Identifier, MessageShape
+from ctxstream.processors.validation import StrictModel
+
+MAX_TURN_BYTES = 8 * 2**20
+MAX_TURN_MESSAGES = 10_000
+MAX_NESTING = 64
+
+
+class Snippet(StrictModel):
+    """A piece of knowledge or a memory, shown until the next user message."""
+
+    text: str
+    id: str | None = None
+    source: str | None = None
+
+
+class Turn(StrictModel):
+    model_config = ConfigDict(strict=True)
+
+    session_id: Identifier | None = None
+    """Defaults to the record's key."""
+    id: Identifier | None = None
+    """Names the turn, so that sending it again adds nothing. Defaults to the record's position."""
+    op: Literal["append", "replace", "edit", "delete", "forget"] = "append"
+    message: MessageShape | None = None
+    messages: list[MessageShape] | None = Field(None, max_length=MAX_TURN_MESSAGES)
+    message_id: Identifier | None = None
+    """The message to edit or delete."""
+    if_absent: bool = False
+    """With `replace`: leave an existing history alone."""
+    parent_id: Identifier | None = None
+    """The message that this turn follows."""
+    rewind: bool = False
+    """Drop whatever came after `parent_id`."""
+    settings: dict[str, Any] | None = None
+    """Lasting settings, merged by top-level key. Null resets one."""
+    overrides: dict[str, Any] | None = None
+    """Settings for this reply alone."""
+    knowledge: list[Snippet] | None = None
+    memories: list[Snippet] | None = None
+    emit: bool | None = None
+    """Forces or suppresses the request."""
+    metadata: Any = None
+    """Echoed in the reply."""
+    reply_partition: int | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _fields_suit_the_op(self) -> Self:
+        op, has_messages = self.op, self.message is not None or self.messages is not None
+        if self.message is not None and self.messages is not None:
+            raise ValueError("message: give message or messages, not both")
+        if (op in ("edit", "delete")) != (self.message_id is not None):
+            raise ValueError("message_id: needed by edit and delete, and by no other op")
+        if op == "edit" and self.message is None:
+            raise ValueError("message: edit needs the new message")
+        if op == "replace" and not has_messages:
+            raise ValueError("messages: replace needs the whole history")
+        if op in ("delete", "forget") and has_messages:
+            raise ValueError(f"message: {op} takes none")
+        if op == "forget" and (self.settings or self.knowledge or self.memories or self.emit):
+            raise ValueError("op: forget takes no settings, knowledge, memories or emit")
+        if self.if_absent and op != "replace":
+            raise ValueError("if_absent: applies to replace only")
+        if self.rewind and (self.parent_id is None or op != "append"):
+            raise ValueError("rewind: needs op append and a parent_id")
+        if op == "append" and not (self.message or self.messages or self.rewind or self.emit or self.settings):
+            if self.knowledge is None and self.memories is None:
+                raise ValueError("message: the turn has no message, and nothing else to do")
+        return self

@@ -1,0 +1,45 @@
+"""What all internal records share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from ctxstream.processors.errors import CtxstreamError
+
+FORMAT_VERSION = 1
+MAX_RECORD_BYTES = 32 * 2**20
+"""The largest record on any topic but `turns`, before compression."""
+
+Headers = Sequence[tuple[str, bytes | None]]
+
+
+class Record(NamedTuple):
+    """A Kafka record as read from a topic. `at` is its time in epoch milliseconds."""
+
+    partition: int
+    offset: int
+    at: int
+    key: bytes | None
+    value: bytes | None
+    headers: Headers = ()
+
+
+class MalformedRecord(CtxstreamError):
+    """An internal topic holds something that ctxstream did not write. It is dead-lettered."""
+
+
+class NewerFormat(CtxstreamError):
+    """A later release wrote this. Skipping it would lose data, so the reader stops."""
+
+
+def load_versioned(value: bytes | None) -> dict[str, Any]:
+    try:
+        fields = orjson.loads(value or b"")
+    except orjson.JSONDecodeError as error:
+        raise MalformedRecord(f"not JSON: {error.msg}") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("v"), int):
+        raise MalformedRecord("v: the format version is missing")
+    if fields["v"] > FORMAT_VERSION:
+        raise NewerFormat(f"found a record of format {fields['v']}, but this release reads {FORMAT_VERSION}: upgrade")
+    return fields

@@ -1,0 +1,38 @@
+"""What one step hands back to whoever drives it: the Faust agent, replay, or a verifier."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
+from ctxstream.streams.records.wire import Headers
+
+if TYPE_CHECKING:
+    from ctxstream.processors.result import ContextResult
+
+
+class OutgoingReply(NamedTuple):
+    """A record for `contexts`, to be keyed by session."""
+
+    value: bytes
+    partition: int | None
+    headers: Headers
+    status: str
+    error_code: str | None = None
+
+
+@dataclass(slots=True)
+class Outputs:
+    reply: OutgoingReply | None = None
+    summary_request: SummaryRequest | ForgetRequest | None = None
+    dead_letter: DeadLetter | None = None
+    obsolete: tuple[int, ...] = ()
+    """Offsets of this session's rows to delete, after the new row is written."""
+
+    result: "ContextResult | None" = None
+    """The engine's account of an `ok` reply, for metrics and reports."""
+    failed_processor: str | None = None
+    summary_wait_ms: int | None = None
+    """Set when the event was the awaited answer to a summary request."""
+    ended: str | None = None
+    """`expired` or `forgotten`, if this event ended the session."""
