@@ -28,3 +28,5 @@ lint: setup
 lock:
 	uv pip compile pyproject.toml --extra local --extra dev --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file constraints.txt
+
+-include make/*.mk
