@@ -1,0 +1,1 @@
+"""What both workers show of themselves: metrics, health endpoints and structured logs."""

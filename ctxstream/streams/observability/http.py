@@ -1,0 +1,105 @@
+"""`/metrics`, `/healthz` and `/readyz`, served from a thread so that a stuck event loop can be reported."""
+
+import asyncio
+import os
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.observability.worker_metrics import WorkerMetrics
+
+__all__ = ["Probe", "Pulse", "serve_http"]
+
+Probe = Callable[[], str | None]
+"""Returns None if all is well, or else a few words on what is not. Called from the server's thread."""
+
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Pulse:
+    """A liveness probe: fails when the event loop that runs `beat` has not turned for `patience` seconds."""
+
+    def __init__(self, patience: float = 60) -> None:
+        self._patience = patience
+        self._last = time.monotonic()
+
+    async def beat(self) -> None:
+        while True:
+            self._last = time.monotonic()
+            await asyncio.sleep(min(1, self._patience / 4))
+
+    def __call__(self) -> str | None:
+        silence = time.monotonic() - self._last
+        return f"the event loop has been stuck for {silence:.0f} s" if silence > self._patience else None
+
+
+@contextmanager
+def serve_http(host: str, port: int | None, metrics: WorkerMetrics, live: Probe, ready: Probe) -> Iterator[int | None]:
+    """Yields the port, which the system picks if `port` is 0. With None, nothing listens."""
+    if port is None:
+        yield None
+        return
+    try:
+        server = _Server(host, port, metrics, live, ready)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number).lower() if number > 0 else "no such host"
+        raise CtxstreamError(f"cannot listen on {host}:{port}: {cause} (see --http-port and http_host)") from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), name="http", daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, host: str, port: int, metrics: WorkerMetrics, live: Probe, ready: Probe) -> None:
+        self._metrics = metrics
+        self._unready: Probe = lambda: live() or ready()
+        self._probes = {"/healthz": live, "/readyz": self._unready}
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+
+    def answer(self, path: str) -> tuple[int, bytes]:
+        if path == "/metrics":
+            return 200, self._metrics.render(ready=self._unready() is None)
+        if path not in self._probes:
+            return 404, b"try /metrics, /healthz or /readyz\n"
+        problem = self._probes[path]()
+        return (200, b"ok\n") if problem is None else (503, f"{problem}\n".encode())
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def handle(self) -> None:
+        try:
+            super().handle()
+        except ConnectionError:
+            self.close_connection = True  # Probes hang up as soon as they have the status.
+
+    def do_GET(self) -> None:
+        status, body = self.server.answer(self.path.partition("?")[0])
+        self.send_response(status)
+        self.send_header("Content-Type", _TEXT)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Scrapes and probes would drown the log."""

@@ -1,0 +1,86 @@
+"""Structured logs: one JSON object a line on standard error.
+
+Use the standard library: `logging.getLogger(__name__).info("partitions assigned", extra={"count": 3})`. Keep the
+message constant, put values in `extra`, and pass no chat text or key in either.
+"""
+
+import json
+import logging
+import sys
+import traceback
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+__all__ = ["configure_logging"]
+
+_OWN = "ctxstream"
+_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "data"}
+_REPEAT_SECONDS = 60
+_MAX_TEXT = 500
+
+
+def configure_logging(level: str = "info") -> None:
+    """`level` is for ctxstream's own lines. Libraries stay at `warning`: below it they log records and URLs."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_JsonFormatter())
+    handler.addFilter(_LibraryRepeats())
+    own_level = logging.getLevelNamesMapping()[level.upper()]
+    logging.basicConfig(level=max(own_level, logging.WARNING), handlers=[handler], force=True)
+    logging.getLogger(_OWN).setLevel(own_level)
+    logging.captureWarnings(True)
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": _message(record)[:_MAX_TEXT],
+        }
+        line |= {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
+        if record.exc_info and (error := record.exc_info[1]):
+            # An exception's text may quote a message, so only its type and place are kept.
+            line["error"] = type(error).__name__
+            frames = traceback.extract_tb(error.__traceback__)[-12:]
+            line["stack"] = [f"{'/'.join(Path(at.filename).parts[-2:])}:{at.lineno} {at.name}" for at in frames]
+        return json.dumps(line, default=lambda value: str(value)[:_MAX_TEXT])
+
+
+def _message(record: logging.LogRecord) -> str:
+    """Of a library's arguments, objects are shown by type alone: Faust and aiokafka pass whole records."""
+    if record.name.startswith(_OWN) or not record.args:
+        return record.getMessage()
+    if not isinstance(record.args, tuple):
+        return str(record.msg)
+    try:
+        return str(record.msg) % tuple(map(_without_content, record.args))
+    except (TypeError, ValueError):
+        return str(record.msg)
+
+
+def _without_content(argument: object) -> object:
+    harmless = isinstance(argument, str | int | float | OSError) or type(argument).__module__ == "aiokafka.errors"
+    return argument if harmless or argument is None else f"<{type(argument).__name__}>"
+
+
+class _LibraryRepeats(logging.Filter):
+    """Lets each line of a library's code speak once a minute. With a broker down, they repeat many times a second."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[tuple[str, int], tuple[float, int]] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.name.startswith(_OWN):
+            return True
+        place = (record.pathname, record.lineno)
+        shown_at, held_back = self._seen.get(place, (0, 0))
+        if record.created - shown_at < _REPEAT_SECONDS:
+            self._seen[place] = (shown_at, held_back + 1)
+            return False
+        self._seen[place] = (record.created, 0)
+        if held_back:
+            record.repeats = held_back
+        return True
