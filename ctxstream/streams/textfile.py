@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,7 +22,7 @@ def open_text(path: str | Path) -> Iterator[TextIO]:
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=stream)
             text = io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), errors="surrogateescape")
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError, zlib.error) as error:
             raise CtxstreamError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
         stack.callback(text.detach)
         yield text

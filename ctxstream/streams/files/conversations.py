@@ -1,0 +1,92 @@
+"""A recorded conversation, and the turns that play it."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import orjson
+
+_MAX_ID_LENGTH = 500
+
+
+class FileTurn(NamedTuple):
+    """A record for `turns`. It may be invalid: that is for ingest to say. `key` is None if it names no session."""
+
+    key: bytes | None
+    value: bytes
+    line: int
+
+
+class Conversation(NamedTuple):
+    session_id: str
+    messages: list[Any]
+    settings: Any
+    """Its `settings`, with its `tools` among them."""
+    qa: Any
+    line: int
+
+    def turns(self) -> Iterator[FileTurn]:
+        """One message a turn, named by its index. The settings go with the first."""
+        key = self.session_id.encode()
+        for index, message in enumerate(self.messages):
+            turn = {"session_id": self.session_id, "id": str(index), "message": message}
+            if index == 0 and self.settings:
+                turn["settings"] = self.settings
+            yield FileTurn(key, to_json(turn), self.line)
+
+
+class SessionNames:
+    """Gives each conversation in a file a session of its own, the same however the file is laid out."""
+
+    def __init__(self) -> None:
+        self._seen = sqlite3.connect("", check_same_thread=False)  # Spills to disk when it grows.
+        self._seen.execute("CREATE TABLE seen (name TEXT PRIMARY KEY, uses INTEGER) WITHOUT ROWID")
+
+    def assign(self, wanted: str | None, messages: list[Any]) -> str:
+        """Without an id, the name comes from the text, so that two such files sent to one topic stay apart."""
+        name = wanted or "chat-" + hashlib.sha256(json.dumps(messages, sort_keys=True).encode()).hexdigest()[:10]
+        while (uses := self._use(name)) > 1:
+            name = f"{name}~{uses}"
+        return name
+
+    def close(self) -> None:
+        self._seen.close()
+
+    def _use(self, name: str) -> int:
+        self._seen.execute("INSERT INTO seen VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET uses = uses + 1", (name,))
+        return int(self._seen.execute("SELECT uses FROM seen WHERE name = ?", (name,)).fetchone()[0])
+
+
+def session_id_of(fields: dict[str, Any]) -> str | None:
+    for name in ("session_id", "id"):
+        value = fields.get(name)
+        if type(value) in (str, int) and 0 < len(text := str(value)) <= _MAX_ID_LENGTH:
+            return text.encode(errors="replace").decode()
+    return None
+
+
+def settings_of(fields: dict[str, Any]) -> Any:
+    settings, tools = fields.get("settings"), fields.get("tools")
+    if tools and isinstance(settings, dict | None):
+        return {**(settings or {}), "tools": tools}
+    return settings
+
+
+def tidy_roles(messages: Any) -> bool:
+    """Turn `User` into `user`, in place. Returns whether anything changed."""
+    changed = False
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict) and isinstance(role := message.get("role"), str):
+            message["role"] = role.strip().lower()
+            changed |= message["role"] != role
+    return changed
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        # A lone surrogate, a huge number or deep nesting: it travels on, and ingest names the fault.
+        return json.dumps(value).encode()

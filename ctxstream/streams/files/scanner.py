@@ -1,0 +1,104 @@
+"""Take JSON values from a stream of text, keeping count of lines and holding little more than one value."""
+
+import json
+from typing import Any, TextIO
+
+import orjson
+
+_CHUNK = 2**20
+_BLANK = " \t\n\ufeff\x1a\xa0"  # Joined files keep their byte order marks, and DOS ends a file with 0x1a.
+_DECODER = json.JSONDecoder()
+
+
+class NotJson(Exception):
+    def __init__(self, line: int, cause: str) -> None:
+        self.line, self.cause = line, cause
+
+
+class Scanner:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._text, self._at = "", 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """Skip blanks and return the next character, which is empty at the end."""
+        while self._at < len(self._text) or self._read():
+            character = self._text[self._at]
+            if character not in _BLANK:
+                return character
+            self.skip(1)
+        return ""
+
+    def skip(self, count: int) -> str:
+        taken = self._text[self._at : self._at + count]
+        self._at += len(taken)
+        self.line += taken.count("\n")
+        return taken
+
+    def skip_trailing_comma(self) -> None:
+        if self._text.startswith(",", self._at):
+            self._at += 1
+
+    def holds_line_end(self) -> bool:
+        """False within a line too long to be worth holding whole."""
+        return self._text.find("\n", self._at) >= 0
+
+    def lines_ahead(self, count: int = 1) -> str:
+        """The rest of this line and `count - 1` more, without taking them."""
+        length = 0
+        for _ in range(count):
+            while (end := self._text.find("\n", self._at + length)) < 0:
+                if not self._read(len(self._text) - self._at - length):
+                    return self._text[self._at :]
+            length = end + 1 - self._at
+        return self._text[self._at : self._at + length]
+
+    def take_whole_line(self) -> tuple[Any, str] | None:
+        """The quick way, for a value that fills the rest of a line of moderate length."""
+        end = self._text.find("\n", self._at)
+        if end < 0:
+            return None
+        text = self._text[self._at : end]
+        try:
+            value = orjson.loads(text)
+        except orjson.JSONDecodeError:
+            return None
+        self._at, self.line = end + 1, self.line + 1
+        return value, text
+
+    def take_value(self, *, across_lines: bool = True) -> tuple[Any, str]:
+        """The next value and its text. On `NotJson`, nothing is taken."""
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                ran_out = not self._text[error.pos :].strip()
+                mid_line = self._text.find("\n", error.pos) < 0 and not self._text.endswith("\n")
+                if not (mid_line or (ran_out and across_lines)) or not self._read(len(self._text) - self._at):
+                    raise self._explain(error, ran_out) from None
+            except (RecursionError, ValueError):
+                raise NotJson(self.line, "not valid JSON: nested too deeply, or a number is too long") from None
+            else:
+                return value, self.skip(end - self._at)
+
+    def _explain(self, error: json.JSONDecodeError, ran_out: bool) -> NotJson:
+        position = len(self._text.rstrip()) if ran_out else error.pos
+        line = self.line + self._text.count("\n", self._at, position)
+        if ran_out or error.msg.startswith("Unterminated"):
+            return NotJson(line, "not valid JSON: it ends too early")
+        column = position - self._text.rfind("\n", 0, position)
+        cause = error.msg.removesuffix(" at")
+        return NotJson(line, f"not valid JSON: {cause[0].lower()}{cause[1:]} at column {column}")
+
+    def _read(self, at_least: int = 0) -> bool:
+        """Callers ask for as much again as they hold, so that a long value is parsed only a few times."""
+        pieces, size = [], 0
+        while size <= at_least and (piece := self._stream.readline(_CHUNK)):
+            pieces.append(piece)
+            size += len(piece)
+            if piece.endswith("\n") and not self._text.endswith("\n"):
+                break  # A very long line has ended, and a pipe may have nothing more to give yet.
+        if pieces:
+            self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
+        return bool(pieces)

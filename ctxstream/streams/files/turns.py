@@ -1,0 +1,140 @@
+"""The turns in a file, for `send`, `demo` and `replay` alike."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.files.conversations import (
+    Conversation,
+    FileTurn,
+    SessionNames,
+    session_id_of,
+    settings_of,
+    tidy_roles,
+    to_json,
+)
+from ctxstream.streams.files.entries import Entry, is_message, place, read_entries
+from ctxstream.streams.files.recorded import TURNS, Recorded, is_recorded
+from ctxstream.streams.records.events import TurnEvent, decode_event
+from ctxstream.streams.records.wire import MalformedRecord
+
+Warn = Callable[[str], None]
+
+_MAX_BAD_FIRST_LINES = 100
+_SESSION_ID = re.compile(r'"session_id"\s*:\s*"([^"\\]{1,512})"')
+
+
+def warn_on_stderr(problem: str) -> None:
+    print(f"ctxstream: {problem}", file=sys.stderr)
+
+
+def read_turns(path: str | Path, warn: Warn = warn_on_stderr) -> Iterator[FileTurn]:
+    """Every turn in a file of turns or conversations, in order. `-` is standard input.
+
+    An invalid turn is yielded like any other, to get its error reply or dead letter. So is a line that is not JSON,
+    after `warn` is told its number and fault. A file that is unreadable or holds no turns raises `CtxstreamError`.
+    """
+    for item in read_traffic(path, warn):
+        if isinstance(item, FileTurn):
+            yield item
+        elif isinstance(item, Conversation):
+            yield from item.turns()
+        elif turn := _recorded_turn(item):
+            yield turn
+
+
+def read_traffic(path: str | Path, warn: Warn = warn_on_stderr) -> Iterator[FileTurn | Conversation | Recorded]:
+    """Like `read_turns`, but conversations and exported records come whole."""
+    with closing(SessionNames()) as names:
+        for entry in _gather_messages(_from_first_readable(path)):
+            if entry.problem:
+                warn(f"{place(path, entry.line)}: {entry.problem}")
+            fields = {"messages": entry.value} if isinstance(entry.value, list) else entry.value
+            if not isinstance(fields, dict):
+                named = _SESSION_ID.search(entry.text)
+                yield FileTurn(_encode(named[1]) if named else None, _encode(entry.text), entry.line)
+            elif is_recorded(fields):
+                yield _recorded(fields, path, entry.line)
+            elif _is_conversation(fields):
+                yield _conversation(fields, names, entry.line)
+            else:
+                yield _turn(fields, entry)
+
+
+def _from_first_readable(path: str | Path) -> Iterator[Entry]:
+    """Holds back bad lines at the start, so that a file of another kind is refused whole."""
+    entries, held = read_entries(path), []
+    for entry in entries:
+        held.append(entry)
+        if isinstance(entry.value, dict | list):
+            yield from held
+            yield from entries
+            return
+        if len(held) == _MAX_BAD_FIRST_LINES:
+            break
+    if not held:
+        raise CtxstreamError(f"{place(path)} holds no turns or conversations")
+    cause = held[0].problem or "not a JSON object"
+    raise CtxstreamError(f"{place(path, held[0].line)}: {cause}; expected turns or conversations as JSON")
+
+
+def _gather_messages(entries: Iterator[Entry]) -> Iterator[Entry]:
+    """Bare messages, one a line, are one conversation."""
+    for bare, group in groupby(entries, lambda entry: is_message(entry.value)):
+        if bare:
+            run = list(group)
+            first = next((entry for entry in run if entry.problem), run[0])
+            yield Entry(first.line, [entry.value for entry in run], "", first.problem)
+        else:
+            yield from group
+
+
+def _is_conversation(fields: dict[str, Any]) -> bool:
+    if "messages" not in fields or "op" in fields:
+        return False
+    return fields.get("session_id") is None or "tools" in fields or "qa" in fields
+
+
+def _conversation(fields: dict[str, Any], names: SessionNames, line: int) -> Conversation | FileTurn:
+    messages = fields["messages"]
+    tidy_roles(messages)
+    session_id = names.assign(session_id_of(fields), messages)
+    if not isinstance(messages, list) or not messages:
+        turn = {"session_id": session_id, "id": "0", "messages": messages}
+        return FileTurn(session_id.encode(), to_json(turn), line)
+    return Conversation(session_id, messages, settings_of(fields), fields.get("qa"), line)
+
+
+def _turn(fields: dict[str, Any], entry: Entry) -> FileTurn:
+    changed = tidy_roles([fields.get("message")]) | tidy_roles(fields.get("messages"))
+    session_id = fields.get("session_id")
+    key = _encode(str(session_id)) if type(session_id) in (str, int) and session_id != "" else None
+    compact = not changed and "\n" not in entry.text
+    return FileTurn(key, _encode(entry.text) if compact else to_json(fields), entry.line)
+
+
+def _recorded(fields: dict[str, Any], path: str | Path, line: int) -> Recorded:
+    try:
+        return Recorded.parse(fields, line)
+    except (KeyError, TypeError, ValueError) as error:
+        raise CtxstreamError(f"{place(path, line)}: not an exported record: {type(error).__name__}: {error}") from None
+
+
+def _recorded_turn(recorded: Recorded) -> FileTurn | None:
+    record = recorded.record
+    if recorded.topic == TURNS:
+        return FileTurn(record.key, record.value or b"", recorded.line)
+    try:
+        event = decode_event(record)
+    except MalformedRecord:
+        return None
+    return FileTurn(record.key, event.source.value or b"", recorded.line) if isinstance(event, TurnEvent) else None
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
