@@ -1,0 +1,138 @@
+"""Clients for the configured cluster, and their failures put in one line."""
+
+import asyncio
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+from aiokafka import AIOKafkaProducer
+from aiokafka import errors as kafka_errors
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.protocol.metadata import MetadataRequest
+
+from ctxstream.processors.errors import ConfigError
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError
+from ctxstream.streams.kafka.security import security_options
+from ctxstream.streams.records.wire import MAX_RECORD_BYTES
+
+__all__ = ["MAX_BATCH_BYTES", "admin_client", "check_connection", "client_options", "explained", "new_producer"]
+
+MAX_BATCH_BYTES = MAX_RECORD_BYTES + 2 * 2**20
+"""The largest record, with room for its key and headers."""
+CONNECT_TIMEOUT_MS = 10_000
+_NOT_ALLOWED = (
+    kafka_errors.TopicAuthorizationFailedError,
+    kafka_errors.GroupAuthorizationFailedError,
+    kafka_errors.ClusterAuthorizationFailedError,
+)
+
+# Where logging is not set up, aiokafka's every retry would reach stderr beside our one line.
+logging.getLogger("aiokafka").addHandler(logging.NullHandler())
+
+
+def client_options(service: ServiceConfig) -> dict[str, Any]:
+    """Keyword arguments that any aiokafka producer, consumer or admin client takes."""
+    return {"bootstrap_servers": _servers(service), "client_id": "ctxstream", **security_options(service.kafka)}
+
+
+def new_producer(service: ServiceConfig, **options: Any) -> AIOKafkaProducer:
+    """Not yet started. It is idempotent, and partitions by murmur2 like Java's."""
+    defaults = {
+        "enable_idempotence": True,
+        "compression_type": "zstd",
+        "max_request_size": MAX_BATCH_BYTES,
+        "max_batch_size": 512 * 2**10,
+    }
+    return AIOKafkaProducer(**client_options(service) | defaults | options)
+
+
+async def check_connection(service: ServiceConfig) -> None:
+    """Return if a broker accepts us. Otherwise raise `BrokerUnreachable` or `AccessRefused` with the cause.
+
+    aiokafka's own bootstrap reports a wrong password and a closed port alike.
+    """
+    security = security_options(service.kafka)
+    attempts = [asyncio.create_task(_greet(server, security, service)) for server in _servers(service)]
+    failures = []
+    try:
+        for attempt in asyncio.as_completed(attempts):
+            if (failure := await attempt) is None:
+                return
+            failures.append(failure)
+    finally:
+        for task in attempts:
+            task.cancel()
+    raise next((failure for failure in failures if isinstance(failure, AccessRefused)), failures[0])
+
+
+@asynccontextmanager
+async def admin_client(service: ServiceConfig) -> AsyncIterator[AIOKafkaAdminClient]:
+    await check_connection(service)
+    admin = AIOKafkaAdminClient(**client_options(service))
+    try:
+        with explained(service):
+            await admin.start()
+            yield admin
+    finally:
+        await admin.close()
+
+
+@contextmanager
+def explained(service: ServiceConfig) -> Iterator[None]:
+    """Turn aiokafka's exceptions into `ClusterError`."""
+    try:
+        yield
+    except _NOT_ALLOWED as error:
+        raise AccessRefused(f"Kafka's ACLs do not allow this: {error}") from None
+    except kafka_errors.KafkaError as error:
+        if error.retriable or isinstance(error, kafka_errors.KafkaTimeoutError):
+            raise BrokerUnreachable(f"Kafka at {service.brokers} is unavailable: {error}") from None
+        raise ClusterError(f"Kafka refused a request: {error}") from None
+
+
+def _servers(service: ServiceConfig) -> list[str]:
+    servers = [server.strip() for server in service.brokers.split(",") if server.strip()]
+    try:
+        valid = all(host and "/" not in host and 0 < port < 2**16 for host, port, _ in collect_hosts(servers))
+    except ValueError:
+        valid = False
+    if not servers or not valid:
+        raise ConfigError(f"brokers: expected HOST:PORT, separated by commas, not {service.brokers!r}")
+    return servers
+
+
+async def _greet(server: str, security: dict[str, Any], service: ServiceConfig) -> ClusterError | None:
+    [(host, port, _)] = collect_hosts([server])
+    try:
+        connection = await create_conn(host, port, request_timeout_ms=CONNECT_TIMEOUT_MS, **security)
+        try:
+            await connection.send(MetadataRequest([]))
+        finally:
+            connection.close()
+    except (OSError, ValueError, kafka_errors.KafkaError) as error:
+        return _diagnose(error, server, service)
+    return None
+
+
+def _diagnose(error: Exception, server: str, service: ServiceConfig) -> ClusterError:
+    sasl = service.kafka.sasl
+    match error:
+        case ssl.SSLCertVerificationError():
+            return AccessRefused(f"the certificate of Kafka at {server} is not trusted: {error.verify_message}")
+        case kafka_errors.SaslAuthenticationFailed() if sasl:
+            return AccessRefused(f"Kafka at {server} refused the user name or password of {sasl.username!r}")
+        case kafka_errors.UnsupportedSaslMechanismError() | kafka_errors.IllegalSaslStateError() if sasl:
+            return AccessRefused(f"Kafka at {server} does not offer SASL {sasl.mechanism}")
+        case TimeoutError():
+            reason = f"no answer in {CONNECT_TIMEOUT_MS // 1000} s"
+        case OSError(errno=int(number)) if not isinstance(error, ssl.SSLError | ConnectionResetError):
+            reason = os.strerror(number) if number > 0 else str(error.strerror)
+        case _:
+            # A broker that is stopping hangs up too, so this is no proof of a wrong setting.
+            reason = "it closed the connection; check that kafka.tls and kafka.sasl match its listener"
+    return BrokerUnreachable(f"cannot reach Kafka at {server}: {reason}")

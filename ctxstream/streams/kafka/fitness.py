@@ -1,0 +1,73 @@
+"""Compare the topics that exist with those that ctxstream would create."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.layout import TopicSpec
+from ctxstream.streams.kafka.names import Names
+
+WHY_PARTITIONS_ARE_FIXED = (
+    "a session's state lives in the partition that its id hashes to, so with another count sessions would lose their "
+    "history. To change the count, move to a new prefix and let backends backfill"
+)
+
+
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)
+    """Data would be lost. Workers refuse to start."""
+    warnings: list[str] = field(default_factory=list)
+    """It works, but a documented limit or period does not hold."""
+
+
+def examine(
+    service: ServiceConfig,
+    specs: list[TopicSpec],
+    partitions: Mapping[str, int],
+    configs: Mapping[str, Mapping[str, str]],
+) -> Findings:
+    findings = Findings()
+    if missing := [spec.name for spec in specs if spec.name not in partitions]:
+        findings.problems.append(
+            f"missing, or hidden from this user: {', '.join(missing)} (`ctxstream topics print` shows what to create)"
+        )
+    findings.problems += _changed_partitions(service, partitions)
+    for spec in specs:
+        actual = configs.get(spec.name, {})
+        wanted, policy = spec.configs["cleanup.policy"], actual.get("cleanup.policy")
+        if policy is not None and policy != wanted:
+            findings.problems.append(f"{spec.name} has cleanup.policy={policy}, which loses records; it needs {wanted}")
+        findings.warnings += _weakened(spec, actual)
+    return findings
+
+
+def _changed_partitions(service: ServiceConfig, partitions: Mapping[str, int]) -> list[str]:
+    names = Names.of(service)
+    counts = {name: partitions[name] for name in (names.session_log, names.history) if name in partitions}
+    if counts and "partitions" in service.kafka.model_fields_set:
+        counts["kafka.partitions"] = service.kafka.partitions
+    if len(set(counts.values())) <= 1:
+        return []
+    listed = ", ".join(f"{name}: {count}" for name, count in counts.items())
+    return [f"the partition counts differ ({listed}): {WHY_PARTITIONS_ARE_FIXED}"]
+
+
+def _weakened(spec: TopicSpec, actual: Mapping[str, str]) -> Iterator[str]:
+    for key, wanted in spec.configs.items():
+        value = actual.get(key, wanted)
+        if consequence := _consequence(key, value, wanted):
+            yield f"{spec.name} has {key}={value}, not {wanted}: {consequence}"
+
+
+def _consequence(key: str, value: str, wanted: str) -> str | None:
+    match key:
+        case "max.message.bytes" if int(value) < int(wanted):
+            return "the largest records will not fit"
+        case "message.timestamp.type" if value != wanted:
+            return "idle time will follow the backends' clocks"
+        case "retention.ms" | "segment.ms" | "max.compaction.lag.ms" if not 0 <= int(value) <= int(wanted):
+            return "forgotten sessions stay on it for longer"
+        case "delete.retention.ms" if int(value) < int(wanted):
+            return "a worker that was away for longer may miss deletions"
+    return None

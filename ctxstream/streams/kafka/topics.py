@@ -1,0 +1,128 @@
+"""Create the topics that are missing, and check that those which exist are fit for their job."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from aiokafka import errors as kafka_errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import admin_client
+from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
+from ctxstream.streams.kafka.fitness import Findings, examine
+from ctxstream.streams.kafka.layout import TopicSpec, topic_specs
+
+__all__ = ["TopicReport", "ensure_topics", "partition_counts", "survey_topics"]
+
+log = logging.getLogger(__name__)
+RETRY_SECONDS = 0.5
+CREATION_TIMEOUT_SECONDS = 60
+
+
+@dataclass
+class TopicReport:
+    partitions: dict[str, int]
+    configs: dict[str, dict[str, str]]
+    """As the cluster has them. Empty for a topic whose configuration this user may not describe."""
+    created: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+
+
+async def ensure_topics(
+    service: ServiceConfig, wait: bool = False, only: Collection[str] | None = None
+) -> dict[str, int]:
+    """Create (unless switched off) and verify the topics, or `only` those named. Returns their partition counts.
+
+    With `wait`, an unreachable cluster is logged once and waited for. A refused login or an unfit topic always raises.
+    """
+    said_so = False
+    while True:
+        try:
+            report = await survey_topics(service, create=service.kafka.create_topics, only=only)
+            break
+        except BrokerUnreachable as error:
+            if not wait:
+                raise
+            if not said_so:
+                log.warning("%s; waiting for it", error)
+            said_so = True
+            await asyncio.sleep(RETRY_SECONDS)
+    if report.findings.problems:
+        raise TopicError("; ".join(report.findings.problems))
+    for warning in report.findings.warnings:
+        log.warning("%s", warning)
+    return report.partitions
+
+
+async def survey_topics(
+    service: ServiceConfig, create: bool = False, only: Collection[str] | None = None
+) -> TopicReport:
+    """What the cluster holds, and what is wrong with it."""
+    async with admin_client(service) as admin:
+        brokers = len((await admin.describe_cluster())["brokers"])
+        specs = [spec for spec in topic_specs(service, max(brokers, 1)) if only is None or spec.name in only]
+        counts = await _counts(admin)
+        missing = [spec for spec in specs if spec.name not in counts]
+        created = await _create(admin, missing) if create and missing else []
+        if create and missing:
+            counts = await _await_topics(admin, [spec.name for spec in missing])
+        partitions = {spec.name: counts[spec.name] for spec in specs if spec.name in counts}
+        configs = await _configs(admin, partitions)
+    return TopicReport(partitions, configs, created, examine(service, specs, partitions, configs))
+
+
+async def partition_counts(service: ServiceConfig, *topics: str) -> dict[str, int]:
+    """Raises `TopicError` if one of the topics does not exist."""
+    async with admin_client(service) as admin:
+        counts = await _counts(admin)
+    for topic in topics:
+        if topic not in counts:
+            raise TopicError(
+                f"there is no topic {topic} on {service.brokers}, or this user may not see it: "
+                "check the prefix, and start `ctxstream process` or run `ctxstream topics create`"
+            )
+    return {topic: counts[topic] for topic in topics}
+
+
+async def _counts(admin: AIOKafkaAdminClient) -> dict[str, int]:
+    # Asking for a topic by name would make some clusters create it, with their own defaults.
+    return {topic["topic"]: len(topic["partitions"]) for topic in await admin.describe_topics() if topic["partitions"]}
+
+
+async def _create(admin: AIOKafkaAdminClient, specs: list[TopicSpec]) -> list[str]:
+    wanted = [
+        NewTopic(spec.name, spec.partitions, spec.replication_factor, topic_configs=spec.configs) for spec in specs
+    ]
+    created = []
+    for name, code, *detail in (await admin.create_topics(wanted)).topic_errors:
+        error = kafka_errors.for_code(code)
+        if error is kafka_errors.NoError:
+            created.append(name)
+        elif error.retriable:
+            raise error(name)
+        elif error is not kafka_errors.TopicAlreadyExistsError:  # Another worker was quicker.
+            reason = str(detail[0] if detail and detail[0] else error.message).rstrip(".")
+            raise TopicError(f"cannot create topic {name}: {reason}; `ctxstream topics print` shows what to create")
+    return created
+
+
+async def _await_topics(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, int]:
+    """Brokers learn of a new topic a moment after the controller has made it."""
+    for _ in range(CREATION_TIMEOUT_SECONDS * 20):
+        counts = await _counts(admin)
+        if all(name in counts for name in names):
+            return counts
+        await asyncio.sleep(0.05)
+    raise BrokerUnreachable(f"new topics did not appear within {CREATION_TIMEOUT_SECONDS} s: {', '.join(names)}")
+
+
+async def _configs(admin: AIOKafkaAdminClient, topics: Collection[str]) -> dict[str, dict[str, str]]:
+    responses = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic) for topic in topics])
+    return {
+        name: {entry[0]: entry[1] for entry in entries}
+        for response in responses
+        for _code, _message, _type, name, entries in response.resources
+    }

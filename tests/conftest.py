@@ -1,0 +1,44 @@
+"""Fixtures for tests that need Kafka: one broker for each pytest process, and a fresh prefix for each test."""
+
+import os
+import uuid
+
+import pytest
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.local.broker import LocalBroker
+from tests.support.brokers import container_broker, docker_answers
+from tests.support.commands import Commands
+
+
+@pytest.fixture(scope="session")
+def brokers(tmp_path_factory):
+    """`CTXSTREAM_TEST_BROKERS`, else a container if a Docker engine answers, else the local broker."""
+    if given := os.environ.get("CTXSTREAM_TEST_BROKERS"):
+        yield given
+    elif docker_answers():
+        with container_broker() as address:
+            yield address
+    else:
+        broker = LocalBroker(tmp_path_factory.mktemp("kafka"))
+        broker.start()
+        yield broker.address
+        broker.kill()
+
+
+@pytest.fixture
+def prefix():
+    return f"test-{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture
+def service(brokers, prefix):
+    """Matches what the `commands` fixture's processes are given."""
+    return ServiceConfig(brokers=brokers, prefix=prefix, kafka={"partitions": Commands.PARTITIONS})
+
+
+@pytest.fixture
+def commands(brokers, prefix, tmp_path):
+    """Runs real `ctxstream` processes on this test's topics, and ends those still running afterwards."""
+    with Commands(tmp_path, brokers, prefix) as commands:
+        yield commands

@@ -1,0 +1,1 @@
+"""What tests share: real `ctxstream` processes, and plain ways to write and read topics."""
