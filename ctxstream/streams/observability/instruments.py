@@ -17,7 +17,7 @@ from prometheus_client.utils import floatToGoString
 __all__ = ["Family", "Histogram", "Instruments", "Labels", "Number"]
 
 NAMESPACE = "ctxstream"
-MAX_SERIES = 1000
+MAX_SERIES = 5000
 """For each metric. Label values come from fixed sets and the configuration; this is the net under that rule."""
 
 Labels = tuple[str, ...]

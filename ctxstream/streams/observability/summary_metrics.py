@@ -1,0 +1,71 @@
+"""The metrics of `ctxstream summarize`. The label `summarizer` is `default` or `profile:NAME`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from ctxstream.streams.observability.instruments import Labels
+from ctxstream.streams.observability.worker_metrics import WorkerMetrics
+
+__all__ = ["SummarizerStatus", "SummaryMetrics"]
+
+_LLM_SECONDS = (0.1, 0.25, 0.5, 1, 2, 4, 6, 10, 15, 20, 30, 45, 60, 90, 120, 300)
+_STATUS_MEANINGS = {
+    "breaker_state": "The circuit breaker: 0 closed, 1 about to try again, 2 open.",
+    "running_requests": "Requests that hold one of the summarizer's slots.",
+    "daily_budget_use_ratio": "How much of this worker's share of tokens_per_day is spent; 0 with no limit.",
+}
+
+
+class SummarizerStatus(NamedTuple):
+    breaker_state: int
+    running_requests: int
+    daily_budget_use_ratio: float
+
+
+class SummaryMetrics(WorkerMetrics):
+    def __init__(self) -> None:
+        super().__init__("summarize")
+        new, label = self._instruments, "summarizer"
+        self._answers = new.counter("summary_requests", "Requests answered: ok, or why not.", label, "outcome")
+        self._lookups = new.counter("summary_cache_lookups", "Cache hits and misses.", label, "result")
+        self._calls = new.counter("llm_calls", "HTTP calls, retries included: ok, or the failure.", label, "outcome")
+        self._latency = new.histogram(
+            "llm_latency_seconds", "Calls that were answered or timed out.", _LLM_SECONDS, label
+        )
+        self._tokens = new.counter("llm_tokens", "Tokens of answered calls.", label, "direction")
+        self._cost = new.counter("llm_cost", "Those tokens at the configured prices.", label)
+
+    def watch(self, statuses: Callable[[], Mapping[str, SummarizerStatus]], cache_bytes: Callable[[], int]) -> None:
+        """Both are called at each scrape, from the HTTP server's thread."""
+
+        def read(field: str) -> dict[Labels, float]:
+            return {(name,): float(getattr(status, field)) for name, status in statuses().items()}
+
+        new = self._instruments
+        for field, meaning in _STATUS_MEANINGS.items():
+            new.computed_gauge(f"llm_{field}", meaning, ("summarizer",), partial(read, field))
+        new.computed_gauge("summary_cache_bytes", "The size of the cached answers.", (), lambda: {(): cache_bytes()})
+
+    def declare(self, summarizer: str, reasons: Iterable[str]) -> None:
+        self._answers.declare((summarizer, outcome) for outcome in ("ok", *reasons))
+        self._lookups.declare([(summarizer, "hit"), (summarizer, "miss")])
+        self._calls.declare([(summarizer, "ok")])
+        self._latency.declare([(summarizer,)])
+        self.used(summarizer, 0, 0, 0)
+
+    def answered(self, summarizer: str, reason: str | None) -> None:
+        self._answers[summarizer, reason or "ok"].value += 1
+
+    def looked_up(self, summarizer: str, hit: bool) -> None:
+        self._lookups[summarizer, "hit" if hit else "miss"].value += 1
+
+    def called(self, summarizer: str, outcome: str, seconds: float) -> None:
+        self._calls[summarizer, outcome].value += 1
+        if outcome in ("ok", "timeout"):  # Refused connections are quick, and would flatter the figure.
+            self._latency[summarizer,].observe(seconds)
+
+    def used(self, summarizer: str, input_tokens: int, output_tokens: int, cost: float) -> None:
+        self._tokens[summarizer, "input"].value += input_tokens
+        self._tokens[summarizer, "output"].value += output_tokens
+        self._cost[summarizer,].value += cost

@@ -1,0 +1,170 @@
+"""A request in, its answer out, with the cache and every configured summarizer. No Kafka."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+from weakref import WeakValueDictionary
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.observability.summary_metrics import SummarizerStatus, SummaryMetrics
+from ctxstream.streams.records.events import SummaryEvent
+from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
+from ctxstream.streams.summarizer.cache import Answer, CacheKey, SummaryCache
+from ctxstream.streams.summarizer.endpoint import Endpoint, new_http_client
+from ctxstream.streams.summarizer.failure import UNUSABLE_ANSWERS, NoSummary, Reason
+from ctxstream.streams.summarizer.limits import Limits
+from ctxstream.streams.summarizer.summarizer import Summarizer
+
+log = logging.getLogger(__name__)
+
+DEFAULT = "default"
+_NEEDS_A_PERSON = {Reason.AUTH, Reason.QUOTA, Reason.INTERNAL}
+_REPEAT_SECONDS = 10
+
+
+class Summaries:
+    """`async with Summaries(config.service, directory) as summaries: event = await summaries.answer(request)`."""
+
+    def __init__(self, service: ServiceConfig, directory: Path | None, metrics: SummaryMetrics | None = None) -> None:
+        """The cache is kept in `directory`, or in memory. Raises `CtxstreamError` if a key or that is unusable."""
+        self.metrics = metrics or SummaryMetrics()
+        self._client = new_http_client()
+        self._summarizers: dict[str, Summarizer] = {}
+        self._share = 1.0
+        self._same_content: WeakValueDictionary[CacheKey, asyncio.Lock] = WeakValueDictionary()
+        self._running: dict[asyncio.Timeout, SummaryRequest] = {}
+        self._logged_at: dict[tuple[str, Reason], float] = {}
+        self.configure(service)
+        self.cache = SummaryCache(directory)
+        self.cache.drop_expired()
+        self.metrics.watch(self._statuses, lambda: self.cache.size)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.aclose()
+        self.cache.close()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._summarizers)
+
+    def configure(self, service: ServiceConfig) -> None:
+        """Requests under way keep their settings, and what was spent stays spent. On `ConfigError` nothing changes."""
+        places = {DEFAULT: ("summarizer", service.summarizer)}
+        for profile, table in service.profiles.items():
+            places[f"profile:{profile}"] = (f"profiles.{profile}.summarizer", table.summarizer)
+        summarizers = {}
+        for name, (place, config) in places.items():
+            if (old := self._summarizers.get(name)) and old.config == config:
+                summarizers[name] = old
+            elif config is not None:
+                limits = old.limits if old else Limits(config, self._share)
+                summarizers[name] = Summarizer(
+                    name, config, Endpoint(config, self._client, place), limits, self.metrics
+                )
+        for summarizer in summarizers.values():
+            summarizer.limits.config = summarizer.config
+            self.metrics.declare(summarizer.name, [reason.value for reason in Reason])
+        self._summarizers = summarizers
+
+    async def answer(
+        self, request: SummaryRequest, *, from_now: bool = False, on_start: Callable[[], None] = lambda: None
+    ) -> SummaryEvent:
+        """Always text or a reason. `from_now` restarts the time allowed, for requests made from recorded traffic.
+
+        `on_start` is called if the request gets as far as calling the LLM.
+        """
+        summarizer = self._summarizers.get(f"profile:{request.profile or ''}") or self._summarizers.get(DEFAULT)
+        name = summarizer.name if summarizer else DEFAULT
+        try:
+            if summarizer is None:
+                raise NoSummary(Reason.NOT_CONFIGURED)
+            seconds = summarizer.config.deadline_seconds
+            if not from_now:
+                seconds = min(seconds, request.deadline / 1000 - time.time())
+            answer = await self._unless_forgotten(summarizer, request, time.monotonic() + seconds, on_start)
+        except NoSummary as failure:
+            answer = self._fall_back(name, failure)
+        except Exception:  # One request must not stop the worker, which would only meet it again.
+            log.exception("a summary request failed unexpectedly")
+            answer = Answer(None, Reason.INTERNAL.value)
+        self.metrics.answered(name, answer.reason)
+        return SummaryEvent(request.session_id, request.id, int(time.time() * 1000), *answer)
+
+    def forget(self, requests: Sequence[ForgetRequest]) -> None:
+        """Erase these sessions from the cache, and end their earlier requests, whether under way or yet to come."""
+        self.cache.forget(requests)
+        sessions = {request.session_id for request in requests}
+        for scope, running in self._running.items():
+            if running.session_id in sessions and not scope.expired() and self.cache.was_forgotten(running):
+                scope.reschedule(0)
+
+    def spent_today(self) -> dict[str, float]:
+        """Tokens, for each summarizer with a daily limit."""
+        limited = (each for each in self._summarizers.values() if each.config.tokens_per_day is not None)
+        return {each.name: each.limits.spent_today for each in limited}
+
+    def take_over(self, share: float, spent_today: Mapping[str, float]) -> None:
+        """Work within this share of each limit, going on from what the last owners of the share had spent."""
+        self._share = share
+        for name, summarizer in self._summarizers.items():
+            summarizer.limits.take_over(share, spent_today.get(name, 0))
+
+    async def _unless_forgotten(
+        self, summarizer: Summarizer, request: SummaryRequest, deadline: float, on_start: Callable[[], None]
+    ) -> Answer:
+        if self.cache.was_forgotten(request):
+            raise NoSummary(Reason.FORGOTTEN)
+        try:
+            async with asyncio.timeout(None) as scope:  # `forget` ends it.
+                self._running[scope] = request
+                try:
+                    return await self._once(summarizer, request, deadline, on_start)
+                finally:
+                    del self._running[scope]
+        except TimeoutError:
+            raise NoSummary(Reason.FORGOTTEN) from None
+
+    async def _once(
+        self, summarizer: Summarizer, request: SummaryRequest, deadline: float, on_start: Callable[[], None]
+    ) -> Answer:
+        key = CacheKey.of(request, summarizer.config)
+        async with self._same_content.setdefault(key, asyncio.Lock()):  # A repeat waits, then finds the cache filled.
+            answer = self.cache.get(key, request.requested_at)
+            self.metrics.looked_up(summarizer.name, hit=answer is not None)
+            if answer is not None:
+                return answer
+            if time.monotonic() >= deadline:
+                raise NoSummary(Reason.OVERDUE)
+            try:
+                answer = Answer(await summarizer.summarize(request, deadline, on_start))
+            except NoSummary as failure:
+                if failure.reason not in UNUSABLE_ANSWERS | {Reason.OVERFLOW}:
+                    raise
+                answer = self._fall_back(summarizer.name, failure)
+            if self.cache.was_forgotten(request):  # The answer and the order to forget came in the same moment.
+                raise NoSummary(Reason.FORGOTTEN)
+            self.cache.put(key, request.requested_at, answer, summarizer.name, summarizer.config)
+            return answer
+
+    def _fall_back(self, name: str, failure: NoSummary) -> Answer:
+        kind, now = (name, failure.reason), time.monotonic()
+        if (
+            failure.reason is not Reason.FORGOTTEN
+            and now - self._logged_at.get(kind, -_REPEAT_SECONDS) >= _REPEAT_SECONDS
+        ):
+            self._logged_at[kind] = now
+            level = logging.ERROR if failure.reason in _NEEDS_A_PERSON else logging.WARNING
+            log.log(level, "no LLM summary", extra={"summarizer": name, "reason": kind[1], "detail": failure.detail})
+        return Answer(None, failure.reason.value)
+
+    def _statuses(self) -> dict[str, SummarizerStatus]:
+        return {
+            name: SummarizerStatus(each.breaker.state, each.limits.running, each.limits.daily_use)
+            for name, each in self._summarizers.items()
+        }

@@ -1,0 +1,120 @@
+"""One configured LLM: admits a request, and makes its calls within the limits, with retries."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+
+from ctxstream.processors.tokens import count_text
+from ctxstream.streams.config.summarizer import SummarizerConfig
+from ctxstream.streams.observability.summary_metrics import SummaryMetrics
+from ctxstream.streams.records.summary import SummaryRequest
+from ctxstream.streams.summarizer.acceptance import accept
+from ctxstream.streams.summarizer.apis import Completion
+from ctxstream.streams.summarizer.breaker import Breaker, BreakerState
+from ctxstream.streams.summarizer.endpoint import Endpoint
+from ctxstream.streams.summarizer.failure import NoSummary, Reason
+from ctxstream.streams.summarizer.limits import Limits
+from ctxstream.streams.summarizer.prompt import Prompt
+from ctxstream.streams.summarizer.shrinking import Span
+
+log = logging.getLogger(__name__)
+
+_ROOM_FOR_REASONING = 2048
+_LONGEST_BACKOFF = 30
+_ENDPOINT_FAULTS = {Reason.UNAVAILABLE, Reason.TIMEOUT, Reason.AUTH, Reason.QUOTA, Reason.BAD_RESPONSE}
+_MAY_BE_BILLED = {Reason.TIMEOUT, Reason.BAD_RESPONSE}
+
+
+class Summarizer:
+    """Deadlines here are on the monotonic clock."""
+
+    def __init__(
+        self, name: str, config: SummarizerConfig, endpoint: Endpoint, limits: Limits, metrics: SummaryMetrics
+    ) -> None:
+        self.name, self.config, self.limits = name, config, limits
+        self.breaker = Breaker(config.breaker_failures, config.breaker_seconds)
+        self._endpoint, self._metrics = endpoint, metrics
+        self._paused_until = 0.0
+
+    async def summarize(self, request: SummaryRequest, deadline: float, on_start: Callable[[], None]) -> str:
+        """Raises `NoSummary`. `on_start` is called when the request leaves the queue."""
+        if self.breaker.state is BreakerState.OPEN:
+            raise NoSummary(Reason.CIRCUIT_OPEN)
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()) as queueing, self.limits.slot():
+                queueing.reschedule(None)  # From here on each step watches the deadline, and names its own reason.
+                if not self.breaker.admit():
+                    raise NoSummary(Reason.CIRCUIT_OPEN)
+                on_start()
+                return await Span(request, self.config, partial(self._ask, request.max_tokens, deadline)).summarize()
+        except TimeoutError:
+            raise NoSummary(Reason.OVERDUE, "it waited for a free slot") from None
+
+    async def _ask(self, max_tokens: int, deadline: float, prompt: Prompt) -> str:
+        input_tokens = count_text(prompt.instructions) + count_text(prompt.material)
+        if input_tokens > (self.config.max_input_tokens or input_tokens):
+            raise NoSummary(Reason.OVERFLOW)
+        attempt = 1
+        while True:
+            await self._sit_out_pause(deadline)
+            try:
+                return accept(await self._call(prompt, input_tokens, max_tokens, deadline), max_tokens)
+            except NoSummary as failure:
+                wait = self._backoff(attempt, failure)
+                if not failure.retry or attempt >= self.config.max_attempts or time.monotonic() + wait >= deadline:
+                    raise
+            await asyncio.sleep(wait)
+            attempt += 1
+
+    async def _call(self, prompt: Prompt, input_tokens: int, max_tokens: int, deadline: float) -> Completion:
+        if time.monotonic() >= deadline:
+            raise NoSummary(Reason.OVERDUE)
+        reservation = await self.limits.reserve(input_tokens + max_tokens, deadline)
+        cap = self.config.max_output_tokens or 2 * max_tokens + _ROOM_FOR_REASONING
+        started = time.monotonic()
+        seconds = min(deadline - started, self.config.timeout_seconds or deadline - started)
+        try:
+            completion = await self._endpoint.complete(prompt, cap, seconds)
+        except NoSummary as failure:
+            self.limits.settle(reservation, input_tokens if failure.reason in _MAY_BE_BILLED else 0)
+            self._metrics.called(self.name, failure.reason.value, time.monotonic() - started)
+            self._note_failure(failure)
+            raise
+        used_in = completion.input_tokens or input_tokens
+        used_out = completion.output_tokens or count_text(completion.text)
+        self.limits.settle(reservation, used_in + used_out)
+        cost = (used_in * self.config.input_price + used_out * self.config.output_price) / 1e6
+        self._metrics.called(self.name, "ok", time.monotonic() - started)
+        self._metrics.used(self.name, used_in, used_out, cost)
+        self._note_success()
+        return completion
+
+    def _backoff(self, attempt: int, failure: NoSummary) -> float:
+        if failure.wait is not None:
+            return failure.wait + random.uniform(0, min(failure.wait / 10, 1))
+        return min(self.config.backoff_seconds * 2.0 ** (attempt - 1), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
+
+    async def _sit_out_pause(self, deadline: float) -> None:
+        while (pause := self._paused_until - time.monotonic()) > 0:
+            if self._paused_until >= deadline:
+                raise NoSummary(Reason.RATE_LIMITED, "the provider asked for a pause")
+            await asyncio.sleep(pause)
+
+    def _note_failure(self, failure: NoSummary) -> None:
+        if failure.reason is Reason.RATE_LIMITED and failure.wait:
+            # The provider limits the key, not the request, so the others hold back too.
+            pause = min(failure.wait, self.config.breaker_seconds)
+            self._paused_until = max(self._paused_until, time.monotonic() + pause)
+        if failure.reason in _ENDPOINT_FAULTS:
+            was_closed = self.breaker.state is BreakerState.CLOSED
+            self.breaker.failed()
+            if was_closed and self.breaker.state is not BreakerState.CLOSED:
+                log.error("circuit breaker opened", extra={"summarizer": self.name, "reason": failure.reason})
+
+    def _note_success(self) -> None:
+        if self.breaker.state is not BreakerState.CLOSED:
+            log.info("circuit breaker closed", extra={"summarizer": self.name})
+        self.breaker.succeeded()
