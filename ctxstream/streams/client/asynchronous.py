@@ -1,0 +1,183 @@
+"""The client for asyncio."""
+
+import asyncio
+import inspect
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+from ctxstream.streams.client.errors import ClientClosed, Conflict, HistoryGap
+from ctxstream.streams.client.link import Link, open_link
+from ctxstream.streams.client.messages import MessageLike, is_one_message, plain_message
+from ctxstream.streams.client.settings import service_config
+from ctxstream.streams.records.reply import Reply
+
+
+class TurnOptions(TypedDict, total=False):
+    """A turn's fields, its Kafka `headers`, and a `timeout` in seconds for this call."""
+
+    id: str | None
+    parent_id: str | None
+    rewind: bool
+    settings: Mapping[str, Any] | None
+    overrides: Mapping[str, Any] | None
+    knowledge: Sequence[Mapping[str, Any]] | None
+    memories: Sequence[Mapping[str, Any]] | None
+    emit: bool | None
+    metadata: Any
+    headers: Mapping[str, str | bytes]
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Backfill:
+    """What `load_history` returns when the session's settings are to be restored too."""
+
+    messages: Iterable[MessageLike]
+    settings: Mapping[str, Any] | None = None
+
+
+Loaded = Iterable[MessageLike] | Backfill | None
+HistoryLoader = Callable[[str], Loaded | Awaitable[Loaded]]
+
+
+class Client:
+    """One for each process is enough: calls may overlap. It connects on entering `async with`, or on the first call.
+
+    Every call returns that turn's `Reply`, or raises a `TurnError`, `ReplyTimeout` or `ClusterError`.
+    """
+
+    def __init__(
+        self,
+        brokers: str | None = None,
+        *,
+        prefix: str | None = None,
+        kafka: Mapping[str, Any] | None = None,
+        config: str | Path | None = None,
+        reply_partition: int | None = None,
+        load_history: HistoryLoader | None = None,
+        timeout: float = 30,
+    ) -> None:
+        """`brokers`, `prefix` and `kafka` default to the `CTXSTREAM_*` variables, and then to the file `config`.
+
+        The client reads only `reply_partition` of `contexts`, by default one at random. Clients may share one.
+        `load_history(session_id)` returns a session's earlier messages, or None, when ctxstream lacks them.
+        """
+        self._service = service_config(config, {"brokers": brokers, "prefix": prefix, "kafka": kafka})
+        self._reply_partition = reply_partition
+        self._load_history = load_history
+        self._timeout = timeout
+        self._link: Link | None = None
+        self._resources = AsyncExitStack()
+        self._connecting = asyncio.Lock()
+        self._closed = False
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def connect(self) -> None:
+        await self._connected()
+
+    async def close(self) -> None:
+        async with self._connecting:
+            self._closed = True
+            await self._resources.aclose()
+
+    async def send(
+        self,
+        session_id: str,
+        message: MessageLike | Iterable[MessageLike] | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> Reply:
+        """Append a message, or a list of them. With none, the options alone are sent: `emit`, `settings`, `rewind`."""
+        if message is None or is_one_message(message):
+            return await self._turn(session_id, options, message=plain_message(message))
+        return await self._turn(session_id, options, messages=list(map(plain_message, message)))
+
+    async def replace(
+        self,
+        session_id: str,
+        messages: Iterable[MessageLike],
+        *,
+        if_absent: bool = False,
+        **options: Unpack[TurnOptions],
+    ) -> Reply:
+        """Set the whole history. With `if_absent`, an existing one is left alone."""
+        plain = list(map(plain_message, [messages] if is_one_message(messages) else messages))
+        return await self._turn(session_id, options, op="replace", messages=plain, if_absent=if_absent)
+
+    async def edit(
+        self, session_id: str, message_id: str, message: MessageLike, **options: Unpack[TurnOptions]
+    ) -> Reply:
+        return await self._turn(session_id, options, op="edit", message_id=message_id, message=plain_message(message))
+
+    async def delete(self, session_id: str, message_id: str, **options: Unpack[TurnOptions]) -> Reply:
+        return await self._turn(session_id, options, op="delete", message_id=message_id)
+
+    async def forget(self, session_id: str, **options: Unpack[TurnOptions]) -> Reply:
+        """Erase the session."""
+        return await self._turn(session_id, options, op="forget")
+
+    async def _connected(self) -> Link:
+        async with self._connecting:
+            if self._closed:
+                raise ClientClosed("the client is closed")
+            if self._link is None:
+                self._link = await self._resources.enter_async_context(open_link(self._service, self._reply_partition))
+            return self._link
+
+    async def _turn(self, session_id: str, options: TurnOptions, **content: Any) -> Reply:
+        fields: dict[str, Any] = {name: value for name, value in {**options, **content}.items() if value is not None}
+        timeout = fields.pop("timeout", self._timeout)
+        headers = [(name, _as_bytes(value)) for name, value in fields.pop("headers", {}).items()]
+        turn = {"session_id": session_id, "id": uuid.uuid4().hex, **fields}
+        link = await self._connected()
+        try:
+            return await link.ask(turn, headers, timeout)
+        except HistoryGap as gap:
+            if not await self._backfill(turn, gap, timeout):
+                raise
+        # A refused turn has not used up its id.
+        return await link.ask(turn, headers, timeout)
+
+    async def _backfill(self, turn: dict[str, Any], gap: HistoryGap, timeout: float) -> bool:
+        if self._load_history is None or turn.get("op") == "replace":
+            return False
+        # On a thread, in case it is a plain function that waits for a database.
+        found = await asyncio.to_thread(self._load_history, turn["session_id"])
+        loaded = await found if inspect.isawaitable(found) else found
+        if loaded is None:
+            return False
+        backfill = loaded if isinstance(loaded, Backfill) else Backfill(loaded)
+        with suppress(Conflict):
+            await self.replace(
+                turn["session_id"],
+                _before(turn, list(map(plain_message, backfill.messages))),
+                # If another backend fills an empty session first, its later turns must not be overwritten.
+                if_absent=gap.reply is not None and gap.reply.head_id is None,
+                settings=backfill.settings,
+                emit=False,
+                timeout=timeout,
+            )
+        return True
+
+
+def _before(turn: dict[str, Any], history: list[Any]) -> list[Any]:
+    """Backends often store a message before sending it. If ids show that, it is left out of the backfill."""
+    if "op" in turn:
+        return history
+    sent = [turn["message"]] if "message" in turn else turn.get("messages", [])
+    ids = {turn["id"], f"{turn['id']}.0", *(message.get("id") for message in sent)} - {None}
+    stored = (index for index, message in enumerate(history) if isinstance(message, dict) and message.get("id") in ids)
+    return history[: next(stored, None)]
+
+
+def _as_bytes(value: str | bytes) -> bytes:
+    return value.encode() if isinstance(value, str) else value

@@ -1,0 +1,87 @@
+"""A producer that outlasts its failures and can always be closed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.errors import KafkaError
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import explained, new_producer
+from ctxstream.streams.records.wire import Headers
+
+__all__ = ["TopicWriter", "open_writer"]
+
+FLUSH_SECONDS = 2
+
+
+class TopicWriter:
+    def __init__(self, service: ServiceConfig, topic: str) -> None:
+        self._service = service
+        self._topic = topic
+        self._producer: AIOKafkaProducer | None = None
+        self._spoiled = False
+        self._starting = asyncio.Lock()
+
+    async def write(
+        self, key: bytes | None, value: bytes | None, headers: Headers = (), partition: int | None = None
+    ) -> Awaitable[None]:
+        """Queue a record behind those before it. Await the result for the broker's acknowledgement."""
+        with explained(self._service):
+            producer = await self.connect()
+            sent = await producer.send(self._topic, value, key, partition, headers=list(headers))
+        sent.add_done_callback(lambda _: self._note_failure(producer, sent))
+        return _Acknowledgement(self._service, sent)
+
+    async def connect(self) -> AIOKafkaProducer:
+        async with self._starting:
+            if self._producer is None or self._spoiled:
+                await self.close()
+                self._producer, self._spoiled = new_producer(self._service), True
+                await self._producer.start()
+                self._spoiled = False
+            return self._producer
+
+    async def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer is None:
+            return
+        stopping = asyncio.create_task(producer.stop())
+        await asyncio.wait([stopping], timeout=FLUSH_SECONDS)
+        if not stopping.done():
+            # With the broker away, an idempotent producer retries for ever, and `stop` waits for it.
+            stopping.cancel()
+            producer._sender.sender_task.cancel()
+            await producer.client.close()
+        with suppress(KafkaError, asyncio.CancelledError):
+            await stopping
+
+    def _note_failure(self, producer: AIOKafkaProducer, sent: asyncio.Future[Any]) -> None:
+        # A failed batch leaves a hole in the producer's sequence numbers, and the broker refuses all that follow.
+        if not sent.cancelled() and sent.exception() and producer is self._producer:
+            self._spoiled = True
+
+
+class _Acknowledgement:
+    """Unlike a coroutine, it need not be awaited."""
+
+    def __init__(self, service: ServiceConfig, sent: asyncio.Future[Any]) -> None:
+        self._service = service
+        self._sent = sent
+
+    def __await__(self) -> Any:
+        with explained(self._service):
+            yield from self._sent.__await__()
+
+
+@asynccontextmanager
+async def open_writer(service: ServiceConfig, topic: str) -> AsyncIterator[TopicWriter]:
+    writer = TopicWriter(service, topic)
+    try:
+        with explained(service):
+            await writer.connect()
+        yield writer
+    finally:
+        await writer.close()
