@@ -117,6 +117,11 @@ class LocalBroker:
             self.kill()
             raise
 
+    def check(self) -> None:
+        """Raises if the broker has died."""
+        if self._child and not self._child.running:
+            raise self._failure(self._child, "has stopped")
+
     def stop(self) -> None:
         if self._child:
             self._child.stop()
@@ -180,10 +185,10 @@ class LocalBroker:
                 return False
         return True
 
-    def _failure(self, child: Child) -> CtxstreamError:
+    def _failure(self, child: Child, event: str = "did not start") -> CtxstreamError:
         causes = [line.strip() for line in child.output().splitlines() if "Exception" in line or "Error" in line]
-        cause = causes[-1][:300] if causes else "it gave no reason"
-        return CtxstreamError(f"the local Kafka did not start: {cause} (its log is {self.log_file})")
+        cause = causes[-1][:300] if causes else f"exit status {child.kill()}"
+        return CtxstreamError(f"the local Kafka {event}: {cause}")
 
 
 def _require_free(port: int) -> None:

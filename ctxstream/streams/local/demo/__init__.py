@@ -1,0 +1,1 @@
+"""What `ctxstream demo` plays, and how it shows the result."""
