@@ -95,7 +95,7 @@ class SummaryCache:
                 self._db.execute(
                     "INSERT INTO forgotten VALUES (?, ?, ?) ON CONFLICT DO UPDATE"
                     " SET at = max(at, excluded.at), expires = excluded.expires",
-                    (session, min(request.at, 2**63 - 1), time.time() + _LONGEST_DEADLINE),
+                    (session, min(max(request.at, 0), 2**63 - 1), time.time() + _LONGEST_DEADLINE),
                 )
         if erased:
             self._scrub()

@@ -74,7 +74,8 @@ class Limits:
                 raise NoSummary(Reason.RATE_LIMITED, "tokens_per_minute is used up")
             self._tokens_freed.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._tokens_freed.wait(), min(room_at, deadline) - now)
+                async with asyncio.timeout(min(room_at, deadline) - now):
+                    await self._tokens_freed.wait()
         reservation = Reservation(now, today(), 0)
         self._last_minute.append(reservation)
         self.settle(reservation, tokens)

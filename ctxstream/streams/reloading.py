@@ -1,0 +1,68 @@
+"""Reloading the configuration in a running worker. A bad one is refused, and the old one stays."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.observability.worker_metrics import WorkerMetrics
+
+__all__ = ["watch_config"]
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+_FIXED_AT_START = ("brokers", "prefix", "kafka", "worker", "data_dir", "http_host", "http_port")
+
+
+async def watch_config(config: Configuration, apply: Callable[[Configuration], None], metrics: WorkerMetrics) -> None:
+    """Until cancelled, reload on SIGHUP or when the file changes. `apply` may refuse by raising `CtxstreamError`."""
+    metrics.set_config(config.digest)
+    file = config.sources.file if config.sources else None
+    hung_up = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, hung_up.set)
+    tried: bytes | None = None
+    seen = _read(file)
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                await hung_up.wait()
+        before, seen = seen, _read(file)
+        # Half a file can be valid TOML, so a change counts only once it has stood still.
+        if hung_up.is_set() or seen == before != tried:
+            hung_up.clear()
+            tried = seen
+            config = _reload(config, apply, metrics)
+
+
+def _reload(old: Configuration, apply: Callable[[Configuration], None], metrics: WorkerMetrics) -> Configuration:
+    try:
+        new = Configuration.load(old.sources) if old.sources else old
+        if new.values == old.values:
+            return old
+        if fixed := [name for name in _FIXED_AT_START if getattr(new.service, name) != getattr(old.service, name)]:
+            raise ConfigError(f"{', '.join(fixed)}: a change needs a restart")
+        apply(new)
+    except CtxstreamError as error:
+        log.error("configuration refused; the old one stays", extra={"cause": str(error)})
+        metrics.reloaded(applied=False)
+        return old
+    log.info("configuration reloaded", extra={"config": new.digest})
+    if new.service.log_level != old.service.log_level:
+        logging.getLogger("ctxstream").setLevel(new.service.log_level.upper())
+    metrics.reloaded(applied=True)
+    metrics.set_config(new.digest)
+    return new
+
+
+def _read(file: Path | None) -> bytes | None:
+    """Content, not times: Kubernetes updates a mounted file by swapping a link. A pipe cannot be read twice."""
+    try:
+        return file.read_bytes() if file and file.is_file() else None
+    except OSError:
+        return None

@@ -1,0 +1,104 @@
+"""How far each partition of `summary-requests` has got, and what its next owner needs to know.
+
+Requests finish in any order, and Kafka stores one offset. So the metadata of a commit lists the later requests that
+are finished too, and today's spending. Both then follow the partition, whatever becomes of the worker's disk.
+"""
+
+import asyncio
+import zlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Self
+
+from aiokafka import TopicPartition
+from aiokafka import errors as kafka_errors
+from aiokafka.structs import OffsetAndMetadata
+from pydantic import BaseModel, ValidationError
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import admin_client
+from ctxstream.streams.kafka.errors import BrokerUnreachable
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.summarizer.limits import today
+
+RETRY_SECONDS = 0.3
+# Brokers take 4,096 bytes of metadata by default.
+_MAX_FINISHED = 250
+_MAX_SUMMARIZERS = 80
+
+
+class Handover(BaseModel):
+    finished: list[int] = []
+    """As distances from the committed offset."""
+    day: int = 0
+    spent: dict[str, int] = {}
+    """By a checksum of the summarizer's name."""
+
+    @classmethod
+    def read(cls, metadata: str | None) -> Self:
+        try:
+            return cls.model_validate_json(metadata or "{}")
+        except ValidationError:  # Another tool has set the offset.
+            return cls()
+
+    def spent_today(self, summarizer: str) -> int:
+        return self.spent.get(_checksum(summarizer), 0) if self.day == today() else 0
+
+
+class Progress:
+    """One owned partition."""
+
+    def __init__(self, start: int, handover: Handover) -> None:
+        self._next = start
+        self._open: set[int] = set()
+        self._finished = {start + distance for distance in handover.finished}
+
+    def begin(self, offset: int) -> bool:
+        """Returns False if an earlier owner has finished this record."""
+        self._next = offset + 1
+        if offset not in self._finished:
+            self._open.add(offset)
+        return offset in self._open
+
+    def finish(self, offset: int) -> None:
+        self._open.discard(offset)
+        self._finished.add(offset)
+
+    def lag(self, end: int) -> int:
+        return max(end - self._next, 0) + len(self._open)
+
+    def checkpoint(self, spent_today: Mapping[str, float]) -> OffsetAndMetadata:
+        offset = min(self._open, default=self._next)
+        self._finished = {each for each in self._finished if each >= offset}
+        largest = sorted(spent_today.items(), key=lambda item: -item[1])[:_MAX_SUMMARIZERS]
+        handover = Handover(
+            finished=sorted(each - offset for each in self._finished)[:_MAX_FINISHED],
+            day=today(),
+            spent={_checksum(name): round(tokens) for name, tokens in largest},
+        )
+        return OffsetAndMetadata(offset, handover.model_dump_json())
+
+
+async def read_checkpoints(
+    service: ServiceConfig, partitions: Collection[TopicPartition]
+) -> dict[TopicPartition, OffsetAndMetadata]:
+    """The offset is -1 where nothing is committed. Waits for the cluster."""
+    group = Names.of(service).summarize_group
+    while partitions:
+        with suppress(BrokerUnreachable):
+            async with admin_client(service) as admin:
+                try:
+                    found = await admin.list_consumer_group_offsets(group, partitions=list(partitions))
+                except kafka_errors.GroupAuthorizationFailedError:
+                    raise
+                except kafka_errors.KafkaError:
+                    found = {}
+            # A coordinator that is still loading lists no partition, which must not be read as "start again".
+            if len(found) == len(partitions):
+                return dict(found)
+        await asyncio.sleep(RETRY_SECONDS)
+    return {}
+
+
+def _checksum(name: str) -> str:
+    return f"{zlib.crc32(name.encode()):x}"

@@ -1,0 +1,115 @@
+"""The records being worked on. Each ends with Kafka acknowledging its answer or its dead letter."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any
+
+from aiokafka import AIOKafkaProducer
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import explained
+from ctxstream.streams.kafka.errors import BrokerUnreachable
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
+from ctxstream.streams.records.wire import MalformedRecord, Record
+from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS, Progress
+from ctxstream.streams.summarizer.summaries import Summaries
+
+MAX_JOBS = 2000
+MAX_JOB_BYTES = 128 * 2**20
+DRAIN_SECONDS = 20
+_MALFORMED = "malformed_record"
+
+
+class Jobs:
+    def __init__(self, service: ServiceConfig, summaries: Summaries, producer: AIOKafkaProducer) -> None:
+        self._service, self._summaries, self._producer = service, summaries, producer
+        self._names = Names.of(service)
+        self._sizes: dict[asyncio.Task[None], int] = {}
+        self._under_way: set[asyncio.Task[Any] | None] = set()
+        self._failure: BaseException | None = None
+
+    @property
+    def full(self) -> bool:
+        return len(self._sizes) >= MAX_JOBS or sum(self._sizes.values()) >= MAX_JOB_BYTES
+
+    def take(self, records: Sequence[Record], progress: Progress) -> None:
+        """Start on a fetch from one partition. Raises `NewerFormat`, leaving the whole fetch unread."""
+        decoded = [(record, _decode(record)) for record in records]
+        # First, so that a request which is followed by the order to forget it is never sent.
+        self._summaries.forget([content for _, content in decoded if isinstance(content, ForgetRequest)])
+        for record, content in decoded:
+            if not progress.begin(record.offset):
+                continue
+            finish = partial(progress.finish, record.offset)
+            if isinstance(content, SummaryRequest):
+                self._start(self._answer(content), record, finish)
+            elif isinstance(content, MalformedRecord):
+                self._start(self._set_aside(record, str(content)), record, finish)
+            else:
+                finish()
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def drain(self) -> None:
+        """Give what is being paid for a while to finish. The rest stays uncommitted, for the next owner."""
+        for task in self._sizes.keys() - self._under_way:
+            task.cancel()
+        if self._sizes:
+            await asyncio.wait(self._sizes, timeout=DRAIN_SECONDS)
+        await self.cancel()
+
+    async def cancel(self) -> None:
+        for task in self._sizes:
+            task.cancel()
+        await asyncio.gather(*self._sizes, return_exceptions=True)
+
+    def _start(self, work: Coroutine[Any, Any, None], record: Record, finish: Callable[[], None]) -> None:
+        task = asyncio.create_task(work)
+        self._sizes[task] = len(record.value or b"")
+        task.add_done_callback(partial(self._on_done, finish))
+
+    def _on_done(self, finish: Callable[[], None], task: asyncio.Task[None]) -> None:
+        del self._sizes[task]
+        self._under_way.discard(task)
+        if task.cancelled():
+            return
+        if error := task.exception():
+            self._failure = self._failure or error
+        else:
+            finish()
+
+    def _mark_under_way(self) -> None:
+        self._under_way.add(asyncio.current_task())
+
+    async def _answer(self, request: SummaryRequest) -> None:
+        event = await self._summaries.answer(request, on_start=self._mark_under_way)
+        await self._send(self._names.session_log, request.session_id.encode(), event.encode())
+
+    async def _set_aside(self, record: Record, reason: str) -> None:
+        letter = DeadLetter.of(self._names.summary_requests, record, _MALFORMED, reason)
+        await self._send(self._names.dead_letters, None, letter.encode())
+        self._summaries.metrics.dead_lettered(_MALFORMED)
+
+    async def _send(self, topic: str, key: bytes | None, value: bytes) -> None:
+        self._mark_under_way()
+        while True:
+            try:
+                with explained(self._service):
+                    await self._producer.send_and_wait(topic, value, key)
+                return
+            except BrokerUnreachable:
+                await asyncio.sleep(RETRY_SECONDS)
+
+
+def _decode(record: Record) -> SummaryRequest | ForgetRequest | MalformedRecord:
+    try:
+        content = decode_summary_record(record.value)
+    except MalformedRecord as error:
+        # Pydantic quotes an unknown `kind`, which can be of any length.
+        return MalformedRecord(str(error)[:500])
+    return content if content.session_id else MalformedRecord("session_id: empty")

@@ -1,0 +1,155 @@
+"""This worker as a member of the consumer group: fetch, commit what is finished, and hand partitions over."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from statistics import fmean
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka import errors as kafka_errors
+from aiokafka.structs import OffsetAndMetadata
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import client_options, explained
+from ctxstream.streams.kafka.errors import BrokerUnreachable
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS, Handover, Progress, read_checkpoints
+from ctxstream.streams.summarizer.jobs import DRAIN_SECONDS, Jobs
+from ctxstream.streams.summarizer.summaries import Summaries
+
+log = logging.getLogger(__name__)
+
+POLL_MS = 200
+_PATIENCE_SECONDS = 5
+_SURVEY_SECONDS = 1
+_PASSING_TROUBLE = (TimeoutError, BrokerUnreachable)
+
+
+class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(self, service: ServiceConfig, summaries: Summaries, jobs: Jobs, partition_count: int) -> None:
+        self._service, self._summaries, self._jobs = service, summaries, jobs
+        self._names = Names.of(service)
+        self._all = [TopicPartition(self._names.summary_requests, number) for number in range(partition_count)]
+        self._owned: dict[TopicPartition, Progress] = {}
+        self._committed: dict[TopicPartition, OffsetAndMetadata] = {}
+        self._offered: Collection[TopicPartition] | None = None
+        self._working = self._retiring = False
+        self._connected = True
+        self.consumer = AIOKafkaConsumer(
+            **client_options(service),
+            group_id=self._names.summarize_group,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            isolation_level="read_committed",
+            fetch_max_wait_ms=POLL_MS,
+            max_poll_records=200,
+            session_timeout_ms=10_000,
+            heartbeat_interval_ms=500,
+            rebalance_timeout_ms=(DRAIN_SECONDS + 3 * _PATIENCE_SECONDS) * 1000,
+            metadata_max_age_ms=5000,  # After a broker's restart, nothing is assigned until the next refresh.
+        )
+
+    def unready(self) -> str | None:
+        if not self._connected:
+            return "Kafka does not answer"
+        return None if self._working else "waiting for partitions"
+
+    async def fetch(self) -> None:
+        self.consumer.subscribe([self._names.summary_requests], listener=self)
+        while True:
+            self._jobs.raise_failure()
+            try:
+                with explained(self._service):
+                    await self._adopt()
+                    await self._fetch_once()
+            except BrokerUnreachable:
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def commit_regularly(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_MS / 1000)
+            if self._working:
+                await self._commit()
+
+    async def survey(self) -> None:
+        """Measure the lag. Whether that works is also the test of whether Kafka is there."""
+        while True:
+            try:
+                with explained(self._service):
+                    async with asyncio.timeout(_PATIENCE_SECONDS):
+                        ends = await self.consumer.end_offsets(self._all)
+            except _PASSING_TROUBLE:
+                if self._connected:
+                    log.warning("Kafka does not answer; waiting for it")
+                self._connected = False
+            else:
+                if not self._connected:
+                    log.info("Kafka answers again")
+                self._connected = True
+                self._summaries.metrics.set_lag({at: each.lag(ends.get(at, 0)) for at, each in self._owned.items()})
+            await asyncio.sleep(_SURVEY_SECONDS)
+
+    async def retire(self) -> None:
+        self._retiring = True
+        await self._hand_over()
+
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        await self._hand_over()
+
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        # aiokafka would swallow an error raised here, so `fetch` does the work.
+        self._offered = None if self._retiring else list(assigned)
+
+    async def _hand_over(self) -> None:
+        """1. Take no more records. 2. Finish the calls under way. 3. Commit what is finished, and only that."""
+        self._working, self._offered = False, None
+        await self._jobs.drain()
+        await self._commit()
+        self._owned = {}
+
+    async def _adopt(self) -> None:
+        if (offered := self._offered) is None:
+            return
+        stored = await read_checkpoints(self._service, offered)
+        beginnings = await self.consumer.beginning_offsets(offered) if offered else {}
+        if offered is not self._offered:
+            return
+        handovers = {partition: Handover.read(stored[partition].metadata) for partition in offered}
+        for partition, handover in handovers.items():
+            start = stored[partition].offset if stored[partition].offset >= 0 else beginnings[partition]
+            self.consumer.seek(partition, start)
+            self._owned[partition] = Progress(start, handover)
+        if offered:
+            names = self._summaries.names
+            spent = {name: fmean(each.spent_today(name) for each in handovers.values()) for name in names}
+            self._summaries.take_over(len(offered) / len(self._all), spent)
+        self._committed, self._offered, self._working = stored, None, True
+        self._summaries.metrics.rebalanced()
+        log.info("partitions assigned", extra={"partitions": sorted(each.partition for each in offered)})
+
+    async def _fetch_once(self) -> None:
+        if self._working:
+            (self.consumer.pause if self._jobs.full else self.consumer.resume)(*self._owned)
+        fetched = await self.consumer.getmany(timeout_ms=POLL_MS)
+        if not self._working:
+            return  # Nothing is lost: adopting a partition starts it from its commit.
+        for partition, batch in fetched.items():
+            records = [Record(r.partition, r.offset, r.timestamp, r.key, r.value, r.headers) for r in batch]
+            self._jobs.take(records, self._owned[partition])
+
+    async def _commit(self) -> None:
+        spent = self._summaries.spent_today()
+        checkpoints = {partition: progress.checkpoint(spent) for partition, progress in self._owned.items()}
+        changed = {partition: new for partition, new in checkpoints.items() if new != self._committed.get(partition)}
+        # A commit that fails is made again, or else the next owner repeats some work, which harms nothing.
+        with (
+            suppress(*_PASSING_TROUBLE),
+            explained(self._service),
+            suppress(kafka_errors.CommitFailedError, kafka_errors.IllegalStateError),
+        ):
+            if changed:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await self.consumer.commit(changed)
+                self._committed |= changed

@@ -1,0 +1,115 @@
+"""`ctxstream summarize` from start to stop."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.kafka.connection import explained, new_producer
+from ctxstream.streams.kafka.errors import BrokerUnreachable
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.topics import ensure_topics
+from ctxstream.streams.observability.http import Pulse, serve_http
+from ctxstream.streams.reloading import watch_config
+from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS
+from ctxstream.streams.summarizer.forgetting import ForgetFollower
+from ctxstream.streams.summarizer.jobs import Jobs
+from ctxstream.streams.summarizer.member import Member
+from ctxstream.streams.summarizer.summaries import Summaries
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DATA_DIR = Path("ctxstream-data")
+_SWEEP_SECONDS = 30
+_CLOSE_SECONDS = 3
+
+
+async def run_worker(config: Configuration) -> None:
+    """Returns after SIGTERM or SIGINT, once the calls under way are answered and committed."""
+    async with Summaries(config.service, config.service.data_dir or DEFAULT_DATA_DIR) as summaries:
+        await _Worker(config, summaries).run()
+
+
+class _Worker:
+    def __init__(self, config: Configuration, summaries: Summaries) -> None:
+        self._config, self._service, self._summaries = config, config.service, summaries
+        self._member: Member | None = None
+        self._stop = asyncio.Event()
+
+    async def run(self) -> None:
+        service, summaries, pulse = self._service, self._summaries, Pulse()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+        with serve_http(service.http_host, service.http_port, summaries.metrics, pulse, self._unready) as port:
+            log.info("LLM worker started", extra={"summarizers": summaries.names, "http_port": port})
+            if not summaries.names:
+                log.info("no summarizer is configured, so summaries are local and this worker is idle")
+            reloading = watch_config(self._config, lambda new: summaries.configure(new.service), summaries.metrics)
+            await _until_one_ends(self._stop_when_told(), self._serve(), reloading, self._sweep(), pulse.beat())
+        log.info("LLM worker stopped")
+
+    def _unready(self) -> str | None:
+        member = self._member
+        return "stopping" if self._stop.is_set() else member.unready() if member else "waiting for Kafka"
+
+    async def _stop_when_told(self) -> None:
+        await self._stop.wait()
+        if self._member is not None:
+            await self._member.retire()
+
+    async def _serve(self) -> None:
+        while True:
+            with suppress(BrokerUnreachable), explained(self._service):  # It went away again as we connected.
+                await self._connect_and_work()
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _connect_and_work(self) -> None:
+        service, summaries, names = self._service, self._summaries, Names.of(self._service)
+        topics = (names.summary_requests, names.session_log, names.dead_letters)
+        count = (await ensure_topics(service, wait=True, only=topics))[names.summary_requests]
+        async with AsyncExitStack() as stack:
+            jobs = Jobs(service, summaries, await stack.enter_async_context(_started(new_producer(service))))
+            follower = ForgetFollower(service, summaries, count)
+            await stack.enter_async_context(_started(follower.consumer))
+            await follower.find_place()
+            member = Member(service, summaries, jobs, count)
+            await stack.enter_async_context(_started(member.consumer))
+            stack.push_async_callback(jobs.cancel)
+            self._member = member
+            await _until_one_ends(member.fetch(), member.commit_regularly(), member.survey(), follower.follow())
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self._summaries.cache.drop_expired()
+
+
+@asynccontextmanager
+async def _started(client: AIOKafkaProducer | AIOKafkaConsumer) -> AsyncIterator[Any]:
+    try:
+        await client.start()
+        yield client
+    finally:
+        # With the brokers down `stop` waits for ever, and it can repeat an error that is already on its way out.
+        with suppress(Exception):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await client.stop()
+
+
+async def _until_one_ends(*work: Coroutine[Any, Any, None]) -> None:
+    """Then cancel the others, and raise its error if it had one."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
