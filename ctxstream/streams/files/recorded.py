@@ -15,11 +15,15 @@ class Recorded(NamedTuple):
     """`turns` or `session-log`."""
     record: Record
     line: int = 0
+    warm_up: bool = False
+    """It lay before the exported range, and only brings its session up to date."""
 
     def encode(self) -> bytes:
         record = self.record
         headers = [(name, _spell(value)) for name, value in record.headers]
         position = {"recorded": self.topic, "partition": record.partition, "offset": record.offset, "at": record.at}
+        if self.warm_up:
+            position["warm_up"] = True
         return orjson.dumps(position | {"key": _spell(record.key), "value": _spell(record.value), "headers": headers})
 
     @classmethod
@@ -28,7 +32,7 @@ class Recorded(NamedTuple):
         headers = [(str(name), _unspell(value)) for name, value in fields.get("headers", ())]
         partition, offset, at = (int(fields[name]) for name in ("partition", "offset", "at"))
         record = Record(partition, offset, at, _unspell(fields["key"]), _unspell(fields["value"]), headers)
-        return cls(fields["recorded"], record, line)
+        return cls(fields["recorded"], record, line, fields.get("warm_up") is True)
 
 
 def is_recorded(fields: dict[str, Any]) -> bool:

@@ -1,0 +1,215 @@
+"""`ctxstream replay`: run recorded traffic again, or compare two configurations on it."""
+
+import asyncio
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import orjson
+
+from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.streams.cli.options import add_kafka_options, sources_from
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.replay import table
+from ctxstream.streams.replay.comparison import summarize
+from ctxstream.streams.replay.conditions import Condition
+from ctxstream.streams.replay.output_file import exporting, open_output
+from ctxstream.streams.replay.plan import Plan, Side, SummaryMode
+from ctxstream.streams.replay.processes import collect_garbage_rarely
+from ctxstream.streams.replay.progress import progress_bar
+from ctxstream.streams.replay.report.page import build_report
+from ctxstream.streams.replay.run import Sink, replay
+from ctxstream.streams.replay.sources.bounds import Bounds
+from ctxstream.streams.replay.sources.file import FileSource
+from ctxstream.streams.replay.sources.selection import Selection
+from ctxstream.streams.replay.sources.source import Source
+from ctxstream.streams.terminal import printable
+
+_MODES = get_args(SummaryMode)
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_kafka_options(parser)
+    add = parser.add_argument_group("what to replay").add_argument
+    add("file", metavar="FILE", nargs="?", help="turns, conversations or an export; - for standard input")
+    add("--topic", nargs="?", const="session-log", help="session-log (the default), turns, or a topic's full name")
+    add("--since", metavar="TIME", help="such as 24h, 2026-03-01 or 2026-03-01T09:30+01:00; UTC unless it says")
+    add("--until", metavar="TIME", help="the first moment left out")
+    add("--offsets", metavar="[PARTITION=]START:END", action="append", default=[], help="END is left out; repeatable")
+    add("--session", metavar="ID", action="append", default=[], help="only this session; repeatable")
+    add("--sample", metavar="SHARE", type=_share, default=1.0, help="a fixed share of sessions, such as 0.05 or 5%%")
+    add("--warm-up", action="store_true", help="first play what the sessions did before the range")
+    add("--without-tools", action="store_true", help="leave out the tool definitions of conversations")
+    add = parser.add_argument_group("how").add_argument
+    add("--summaries", choices=_MODES, help="default: recorded for a session log, otherwise local")
+    add("--data-dir", metavar="DIR", help="holds the cache of live summaries (default ctxstream-data)")
+    add("--jobs", metavar="N", type=_positive, help="processes (default: one for each core)")
+    add = parser.add_argument_group("comparing").add_argument
+    add("--against", metavar="FILE", type=Path, help="the configuration to compare with; --set does not apply to it")
+    add("--against-set", metavar="NAME=VALUE", action="append", default=[], help="a setting for that side; repeatable")
+    add("--against-summaries", choices=_MODES, help="summaries for that side")
+    add("--fail-if", metavar="CONDITION", action="append", default=[], help='exit with 1 if, say, "changed > 0"')
+    add = parser.add_argument_group("results (with none of these: a table of scores)").add_argument
+    add("--output", metavar="FILE", help="every reply, one a line, in order; - for standard output")
+    add("--output-topic", metavar="TOPIC", help="every reply, to a topic that is not in production")
+    add("--export", metavar="FILE", help="the records themselves, to replay or send later")
+    add("--scores", action="store_true", help="print the table as well")
+    add("--json", action="store_true", help="print the figures as JSON")
+    add("--html", metavar="FILE", help="write a report")
+
+
+def run(arguments: Namespace, config: Configuration) -> int:
+    _check(arguments)
+    against = _against(arguments)
+    conditions = [Condition.parse(text, comparing=against is not None) for text in arguments.fail_if]
+    collect_garbage_rarely()
+    try:
+        summary = asyncio.run(_replay(arguments, config, against, conditions))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise CtxstreamError(f"replay stopped: {error}; TMPDIR says where it keeps its working files") from None
+    replies_on_stdout = "-" in (arguments.output, arguments.export, arguments.html)
+    if arguments.json:
+        print(orjson.dumps(summary, option=orjson.OPT_INDENT_2).decode())
+    elif _is_scored(arguments):
+        print(*map(printable, table.as_text(summary)), sep="\n", file=sys.stderr if replies_on_stdout else sys.stdout)
+    elif not _only_exports(arguments):
+        print(printable(table.brief(summary)), file=sys.stderr)
+    failed = [each for each in summary["conditions"] if each["failed"]]
+    for line in (*summary["notes"], *map(table.failure, failed)):
+        print(printable(line), file=sys.stderr)
+    return 1 if failed else 0
+
+
+async def _replay(
+    arguments: Namespace, config: Configuration, against: Configuration | None, conditions: list[Condition]
+) -> dict[str, Any]:
+    async with AsyncExitStack() as stack:
+        source = await _open_source(arguments, config, stack)
+        plan = Plan(_sides(arguments, config, against, source), _is_scored(arguments), bool(arguments.html))
+        sinks = await _open_sinks(arguments, plan, source, stack)
+        report = stack.enter_context(open_output(arguments.html)) if arguments.html else None
+        items = source.items()
+        if arguments.export:
+            items = exporting(items, stack.enter_context(open_output(arguments.export)))
+        stack.enter_context(progress_bar(source))
+        if _only_exports(arguments):
+            count = 0
+            async for _ in items:
+                count += 1
+            return {"notes": [f"Exported {count:,} records of {source.name}.", *source.notes()], "conditions": []}
+        replayed = await stack.enter_async_context(replay(plan, items, sinks, arguments.jobs))
+        summary = summarize(source, plan, replayed.totals)
+        if not summary["turns"]:
+            raise CtxstreamError(" ".join([f"{source.name}: found no turn to replay.", *summary["notes"]]))
+        summary["conditions"] = [condition.check(summary) for condition in conditions]
+        if report:
+            report.write(await build_report(summary, replayed.shards))
+    return summary
+
+
+async def _open_source(arguments: Namespace, config: Configuration, stack: AsyncExitStack) -> Source:
+    selection = Selection(frozenset(arguments.session), arguments.sample)
+    if arguments.file is not None:
+        asks = _is_scored(arguments)
+        return FileSource(arguments.file, selection, ask_questions=asks, with_tools=not arguments.without_tools)
+    from ctxstream.streams.replay.sources.topic import open_topic  # A file is replayed without loading Kafka's client.
+
+    bounds = Bounds.parse(arguments.since, arguments.until, arguments.offsets)
+    source = await stack.enter_async_context(open_topic(config.service, arguments.topic, bounds, selection))
+    source.warms_up = arguments.warm_up
+    return source
+
+
+async def _open_sinks(arguments: Namespace, plan: Plan, source: Source, stack: AsyncExitStack) -> list[Sink]:
+    sinks: list[Sink] = []
+    if arguments.output:
+        sinks.append(stack.enter_context(open_output(arguments.output)).write_reply)
+    if arguments.output_topic:
+        from ctxstream.streams.replay.output_topic import open_output_topic
+
+        services = [side.config.service for side in plan.sides]
+        sinks.append(await stack.enter_async_context(open_output_topic(arguments.output_topic, services, source.name)))
+    return sinks
+
+
+def _against(arguments: Namespace) -> Configuration | None:
+    if not _is_comparing(arguments):
+        return None
+    sources = sources_from(arguments)
+    if arguments.against:
+        sources = replace(sources, file=arguments.against, assignments=sources.assignments[len(arguments.set) :])
+    try:
+        return Configuration.load(replace(sources, assignments=(*sources.assignments, *arguments.against_set)))
+    except ConfigError as error:
+        raise ConfigError(f"--against: {error}") from None
+
+
+def _sides(
+    arguments: Namespace, config: Configuration, against: Configuration | None, source: Source
+) -> tuple[Side, ...]:
+    mode: SummaryMode = arguments.summaries or ("recorded" if source.is_log else "local")
+    name = arguments.config.name if arguments.config else "new" if against else "result"
+    sides = [Side(name, config, mode)]
+    if against:
+        other = arguments.against.name if arguments.against else name
+        if other == name:
+            sides[0], other = sides[0]._replace(name="new"), "against"
+        sides.append(Side(other, against, arguments.against_summaries or mode))
+    if not source.is_log and any(side.summaries == "recorded" for side in sides):
+        raise CtxstreamError(f"only a session log holds recorded summaries, and {source.name} is not one")
+    if (live := [side for side in sides if side.summaries == "live"]) and not any(side.has_llm for side in live):
+        raise ConfigError("live summaries need a [summarizer] in the configuration")
+    for side in sides:
+        _ = side.config.engines  # A wrong plugin is reported here, once, and not by every process.
+    return tuple(sides)
+
+
+def _check(arguments: Namespace) -> None:
+    if (arguments.file is None) == (arguments.topic is None):
+        raise CtxstreamError("replay needs either a FILE or --topic")
+    for name in ("since", "until", "offsets", "warm_up") if arguments.topic is None else ("without_tools",):
+        if getattr(arguments, name):
+            needed = "--topic" if arguments.topic is None else "a file of conversations"
+            raise CtxstreamError(f"--{name.replace('_', '-')} needs {needed}")
+    written = [path for path in (arguments.output, arguments.export, arguments.html) if path]
+    if written.count("-") + arguments.json > 1:
+        raise CtxstreamError("only one result can go to standard output")
+    taken = [Path(path).resolve() for path in (arguments.file, arguments.config, arguments.against) if path]
+    for path in written:
+        if path != "-" and Path(path).resolve() in taken:
+            raise CtxstreamError(f"{path} is named twice, and would be overwritten")
+        taken.append(Path(path).resolve())
+
+
+def _is_comparing(arguments: Namespace) -> bool:
+    return bool(arguments.against or arguments.against_set or arguments.against_summaries)
+
+
+def _is_scored(arguments: Namespace) -> bool:
+    asked = arguments.scores or arguments.json or arguments.html or arguments.fail_if or _is_comparing(arguments)
+    return bool(asked) or not (arguments.output or arguments.output_topic or arguments.export)
+
+
+def _only_exports(arguments: Namespace) -> bool:
+    return not (_is_scored(arguments) or arguments.output or arguments.output_topic)
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = 0
+    if not 0 < share <= 1:
+        raise ArgumentTypeError("expected a share above 0 and up to 1, such as 0.05 or 5%")
+    return share
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError("expected a whole number above 0")
+    return int(text)

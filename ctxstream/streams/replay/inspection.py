@@ -1,0 +1,73 @@
+"""Load one session, from the history changelog or from recorded traffic, and explain what the model sees of it."""
+
+from collections import Counter
+from typing import Any
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.config import Configuration, ServiceConfig
+from ctxstream.streams.records.events import RejectedEvent, TurnEvent
+from ctxstream.streams.replay.plan import Side
+from ctxstream.streams.replay.player import Player
+from ctxstream.streams.replay.shard import event_of
+from ctxstream.streams.replay.sources.source import Source
+from ctxstream.streams.replay.summaries import Summaries
+from ctxstream.streams.session import Session, explain, fold
+from ctxstream.streams.session.rows import decode_row, row_prefix, split_row_key
+
+
+async def session_from_changelog(service: ServiceConfig, session_id: str) -> Session:
+    """The state that a worker would load."""
+    from aiokafka.partitioner import DefaultPartitioner  # A file is inspected without loading Kafka's client.
+
+    from ctxstream.streams.kafka.names import Names
+    from ctxstream.streams.kafka.reading import read_topic
+    from ctxstream.streams.kafka.topics import partition_counts
+
+    topic, prefix = Names.of(service).history, row_prefix(session_id)
+    partitions = list(range((await partition_counts(service, topic))[topic]))
+    owner = DefaultPartitioner()(session_id.encode(), partitions, partitions)
+    rows: dict[int, bytes] = {}
+    async for record in read_topic(service, topic, partitions=[owner]):
+        if record.key and record.key.startswith(prefix):
+            _, offset = split_row_key(record.key)
+            if record.value:
+                rows[offset] = record.value
+            else:
+                rows.pop(offset, None)
+    if not rows:
+        raise CtxstreamError(f"{topic} holds no session {session_id!r}")
+    session = Session(session_id)
+    for offset in sorted(rows):
+        fold(session, decode_row(offset, rows[offset]))
+    return session
+
+
+async def session_from_traffic(source: Source, config: Configuration, session_id: str, turn_id: str | None) -> Session:
+    """The state at the end, or just after the turn. The source holds this session alone."""
+    player, found = Player(session_id), False
+    summaries = Summaries(Side("", config, "recorded" if source.is_log else "local"))
+    async for item in source.items():
+        if event := event_of(item):
+            found = True
+            await player.play(event, item.record.offset, summaries, Counter())
+            if isinstance(event, TurnEvent | RejectedEvent) and event.turn_id == turn_id:
+                return player.session
+    if not found:
+        raise CtxstreamError(f"{source.name} holds no session {session_id!r}")
+    if turn_id is not None:
+        raise CtxstreamError(f"session {session_id!r} has no turn {turn_id!r} in {source.name}")
+    return player.session
+
+
+async def describe(session: Session, config: Configuration) -> dict[str, Any]:
+    """What `inspect --json` prints."""
+    explanation = await explain(session, config)
+    return {
+        "session_id": session.id,
+        "seq": session.seq,
+        "config": config.digest,
+        "tokens": explanation.tokens._asdict(),
+        "settings": explanation.settings.model_dump(mode="json"),
+        "summary": explanation.summary,
+        "messages": [message._asdict() for message in explanation.messages],
+    }

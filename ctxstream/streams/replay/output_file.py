@@ -1,0 +1,77 @@
+"""The files that a replay writes."""
+
+import gzip
+import os
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.files import Recorded
+from ctxstream.streams.files.recorded import SESSION_LOG, TURNS
+from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.replay.plan import Item, Purpose
+
+
+class OutputFile:
+    def __init__(self, path: str, stream: Any) -> None:
+        self._path, self._stream = path, stream
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._stream.write(data)
+        except OSError as error:
+            raise _cannot_write(self._path, error) from None
+
+    async def write_reply(self, session_id: str, line: bytes, headers: Headers) -> None:
+        self.write(line)
+
+
+@contextmanager
+def open_output(path: str) -> Iterator[OutputFile]:
+    """`-` is standard output, and `.gz` compresses. A replay that fails leaves an existing file as it was."""
+    if path == "-":
+        yield OutputFile(path, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        return
+    target = Path(path)
+    in_place = target.is_symlink() or (target.exists() and not target.is_file())
+    draft = target if in_place else target.with_name(f".{target.name}.{os.getpid()}.part")
+    with ExitStack() as cleanup:
+        if not in_place:
+            cleanup.callback(draft.unlink, missing_ok=True)
+        with _explained(path):
+            stream: Any = cleanup.enter_context(draft.open("wb", buffering=2**18))
+        files = [gzip.GzipFile("", "wb", 3, stream, mtime=0), stream] if target.suffix == ".gz" else [stream]
+        cleanup.callback(files[0].close)
+        yield OutputFile(path, files[0])
+        with _explained(path):
+            for file in files:
+                file.close()
+            if not in_place:
+                draft.replace(target)
+
+
+async def exporting(items: AsyncIterator[Item], file: OutputFile) -> AsyncIterator[Item]:
+    """Pass the items on, writing each as a line that `replay` and `send` can read."""
+    async for item in items:
+        if item.purpose != Purpose.PROBE:
+            topic = SESSION_LOG if item.from_log else TURNS
+            file.write(Recorded(topic, item.record, warm_up=item.purpose == Purpose.WARM_UP).encode() + b"\n")
+        yield item
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+
+
+def _cannot_write(path: str, error: OSError) -> Exception:
+    if isinstance(error, BrokenPipeError):
+        return error
+    return CtxstreamError(f"cannot write {path}: {error.strerror or error}")

@@ -1,0 +1,64 @@
+"""Write a replay's replies to a topic that no deployment uses."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import astuple
+from typing import Any
+
+from aiokafka import errors as kafka_errors
+from aiokafka.admin import NewTopic
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import admin_client, explained, new_producer
+from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.kafka.layout import topic_specs
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.replay.run import Sink
+
+_TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
+_MAX_UNACKNOWLEDGED = 1000
+
+
+@asynccontextmanager
+async def open_output_topic(topic: str, services: list[ServiceConfig], source: str) -> AsyncIterator[Sink]:
+    """Creates the topic, like `contexts`, if it is missing. It goes to the cluster of the first service."""
+    service = services[0]
+    if not _TOPIC_NAME.fullmatch(topic):
+        raise CtxstreamError(f"--output-topic {topic}: a topic's name is made of letters, digits, '.', '_' and '-'")
+    await _prepare(service, topic, {source, *(name for each in services for name in astuple(Names.of(each)))})
+    unacknowledged: deque[asyncio.Future[Any]] = deque()
+    with explained(service):
+        async with new_producer(service, linger_ms=20) as producer:
+
+            async def send(session_id: str, line: bytes, headers: Headers) -> None:
+                unacknowledged.append(await producer.send(topic, line[:-1], session_id.encode(), headers=list(headers)))
+                if len(unacknowledged) > _MAX_UNACKNOWLEDGED:
+                    await unacknowledged.popleft()
+
+            yield send
+            await asyncio.gather(*unacknowledged)
+
+
+async def _prepare(service: ServiceConfig, topic: str, in_use: set[str]) -> None:
+    async with admin_client(service) as admin:
+        existing = await admin.list_topics()
+        for name in existing:
+            if name.endswith(".session-log"):  # Another deployment on the same cluster.
+                in_use.update(astuple(Names.of(ServiceConfig(prefix=name.removesuffix(".session-log")))))
+        if topic in in_use:
+            raise CtxstreamError(f"--output-topic {topic}: replay writes to no production topic; choose another name")
+        if topic in existing:
+            return
+        if not service.kafka.create_topics:
+            raise TopicError(f"there is no topic {topic}, and kafka.create_topics is off")
+        specs = topic_specs(service, len((await admin.describe_cluster())["brokers"]) or 1)
+        like = next(spec for spec in specs if spec.name == Names.of(service).contexts)
+        wanted = NewTopic(topic, like.partitions, like.replication_factor, topic_configs=like.configs)
+        [(_, code, *_)] = (await admin.create_topics([wanted])).topic_errors
+        if code and code != kafka_errors.TopicAlreadyExistsError.errno:
+            raise TopicError(f"cannot create topic {topic}: {kafka_errors.for_code(code).message}")

@@ -1,0 +1,53 @@
+"""What to replay and how: the values that go to each process."""
+
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.wire import Record
+
+SummaryMode = Literal["recorded", "local", "live"]
+
+
+class Purpose(IntEnum):
+    TRAFFIC = 0
+    PROBE = 1
+    """A question asked after a conversation. It is scored, but its reply is not written."""
+    WARM_UP = 2
+    """From before the range. It only brings its session up to date."""
+
+
+class Item(NamedTuple):
+    """One record to play. `session_id` is empty if it names none."""
+
+    session_id: str
+    record: Record
+    from_log: bool = False
+    purpose: int = Purpose.TRAFFIC.value
+    evidence: tuple[str, ...] = ()
+    """For a question: the texts that its context should hold."""
+
+
+class Side(NamedTuple):
+    name: str
+    config: Configuration
+    summaries: SummaryMode = "local"
+
+    @property
+    def has_llm(self) -> bool:
+        service = self.config.service
+        return any(service.summarizer_for(profile) for profile in (None, *service.profiles))
+
+
+class Plan(NamedTuple):
+    sides: tuple[Side, ...]
+    """The configuration under test, then the one that it is compared against, if any."""
+    scored: bool = False
+    detailed: bool = False
+    """Keep what the HTML report needs."""
+    cache_bytes: int = 128 * 2**20
+    """For each process. Sessions beyond it wait on disk."""
+
+    @property
+    def calls_llm(self) -> bool:
+        return any(side.summaries == "live" for side in self.sides)

@@ -1,0 +1,73 @@
+"""One session under one configuration: what the session agent and the LLM worker would do between them."""
+
+from collections import Counter
+from typing import Any
+
+from ctxstream.streams.records.events import Event, ExpireEvent, SummaryEvent
+from ctxstream.streams.records.summary import SummaryRequest
+from ctxstream.streams.replay.summaries import Summaries
+from ctxstream.streams.session import Session, fold, step
+from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.session.rows import decode_row
+
+
+class Player:
+    """Pickles as its rows, and comes back as a worker loads a session: by folding them."""
+
+    def __init__(self, session_id: str) -> None:
+        self.session = Session(session_id)
+        self._rows: dict[int, bytes] = {}
+        # Offsets are the player's own, since summaries that it makes need a place between recorded events.
+        self._next_offset = 0
+        self._newest_recorded = -1
+        self._awaited: str | None = None
+
+    async def play(self, event: Event, offset: int, summaries: Summaries, notes: Counter[str]) -> Outputs:
+        """`offset` is the event's place in the recording. What became of each summary is counted in `notes`."""
+        if isinstance(event, SummaryEvent):
+            if not summaries.are_recorded:
+                return Outputs()
+            self._note_recorded(event, notes)
+        elif isinstance(event, ExpireEvent):
+            if self._newest_recorded > event.newest_offset:
+                return Outputs()
+            event = event._replace(newest_offset=self.session.offset)
+        newest = self.session.offset
+        outputs = await self._step(event, summaries)
+        if self.session.offset != newest:
+            self._newest_recorded = offset
+        if isinstance(outputs.summary_request, SummaryRequest):
+            self._awaited = outputs.summary_request.id
+            notes["requested"] += 1
+            if answer := await summaries.answer(outputs.summary_request):
+                notes[f"failed:{answer.reason}" if answer.text is None else "live"] += 1
+                await self._step(answer, summaries)
+        return outputs
+
+    async def _step(self, event: Event, summaries: Summaries) -> Outputs:
+        offset = self._next_offset
+        self._next_offset += 1
+        row, outputs = await step(self.session, offset, event, summaries.config)
+        if row is not None:
+            fold(self.session, row)
+            self._rows[offset] = row.encode()
+        if outputs.obsolete:
+            self.session.discard(outputs.obsolete)
+            for obsolete in outputs.obsolete:
+                self._rows.pop(obsolete, None)
+        return outputs
+
+    def _note_recorded(self, event: SummaryEvent, notes: Counter[str]) -> None:
+        if event.request_id == self._awaited:
+            notes[f"failed:{event.reason}" if event.text is None else "recorded"] += 1
+            self._awaited = None
+        else:
+            notes["unused"] += 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"session": self.session.id}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, session=Session(state["session"]))
+        for offset, value in state["_rows"].items():
+            fold(self.session, decode_row(offset, value))

@@ -1,0 +1,191 @@
+"""What the report shows of each turn, kept small and on disk until the most changed sessions are known.
+
+A request is stored as the number of messages that it shares with the one before, and the ids of the rest. Each distinct
+message of a session is stored once. The lines are JSON arrays, read by `report.js`:
+
+    ["message", id, role, tokens, text]
+    ["turn", turn id, changed, one of these for each side]
+        {"error": text} or {"tokens", "history", "budget", "actions", "shared", "added", "authors", "left_out_by"}
+"""
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import orjson
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.result import ContextResult
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.events import RejectedEvent, TurnEvent
+from ctxstream.streams.replay.cache import scratch_database
+from ctxstream.streams.replay.scores.scorer import Piece, SentRequest
+from ctxstream.streams.replay.scores.text import text_of
+from ctxstream.streams.session import Session, explain
+from ctxstream.streams.session.operations import messages_of
+from ctxstream.streams.session.outputs import Outputs
+
+MAX_MESSAGE_CHARACTERS = 6000
+_MAX_REMEMBERED_MESSAGES = 20_000
+_LEFT_OUT = ("summarized", "dropped")
+
+
+class Played(NamedTuple):
+    """One side's state and results just after a turn."""
+
+    session: Session
+    config: Configuration
+    outputs: Outputs
+    sent: SentRequest | None
+
+
+class SessionDetails:
+    def __init__(self) -> None:
+        self.unsaved: list[bytes] = []
+        self.requests = self.changed = self.compactions = 0
+        self.tokens = [0, 0]
+        self._ids: dict[bytes, int] = {}
+        self._next_id = 0
+        self._arrived: set[int] = set()
+        self._left_out_by: dict[int, list[str]] = {}
+
+    @property
+    def weight(self) -> int:
+        return 150 * len(self._ids)
+
+    async def add(self, event: TurnEvent | RejectedEvent, played: list[Played], changed: bool) -> None:
+        if isinstance(event, TurnEvent):
+            self._arrived.update(hash(text_of(message)) for message in messages_of(event.fields))
+        if not changed and (reply := played[0].outputs.reply) and reply.status == "stored":
+            return
+        sides = [await self._side(index, side) for index, side in enumerate(played)]
+        self.unsaved.append(orjson.dumps(["turn", event.turn_id, changed, *sides]))
+        self._arrived.clear()
+        self.requests += 1
+        self.changed += changed
+        self.compactions += bool({"cleared", "summarized", "cut"} & set(sides[0].get("actions", ())))
+
+    async def _side(self, index: int, played: Played) -> dict[str, Any]:
+        result, sent, reply = played.outputs.result, played.sent, played.outputs.reply
+        if result is None or sent is None:
+            error = orjson.loads(reply.value).get("error") if reply else None
+            return {"error": f"{error['code']}: {error['message']}" if error else "no request was due"}
+        self.tokens[index] += result.tokens.context
+        is_first = index not in self._left_out_by
+        shared = 0 if is_first else sent.shared  # Requests during a warm-up were not stored.
+        authors: list[Sequence[str]] = [()] * len(sent.pieces)
+        # Explaining walks the whole history. Most requests only gain messages as they arrived, and need none.
+        as_arrived = all(hash(piece.text) in self._arrived for piece in sent.pieces[shared:])
+        if is_first or not (sent.extends_previous and as_arrived):
+            authors, self._left_out_by[index] = await _responsible(played, result, len(sent.pieces))
+        return {
+            "tokens": result.tokens.context,
+            "history": result.tokens.history,
+            "budget": result.tokens.budget,
+            "actions": [name for name, count in result.actions.items() if count],
+            "shared": shared,
+            "added": [self._id_of(piece) for piece in sent.pieces[shared:]],
+            "authors": authors[shared:],
+            "left_out_by": self._left_out_by[index],
+        }
+
+    def _id_of(self, piece: Piece) -> int:
+        digest = hashlib.blake2b(orjson.dumps(piece.value), digest_size=12).digest()
+        if (known := self._ids.get(digest)) is not None:
+            return known
+        if len(self._ids) == _MAX_REMEMBERED_MESSAGES:
+            self._ids = dict(list(self._ids.items())[_MAX_REMEMBERED_MESSAGES // 2 :])
+        self._ids[digest], self._next_id = self._next_id, self._next_id + 1
+        role = piece.value.get("role", "?") if piece.field == "messages" else piece.field
+        self.unsaved.append(orjson.dumps(["message", self._ids[digest], role, piece.tokens, _shorten(_show(piece))]))
+        return self._ids[digest]
+
+
+class DetailStore:
+    def __init__(self) -> None:
+        self._disk = scratch_database(
+            "sessions (id TEXT PRIMARY KEY, changed, shift, compactions, requests, tokens, tokens_against)",
+            "chunks (session TEXT, lines BLOB)",
+        )
+        self._disk.execute("CREATE INDEX chunks_by_session ON chunks (session)")
+
+    def save(self, session_id: str, details: SessionDetails) -> None:
+        if not details.unsaved:
+            return
+        lines = zlib.compress(b"\n".join([*details.unsaved, b""]), 1)
+        details.unsaved.clear()
+        new, old = details.tokens
+        row = (session_id, details.changed, abs(new - old), details.compactions, details.requests, new, old)
+        self._disk.execute("INSERT INTO chunks VALUES (?, ?)", (session_id, lines))
+        self._disk.execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def top_sessions(self, count: int) -> list[dict[str, Any]]:
+        """The most changed first. With one configuration, the largest."""
+        rows = self._disk.execute("SELECT * FROM sessions ORDER BY changed DESC, shift DESC, id LIMIT ?", (count,))
+        names = [column[0] for column in rows.description]
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+    def load(self, session_id: str, max_bytes: int) -> bytes:
+        """The session's lines, gzipped. A very long session stops soon after `max_bytes`."""
+        packer, packed = zlib.compressobj(wbits=31), bytearray()
+        for (lines,) in self._disk.execute("SELECT lines FROM chunks WHERE session = ? ORDER BY rowid", (session_id,)):
+            packed += packer.compress(zlib.decompress(lines))
+            if len(packed) > max_bytes:
+                break
+        return bytes(packed + packer.flush())
+
+    def close(self) -> None:
+        self._disk.close()
+
+
+async def _responsible(played: Played, result: ContextResult, pieces: int) -> tuple[list[Sequence[str]], list[str]]:
+    """Who made or changed each piece, and who kept messages out."""
+    authors: list[Sequence[str]] = [()] * pieces
+    with suppress(CtxstreamError):
+        explanation = await explain(played.session, played.config)
+        if explanation.tokens == result.tokens:
+            authors = [*authors, *explanation.authors][-pieces:]
+            left_out = (message for message in explanation.messages if message.fate in _LEFT_OUT)
+            return authors, sorted({name for message in left_out for name in message.processors[-1:]})
+    # The turn's overrides made this request, and the stored state cannot explain it.
+    return authors, [step.name for step in result.steps if step.token_change < 0]
+
+
+def _show(piece: Piece) -> str:
+    if piece.field == "tools":
+        return "\n".join(_json(tool.get("function", tool)) for tool in piece.value)
+    if piece.field == "system":
+        return _show_content(piece.value)
+    calls = [call.get("function") or {} for call in piece.value.get("tool_calls") or ()]
+    lines = [_show_content(piece.value.get("content")), *(f"{c.get('name')}({c.get('arguments')})" for c in calls)]
+    return "\n".join(filter(None, lines))
+
+
+def _show_content(content: Any) -> str:
+    if not isinstance(content, list):
+        return "" if content is None else str(content)
+    return "\n".join(map(_show_part, content))
+
+
+def _show_part(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "tool_use"}:
+            return f"{part.get('name')}({_json(part.get('input'))})"
+        case {"type": "tool_result"}:
+            return _show_content(part.get("content"))
+        case {"type": kind}:
+            return f"[{kind}]"
+    return _json(part)
+
+
+def _json(value: Any) -> str:
+    return orjson.dumps(value).decode()
+
+
+def _shorten(text: str) -> str:
+    excess, half = len(text) - MAX_MESSAGE_CHARACTERS, MAX_MESSAGE_CHARACTERS // 2
+    return text if excess <= 0 else f"{text[:half]}\n⟨{excess:,} characters not shown in this report⟩\n{text[-half:]}"

@@ -1,0 +1,53 @@
+"""Put the report together as one file that loads nothing."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from typing import Any
+
+import orjson
+
+from ctxstream.processors.texts import fill
+from ctxstream.streams.replay import table
+from ctxstream.streams.replay.processes import ShardHost
+from ctxstream.streams.replay.shard import Shard
+
+MAX_SESSIONS = 200
+MAX_DETAIL_BYTES = 12 * 2**20
+"""Compressed. It keeps the file small enough to mail."""
+
+_SCRIPTS = ("diff.js", "chart.js", "report.js")
+
+
+async def build_report(summary: dict[str, Any], shards: list[ShardHost]) -> bytes:
+    ranked = [(session, shard) for shard in shards for session in await shard.call(Shard.top_sessions, MAX_SESSIONS)]
+    ranked.sort(key=lambda pair: (-pair[0]["changed"], -pair[0]["shift"], pair[0]["id"]))
+    sessions, room = [], MAX_DETAIL_BYTES
+    for session, shard in ranked[:MAX_SESSIONS]:
+        packed = await shard.call(Shard.session_details, session["id"], MAX_DETAIL_BYTES // 2)
+        if len(packed) > room:
+            break
+        room -= len(packed)
+        sessions.append(session | {"details": base64.b64encode(packed).decode()})
+    return _page(summary, sessions)
+
+
+def _page(summary: dict[str, Any], sessions: list[dict[str, Any]]) -> bytes:
+    data = {
+        "summary": summary,
+        "headline": table.headline(summary),
+        "settings": [row._asdict() for row in table.setting_rows(summary)],
+        "metrics": [row._asdict() for row in table.metric_rows(summary)],
+        "processors": [row._asdict() for row in table.processor_rows(summary)],
+        "sessions": sessions,
+    }
+    script = "\n".join(map(_asset, _SCRIPTS))
+    # Users' text reaches the page only inside this JSON, where no `<` can end the element.
+    embedded = orjson.dumps(data).decode().replace("<", "\\u003c")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = fill(_asset("report.html"), style=_asset("report.css"), script=script, hash=script_hash, data=embedded)
+    return page.encode()
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")

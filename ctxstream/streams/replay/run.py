@@ -1,0 +1,128 @@
+"""Deal traffic out to shards in rounds, and gather their replies back into the order of the input.
+
+Replies are far larger than turns, so they travel in files and not through pipes. Only a few rounds are in flight,
+which bounds both memory and disk.
+"""
+
+import asyncio
+import zlib
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.replay.plan import Item, Plan
+from ctxstream.streams.replay.processes import ShardHost, usable_cores
+from ctxstream.streams.replay.shard import Numbered, Shard, Written
+from ctxstream.streams.replay.totals import Totals
+
+Sink = Callable[[str, bytes, Headers], Awaitable[None]]
+"""Takes a session id, a reply with a line end, and its headers."""
+
+_ROUND_ITEMS, _ROUND_BYTES = 400, 2**20
+_ROUNDS_WORTH_PROCESSES = 8  # Less than this is over before a new process has loaded its vocabulary.
+_ROUNDS_IN_FLIGHT_PER_SHARD = 4
+
+
+class _Round(NamedTuple):
+    items: list[Item]
+    shares: list[tuple[Path | None, asyncio.Task[list[Written]]]]
+
+
+class Replayed(NamedTuple):
+    totals: Totals
+    shards: list[ShardHost]
+    """Still running, for the report to ask for details."""
+
+
+@asynccontextmanager
+async def replay(
+    plan: Plan,
+    items: AsyncIterator[Item],
+    sinks: Sequence[Sink] = (),
+    jobs: int | None = None,
+) -> AsyncIterator[Replayed]:
+    """`jobs` is the number of processes: by default one for each core, unless the traffic is short."""
+    rounds = _rounds(items)
+    ahead: deque[list[Item]] = deque()
+    while len(ahead) < _ROUNDS_WORTH_PROCESSES and (more := await anext(rounds, None)):
+        ahead.append(more)
+    if plan.calls_llm:
+        jobs = 1  # The summarizer's rate limits are per process.
+    jobs = jobs or (usable_cores() if len(ahead) == _ROUNDS_WORTH_PROCESSES else 1)
+    async with AsyncExitStack() as stack:
+        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="ctxstream-replay-")))
+        shards = [ShardHost(plan, own_process=jobs > 1) for _ in range(jobs)]
+        for shard in shards:
+            stack.push_async_callback(shard.close)
+        dealer = _Dealer(shards, scratch, sinks)
+        stack.callback(dealer.cancel)
+        while batch := (ahead.popleft() if ahead else await anext(rounds, None)):
+            await dealer.deal(batch)
+        await dealer.gather(leaving=0)
+        totals, *others = [await shard.call(Shard.totals) for shard in shards]
+        for other in others:
+            totals.merge(other)
+        yield Replayed(totals, shards)
+
+
+class _Dealer:
+    def __init__(self, shards: list[ShardHost], scratch: Path, sinks: Sequence[Sink]) -> None:
+        self._shards, self._scratch, self._sinks = shards, scratch, sinks
+        self._in_flight: deque[_Round] = deque()
+        self._dealt = 0
+
+    async def deal(self, items: list[Item]) -> None:
+        shares: dict[int, list[Numbered]] = {}
+        for number, item in enumerate(items):
+            shares.setdefault(zlib.crc32(item.session_id.encode()) % len(self._shards), []).append((number, item))
+        started = _Round(items, [])
+        for index, share in shares.items():
+            path = self._scratch / f"{self._dealt}-{index}" if self._sinks else None
+            started.shares.append((path, asyncio.create_task(self._shards[index].call(Shard.play, share, path))))
+        self._dealt += 1
+        self._in_flight.append(started)
+        await asyncio.sleep(0)
+        await self.gather(leaving=_ROUNDS_IN_FLIGHT_PER_SHARD * len(self._shards) if len(self._shards) > 1 else 0)
+
+    async def gather(self, leaving: int) -> None:
+        while len(self._in_flight) > leaving:
+            await self._deliver(self._in_flight[0])
+            self._in_flight.popleft()
+
+    def cancel(self) -> None:
+        for unfinished in self._in_flight:
+            for _, task in unfinished.shares:
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # The first failure is already on its way to the user.
+
+    async def _deliver(self, finished: _Round) -> None:
+        with ExitStack() as stack:
+            replies = []
+            for path, task in finished.shares:
+                written = await task
+                if path:
+                    stack.callback(path.unlink)
+                    file = stack.enter_context(path.open("rb", buffering=0))
+                    replies += [(where, file) for where in written]
+            for where, file in sorted(replies, key=lambda reply: reply[0].number):
+                file.seek(where.start)
+                line = file.read(where.length)
+                for sink in self._sinks:
+                    await sink(finished.items[where.number].session_id, line, where.headers)
+
+
+async def _rounds(items: AsyncIterator[Item]) -> AsyncIterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    async for item in items:
+        batch.append(item)
+        size += len(item.record.value or b"")
+        if len(batch) == _ROUND_ITEMS or size >= _ROUND_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,112 @@
+"""Scores one session's requests as they come. Only what is new in a request is counted and read."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ctxstream.processors.models import safety_factor
+from ctxstream.processors.result import ContextResult
+from ctxstream.processors.targets import count_request
+from ctxstream.processors.testing import violations
+from ctxstream.streams.replay.scores.text import argument_text, identifiers, text_of
+from ctxstream.streams.session.operations import messages_of
+
+_MAX_IDENTIFIERS = 100_000
+
+
+class Piece(NamedTuple):
+    """A message of a request, or what leads them: its tool definitions, or its separate system prompt."""
+
+    field: str
+    value: Any
+    tokens: int
+    text: str
+
+
+class SentRequest(NamedTuple):
+    pieces: list[Piece]
+    shared: int
+    """How many pieces lead both this request and the session's previous one."""
+    extends_previous: bool
+
+
+class Scorer:
+    def __init__(self) -> None:
+        self._previous: list[Piece] = []
+        self._previous_tokens = 0
+        self._previous_history = 0
+        self._history_exceeded_budget = False
+        self._held_identifiers: dict[str, None] = {}
+
+    @property
+    def weight(self) -> int:
+        return 12 * self._previous_tokens + 400 * len(self._previous) + 120 * len(self._held_identifiers)
+
+    def add_turn(self, turn: dict[str, Any], counts: Counter[str]) -> None:
+        """Take in an applied turn, before its request. If it calls tools, that judges the request before it."""
+        if turn.get("op") in ("replace", "forget"):
+            self._held_identifiers.clear()
+        for message in messages_of(turn):
+            if self._history_exceeded_budget and message["role"] == "assistant" and turn.get("op") in (None, "append"):
+                self._check_identifiers(message, counts)
+            self._history_exceeded_budget = False
+            self._held_identifiers.update(dict.fromkeys(sorted(identifiers(text_of(message)))))
+        if len(self._held_identifiers) > _MAX_IDENTIFIERS:
+            self._held_identifiers = dict.fromkeys(list(self._held_identifiers)[-_MAX_IDENTIFIERS // 2 :])
+
+    def add_request(self, result: ContextResult, counts: Counter[str]) -> SentRequest:
+        request, target = result.request, result.settings.target
+        overhead = count_request({"messages": []}, target)
+        sent = self._split(request, target, overhead)
+        tokens = overhead + sum(piece.tokens for piece in sent.pieces)
+        history = round(result.tokens.history / safety_factor(result.settings))
+        counts["invalid"] += bool(violations(request, target))
+        counts["over_budget"] += tokens > result.tokens.budget
+        counts["sent"] += tokens
+        counts["sent_reused"] += sum(piece.tokens for piece in sent.pieces[: sent.shared])
+        counts["whole"] += history
+        counts["whole_reused"] += max(self._previous_history - overhead, 0) if self._previous_history <= history else 0
+        self._previous, self._previous_tokens, self._previous_history = sent.pieces, tokens, history
+        self._history_exceeded_budget = history > result.tokens.budget
+        return sent
+
+    def holds(self, texts: tuple[str, ...]) -> bool:
+        """Whether the latest request has each of these, verbatim."""
+        context = self._context()
+        return all(text in context for text in texts)
+
+    def _check_identifiers(self, message: Mapping[str, Any], counts: Counter[str]) -> None:
+        if not (used := identifiers(argument_text(message))):
+            return
+        context, history = self._context(), "\n".join(self._held_identifiers)
+        held = [name for name in used if name in self._held_identifiers or name in history]
+        counts["identifiers_used"] += len(held)
+        counts["identifiers_lost"] += sum(name not in context for name in held)
+
+    def _context(self) -> str:
+        return "\n".join(piece.text for piece in self._previous)
+
+    def _split(self, request: dict[str, Any], target: Any, overhead: int) -> SentRequest:
+        values = [(field, request[field]) for field in ("tools", "system") if request.get(field)]
+        values += [("messages", message) for message in request["messages"]]
+        shared = 0
+        for (_, value), earlier in zip(values, self._previous, strict=False):
+            if value != earlier.value and _unmarked(value) != earlier.value:
+                break
+            shared += 1
+        pieces = self._previous[:shared]
+        for field, value in values[shared:]:
+            alone = {"messages": [value]} if field == "messages" else {"messages": [], field: value}
+            text = "" if field == "tools" else text_of(value)
+            pieces.append(Piece(field, _unmarked(value), count_request(alone, target) - overhead, text))
+        return SentRequest(pieces, shared, 0 < shared == len(self._previous))
+
+
+def _unmarked(value: Any) -> Any:
+    """Without cache breakpoints, which move with each request and are no part of what the provider matches."""
+    if isinstance(value, list):
+        return [_unmarked(item) for item in value]
+    if isinstance(value, dict):
+        kept = {name: item for name, item in value.items() if name != "cache_control"}
+        return kept | {"content": _unmarked(kept["content"])} if "content" in kept else kept
+    return value

@@ -1,0 +1,65 @@
+"""The words and identifiers in a message, in whichever format it is."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import orjson
+
+_RUN = re.compile(r"[A-Za-z0-9_./-]{5,}")
+_LETTER, _MARK = re.compile("[A-Za-z]"), re.compile("[0-9_/]")
+_HOLDS_TEXT = ("content", "text", "tool_calls", "tools", "function", "name")
+
+
+def identifiers(text: str) -> set[str]:
+    return {run for run in set(_RUN.findall(text)) if _MARK.search(run) and _LETTER.search(run)}
+
+
+def text_of(value: Any) -> str:
+    """Everything that a model reads in a message or a list of them, arguments of calls included."""
+    return "\n".join(_texts(value))
+
+
+def content_texts(message: Any) -> list[str]:
+    content = message.get("content") if isinstance(message, dict) else None
+    return [text.strip() for text in _texts(content) if text.strip()]
+
+
+def argument_text(message: Mapping[str, Any]) -> str:
+    """The values that a message passes to tools."""
+    content = message.get("content")
+    calls = [
+        *(call["function"] for call in message.get("tool_calls") or ()),
+        *(message.get("tools") or ()),
+        *(part for part in (content if isinstance(content, list) else ()) if part.get("type") == "tool_use"),
+    ]
+    return "\n".join(text for call in calls for text in _arguments(call))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, dict):
+        for name in _HOLDS_TEXT:
+            if name in value:
+                yield from _texts(value[name])
+        if "arguments" in value or "input" in value:
+            yield from _arguments(value)
+
+
+def _arguments(call: dict[str, Any]) -> Iterator[str]:
+    # Parsed, so that an escaped line end does not join the identifier after it.
+    arguments = call.get("arguments", call.get("input"))
+    try:
+        unvisited = [orjson.loads(arguments) if isinstance(arguments, str) else arguments]
+    except orjson.JSONDecodeError:
+        unvisited = [arguments]
+    while unvisited:
+        value = unvisited.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict | list):
+            unvisited.extend(value.values() if isinstance(value, dict) else value)

@@ -1,0 +1,176 @@
+"""One process's share of the sessions."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, nullcontext
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import orjson
+
+from ctxstream.streams.ingest import ingest
+from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
+from ctxstream.streams.records.wire import Headers, MalformedRecord
+from ctxstream.streams.replay.cache import SessionCache
+from ctxstream.streams.replay.plan import Item, Plan, Purpose
+from ctxstream.streams.replay.player import Player
+from ctxstream.streams.replay.report.details import DetailStore, Played, SessionDetails
+from ctxstream.streams.replay.scores import Scorer, SentRequest
+from ctxstream.streams.replay.summaries import Summaries
+from ctxstream.streams.replay.totals import SideTotals, Totals
+from ctxstream.streams.session.outputs import Outputs
+
+Numbered = tuple[int, Item]
+
+_SESSIONS_AT_ONCE = 16  # Only live summaries wait, so only they overlap.
+_EMPTY_SESSION_BYTES = 2048
+
+
+class Written(NamedTuple):
+    """Where the reply to an item lies in a shard's file of replies. `length` includes the line end."""
+
+    number: int
+    start: int
+    length: int
+    headers: Headers
+
+
+class _Track:
+    """All that replay knows about one session."""
+
+    def __init__(self, session_id: str, plan: Plan) -> None:
+        self.players = [Player(session_id) for _ in plan.sides]
+        self.scorers = [Scorer() for _ in plan.sides] if plan.scored else []
+        self.details = SessionDetails() if plan.detailed else None
+        self.counted = self.changed = False
+
+    @property
+    def weight(self) -> int:
+        sessions = sum(player.session.weight + _EMPTY_SESSION_BYTES for player in self.players)
+        return sessions + sum(scorer.weight for scorer in self.scorers) + (self.details.weight if self.details else 0)
+
+
+class Shard:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._totals = Totals([SideTotals() for _ in plan.sides])
+        self._tracks = SessionCache(lambda session_id: _Track(session_id, plan), plan.cache_bytes)
+        self._details = DetailStore()
+        self._summaries = [Summaries(side) for side in plan.sides]
+        self._sides = list(zip(self._summaries, self._totals.sides, strict=True))
+
+    async def play(self, items: list[Numbered], replies: Path | None) -> list[Written]:
+        """Play items a session at a time, so that each is loaded once. The first side's replies go to the file."""
+        sessions: dict[str, list[Numbered]] = {}
+        for numbered in items:
+            sessions.setdefault(numbered[1].session_id, []).append(numbered)
+        waiting = iter(sessions.items())
+        written: list[Written] = []
+        with replies.open("wb", buffering=2**18) if replies else nullcontext() as file:
+            lanes = _SESSIONS_AT_ONCE if self._plan.calls_llm else 1
+            await asyncio.gather(*(self._play_sessions(waiting, file, written) for _ in range(lanes)))
+        return written
+
+    async def totals(self) -> Totals:
+        return self._totals
+
+    async def top_sessions(self, count: int) -> list[dict[str, Any]]:
+        return self._details.top_sessions(count)
+
+    async def session_details(self, session_id: str, max_bytes: int) -> bytes:
+        return self._details.load(session_id, max_bytes)
+
+    async def close(self) -> None:
+        async with AsyncExitStack() as stack:
+            stack.callback(self._tracks.close)
+            stack.callback(self._details.close)
+            for summaries in self._summaries:
+                stack.push_async_callback(summaries.close)
+
+    async def _play_sessions(
+        self, sessions: Iterable[tuple[str, list[Numbered]]], file: BinaryIO | None, written: list[Written]
+    ) -> None:
+        for session_id, items in sessions:
+            track = self._tracks.take(session_id)
+            for number, item in items:
+                outputs = await self._play_item(track, item)
+                if file and outputs and (reply := outputs.reply) and item.purpose == Purpose.TRAFFIC:
+                    start = written[-1].start + written[-1].length if written else 0
+                    written.append(Written(number, start, file.write(reply.value) + file.write(b"\n"), reply.headers))
+            if track.details:
+                self._details.save(session_id, track.details)
+            self._tracks.put_back(session_id, track)
+
+    async def _play_item(self, track: _Track, item: Item) -> Outputs | None:
+        event = event_of(item)
+        if event is None:
+            self._totals.counts["unanswerable"] += item.purpose == Purpose.TRAFFIC
+            return None
+        counted = item.purpose != Purpose.WARM_UP
+        results = [
+            await player.play(event, item.record.offset, summaries, totals.summaries if counted else Counter())
+            for player, (summaries, totals) in zip(track.players, self._sides, strict=True)
+        ]
+        if isinstance(event, TurnEvent | RejectedEvent) and results[0].reply:
+            sent = self._score(track, item, event, results) if track.scorers else []
+            if counted:
+                changed = self._count(track, item, results)
+                if track.details:
+                    played = zip(track.players, self._plan.sides, results, sent, strict=True)
+                    sides = [Played(player.session, side.config, out, request) for player, side, out, request in played]
+                    await track.details.add(event, sides, changed)
+        return results[0]
+
+    def _score(self, track: _Track, item: Item, event: Event, results: list[Outputs]) -> list[SentRequest | None]:
+        sent = []
+        for scorer, outputs, side in zip(track.scorers, results, self._totals.sides, strict=True):
+            totals = SideTotals() if item.purpose == Purpose.WARM_UP else side
+            if isinstance(event, TurnEvent) and outputs.dead_letter is None:
+                scorer.add_turn(event.fields, totals.counts)
+            totals.add_request(outputs)
+            sent.append(scorer.add_request(outputs.result, totals.counts) if outputs.result else None)
+            if item.evidence:
+                totals.counts["questions"] += 1
+                totals.counts["questions_with_evidence"] += bool(outputs.result) and scorer.holds(item.evidence)
+        return sent
+
+    def _count(self, track: _Track, item: Item, results: list[Outputs]) -> bool:
+        """Returns whether the two sides differ."""
+        counts = self._totals.counts
+        counts["turns" if item.purpose == Purpose.TRAFFIC else "probes"] += 1
+        if not track.counted:
+            track.counted = True
+            counts["sessions"] += 1
+        for outputs, totals in zip(results, self._totals.sides, strict=True):
+            if outputs.result:
+                totals.counts["requests"] += 1
+            elif outputs.reply and outputs.reply.error_code:
+                totals.errors[outputs.reply.error_code] += 1
+        if len(results) == 1:
+            return False
+        changed = _differ(*results)
+        counts["compared"] += changed or results[0].result is not None
+        counts["changed"] += changed
+        counts["sessions_changed"] += changed and not track.changed
+        track.changed |= changed
+        return changed
+
+
+def event_of(item: Item) -> Event | None:
+    """None for a record that the worker would dead-letter without a reply."""
+    if not item.from_log:
+        return ingest(item.record).event
+    try:
+        return decode_event(item.record)
+    except MalformedRecord:
+        return None
+
+
+def _differ(new: Outputs, old: Outputs) -> bool:
+    if new.result and old.result:
+        first, second = new.result.request_json, old.result.request_json
+        # Two files may give the same request parameters in another order.
+        return first != second and (len(first) != len(second) or orjson.loads(first) != orjson.loads(second))
+    outcomes = [outputs.reply and (outputs.reply.status, outputs.reply.error_code) for outputs in (new, old)]
+    return outcomes[0] != outcomes[1]

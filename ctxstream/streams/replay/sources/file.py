@@ -1,0 +1,89 @@
+"""Traffic from a file of turns, conversations or exported records."""
+
+from collections.abc import AsyncIterator, Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ctxstream.streams.files import Conversation, FileTurn, Recorded, read_traffic
+from ctxstream.streams.files.conversations import to_json
+from ctxstream.streams.files.entries import place
+from ctxstream.streams.files.recorded import SESSION_LOG
+from ctxstream.streams.files.turns import Warn, warn_on_stderr
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.replay.plan import Item, Purpose
+from ctxstream.streams.replay.scores.text import content_texts
+from ctxstream.streams.replay.sources.selection import Selection, session_of, session_of_key
+from ctxstream.streams.replay.sources.source import Source
+
+FILE_TIME = 1_767_225_600_000
+"""2026-01-01 UTC. A file does not say when its turns arrived, and the clock would make two replays differ."""
+
+_QUESTION_STRIDE = 4
+_SHORT_REPLY = {"role": "assistant", "content": "Noted."}
+_PROBE_PARTITION = 2**31 - 1
+
+
+class FileSource(Source):
+    def __init__(
+        self,
+        path: str | Path,
+        selection: Selection,
+        *,
+        ask_questions: bool = False,
+        with_tools: bool = True,
+        warn: Warn = warn_on_stderr,
+    ) -> None:
+        self._selection, self._ask_questions, self._with_tools = selection, ask_questions, with_tools
+        self._offsets, self._probe_offsets = count(), count()
+        self._traffic = read_traffic(path, warn)
+        self._first = next(self._traffic, None)
+        super().__init__(place(path), isinstance(self._first, Recorded) and self._first.topic == SESSION_LOG)
+
+    async def items(self) -> AsyncIterator[Item]:
+        entry = self._first
+        while entry is not None:
+            for item in self._items_of(entry):
+                self.done += 1
+                if self._selection.keeps(item.session_id):
+                    yield item
+            entry = next(self._traffic, None)
+
+    def _items_of(self, entry: FileTurn | Conversation | Recorded) -> Iterator[Item]:
+        if isinstance(entry, Recorded):
+            from_log = entry.topic == SESSION_LOG
+            purpose = Purpose.WARM_UP if entry.warm_up else Purpose.TRAFFIC
+            yield Item(session_of(entry.record, from_log), entry.record, from_log, purpose.value)
+        elif isinstance(entry, FileTurn):
+            yield self._item(entry)
+        else:
+            if not self._with_tools and isinstance(entry.settings, dict):
+                entry = entry._replace(settings={name: v for name, v in entry.settings.items() if name != "tools"})
+            yield from map(self._item, entry.turns())
+            if self._ask_questions:
+                yield from self._probes(entry)
+
+    def _item(self, turn: FileTurn) -> Item:
+        return Item(session_of_key(turn.key), Record(0, next(self._offsets), FILE_TIME, turn.key, turn.value))
+
+    def _probes(self, chat: Conversation) -> Iterator[Item]:
+        items = chat.qa if isinstance(chat.qa, list) else ()
+        answerable = [(item["question"], found) for item in items if (found := _evidence(item, chat.messages))]
+        for index, (question, evidence) in enumerate(answerable[::_QUESTION_STRIDE], 1):
+            yield self._probe(chat, f"question-{index}", {"role": "user", "content": question}, evidence)
+            yield self._probe(chat, f"answer-{index}", _SHORT_REPLY, ())
+
+    def _probe(self, chat: Conversation, turn_id: str, message: dict[str, str], evidence: tuple[str, ...]) -> Item:
+        # Probes have positions of their own, so that asking them changes no other turn's default id.
+        value = to_json({"session_id": chat.session_id, "id": turn_id, "message": message})
+        record = Record(_PROBE_PARTITION, next(self._probe_offsets), FILE_TIME, chat.session_id.encode(), value)
+        return Item(chat.session_id, record, False, Purpose.PROBE.value, evidence)
+
+
+def _evidence(item: Any, messages: list[Any]) -> tuple[str, ...]:
+    """Empty unless the item has a question, an answer, and evidence in this conversation."""
+    if not isinstance(item, dict) or not isinstance(item.get("question"), str) or item.get("answer") is None:
+        return ()
+    indexes = item["evidence"] if isinstance(item.get("evidence"), list) else ()
+    known = [messages[index] for index in indexes if type(index) is int and 0 <= index < len(messages)]
+    return tuple(text for message in known for text in content_texts(message))

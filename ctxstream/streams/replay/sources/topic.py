@@ -1,0 +1,74 @@
+"""Traffic from a range of `turns` or of the session log."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from sqlite3 import Connection
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.files.recorded import SESSION_LOG, TURNS
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.replay.cache import scratch_database
+from ctxstream.streams.replay.plan import Item, Purpose
+from ctxstream.streams.replay.sources.bounds import Bounds
+from ctxstream.streams.replay.sources.ranges import RangeReader, Ranges, open_ranges
+from ctxstream.streams.replay.sources.selection import Selection, session_of
+from ctxstream.streams.replay.sources.source import Source
+
+
+class TopicSource(Source):
+    def __init__(
+        self, name: str, is_log: bool, reader: RangeReader, extent: Ranges, ranges: Ranges, selection: Selection
+    ) -> None:
+        super().__init__(name, is_log)
+        self._reader, self._ranges, self._selection = reader, ranges, selection
+        self._earlier = {partition: range(extent[partition].start, part.start) for partition, part in ranges.items()}
+        self.start_is_gone = any(extent[partition].start for partition in ranges)
+        self.total = _size(ranges) * (2 if _size(self._earlier) else 1) + _size(self._earlier)
+
+    async def items(self) -> AsyncIterator[Item]:
+        if _size(self._earlier):
+            with closing(scratch_database("sessions (id TEXT PRIMARY KEY, began_before) WITHOUT ROWID")) as sessions:
+                async for item in self._earlier_items(sessions):
+                    if self.warms_up:
+                        yield item._replace(purpose=Purpose.WARM_UP.value)
+        async for item in self._read(self._ranges):
+            yield item
+
+    async def _earlier_items(self, sessions: Connection) -> AsyncIterator[Item]:
+        """What the sessions of the range did before it. Finding those sessions takes one more pass over the range."""
+        async for item in self._read(self._ranges):
+            if item.session_id:
+                sessions.execute("INSERT OR IGNORE INTO sessions VALUES (?, 0)", (item.session_id,))
+        async for item in self._read(self._earlier):
+            if found := sessions.execute("SELECT began_before FROM sessions WHERE id = ?", item[:1]).fetchone():
+                if not found[0]:
+                    sessions.execute("UPDATE sessions SET began_before = 1 WHERE id = ?", item[:1])
+                    self.note_began_before(item.session_id)
+                yield item
+
+    async def _read(self, ranges: Ranges) -> AsyncIterator[Item]:
+        async for record in self._reader.read(ranges):
+            self.done += 1
+            session_id = session_of(record, self.is_log)
+            if self._selection.keeps(session_id):
+                yield Item(session_id, record, self.is_log)
+
+
+@asynccontextmanager
+async def open_topic(
+    service: ServiceConfig, topic: str, bounds: Bounds, selection: Selection
+) -> AsyncIterator[TopicSource]:
+    """`topic` is `turns`, `session-log` or a full name. The range ends where the topic does now, at the latest."""
+    names = Names.of(service)
+    name = {TURNS: names.turns, SESSION_LOG: names.session_log}.get(topic, topic)
+    if name in (names.contexts, names.summary_requests, names.dead_letters, names.history):
+        raise CtxstreamError(f"--topic {topic}: only turns and the session log can be replayed")
+    is_log = name == names.session_log or name.endswith(f".{SESSION_LOG}")
+    async with open_ranges(service, name) as reader:
+        extent = await reader.extent()
+        yield TopicSource(name, is_log, reader, extent, await reader.narrow(extent, bounds), selection)
+
+
+def _size(ranges: Ranges) -> int:
+    return sum(map(len, ranges.values()))

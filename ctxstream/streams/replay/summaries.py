@@ -1,0 +1,36 @@
+"""Who answers a session's summary requests in a replay: the recording, nobody, or the LLM."""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from ctxstream.streams.records.events import SummaryEvent
+from ctxstream.streams.records.summary import SummaryRequest
+from ctxstream.streams.replay.plan import Side
+
+NOT_ASKED = "not_asked"
+
+
+class Summaries:
+    def __init__(self, side: Side) -> None:
+        self.config = side.config
+        self.are_recorded = side.summaries == "recorded"
+        self._llm = None
+        self._resources = AsyncExitStack()
+        if side.summaries == "live":
+            from ctxstream.streams import summarizer  # Other replays start without an HTTP client.
+
+            service = side.config.service
+            self._llm = summarizer.Summaries(service, service.data_dir or Path("ctxstream-data"))
+            self._resources.push_async_exit(self._llm)
+
+    async def answer(self, request: SummaryRequest) -> SummaryEvent | None:
+        """An answer arrives before the session's next turn. None leaves it to the recording."""
+        if self.are_recorded:
+            return None
+        if self._llm is None:
+            return SummaryEvent(request.session_id, request.id, request.requested_at, reason=NOT_ASKED)
+        answer = await self._llm.answer(request, from_now=True)
+        return answer._replace(at=request.requested_at)
+
+    async def close(self) -> None:
+        await self._resources.aclose()

@@ -1,0 +1,47 @@
+"""What a replay adds up. Everything here is a sum, so that the totals of shards can be merged."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+
+from ctxstream.streams.session.outputs import Outputs
+
+
+@dataclass
+class SideTotals:
+    counts: Counter[str] = field(default_factory=Counter)
+    errors: Counter[str] = field(default_factory=Counter)
+    """By code."""
+    actions: Counter[str] = field(default_factory=Counter)
+    """Requests in which compaction or recall did each thing."""
+    summaries: Counter[str] = field(default_factory=Counter)
+    """`requested`, and what answered: `recorded`, `live` or `failed:REASON`. `unused` were recorded, not asked for."""
+    processor_runs: Counter[str] = field(default_factory=Counter)
+    processor_ns: Counter[str] = field(default_factory=Counter)
+
+    def add_request(self, outputs: Outputs) -> None:
+        if (result := outputs.result) is None:
+            return
+        self.counts["tokens"] += result.tokens.context
+        self.counts["history_tokens"] += result.tokens.history
+        if result.summary:
+            self.counts[f"with_{result.summary.source}_summary"] += 1
+        self.actions.update(name for name, count in result.actions.items() if count)
+        for step in result.steps:
+            self.processor_runs[step.name] += 1
+            self.processor_ns[step.name] += round(step.seconds * 1e9)
+
+    def merge(self, other: "SideTotals") -> None:
+        for part in fields(self):
+            getattr(self, part.name).update(getattr(other, part.name))
+
+
+@dataclass
+class Totals:
+    sides: list[SideTotals]
+    counts: Counter[str] = field(default_factory=Counter)
+    """`sessions`, `turns`, `probes`, `unanswerable`, and with two sides `compared`, `changed`, `sessions_changed`."""
+
+    def merge(self, other: "Totals") -> None:
+        self.counts.update(other.counts)
+        for mine, theirs in zip(self.sides, other.sides, strict=True):
+            mine.merge(theirs)
