@@ -74,9 +74,13 @@ class Configuration:
         """Defaults, the file, the profile, a session's settings (as JSON), then overrides. Equal input, same object."""
         return self._resolve(session, orjson.dumps(overrides) if overrides else b"{}")
 
-    def check_change(self, field: str, change: Mapping[str, Any], profiles: set[str | None]) -> None:
-        """Refuse a turn's `settings` or `overrides` if they reach for what the operator or these profiles hold."""
-        locked = {*self.service.locked, *(name for profile in profiles for name in self._profile(profile).locked)}
+    def check_change(self, field: str, change: Mapping[str, Any], old_profile: Any, new_profile: Any) -> None:
+        """Refuse a turn's `settings` or `overrides` if they reach for what the operator or either profile holds."""
+        stays = str(old_profile or self._defaults.get("profile")) == str(new_profile or self._defaults.get("profile"))
+        locked = {*self.service.locked, *self._locked_by(old_profile), *self._locked_by(new_profile)}
+        # A profile that locks `profile` can be entered, and not left.
+        if stays or "profile" not in (*self.service.locked, *self._locked_by(old_profile)):
+            locked.discard("profile")
         problems = []
         for name in change:
             if name.partition(".")[0] in OPERATOR_ONLY:
@@ -85,7 +89,7 @@ class Configuration:
                 problems.append(
                     f"{field}.{name[:100]}: unknown setting{did_you_mean(name, SessionConfig.model_fields)}"
                 )
-            elif name in locked and not (name == "profile" and profiles == {change[name]}):
+            elif name in locked:
                 problems.append(f"{field}.{name}: locked by the configuration")
             if len(problems) == 3:
                 break
@@ -109,6 +113,9 @@ class Configuration:
         if settings.pipeline not in pipelines:
             raise ConfigError(f"pipeline: no such pipeline{did_you_mean(settings.pipeline, pipelines)}")
         return settings
+
+    def _locked_by(self, profile: Any) -> tuple[str, ...]:
+        return self._profile(str(profile or self._defaults.get("profile"))).locked
 
     def _profile(self, name: str | None) -> Profile:
         return self.service.profiles.get(name or "", _NO_PROFILE)

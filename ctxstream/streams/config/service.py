@@ -38,6 +38,8 @@ class ProcessorRef(StrictModel):
     """A built-in processor's name, an entry point in `ctxstream.processors`, or `module:Class`."""
     options: dict[str, Any] = {}
     """Keyword arguments for the constructor."""
+    before: str | None = None
+    """The name of an earlier step to go in front of."""
     name: str | None = None
     on_error: Literal["fail", "skip"] | None = None
     timeout: float | None = Field(None, gt=0)

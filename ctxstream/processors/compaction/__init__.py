@@ -1,0 +1,1 @@
+"""Keep a session of any length within its budget."""

@@ -1,0 +1,103 @@
+"""The local summary: key sentences, calls, keywords and identifiers, each with a weight. It needs no model."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ctxstream.processors.compaction.words import argument_text, identifiers, sentences, words
+from ctxstream.processors.memory import Item, Summary
+from ctxstream.processors.messages import Message
+
+Span = Iterable[tuple[int, Sequence[Message]]]
+"""Exchanges, each with the position at which it ends."""
+
+_DECISION = re.compile(
+    r"\b(?:decided?|agreed?|cho(?:se|ose)|prefer|confirm|approve|book|cancel|deadline|remember|important|must|never"
+    r"|always|instead|because|fixed|cause|plan|todo|my name|i am|i want|i need|we will|don't)(?:s|ed)?\b"
+    r"|决定|同意|选择|确认|预订|取消|必须|不要|记住|计划|因为|希望|喜欢|我想|我要|我叫"
+)
+_SPECIFIC = re.compile(r"\d+|(?<=[a-z,] )[A-Z]")
+_LONGEST_NOTE = 200
+_LONGEST_CALL = 100
+_SCANNED_CHARACTERS = 3000
+_NOTES_PER_MESSAGE = 2
+_GOAL_BONUS = 6.0
+# An identifier that someone chose to use is likelier to be needed again than one that a tool happened to print.
+_USER_WEIGHT, _CALL_WEIGHT, _ASSISTANT_WEIGHT, _RESULT_WEIGHT = 4.0, 3.0, 2.0, 1.0
+_MOST_WEIGHT = 8.0
+
+
+def digested(summary: Summary, span: Span, opens_session: bool) -> Summary:
+    """`summary` with everything worth keeping from `span`, however much that is."""
+    span = list(span)
+    notes = {note.text: note for note in summary.notes}
+    calls = {call.text: call for call in summary.calls}
+    keywords = {keyword.text: keyword for keyword in summary.keywords}
+    for position, messages in span:
+        for message in messages:
+            for call in message.tool_calls:
+                text = f"{call.name}({_shortened(argument_text(call), _LONGEST_CALL)})"
+                calls[text] = Item(text, position, 1.0)
+            if message.origin.kind not in ("user", "assistant"):
+                continue
+            scanned = message.text[:_SCANNED_CHARACTERS]
+            is_goal = opens_session and message.origin.kind == "user"
+            opens_session = opens_session and not is_goal
+            for note in _key_sentences(message, scanned, position, is_goal):
+                notes.setdefault(note.text, note)
+            for word in dict.fromkeys(words(scanned)):
+                if len(word) > 1 and not word.isdigit() and len(word) < 30:
+                    keywords[word] = Item(word, position, keywords[word].weight + 1 if word in keywords else 1.0)
+    digest = summary._replace(notes=(*notes.values(),), calls=(*calls.values(),), keywords=(*keywords.values(),))
+    return indexed(digest, span)
+
+
+def indexed(summary: Summary, span: Span) -> Summary:
+    """`summary` with the identifiers of `span` added to its index."""
+    index = {item.text: item for item in summary.identifiers}
+    for position, messages in span:
+        for message in messages:
+            for text, weight in _weighted_texts(message):
+                for name in identifiers(text):
+                    known = index.get(name)
+                    if known is None:
+                        index[name] = Item(name, position, weight)
+                    else:
+                        index[name] = Item(
+                            name, max(position, known.position), min(known.weight + weight, _MOST_WEIGHT)
+                        )
+    return summary._replace(identifiers=(*index.values(),))
+
+
+def identifiers_in(messages: Iterable[Message]) -> set[str]:
+    return set(identifiers("\n".join([text for message in messages for text, _ in _weighted_texts(message)])))
+
+
+def _weighted_texts(message: Message) -> list[tuple[str, float]]:
+    weight = {"user": _USER_WEIGHT, "assistant": _ASSISTANT_WEIGHT}.get(message.origin.kind, _RESULT_WEIGHT)
+    return [(message.text, weight), *((argument_text(call), _CALL_WEIGHT) for call in message.tool_calls)]
+
+
+def _key_sentences(message: Message, text: str, position: int, is_goal: bool) -> list[Item]:
+    scored = [
+        (_worth(sentence, message.role == "user") + _GOAL_BONUS * is_goal / (1 + index), index, sentence)
+        for index, sentence in enumerate(sentences(text))
+    ]
+    best = sorted(scored, key=lambda candidate: -candidate[0])[:_NOTES_PER_MESSAGE]
+    speaker = message.name or message.role
+    return [
+        Item(f"{speaker}: {_shortened(sentence, _LONGEST_NOTE)}", position, round(worth, 2))
+        for worth, _, sentence in sorted(best, key=lambda candidate: candidate[1])
+        if worth > 0
+    ]
+
+
+def _worth(sentence: str, from_user: bool) -> float:
+    start = sentence[:_LONGEST_NOTE]
+    substance = min(len(start.encode()) / 60, 1.0)
+    signs = 1 + 1.5 * bool(_DECISION.search(start.lower())) + 0.5 * min(len(_SPECIFIC.findall(start)), 3)
+    return substance * signs * (1.5 if from_user else 1.0)
+
+
+def _shortened(text: str, characters: int) -> str:
+    line = " ".join(text[: characters * 4].split())
+    return line if len(line) <= characters else line[: characters - 1] + "…"

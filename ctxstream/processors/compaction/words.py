@@ -1,0 +1,79 @@
+"""Split English and Chinese text into sentences, words and identifiers, with no model or dictionary."""
+
+import re
+
+import orjson
+
+from ctxstream.processors.messages import Message, ToolCall
+
+_CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_WORD = re.compile(rf"[^\W_{_CJK}]+")
+_CJK_RUN = re.compile(rf"[{_CJK}]+")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？；])|\n")
+_CODE_BLOCK = re.compile(r"```.*?(?:```|$)", re.DOTALL)
+# Five or more such characters, with a letter, and with a digit, an underscore or a slash.
+_IDENTIFIER_RUN = re.compile(r"[A-Za-z0-9_./-]{5,}+")
+_LETTER = re.compile(r"[A-Za-z]")
+_IDENTIFIER_SIGN = re.compile(r"[0-9_/]")
+_LONGEST_IDENTIFIER = 160
+
+_COMMON = """
+a about above after again against all also always am an and any anything are aren as at back be because been before
+being below between both but by can cannot could couldn d did didn do does doesn doing don done down during each even
+ever every few for from further get gets getting go going got had hasn has have haven having he hello her here hers
+herself hey hi him himself his how i if in into is isn it its itself just let like ll lot m make many may me might more
+most much must my myself need no nor not now of off oh ok okay on once one only or other our ours out over own please
+re really s same say she should so some something still such sure t than thank thanks that the their theirs them
+themselves then there these they thing things this those though through to too under until up us ve very want was wasn
+way we well were what when where which while who whom whose why will with won would wow yeah yes yet you your yours
+yourself
+"""
+COMMON_WORDS = frozenset(_COMMON.split())
+_CJK_FILLER = re.compile(
+    "什么|怎么|可以|一个|一下|这个|那个|没有|知道|谢谢|请问|[的了是我你您他她它们吗呢吧啊呀哦嗯也就都和很还这那]"
+)
+
+
+def sentences(text: str) -> list[str]:
+    prose = _CODE_BLOCK.sub("\n", text) if "```" in text else text
+    return [sentence for part in _SENTENCE_END.split(prose) if (sentence := part.strip())]
+
+
+def words(text: str) -> list[str]:
+    """Lower-case words that carry meaning. Scripts without spaces yield overlapping pairs of characters."""
+    found = [word for word in _WORD.findall(text.lower()) if word not in COMMON_WORDS]
+    if not text.isascii():
+        for run in _CJK_RUN.findall(_CJK_FILLER.sub(" ", text)):
+            found += [run[index : index + 2] for index in range(max(len(run) - 1, 1))]
+    return found
+
+
+def identifiers(text: str) -> list[str]:
+    """File names, order numbers, symbols and the like, once each, in order."""
+    runs = dict.fromkeys(_IDENTIFIER_RUN.findall(text))
+    signed = [run.rstrip(".") for run in runs if not run.isalpha() and _IDENTIFIER_SIGN.search(run)]
+    return [run for run in signed if len(run) <= _LONGEST_IDENTIFIER and _LETTER.search(run)]
+
+
+def argument_text(call: ToolCall) -> str:
+    """A call's values without their names, and with JSON escapes undone."""
+    try:
+        unvisited, values = [orjson.loads(call.arguments)], []
+    except orjson.JSONDecodeError:
+        return call.arguments
+    while unvisited:
+        value = unvisited.pop()
+        if isinstance(value, dict | list):
+            unvisited += reversed(value.values() if isinstance(value, dict) else value)
+        else:
+            values.append(str(value))
+    return ", ".join(values)
+
+
+def plain_text(message: Message) -> str:
+    """A message for a reader: calls spelled out, media named, reasoning left out."""
+    if not message.tool_calls and not isinstance(message.content, list):
+        return message.content or ""
+    media = [f"({part['type'].removesuffix('_url')})" for part in message.parts if part["type"].endswith("_url")]
+    calls = [f"{call.name}({call.arguments})" for call in message.tool_calls]
+    return "\n".join(filter(None, [message.text, *media, *calls]))

@@ -1,0 +1,36 @@
+"""What both ways of running a pipeline hand to the last stage."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ctxstream.processors.base import Compactor
+from ctxstream.processors.ledger import Frame, Ledger
+from ctxstream.processors.messages import Message
+from ctxstream.processors.result import Step
+from ctxstream.processors.targets.base import Target
+
+
+class Draft(NamedTuple):
+    """A ledger of processed exchanges, not yet compacted."""
+
+    ledger: Ledger
+    frame: Frame
+    compactors: tuple[Compactor, ...]
+    steps: dict[str, Step]
+    metadata: Mapping[str, Any]
+    abort_reason: str | None = None
+    counted_tokens: int | None = None
+    """The total from which the steps' token changes were taken, if they add up to one."""
+
+
+def frame_of(
+    head: Iterable[Message], others: Iterable[Message], repairs_ends: bool, target: Target, known: Mapping[bytes, int]
+) -> Frame:
+    """`others` are the messages that processors put between the head and the conversation, or in the tail."""
+    others = list(others)
+    return Frame(
+        target.piece(tuple(head), known, head=True),
+        target.piece(tuple(message for message in others if message.origin.kind != "tail"), known),
+        target.piece(tuple(message for message in others if message.origin.kind == "tail"), known),
+        repairs_ends,
+    )

@@ -1,0 +1,47 @@
+"""One exchange in the ledger, with its processed messages and rendered bytes made on first use."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ctxstream.processors.exchanges import Exchange
+from ctxstream.processors.messages import SYSTEM_ROLES, Message
+from ctxstream.processors.targets.base import Piece
+
+Prepare = Callable[[Exchange], Sequence[Message]]
+_PERMANENT_KINDS = ("head", *SYSTEM_ROLES)
+
+
+class Treatment(NamedTuple):
+    """How the memory has an exchange shown."""
+
+    cleared: bool = False
+    clip: int | None = None
+    drops_thinking: bool = False
+
+
+WHOLE = Treatment()
+
+
+class Entry:
+    __slots__ = ("_messages", "end", "exchange", "is_question", "permanent", "position", "shown", "treatment", "whole")
+
+    def __init__(self, exchange: Exchange, messages: Sequence[Message] | None = None) -> None:
+        self.exchange = exchange
+        """As stored."""
+        origin = exchange.messages[0].origin
+        self.position = self.end = origin.position
+        self.is_question = origin.kind == "user"
+        self.permanent = origin.pinned or origin.kind in _PERMANENT_KINDS
+        for result in exchange.messages[1:]:
+            self.end = max(self.end, result.origin.position)
+            self.permanent = self.permanent or result.origin.pinned
+        self._messages = messages
+        self.whole: Piece | None = None
+        self.shown = Piece()
+        self.treatment: Treatment | None = None
+
+    def messages(self, prepare: Prepare) -> Sequence[Message]:
+        """After the transforms, before compaction."""
+        if self._messages is None:
+            self._messages = prepare(self.exchange)
+        return self._messages

@@ -1,0 +1,198 @@
+"""The running account of a request: which exchanges it shows, their bytes, and what they cost."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ctxstream.processors.compaction.shortening import clipped, treated
+from ctxstream.processors.compaction.summary_text import summary_text
+from ctxstream.processors.context import AgentState
+from ctxstream.processors.entry import WHOLE, Entry, Prepare, Treatment
+from ctxstream.processors.memory import Memory
+from ctxstream.processors.messages import SYSTEM_ROLES, Message, Origin
+from ctxstream.processors.result import SummaryTask
+from ctxstream.processors.targets.base import Piece, Target
+
+_NOTHING = Piece()
+
+
+class Frame(NamedTuple):
+    """What surrounds the conversation."""
+
+    head: Piece = _NOTHING
+    preface: Piece = _NOTHING
+    tail: Piece = _NOTHING
+    repairs_ends: bool = False
+
+
+class Ledger:
+    """Appending costs only the new exchanges. Adopting a memory that shows other things walks all of them."""
+
+    state: AgentState
+
+    def __init__(self, target: Target, prepare: Prepare, known: Mapping[bytes, int]) -> None:
+        """`known` holds the token counts of pieces from an earlier ledger."""
+        self.target = target
+        self.known = known
+        settings = target.settings
+        self.limit = settings.max_context_tokens - target.reserve
+        self.threshold = min(
+            math.ceil(settings.context_compression_threshold * settings.max_context_tokens), self.limit
+        )
+        self.entries: list[Entry] = []
+        self.question: Entry | None = None
+        """The current user request."""
+        self.frame = Frame()
+        self.memory = Memory()
+        self.derived: dict[str, Any] = {}
+        """For compactors to keep what they can make again, such as a search index."""
+
+        self.live: list[Entry] = []
+        """The entries that are shown, in order. `bodies` and `sizes` run parallel to it."""
+        self.bodies: list[bytes] = []
+        self.sizes: list[int] = []
+        self.turn_start = 0
+        """The index of `question` in `live`."""
+        self.summary = self.tail = self.quotation = _NOTHING
+        self._prepare = prepare
+        self._shown_tokens = self._whole_tokens = 0
+        self._listed = 0
+        self._view: object = None
+        self._clips: dict[int, int] = {}
+        self._summary_view: object = None
+        self._fillers: dict[str, Piece] = {}
+
+        self.actions: dict[str, int] = {}
+        self.summary_task: SummaryTask | None = None
+
+    def begin(self, state: AgentState, frame: Frame, memory: Memory) -> None:
+        self.state, self.frame = state, frame
+        self.actions, self.summary_task, self.quotation = {}, None, _NOTHING
+        self.adopt(memory)
+
+    def splice(self, start: int, entries: Sequence[Entry]) -> None:
+        """Replace the entries from `start` on. `begin` must follow."""
+        for entry in reversed(self.entries[start : self._listed]):
+            if entry.is_question:
+                self._view = None
+            elif self.live and self.live[-1] is entry:
+                self._unlist()
+        self.entries[start:] = entries
+        self._listed = min(self._listed, start)
+        # A question under the cut is shown only while it is the current one.
+        was_hidden = self.question is not None and self.question.end < self.memory.cut
+        if self._view is None or any([entry.is_question for entry in entries]):
+            self.question = next((entry for entry in reversed(self.entries) if entry.is_question), None)
+            self._view = None if was_hidden else self._view
+
+    def adopt(self, memory: Memory) -> None:
+        """Show the history as `memory` has it."""
+        self.memory = memory
+        view = (memory.cut, memory.held, memory.cleared, memory.clips, memory.reasoning_floor)
+        if view != self._view:
+            self._view, self._clips = view, dict(memory.clips)
+            self.live, self.bodies, self.sizes = [], [], []
+            self._shown_tokens = self._whole_tokens = self._listed = self.turn_start = 0
+        for index in range(self._listed, len(self.entries)):
+            self._list(self.entries[index])
+            self._listed = index + 1
+        summary_view = (memory.summary, memory.summary_room, memory.source)
+        if summary_view != self._summary_view:
+            self.summary = self.note(summary_text(memory, self.target.settings.texts, self.target.counter), "summary")
+            self._summary_view = summary_view
+        self.tail = self.frame.tail
+        if memory.tail_clip and memory.tail_clip[0] == self.question_position:
+            self.tail = self.target.piece(clipped(self.tail.messages, memory.tail_clip[1], self.target))
+
+    @property
+    def question_position(self) -> int:
+        return self.question.position if self.question else -1
+
+    @property
+    def fixed_tokens(self) -> int:
+        """What no compaction can lower."""
+        return self.target.overhead + self.frame.head.tokens + self.frame.preface.tokens
+
+    @property
+    def tokens(self) -> int:
+        """The whole request, except for `quotation`, which takes only what room is left."""
+        around = self.summary.tokens + self.tail.tokens + self.opening.tokens + self.closing.tokens
+        return self.fixed_tokens + around + self._shown_tokens
+
+    @property
+    def history_tokens(self) -> int:
+        """What the conversation's messages would cost with nothing cleared, cut or summarized."""
+        return self.memory.covered_tokens + self._whole_tokens
+
+    @property
+    def opening(self) -> Piece:
+        """A user message to put first, if the request would start with the assistant's."""
+        if not self.frame.repairs_ends or self.summary.body or self.frame.preface.body:
+            return _NOTHING
+        for entry in self.live:
+            role = entry.shown.messages[0].role
+            if role not in SYSTEM_ROLES:
+                return _NOTHING if role == "user" else self._filler("opening")
+        return _NOTHING
+
+    @property
+    def closing(self) -> Piece:
+        """A user message to put last, if the request would not give the model its turn."""
+        gives_turn = self.live and self.live[-1].shown.messages[-1].role in ("user", "tool")
+        return _NOTHING if gives_turn or not self.frame.repairs_ends else self._filler("closing")
+
+    def messages(self, entry: Entry) -> Sequence[Message]:
+        """An entry's messages after the transforms, before compaction."""
+        return entry.messages(self._prepare)
+
+    def whole(self, entry: Entry) -> Piece:
+        if entry.whole is None:
+            entry.whole = self.target.piece(self.messages(entry), self.known)
+        return entry.whole
+
+    def note(self, text: str | None, kind: str) -> Piece:
+        """A user message of ctxstream's own."""
+        return self.target.piece([Message("user", text, origin=Origin(kind))], self.known) if text else _NOTHING
+
+    def count(self, action: str, times: int = 1) -> None:
+        if times:
+            self.actions[action] = self.actions.get(action, 0) + times
+
+    def pieces(self) -> Iterable[Piece]:
+        """Every piece that is worth remembering the count of."""
+        yield from (self.frame.head, self.frame.preface, self.frame.tail, self.summary)
+        for entry in self.live:
+            yield from (entry.shown, entry.whole or _NOTHING)
+
+    def _list(self, entry: Entry) -> None:
+        memory = self.memory
+        if entry is self.question:
+            self.turn_start = len(self.live)
+        elif entry.end < memory.cut and not entry.permanent and not (entry.is_question and entry.end == memory.held):
+            return
+        whole = self.whole(entry)
+        treatment = WHOLE
+        if entry.position < memory.cleared or entry.position < memory.reasoning_floor or self._clips:
+            cleared = entry.end < memory.cleared and not entry.permanent
+            stale = entry.position < memory.reasoning_floor and self.target.binds_reasoning
+            treatment = Treatment(cleared, None if entry.permanent else self._clips.get(entry.position), stale)
+        if treatment != entry.treatment:
+            messages = whole.messages if treatment == WHOLE else treated(whole.messages, treatment, self.target)
+            entry.shown = whole if messages == whole.messages else self.target.piece(messages, self.known)
+            entry.treatment = treatment
+        if entry.shown.body:
+            self.live.append(entry)
+            self.bodies.append(entry.shown.body)
+            self.sizes.append(entry.shown.tokens)
+            self._shown_tokens += entry.shown.tokens
+            self._whole_tokens += whole.tokens
+
+    def _unlist(self) -> None:
+        self.bodies.pop()
+        self._shown_tokens -= self.sizes.pop()
+        self._whole_tokens -= self.whole(self.live.pop()).tokens
+
+    def _filler(self, kind: str) -> Piece:
+        if kind not in self._fillers:
+            self._fillers[kind] = self.note(getattr(self.target.settings.texts, kind), kind)
+        return self._fillers[kind]

@@ -1,0 +1,33 @@
+"""A turn's knowledge and memories. They go just before the current question, so the cached prefix survives."""
+
+from collections.abc import Sequence
+
+from ctxstream.processors.base import BaseProvider
+from ctxstream.processors.context import PipelineContext, Snippet
+from ctxstream.processors.markup import element, quoted
+from ctxstream.processors.messages import is_blank
+
+
+class KnowledgeProvider(BaseProvider):
+    placement = "tail"
+    reads_messages = False
+
+    def build(self, context: PipelineContext) -> str | None:
+        state = context.state
+        return _listing("knowledge", state.settings.texts.knowledge, state.knowledge) if state.knowledge else None
+
+
+class MemoriesProvider(BaseProvider):
+    placement = "tail"
+    reads_messages = False
+
+    def build(self, context: PipelineContext) -> str | None:
+        state = context.state
+        return _listing("memories", state.settings.texts.memories, state.memories) if state.memories else None
+
+
+def _listing(tag: str, introduction: str, snippets: Sequence[Snippet]) -> str | None:
+    items = [
+        element("item", quoted(one.text), id=one.id, source=one.source) for one in snippets if not is_blank(one.text)
+    ]
+    return element(tag, "\n".join([introduction, *items])) if items else None

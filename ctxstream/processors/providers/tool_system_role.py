@@ -1,0 +1,37 @@
+"""Instructions for the enabled tools."""
+
+from html import escape
+
+from ctxstream.processors.base import BaseProvider
+from ctxstream.processors.context import PipelineContext
+from ctxstream.processors.markup import element
+from ctxstream.processors.models import supports_tools
+from ctxstream.processors.settings import SessionConfig, ToolManifest
+from ctxstream.processors.tool_names import tool_name
+
+
+class ToolSystemRoleProvider(BaseProvider):
+    """Uses `tool_system_role` if it is set, and otherwise describes the enabled `tool_manifests`."""
+
+    reads_messages = False
+
+    def __init__(self, joins_any_system_message: bool = False) -> None:
+        self.joins_any_system_message = joins_any_system_message
+
+    def applies(self, settings: SessionConfig) -> bool:
+        return bool(settings.enabled_tools) and supports_tools(settings)
+
+    def build(self, context: PipelineContext) -> str | None:
+        settings = context.settings
+        if settings.tool_system_role is not None:
+            return settings.tool_system_role
+        groups = [_describe(one) for one in settings.tool_manifests if one.identifier in settings.enabled_tools]
+        return element("tools", "\n".join([settings.texts.tool_guide, *groups])) if groups else None
+
+
+def _describe(manifest: ToolManifest) -> str:
+    lines = [manifest.system_role or manifest.description]
+    for function in manifest.api:
+        lines.append(f"- {tool_name(manifest.identifier, function.name, manifest.type)}: {function.description}")
+    body = escape("\n".join(filter(None, lines)), quote=False)
+    return element("group", body, name=manifest.title or manifest.identifier)

@@ -1,0 +1,79 @@
+"""Count and shorten text of any length."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from ctxstream.processors.texts import fill
+from ctxstream.processors.tokens.vocabulary import load_vocabulary
+
+_CHUNK = 8192  # tiktoken panics on very long runs of one kind of character.
+_LAST_WORD_BREAK = re.compile(r".*\S(?= \w)", re.DOTALL)
+_SHORT = 48
+
+
+class TokenCounter:
+    """`count` and `clip` work in the vocabulary's tokens; `scaled` applies the safety factor."""
+
+    def __init__(self, vocabulary: str = "o200k_base", safety_factor: float = 1.0) -> None:
+        self._encoding = load_vocabulary(vocabulary)
+        self._encode = self._encoding.encode_ordinary
+        self._count_short = lru_cache(maxsize=4096)(lambda text: len(self._encode(text)))
+        self.count_recent = lru_cache(maxsize=16)(self.count)
+        """For long text that is likely to be counted again soon, such as a system prompt."""
+        self.vocabulary = vocabulary
+        self.safety_factor = safety_factor
+
+    @staticmethod
+    @lru_cache(maxsize=16)
+    def shared(vocabulary: str = "o200k_base", safety_factor: float = 1.0) -> "TokenCounter":
+        return TokenCounter(vocabulary, safety_factor)
+
+    def count(self, text: str) -> int:
+        if len(text) <= _CHUNK:
+            return len(self._encode(text))
+        return sum([len(self._encode(chunk)) for chunk in _chunks(text)])
+
+    def count_word(self, text: str) -> int:
+        """For short text that recurs, such as roles and tool names."""
+        return self._count_short(text) if len(text) <= _SHORT else self.count(text)
+
+    def scaled(self, tokens: int) -> int:
+        return tokens if self.safety_factor == 1 else math.ceil(tokens * self.safety_factor)
+
+    def clip(self, text: str, tokens: int, mark: str) -> str:
+        """Keep about `tokens` of the start and end, and put `mark`, with its `{characters}` slot, between them."""
+        if len(text) * 4 <= tokens:
+            return text
+        start = self._edge(text, (tokens + 1) // 2, from_end=False)
+        end = self._edge(text[len(start) :], tokens // 2, from_end=True)
+        missing = len(text) - len(start) - len(end)
+        filled = fill(mark, characters=missing)
+        if missing <= 8 * len(filled) and self.count(text[len(start) : len(start) + missing]) <= self.count(filled):
+            return text
+        return start + filled + end
+
+    def _edge(self, text: str, tokens: int, from_end: bool) -> str:
+        # Long runs of spaces or dashes are few tokens, and not worth keeping at any length.
+        reach = min(len(text), tokens * 12)
+        sample = text[len(text) - reach :] if from_end else text[:reach]
+        encoded = [token for chunk in _chunks(sample) for token in self._encode(chunk)]
+        kept = encoded[max(len(encoded) - tokens, 0) :] if from_end else encoded[:tokens]
+        return self._encoding.decode_bytes(kept).decode(errors="ignore")  # Drops a character that was split.
+
+
+def count_text(text: str) -> int:
+    """Tokens in `o200k_base`."""
+    return TokenCounter.shared().count(text)
+
+
+def _chunks(text: str) -> Iterator[str]:
+    """Split before a word where possible: no token spans such a place, so the counts add up exactly."""
+    start = 0
+    while len(text) - start > _CHUNK:
+        word_break = _LAST_WORD_BREAK.match(text, start + _CHUNK // 2, start + _CHUNK)
+        end = word_break.end() if word_break else start + _CHUNK
+        yield text[start:end]
+        start = end
+    yield text[start:]

@@ -1,0 +1,31 @@
+"""Load a vocabulary from the package, so that nothing is downloaded.
+
+Each consists of its ranks and the pattern that splits text for them. Both are tiktoken's: see `vocab/LICENSE`.
+"""
+
+import hashlib
+import lzma
+from binascii import a2b_base64
+from functools import cache
+from importlib.resources import files
+
+import tiktoken
+
+from ctxstream.processors.errors import CtxstreamError
+
+_FOLDER = files(__package__) / "vocab"
+
+
+@cache
+def load_vocabulary(name: str = "o200k_base") -> tiktoken.Encoding:
+    file = f"{name}.tiktoken"
+    try:
+        data = lzma.decompress((_FOLDER / f"{file}.xz").read_bytes())
+    except (OSError, lzma.LZMAError) as error:
+        raise CtxstreamError(f"the vocabulary {name} cannot be read ({error}): reinstall ctxstream") from None
+    if f"{hashlib.sha256(data).hexdigest()}  {file}" not in (_FOLDER / "SHA256SUMS").read_text().splitlines():
+        raise CtxstreamError(f"the vocabulary {name} does not match its SHA-256 sum: reinstall ctxstream")
+    words = data.split()
+    ranks = dict(zip(map(a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
+    pattern = (_FOLDER / f"{name}.pattern").read_text().rstrip("\r\n")
+    return tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})

@@ -1,0 +1,26 @@
+"""Remove the fields that only the application needs."""
+
+from collections.abc import Collection
+
+from ctxstream.processors.base import MessageTransform
+from ctxstream.processors.context import Scope
+from ctxstream.processors.messages import Message
+
+_PROVIDER_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "extra_content", "refusal", "is_error")
+
+
+class MessageCleanupProcessor(MessageTransform):
+    def __init__(self, keep: Collection[str] = ("name", *_PROVIDER_FIELDS)) -> None:
+        """`keep` lists the fields that stay besides role, content, calls, and a result's id and name."""
+        self.keep = frozenset(keep)
+
+    def transform_message(self, message: Message, scope: Scope) -> Message:
+        if message.content is None and not message.tool_calls:
+            message = message.replace(content="")
+        name = message.name if "name" in self.keep or message.role == "tool" else None
+        if not message.extra and name == message.name:
+            return message
+        from_model_or_tool = message.role in ("assistant", "tool")
+        extra = {field: value for field, value in message.extra.items() if from_model_or_tool and field in self.keep}
+        scope.count("fields_removed", len(message.extra) - len(extra) + (name != message.name))
+        return message.replace(name=name, extra=extra)

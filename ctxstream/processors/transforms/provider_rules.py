@@ -1,0 +1,38 @@
+"""Repair whatever the target's provider would refuse."""
+
+from ctxstream.processors.base import Transform
+from ctxstream.processors.context import PipelineContext, Scope
+from ctxstream.processors.exchanges import Exchange
+from ctxstream.processors.messages import CALL_SLOT, THINKING_TYPES, Message, is_blank
+
+
+class ProviderRulesProcessor(Transform):
+    """Removes blank text, converts parts and fields, and has the request start and end on the user's side."""
+
+    def process(self, context: PipelineContext) -> PipelineContext:
+        context.repairs_ends = True
+        return super().process(context)
+
+    def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
+        messages = exchange.messages
+        for message in messages:
+            content = message.content
+            if not (message.tool_calls if content is None else type(content) is str and not is_blank(content)):
+                messages = tuple(filter(None, [_without_blanks(one, scope) for one in messages]))
+                break
+        conformed = scope.target.conform(messages)
+        return exchange if conformed is exchange.messages else exchange.with_messages(conformed)
+
+
+def _without_blanks(message: Message, scope: Scope) -> Message | None:
+    parts = [part for part in message.parts if part["type"] != "text" or not is_blank(part["text"])]
+    if any(part["type"] not in (CALL_SLOT, *THINKING_TYPES) for part in parts):
+        return message.replace(content=parts) if isinstance(message.content, list) else message
+    if message.tool_calls:
+        return message.replace(content=parts or None)
+    if message.role == "assistant" and not is_blank(message.extra.get("refusal")):
+        return message.replace(content=message.extra["refusal"])
+    scope.count("blank_messages")
+    texts = scope.settings.texts
+    stand_in = {"user": texts.empty_message, "tool": texts.empty_result}.get(message.role)
+    return message.replace(content=stand_in) if stand_in else None

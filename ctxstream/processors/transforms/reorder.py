@@ -1,0 +1,50 @@
+"""Give every call exactly one result, directly after it."""
+
+from ctxstream.processors.base import Transform
+from ctxstream.processors.context import Scope
+from ctxstream.processors.exchanges import Exchange
+from ctxstream.processors.messages import Message
+from ctxstream.processors.transforms.tool_calls import as_user_message
+
+
+class ToolMessageReorder(Transform):
+    """Sorts results into call order, marks calls that were never answered, and replaces unusable ids."""
+
+    def __init__(self, keep_strays: bool = True) -> None:
+        """With `keep_strays`, a result without a call is quoted and repeated results are joined. Else they go."""
+        self.keep_strays = keep_strays
+
+    def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
+        opening = exchange.messages[0]
+        if opening.role == "tool":
+            scope.count("stray_results")
+            label = scope.settings.texts.stray_result
+            return exchange.with_messages([as_user_message(opening, label)] if self.keep_strays else [])
+        calls, ids = opening.tool_calls, exchange.portable_ids
+        if not calls:
+            return exchange
+        keeps_ids = tuple([call.id for call in calls]) == ids
+        if keeps_ids and tuple([result.tool_call_id for result in exchange.messages[1:]]) == ids:
+            return exchange
+        if not keeps_ids:
+            scope.count("rewritten_ids")
+            calls = tuple(call._replace(id=call_id) for call, call_id in zip(calls, ids, strict=True))
+        results = [
+            self._one_result(answers, opening, scope).replace(tool_call_id=call_id)
+            for answers, call_id in zip(exchange.results_by_call(), ids, strict=True)
+        ]
+        return exchange.with_messages([opening.replace(tool_calls=calls), *results])
+
+    def _one_result(self, answers: list[Message], caller: Message, scope: Scope) -> Message:
+        if not answers:
+            scope.count("unanswered_calls")
+            origin = caller.origin._replace(kind="added")
+            return Message("tool", scope.settings.texts.missing_result, origin=origin)
+        latest = answers[-1]
+        scope.count("repeated_results", len(answers) - 1)
+        if len(answers) == 1 or not self.keep_strays:
+            return latest
+        latest = latest.replace(origin=latest.origin._replace(pinned=any(one.origin.pinned for one in answers)))
+        if any(isinstance(answer.content, list) for answer in answers):
+            return latest.replace(content=[part for answer in answers for part in answer.parts])
+        return latest.replace(content="\n\n".join(dict.fromkeys(answer.text for answer in answers if answer.text)))

@@ -1,0 +1,50 @@
+"""`ctxstream apply`: one request for each history in a file, with no broker."""
+
+import asyncio
+import json
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.files import History, read_histories
+from ctxstream.streams.ingest import ingest
+from ctxstream.streams.records.events import Event, RejectedEvent
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.session import Session, step
+from ctxstream.streams.terminal import print_json_line, printable
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", default="-", help="histories, one a line (default: standard input)")
+
+
+def run(arguments: Namespace, config: Configuration) -> int:
+    return asyncio.run(_apply_all(arguments.file, config))
+
+
+async def _apply_all(file: str, config: Configuration) -> int:
+    config.engines  # noqa: B018 - a plugin that cannot be loaded is one error, not one for each line
+    for history in read_histories(file):
+        session_id = history.session_id or f"line-{history.line}"
+        event = _as_event(history, session_id)
+        _, outputs = await step(Session(event.session_id), 0, event, config)
+        assert outputs.reply is not None
+        print_json_line(outputs.reply.value)
+        if outputs.reply.status == "error":
+            message = json.loads(outputs.reply.value)["error"]["message"]
+            place = "" if history.problem else f"line {history.line}: "
+            print(f"ctxstream: {printable(place + message)}", file=sys.stderr)
+    return 0
+
+
+def _as_event(history: History, session_id: str) -> Event:
+    turn = {"session_id": session_id, "id": "apply", "op": "replace", "emit": True}
+    # The standard encoder, because it lets a lone surrogate through for ingest to name.
+    value = json.dumps(turn | {"messages": history.messages, "settings": history.settings}, ensure_ascii=False)
+    record = Record(0, 0, time.time_ns() // 10**6, b"line-%d" % history.line, value.encode(errors="backslashreplace"))
+    if history.problem:
+        return RejectedEvent(session_id, record, "apply", "invalid_turn", history.problem)
+    event = ingest(record).event
+    assert event is not None
+    return event

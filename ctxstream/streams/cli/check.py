@@ -1,0 +1,98 @@
+"""`ctxstream check`: report every problem with the configuration and its connections at once."""
+
+import asyncio
+from argparse import ArgumentParser, Namespace
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import suppress
+from typing import Any, Literal
+
+import orjson
+from pydantic import ValidationError
+
+from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.streams.cli.options import add_kafka_options
+from ctxstream.streams.config import ConfigSources, Configuration, ServiceConfig
+from ctxstream.streams.config.pipelines import build_engines
+from ctxstream.streams.kafka.connection import check_connection
+from ctxstream.streams.summarizer import check_summarizer
+from ctxstream.streams.terminal import printable
+
+Finding = tuple[Literal["ok", "note", "warning", "error"], str]
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_kafka_options(parser)
+    parser.add_argument("--offline", action="store_true", help="try no connection")
+
+
+def run_unvalidated(arguments: Namespace, sources: ConfigSources) -> int:
+    return asyncio.run(_report(sources, arguments.offline))
+
+
+async def _report(sources: ConfigSources, offline: bool) -> int:
+    failed = False
+    async for level, text in _findings(sources, offline):
+        print(f"{level}: {printable(text)}", flush=True)
+        failed = failed or level == "error"
+    return int(failed)
+
+
+async def _findings(sources: ConfigSources, offline: bool) -> AsyncIterator[Finding]:
+    values = sources.read()
+    config, problems = None, []
+    try:
+        config = Configuration(values, sources)
+    except ConfigError as error:
+        problems += error.problems
+    problems += _pipeline_problems(values)
+    for problem in problems:
+        yield "error", problem
+    if config is None:
+        return
+    if not problems:
+        yield "ok", f"the configuration is valid; its digest is {config.digest}"
+        for warning in _warnings(config):
+            yield "warning", warning
+    if not offline:
+        async for finding in _connections(config.service):
+            yield finding
+
+
+def _pipeline_problems(values: dict[str, Any]) -> tuple[str, ...]:
+    """Plugins are tried even if other parts of the file are wrong."""
+    try:
+        with suppress(ValidationError):  # `Configuration` reports a malformed section.
+            build_engines(ServiceConfig.model_validate({"pipelines": values.get("pipelines", {})}).pipelines)
+    except ConfigError as error:
+        return error.problems
+    return ()
+
+
+def _warnings(config: Configuration) -> Iterator[str]:
+    seen = set()
+    for profile in (None, *config.service.profiles):
+        settings = config.settings(orjson.dumps({"profile": profile}))
+        for warning in config.engines[settings.pipeline].validate(settings).warnings:
+            if warning not in seen:
+                seen.add(warning)
+                yield f"profiles.{profile}: {warning}" if profile else warning
+
+
+async def _connections(service: ServiceConfig) -> AsyncIterator[Finding]:
+    if "brokers" in service.model_fields_set:
+        yield await _attempt(check_connection(service), f"Kafka answers at {service.brokers}")
+    else:
+        yield "note", "no brokers are configured, so Kafka was not tried"
+    summarizers = {"summarizer": service.summarizer}
+    summarizers |= {f"profiles.{name}.summarizer": profile.summarizer for name, profile in service.profiles.items()}
+    for place, summarizer in summarizers.items():
+        if summarizer:
+            yield await _attempt(check_summarizer(summarizer, place=place), f"{place} answers")
+
+
+async def _attempt(check: Awaitable[object], success: str) -> Finding:
+    try:
+        await check
+    except CtxstreamError as error:
+        return "error", str(error)
+    return "ok", success

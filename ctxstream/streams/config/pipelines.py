@@ -1,0 +1,71 @@
+"""Build the pipelines that the configuration names, loading plugins by entry point or import path."""
+
+import pkgutil
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+import ctxstream.processors
+from ctxstream.processors import BaseProcessor, ConfigError, ContextEngine
+from ctxstream.processors.pipelines import PIPELINES
+from ctxstream.processors.validation import did_you_mean
+from ctxstream.streams.config.service import PipelineConfig, ProcessorRef
+
+ENTRY_POINT_GROUP = "ctxstream.processors"
+_BUILT_IN = {
+    name: kind
+    for name, kind in vars(ctxstream.processors).items()
+    if isinstance(kind, type) and issubclass(kind, BaseProcessor) and not kind.__abstractmethods__
+}
+
+
+def build_engines(pipelines: Mapping[str, PipelineConfig]) -> dict[str, ContextEngine]:
+    """Raises `ConfigError` with the problems of all pipelines."""
+    engines = {name: build() for name, build in PIPELINES.items()}
+    problems = []
+    for name, pipeline in pipelines.items():
+        engines[name], found = _build(pipeline)
+        problems += [f"pipelines.{name}: {problem}" for problem in found]
+    if problems:
+        raise ConfigError(*problems)
+    return engines
+
+
+def _build(pipeline: PipelineConfig) -> tuple[ContextEngine, list[str]]:
+    engine, problems = ContextEngine(), []
+    for step in pipeline.processors:
+        try:
+            if step.use in PIPELINES:
+                preset = PIPELINES[step.use]()
+                engine.incremental = engine.incremental and preset.incremental
+                for processor in preset.processors:
+                    engine.add(processor)
+            else:
+                engine.add(_make(step), before=step.before)
+        except ConfigError as error:
+            problems += error.problems
+    return engine, problems or engine.validate().errors
+
+
+def _make(step: ProcessorRef) -> BaseProcessor:
+    try:
+        processor = _factory(step.use)(**step.options)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{step.use} cannot be loaded: {type(error).__name__}: {error}") from None
+    if not isinstance(processor, BaseProcessor):
+        raise ConfigError(f"{step.use} is not a processor: it made a {type(processor).__name__}")
+    return processor.configured(name=step.name, on_error=step.on_error, timeout=step.timeout)
+
+
+def _factory(reference: str) -> Any:
+    if reference in _BUILT_IN:
+        return _BUILT_IN[reference]
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    if reference in installed.names:
+        return installed[reference].load()
+    if ":" in reference or "." in reference:
+        return pkgutil.resolve_name(reference)
+    hint = did_you_mean(reference, [*_BUILT_IN, *PIPELINES, *installed.names])
+    raise ConfigError(f"{reference} is not a built-in processor, an installed plugin or a module:Class path{hint}")

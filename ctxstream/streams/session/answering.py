@@ -1,0 +1,83 @@
+"""Run the engine for a session, and keep what it decided."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from ctxstream.processors.cache import RenderCache
+from ctxstream.processors.context import AgentState
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.plan import COMPACTION_POLICY
+from ctxstream.processors.result import ContextResult, Explanation
+from ctxstream.processors.settings import SessionConfig
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.summary import SummaryRequest, TranscriptLine
+from ctxstream.streams.session.change import Change
+from ctxstream.streams.session.state import Session
+
+_SHAPES_COMPACTION = {*COMPACTION_POLICY, "max_context_tokens", "pipeline"}
+
+
+def settings_for(change: Change, overrides: Mapping[str, Any] | None, config: Configuration) -> SessionConfig:
+    lasting = change.session.resolve(config, change.settings)
+    if not overrides:
+        return lasting
+    profile = orjson.loads(change.settings).get("profile")
+    config.check_change("overrides", overrides, profile, overrides.get("profile", profile))
+    return config.settings(change.settings, overrides)
+
+
+async def build_request(change: Change, settings: SessionConfig, config: Configuration, explain: bool) -> ContextResult:
+    session = change.session
+    lasting = session.resolve(config, change.settings)
+    # An override of the budget or the policy is for this reply alone, and so is the compaction that it causes.
+    is_passing = settings is not lasting and any(
+        getattr(settings, name) != getattr(lasting, name) for name in _SHAPES_COMPACTION
+    )
+    state = agent_state(change, settings, None if is_passing else _summary_wait_ms(settings, config))
+    result = await config.engines[settings.pipeline].run(state, change.memory, session.cache, explain)
+    if is_passing:
+        change.memory = change.memory._replace(reasoning_floor=result.memory.reasoning_floor, sent=result.memory.sent)
+    elif result.abort_reason is None:
+        change.memory = result.memory
+    return result
+
+
+def summary_request(session_id: str, result: ContextResult) -> SummaryRequest | None:
+    task, pending = result.summary_task, result.memory.pending
+    if task is None or pending is None:
+        return None
+    return SummaryRequest(
+        session_id=session_id,
+        id=task.id,
+        profile=result.settings.profile,
+        previous=task.previous,
+        transcript=[TranscriptLine(role=role, text=text) for role, text in task.transcript],
+        max_tokens=task.max_tokens,
+        requested_at=pending.requested_at,
+        deadline=pending.deadline,
+    )
+
+
+async def explain(session: Session, config: Configuration) -> Explanation:
+    """What a request built now would show of each message. The session is left as it is."""
+    if not session.history:
+        raise CtxstreamError(f"the session is {session.ended or 'empty'}, so it has no messages")
+    settings = config.settings(session.settings)
+    state = agent_state(Change(session, session.offset), settings, _summary_wait_ms(settings, config))
+    result = await config.engines[settings.pipeline].run(state, session.memory, RenderCache(), explain=True)
+    assert result.explanation is not None
+    return result.explanation
+
+
+def agent_state(change: Change, settings: SessionConfig, summary_wait_ms: int | None) -> AgentState:
+    knowledge, memories = change.snippets
+    return AgentState(
+        change.history, settings, change.session.id, change.row.active_at, knowledge, memories, summary_wait_ms
+    )
+
+
+def _summary_wait_ms(settings: SessionConfig, config: Configuration) -> int | None:
+    summarizer = config.service.summarizer_for(settings.profile)
+    return int(summarizer.deadline_seconds * 1000) if summarizer else None

@@ -1,0 +1,60 @@
+"""Write replies, in the shape of `records.reply.Reply`. The request is spliced in as bytes, never parsed again."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from ctxstream.processors.result import ContextResult
+from ctxstream.streams.records.reply import REPLY_VERSION
+from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.session.change import Change
+from ctxstream.streams.session.outputs import OutgoingReply
+
+
+class Recipient(NamedTuple):
+    """What a reply takes over from its turn."""
+
+    turn_id: str
+    metadata: Any
+    partition: int | None
+    headers: Headers
+    config_digest: str
+
+    def ok(self, change: Change, result: ContextResult) -> OutgoingReply:
+        fields = self._opening("ok", change)
+        context, history, budget = result.tokens
+        fields["tokens"] = {"context": context, "history": history, "budget": budget}
+        fields["summary"] = result.summary and {
+            name: value for name, value in result.summary._asdict().items() if value
+        }
+        if result.settings.include_context_trace:
+            fields["trace"] = result.trace
+        value = b"".join((orjson.dumps(fields)[:-1], b',"request":', result.request_json, b"}"))
+        return OutgoingReply(value, self.partition, self.headers, "ok")
+
+    def stored(self, change: Change, awaited: Sequence[str]) -> OutgoingReply:
+        fields = self._opening("stored", change)
+        fields["pending_tool_call_ids"] = awaited
+        return OutgoingReply(orjson.dumps(fields), self.partition, self.headers, "stored")
+
+    def error(self, change: Change, code: str, message: str) -> OutgoingReply:
+        fields = self._opening("error", change)
+        readable = message.encode(errors="replace").decode()
+        fields["error"] = {"code": code, "message": readable, "applied": change.row.turn_id is not None}
+        return OutgoingReply(orjson.dumps(fields), self.partition, self.headers, "error", code)
+
+    def _opening(self, status: str, change: Change) -> dict[str, Any]:
+        head = change.history.last
+        fields = {
+            "v": REPLY_VERSION,
+            "session_id": change.session.id,
+            "turn_id": self.turn_id,
+            "status": status,
+            "seq": change.row.seq,
+            "head_id": head and head.id,
+            "config": self.config_digest,
+        }
+        if self.metadata is not None:
+            fields["metadata"] = self.metadata
+        return fields

@@ -1,0 +1,149 @@
+"""A session's state, and the fold that builds it from rows. No processor runs here."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ctxstream.processors.cache import RenderCache
+from ctxstream.processors.history import History, StoredMessage
+from ctxstream.processors.memory import Memory
+from ctxstream.processors.settings import SessionConfig
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.session.rows import Base, Row, Snippets
+
+NO_SETTINGS = b"{}"
+NO_SNIPPETS = Snippets()
+BLANK_MEMORY = Memory()
+
+# Measured with tracemalloc: a message is held as stored, as read, and as rendered.
+_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1300, 3
+
+
+class RowMark(NamedTuple):
+    offset: int
+    start: int
+    """The first position that this row or a later one appended."""
+    size: int
+
+
+class Session:
+    def __init__(self, session_id: str) -> None:
+        self.id = session_id
+        self._reset()
+
+    def _reset(self) -> None:
+        self.offset = -1
+        """The log offset of the newest row."""
+        self.seq = 0
+        self.active_at = 0
+        self.ended: str | None = None
+        self.history = History()
+        self.next_position = 0
+        self.settings = NO_SETTINGS
+        self.snippets = NO_SNIPPETS
+        self.memory = BLANK_MEMORY
+        self.sources: dict[int, int] = {}
+        """For each partition of `turns`, the last offset seen."""
+        self.turns: dict[str, int] = {}
+        """The ids of applied turns, oldest first, with their log offsets."""
+
+        self.positions: dict[str, int] = {}
+        self.rows: list[RowMark] = []
+        self.floor = 0
+        self.stored_bytes = 0
+        """Of the rows from the floor on."""
+        self.base_bytes = 0
+        self.cache = RenderCache()
+        self._resolved: tuple[Configuration, bytes, SessionConfig] | None = None
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.rows)
+
+    @property
+    def weight(self) -> int:
+        """Roughly the bytes that this session takes in memory."""
+        text = self.history.size + len(self.settings) + sum(len(one.text) for group in self.snippets for one in group)
+        return (
+            _BYTES_PER_SESSION
+            + _BYTES_PER_MESSAGE * max(len(self.rows), len(self.history))
+            + _COPIES_OF_TEXT * text
+            + self.cache.weight
+        )
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """All that is stored, as a comparable value."""
+        counters = (self.offset, self.seq, self.active_at, self.ended, self.next_position, self.floor)
+        content = (tuple(self.history), self.settings, self.snippets, self.memory)
+        return (*counters, *content, sorted(self.sources.items()), list(self.turns.items()))
+
+    def resolve(self, config: Configuration, settings: bytes) -> SessionConfig:
+        """Remembered here, since a worker may serve more distinct settings than the configuration caches."""
+        if self._resolved is None or self._resolved[0] is not config or self._resolved[1] != settings:
+            self._resolved = (config, settings, config.settings(settings))
+        return self._resolved[2]
+
+    def rows_below(self, floor: int) -> tuple[int, ...]:
+        if not self.rows or self.rows[0].offset >= floor:
+            return ()
+        return tuple(mark.offset for mark in self.rows if mark.offset < floor)
+
+    def discard(self, offsets: Sequence[int]) -> None:
+        """Note that these rows, always the oldest, are being deleted."""
+        if offsets:
+            self.rows = [mark for mark in self.rows if mark.offset > offsets[-1]]
+            if not self.rows:
+                self._reset()
+
+
+def fold(session: Session, row: Row) -> None:
+    """Apply a row. Those under a later base may be there or not: the base overrides all that they did."""
+    start = row.append[0].position if row.append else session.next_position
+    session.offset, session.seq, session.active_at, session.ended = row.offset, row.seq, row.active_at, row.ended
+    if row.source:
+        session.sources[row.source[0]] = row.source[1]
+    if row.turn_id is not None:
+        session.turns.pop(row.turn_id, None)
+        session.turns[row.turn_id] = row.offset
+    if row.rewind_to is not None or row.delete is not None or row.edit:
+        _set_history(session, revised(session.history, row))
+    if row.append:
+        session.history = session.history.extend(row.append)
+        session.next_position = row.append[-1].position + 1
+        for message in row.append:
+            session.positions[message.id] = message.position
+    mark = RowMark(row.offset, start, len(row.encode()))
+    session.rows.append(mark)
+    session.stored_bytes += mark.size
+    if row.base:
+        _rebase(session, row.base)
+    if row.settings is not None:
+        session.settings = row.settings
+    if row.snippets is not None:
+        session.snippets = row.snippets
+    if row.memory:
+        session.memory = session.memory.with_changes(row.memory)
+
+
+def revised(history: History, row: Row) -> list[StoredMessage]:
+    """The messages after a row's rewind, delete or edit."""
+    return [
+        row.edit if row.edit and message.position == row.edit.position else message
+        for message in history
+        if message.position != row.delete and (row.rewind_to is None or message.position <= row.rewind_to)
+    ]
+
+
+def _rebase(session: Session, base: Base) -> None:
+    _set_history(session, [*base.kept, *(message for message in session.history if message.position >= base.first)])
+    session.floor, session.next_position, session.sources = base.floor, base.next_position, dict(base.sources)
+    session.turns = dict(base.turns) | {turn: at for turn, at in session.turns.items() if at >= base.floor}
+    session.settings, session.snippets, session.memory = NO_SETTINGS, NO_SNIPPETS, BLANK_MEMORY
+    session.stored_bytes = sum(mark.size for mark in session.rows if mark.offset >= base.floor)
+    session.base_bytes = session.rows[-1].size
+    if not session.history:
+        session.cache = RenderCache()  # An ended session leaves no text in memory either.
+
+
+def _set_history(session: Session, messages: list[StoredMessage]) -> None:
+    session.history = History(messages)
+    session.positions = {message.id: message.position for message in messages}

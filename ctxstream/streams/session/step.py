@@ -1,0 +1,98 @@
+"""The step: an event from the session log in, a row and outputs out. It does no I/O and reads no clock."""
+
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
+from ctxstream.streams.session.change import Change
+from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.session.refusal import DEAD_LETTERED, Refusal
+from ctxstream.streams.session.replies import Recipient
+from ctxstream.streams.session.rows import Row
+from ctxstream.streams.session.state import Session
+from ctxstream.streams.session.turns import MAX_VALUE_BYTES, answer_turn
+
+Stepped = tuple[Row | None, Outputs]
+
+
+async def step(session: Session, offset: int, event: Event, config: Configuration, *, explain: bool = False) -> Stepped:
+    """`offset` is the event's place in the log. The session's stored state is left for `fold` to change."""
+    row: Row | None
+    if offset <= session.offset:
+        row, outputs = None, Outputs()  # Redelivered. Its outputs were acknowledged before its row was written.
+    elif isinstance(event, SummaryEvent):
+        row, outputs = _take_summary(session, offset, event)
+    elif isinstance(event, ExpireEvent):
+        row, outputs = _expire(session, offset, event, config)
+    elif event.source.offset <= session.sources.get(event.source.partition, -1):
+        row, outputs = None, Outputs()  # Ingest repeated itself after a crash.
+    else:
+        row, outputs = await _answer(session, offset, event, config, explain)
+    if not outputs.obsolete:
+        outputs.obsolete = session.rows_below(row.base.floor if row and row.base else session.floor)
+    return row, outputs
+
+
+async def _answer(
+    session: Session, offset: int, event: TurnEvent | RejectedEvent, config: Configuration, explain: bool
+) -> Stepped:
+    change = _on_arrival(session, offset, event, config)
+    if isinstance(event, RejectedEvent):
+        to = Recipient(event.turn_id, event.metadata, event.reply_partition, event.source.headers, config.digest)
+        outputs = Outputs(to.error(change, event.code, event.reason))
+    else:
+        turn = event.fields
+        to = Recipient(
+            event.turn_id, turn.get("metadata"), turn.get("reply_partition"), event.source.headers, config.digest
+        )
+        try:
+            outputs = await answer_turn(change, event, to, config, explain)
+            if len((row := change.finish()).encode()) > MAX_VALUE_BYTES:
+                raise Refusal("too_large", f"the session's state would exceed {MAX_VALUE_BYTES} bytes")
+        except Refusal as refusal:
+            change = _on_arrival(session, offset, event, config)
+            outputs = _refuse(change, event, to, refusal, config)
+        else:
+            return row, outputs
+    outputs.ended = None if session.ended else change.row.ended
+    return change.finish(), outputs
+
+
+def _on_arrival(session: Session, offset: int, event: TurnEvent | RejectedEvent, config: Configuration) -> Change:
+    """A session that was idle for too long has expired, whether or not a tick came in time to say so."""
+    change, source = Change(session, offset), event.source
+    change.row.source = (source.partition, source.offset)
+    if not session.seq:
+        change.row.active_at = source.at
+    elif not session.ended and source.at - session.active_at > config.service.window.idle_seconds * 1000:
+        change.end("expired", source.at)
+    return change
+
+
+def _refuse(change: Change, event: TurnEvent, to: Recipient, refusal: Refusal, config: Configuration) -> Outputs:
+    outputs = Outputs(to.error(change, refusal.code, refusal.reason), failed_processor=refusal.processor)
+    if refusal.code in DEAD_LETTERED:
+        topic = Names.of(config.service).turns
+        outputs.dead_letter = DeadLetter.of(topic, event.source, refusal.code, refusal.reason, event.session_id)
+    return outputs
+
+
+def _take_summary(session: Session, offset: int, event: SummaryEvent) -> Stepped:
+    pending = session.memory.pending
+    if pending is None or not session.memory.awaits(event.request_id):
+        return None, Outputs()
+    change = Change(session, offset)
+    change.memory = session.memory.with_summary(event.request_id, event.text, event.reason)
+    return change.finish(), Outputs(summary_wait_ms=max(event.at - pending.requested_at, 0))
+
+
+def _expire(session: Session, offset: int, event: ExpireEvent, config: Configuration) -> Stepped:
+    window = config.service.window
+    allowed = window.ended_seconds if session.ended else window.idle_seconds
+    if event.newest_offset != session.offset or event.at - session.active_at < allowed * 1000:
+        return None, Outputs()
+    if session.ended or not session.seq:
+        return None, Outputs(obsolete=session.rows_below(offset))
+    change = Change(session, offset)
+    change.end("expired", event.at)
+    return change.finish(), Outputs(ended="expired")

@@ -1,0 +1,78 @@
+"""Answer one turn."""
+
+from ctxstream.processors.errors import CannotFit, ConfigError, InvalidMessage, ProcessorError
+from ctxstream.processors.settings import SessionConfig
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.events import TurnEvent
+from ctxstream.streams.records.summary import ForgetRequest
+from ctxstream.streams.records.wire import MAX_RECORD_BYTES
+from ctxstream.streams.session.answering import build_request, settings_for, summary_request
+from ctxstream.streams.session.change import Change
+from ctxstream.streams.session.operations import Fields, apply_turn, messages_of
+from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.session.refusal import Refusal
+from ctxstream.streams.session.replies import Recipient
+from ctxstream.streams.session.window import overflows, trim
+
+MAX_VALUE_BYTES = MAX_RECORD_BYTES - 2**21  # Leaves room for the key and headers.
+
+
+async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: Configuration, explain: bool) -> Outputs:
+    """Raises `Refusal` if the turn must leave the session as it was."""
+    turn, row = event.fields, change.row
+    try:
+        if _is_new(change, turn, to.turn_id):
+            row.active_at, row.seq, row.turn_id = max(row.active_at, event.source.at), row.seq + 1, to.turn_id
+            apply_turn(change, turn, to.turn_id, config)
+        if turn.get("op") == "forget":
+            erasure = ForgetRequest(session_id=event.session_id, at=row.active_at)
+            return Outputs(to.stored(change, ()), erasure, ended="forgotten" if row.turn_id else None)
+        settings = settings_for(change, turn.get("overrides"), config)
+        if _wants_request(change, turn):
+            outputs = await _request(change, settings, to, config, explain)
+        else:
+            outputs = Outputs(to.stored(change, change.session.cache.grouping(change.history).awaited()))
+        if row.turn_id and overflows(change.history, config.service.window):
+            await trim(change, config)
+    except ConfigError as error:
+        raise Refusal("invalid_turn", "; ".join(error.problems[:3])) from None
+    except InvalidMessage as error:
+        raise Refusal("invalid_turn", str(error)) from None
+    except ProcessorError as error:
+        raise Refusal("processor_failed", str(error), error.processor) from None
+    return outputs
+
+
+def _is_new(change: Change, turn: Fields, turn_id: str) -> bool:
+    """False if the turn is to be answered without being applied."""
+    turns, op = change.session.turns, turn.get("op", "append")
+    is_retry = turn_id in turns
+    if is_retry and turn_id != next(reversed(turns)):
+        raise Refusal("superseded", "id: this turn was applied before, and later ones have followed it")
+    if change.row.ended == "expired" and op != "forget" and (is_retry or op != "replace"):
+        raise Refusal("history_gap", "the session has expired; send its history and settings with op replace")
+    return not is_retry and not (turn.get("if_absent") and change.history)
+
+
+def _wants_request(change: Change, turn: Fields) -> bool:
+    if (emit := turn.get("emit")) is not None:
+        return bool(emit)
+    moves_on = turn.get("op", "append") in ("append", "replace") and (messages_of(turn) or turn.get("rewind"))
+    return bool(moves_on) and change.session.cache.grouping(change.history).awaits_model()
+
+
+async def _request(
+    change: Change, settings: SessionConfig, to: Recipient, config: Configuration, explain: bool
+) -> Outputs:
+    """The errors answered here leave the turn applied: the message is sound, though no request can be made of it."""
+    try:
+        result = await build_request(change, settings, config, explain)
+    except CannotFit as error:
+        return Outputs(to.error(change, "cannot_fit", str(error)))
+    if result.abort_reason is not None:
+        return Outputs(to.error(change, "aborted", str(result.abort_reason)))
+    reply, request = to.ok(change, result), summary_request(change.session.id, result)
+    if len(reply.value) > MAX_VALUE_BYTES:
+        reason = f"the reply has {len(reply.value)} bytes; the limit is {MAX_VALUE_BYTES}"
+        return Outputs(to.error(change, "too_large", reason), request)
+    return Outputs(reply, request, result=result)

@@ -1,0 +1,40 @@
+"""Keep a session within its caps on messages and bytes. What leaves the window is summarized first."""
+
+from ctxstream.processors.history import History
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.config.service import WindowConfig
+from ctxstream.streams.session.answering import agent_state
+from ctxstream.streams.session.change import Change
+from ctxstream.streams.session.refusal import Refusal
+
+_SHARE_KEPT = 0.75  # Trimming costs a base row, so it takes a quarter at a time.
+
+
+def overflows(history: History, window: WindowConfig) -> bool:
+    return len(history) > window.max_messages or history.size > window.max_bytes
+
+
+async def trim(change: Change, config: Configuration) -> None:
+    session = change.session
+    boundary = max(_boundary(change.history, config.service.window), change.memory.floor)
+    state = agent_state(change, session.resolve(config, change.settings), None)
+    engine = config.engines[state.settings.pipeline]
+    memory, still_needed = await engine.release(state, change.memory, session.cache, boundary)
+    change.trim(boundary, still_needed, memory)
+
+
+def _boundary(history: History, window: WindowConfig) -> int:
+    """The oldest position to keep."""
+    permanent = History(message for message in history if message.permanent)
+    if overflows(permanent, window):
+        raise Refusal("too_large", "pinned and system messages alone exceed the session's window")
+    messages = (window.max_messages - len(permanent)) * _SHARE_KEPT
+    size = (window.max_bytes - permanent.size) * _SHARE_KEPT
+    boundary = None
+    for message in reversed(history):
+        if not message.permanent:
+            messages, size = messages - 1, size - len(message.body)
+            if boundary is not None and (messages < 0 or size < 0):
+                break
+            boundary = message.position
+    return boundary or 0
