@@ -15,6 +15,7 @@ from typing import Any
 __all__ = ["configure_logging"]
 
 _OWN = "ctxstream"
+_KAFKA_LIBRARIES = ("aiokafka", "faust", "mode")
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "data"}
 _REPEAT_SECONDS = 60
 _MAX_TEXT = 500
@@ -28,6 +29,8 @@ def configure_logging(level: str = "info") -> None:
     own_level = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(level=max(own_level, logging.WARNING), handlers=[handler], force=True)
     logging.getLogger(_OWN).setLevel(own_level)
+    for library in _KAFKA_LIBRARIES:  # They log every retry. The workers say once that Kafka is away.
+        logging.getLogger(library).setLevel(logging.WARNING if level == "debug" else logging.CRITICAL)
     logging.captureWarnings(True)
 
 

@@ -1,0 +1,6 @@
+# Has the Prometheus Operator scrape both workers.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+
+resources:
+  - pod-monitor.yaml

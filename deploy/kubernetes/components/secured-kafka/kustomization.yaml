@@ -1,0 +1,16 @@
+# SASL/SCRAM over TLS. Each worker logs in as its own user, from the Secret ctxstream-<worker>-kafka,
+# which holds username, password and ca.crt.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+
+configMapGenerator:
+  - name: ctxstream-connection
+    behavior: merge
+    literals:
+      - CTXSTREAM_KAFKA_TLS_CA_FILE=/etc/kafka/ca.crt
+      - CTXSTREAM_KAFKA_SASL_MECHANISM=SCRAM-SHA-512
+      - CTXSTREAM_KAFKA_SASL_PASSWORD_FILE=/etc/kafka/password
+
+patches:
+  - path: process.yaml
+  - path: summarize.yaml
