@@ -28,7 +28,7 @@ def brokers(tmp_path_factory):
 
 @pytest.fixture
 def prefix():
-    return f"test-{uuid.uuid4().hex[:10]}"
+    return _new_name()
 
 
 @pytest.fixture
@@ -42,3 +42,20 @@ def commands(brokers, prefix, tmp_path):
     """Runs real `ctxstream` processes on this test's topics, and ends those still running afterwards."""
     with Commands(tmp_path, brokers, prefix) as commands:
         yield commands
+
+
+@pytest.fixture(scope="session")
+def served(brokers, tmp_path_factory):
+    """`Commands` on topics that one shared worker answers. Tests keep apart by using `session_id`."""
+    with Commands(tmp_path_factory.mktemp("served"), brokers, _new_name()) as commands:
+        commands.worker("process")
+        yield commands
+
+
+@pytest.fixture
+def session_id():
+    return _new_name()
+
+
+def _new_name():
+    return f"test-{uuid.uuid4().hex[:10]}"

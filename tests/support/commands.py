@@ -7,6 +7,7 @@ import sys
 
 import httpx
 
+from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.local.child import Child, free_port
 from tests.support.waiting import TIMEOUT, wait_until
 
@@ -57,6 +58,7 @@ class Commands:
 
     def __init__(self, folder, brokers, prefix, partitions=PARTITIONS):
         self.folder = folder
+        self.service = ServiceConfig(brokers=brokers, prefix=prefix, kafka={"partitions": partitions})
         self.env = {
             "CTXSTREAM_BROKERS": brokers,
             "CTXSTREAM_PREFIX": prefix,

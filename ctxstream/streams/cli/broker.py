@@ -20,7 +20,8 @@ def run(arguments: Namespace, config: Configuration) -> int:
     interrupt_on_termination()
     with (
         data_folder(config.service.data_dir) as folder,
-        LocalBroker(folder, arguments.port, quick_start=False) as broker,suppress(KeyboardInterrupt)
+        LocalBroker(folder, arguments.port, quick_start=False) as broker,
+        suppress(KeyboardInterrupt),
     ):
         print(f"Kafka {KAFKA_VERSION} is ready on {broker.address}. Ctrl-C stops it.", flush=True)
         while True:
