@@ -76,7 +76,9 @@ def _lines(found: dict[str, Any], fates: Counter[str], wanted: str) -> Iterator[
 def _message_table(messages: list[dict[str, Any]], wanted: str) -> Iterator[str]:
     rows = [("id", "role", "tokens", "fate", "by", "text")]
     for message in messages:
-        by, text = ", ".join(message["processors"]), _preview(message["text"], wanted)
+        # What else was done to a message does not matter once it has been left out.
+        by = ", ".join(message["processors"][-1 if message["fate"] in ("summarized", "dropped") else 0 :])
+        text = _preview(message["text"], wanted)
         rows.append((printable(message["id"]), message["role"], f"{message['tokens']:,}", message["fate"], by, text))
     widths = [min(max(map(len, column)), 40) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -99,7 +99,7 @@ def _notes(plan: Plan, totals: Totals) -> Iterator[str]:
     if count := totals.counts["unanswerable"]:
         yield f"Records that are malformed or name no session, and so got no reply: {count:,}."
     for side, sums in zip(plan.sides, totals.sides, strict=True):
-        for note in _summary_notes(side, sums.summaries):
+        for note in _summary_notes(side, sums.summaries, len(plan.sides) > 1):
             yield f"{side.name}: {note}" if len(plan.sides) > 1 else note[0].upper() + note[1:]
 
 
@@ -129,7 +129,7 @@ def _summary_outcomes(counts: Counter[str]) -> dict[str, Any]:
     }
 
 
-def _summary_notes(side: Side, counts: Counter[str]) -> Iterator[str]:
+def _summary_notes(side: Side, counts: Counter[str], comparing: bool) -> Iterator[str]:
     outcomes, requested = _summary_outcomes(counts), counts["requested"]
     if side.summaries == "local":
         if requested:
@@ -140,7 +140,8 @@ def _summary_notes(side: Side, counts: Counter[str]) -> Iterator[str]:
         reasons = ", ".join(f"{reason} {count:,}" for reason, count in outcomes["failed"].items())
         yield f"{failed:,} of {requested:,} LLM summaries failed ({reasons}); local summaries stood in."
     if missing := max(outcomes["local_stood_in"] - failed, 0):
-        yield f"{missing:,} of {requested:,} LLM summaries were never recorded; local summaries stood in."
+        advice = " `--summaries local` or `live` treats both sides alike." if comparing else ""
+        yield f"{missing:,} of {requested:,} LLM summaries were never recorded; local summaries stood in.{advice}"
     if counts["unused"] and not side.has_llm:
         yield f"{counts['unused']:,} recorded summaries were not used, since this configuration has no summarizer."
 

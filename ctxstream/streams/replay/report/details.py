@@ -11,25 +11,22 @@ message of a session is stored once. The lines are JSON arrays, read by `report.
 import hashlib
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import orjson
 
-from ctxstream.processors.errors import CtxstreamError
-from ctxstream.processors.result import ContextResult
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.replay.cache import scratch_database
+from ctxstream.streams.replay.report.attribution import Attribution
 from ctxstream.streams.replay.scores.scorer import Piece, SentRequest
 from ctxstream.streams.replay.scores.text import text_of
-from ctxstream.streams.session import Session, explain
+from ctxstream.streams.session import Session
 from ctxstream.streams.session.operations import messages_of
 from ctxstream.streams.session.outputs import Outputs
 
 MAX_MESSAGE_CHARACTERS = 6000
 _MAX_REMEMBERED_MESSAGES = 20_000
-_LEFT_OUT = ("summarized", "dropped")
 
 
 class Played(NamedTuple):
@@ -49,37 +46,38 @@ class SessionDetails:
         self._ids: dict[bytes, int] = {}
         self._next_id = 0
         self._arrived: set[int] = set()
-        self._left_out_by: dict[int, list[str]] = {}
+        self._attributions: dict[int, Attribution] = {}
 
     @property
     def weight(self) -> int:
         return 150 * len(self._ids)
 
     async def add(self, event: TurnEvent | RejectedEvent, played: list[Played], changed: bool) -> None:
-        if isinstance(event, TurnEvent):
-            self._arrived.update(hash(text_of(message)) for message in messages_of(event.fields))
+        turn = event.fields if isinstance(event, TurnEvent) else {}
+        self._arrived.update(hash(text_of(message)) for message in messages_of(turn))
         if not changed and (reply := played[0].outputs.reply) and reply.status == "stored":
             return
-        sides = [await self._side(index, side) for index, side in enumerate(played)]
+        sides = [await self._side(index, side, turn.get("overrides")) for index, side in enumerate(played)]
         self.unsaved.append(orjson.dumps(["turn", event.turn_id, changed, *sides]))
         self._arrived.clear()
         self.requests += 1
         self.changed += changed
         self.compactions += bool({"cleared", "summarized", "cut"} & set(sides[0].get("actions", ())))
 
-    async def _side(self, index: int, played: Played) -> dict[str, Any]:
+    async def _side(self, index: int, played: Played, overrides: dict[str, Any] | None) -> dict[str, Any]:
         result, sent, reply = played.outputs.result, played.sent, played.outputs.reply
         if result is None or sent is None:
             error = orjson.loads(reply.value).get("error") if reply else None
             return {"error": f"{error['code']}: {error['message']}" if error else "no request was due"}
         self.tokens[index] += result.tokens.context
-        is_first = index not in self._left_out_by
+        is_first = index not in self._attributions
+        attribution = self._attributions.setdefault(index, Attribution())
         shared = 0 if is_first else sent.shared  # Requests during a warm-up were not stored.
         authors: list[Sequence[str]] = [()] * len(sent.pieces)
-        # Explaining walks the whole history. Most requests only gain messages as they arrived, and need none.
+        # Explaining is slow. Most requests only gain messages as they arrived, and need none.
         as_arrived = all(hash(piece.text) in self._arrived for piece in sent.pieces[shared:])
         if is_first or not (sent.extends_previous and as_arrived):
-            authors, self._left_out_by[index] = await _responsible(played, result, len(sent.pieces))
+            authors += await attribution.authors(played.session, played.config, overrides)
         return {
             "tokens": result.tokens.context,
             "history": result.tokens.history,
@@ -87,8 +85,8 @@ class SessionDetails:
             "actions": [name for name, count in result.actions.items() if count],
             "shared": shared,
             "added": [self._id_of(piece) for piece in sent.pieces[shared:]],
-            "authors": authors[shared:],
-            "left_out_by": self._left_out_by[index],
+            "authors": authors[len(authors) - len(sent.pieces) + shared :],
+            "left_out_by": attribution.left_out_by,
         }
 
     def _id_of(self, piece: Piece) -> int:
@@ -138,19 +136,6 @@ class DetailStore:
 
     def close(self) -> None:
         self._disk.close()
-
-
-async def _responsible(played: Played, result: ContextResult, pieces: int) -> tuple[list[Sequence[str]], list[str]]:
-    """Who made or changed each piece, and who kept messages out."""
-    authors: list[Sequence[str]] = [()] * pieces
-    with suppress(CtxstreamError):
-        explanation = await explain(played.session, played.config)
-        if explanation.tokens == result.tokens:
-            authors = [*authors, *explanation.authors][-pieces:]
-            left_out = (message for message in explanation.messages if message.fate in _LEFT_OUT)
-            return authors, sorted({name for message in left_out for name in message.processors[-1:]})
-    # The turn's overrides made this request, and the stored state cannot explain it.
-    return authors, [step.name for step in result.steps if step.token_change < 0]
 
 
 def _show(piece: Piece) -> str:

@@ -26,7 +26,7 @@ function card(label, value, detail, verdict = "") {
 
 function metricCard(row) {
   const detail = comparing && (row.change ? `${row.change}, from ${row.values[0]}` : "unchanged");
-  return card(row.label.replace(" against whole history", ""), row.values.at(-1), detail, row.verdict);
+  return card(row.name === "cost" ? "Relative cost" : row.label, row.values.at(-1), detail, row.verdict);
 }
 
 function showHeadlines() {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ctxstream.processors.models import safety_factor
 from ctxstream.processors.result import ContextResult
 from ctxstream.processors.targets import count_request
-from ctxstream.processors.testing import violations
+from ctxstream.processors.targets.rules import violations
 from ctxstream.streams.replay.scores.text import argument_text, identifiers, text_of
 from ctxstream.streams.session.operations import messages_of
 
