@@ -8,3 +8,9 @@ from ctxstream.processors.validation import StrictModel
 class WorkerConfig(StrictModel):
     cache_bytes: int = Field(128 * 2**20, ge=0)
     """Memory for hot sessions."""
+    store_bytes: int = Field(48 * 2**20, ge=8 * 2**20)
+    """Memory for RocksDB's block cache and write buffers."""
+    in_flight_bytes: int = Field(16 * 2**20, ge=2**16)
+    """Intake pauses while this much output waits for Kafka's acknowledgement."""
+    session_timeout_seconds: float = Field(6, ge=2, le=300)
+    """How long a silent worker keeps its partitions. Brokers refuse less than 6 unless configured otherwise."""

@@ -1,0 +1,100 @@
+"""The sweep that finds idle sessions on disk and writes an expiry tick for each into the session log.
+
+It keeps nothing for each session, so restarts and idle partitions make no difference to it. The step decides: a tick
+is ignored if its session has moved on.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Collection
+
+from aiokafka import TopicPartition
+
+from ctxstream.streams.records.events import ExpireEvent
+from ctxstream.streams.records.wire import NewerFormat
+from ctxstream.streams.runtime.errors import StoreError
+from ctxstream.streams.runtime.offsets import catch_up
+from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.runtime.store import Newest
+from ctxstream.streams.runtime.writer import Writer
+from ctxstream.streams.session.rows import peek
+
+_SESSIONS_AT_A_TIME = 100
+_USUAL_PAUSE_SECONDS = 5
+_SHARE_OF_A_CORE = 0.01
+_NO_ROW = -1
+
+
+class Sweep:
+    def __init__(self, parts: Parts, writer: Writer, partitions: Collection[int]) -> None:
+        self._parts = parts
+        self._writer = writer
+        self._partitions = partitions
+        self._scan_seconds = 0.0
+        self.live_sessions = 0
+
+    async def run(self) -> None:
+        while True:
+            self._scan_seconds = 0
+            await self._sweep(int(time.time() * 1000))
+            finished_at = time.monotonic()
+            while time.monotonic() - finished_at < self._pause():  # A reload may shorten it.
+                await asyncio.sleep(0.25)
+
+    def _pause(self) -> float:
+        window = self._parts.config.service.window
+        usual = max(_USUAL_PAUSE_SECONDS, self._scan_seconds / _SHARE_OF_A_CORE)
+        return max(0.25, 5 * self._scan_seconds, min(usual, window.idle_seconds / 4, window.ended_seconds / 4))
+
+    async def _sweep(self, now: int) -> None:
+        session_log = self._parts.topology.names.session_log
+        live, caught_up = 0, False
+        async for partition, rows in self._scan():
+            for newest in rows:
+                alive, tick = self._judge(partition, newest, now)
+                live += alive
+                if tick is not None:
+                    caught_up = caught_up or await self._catch_up()
+                    self._writer.send(session_log, partition, newest.session_id.encode(), tick.encode())
+            await self._writer.make_room()
+        self.live_sessions = live
+        if caught_up:
+            await self._writer.flush()
+
+    async def _scan(self) -> AsyncIterator[tuple[int, list[Newest]]]:
+        for partition in self._partitions:
+            after = None
+            while True:
+                started = time.monotonic()
+                rows = self._parts.store.newest_rows(partition, after, _SESSIONS_AT_A_TIME)
+                self._scan_seconds += time.monotonic() - started
+                if not rows:
+                    break
+                yield partition, rows
+                after = rows[-1].session_id
+
+    def _judge(self, partition: int, newest: Newest, now: int) -> tuple[bool, ExpireEvent | None]:
+        """Whether the session is live, and the tick that it is due."""
+        try:
+            active_at, ended = peek(newest.value)
+            older = self._parts.store.rows(partition, newest.session_id) if ended and not newest.alone else ()
+            has_leftovers = not all(peek(value)[1] for _, value in older)
+        except (NewerFormat, StoreError):
+            raise
+        except Exception:
+            return False, None  # Not a row. A turn for this session is set aside with the reason.
+        window = self._parts.config.service.window
+        if now - active_at >= 1000 * (window.ended_seconds if ended else window.idle_seconds):
+            return not ended, ExpireEvent(newest.session_id, newest.offset, now)
+        if has_leftovers:
+            # A former owner wrote rows back after they were deleted. Any event makes the step collect them.
+            return False, ExpireEvent(newest.session_id, _NO_ROW, now)
+        return not ended, None
+
+    async def _catch_up(self) -> bool:
+        """Once every turn that has reached Kafka is in the session log, no tick can overtake one that was in time."""
+        topology = self._parts.topology
+        turns, session_log = topology.names.turns, topology.names.session_log
+        await catch_up(self._parts, [TopicPartition(turns, number) for number in range(topology.partitions[turns])])
+        await catch_up(self._parts, [TopicPartition(session_log, number) for number in self._partitions])
+        return True

@@ -1,0 +1,140 @@
+"""From a source topic to its agent: one Faust event for each partition's share of a fetch.
+
+Most of Faust's cost is per event. A partition's next fetch starts where the agent finished its last batch, and not
+before, so there is no queue to bound and no way to skip a record.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from aiokafka import TopicPartition
+from faust.types import TP, Message, TopicT
+
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.runtime.fetching import RETRY_SECONDS, Fetched, Fetcher
+from ctxstream.streams.runtime.offsets import require_length
+from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.runtime.writer import Writer
+
+log = logging.getLogger(__name__)
+
+_WAIT_MS = 250
+_SLICE_SECONDS = 0.002
+_DELIVERY_SECONDS = 1
+
+
+class Batch:
+    """The value of a Faust event. An agent iterates over it, adding to `writer` what each record calls for."""
+
+    def __init__(self, fetched: Fetched, writer: Writer) -> None:
+        self._fetched = fetched
+        self.writer = writer
+        self.taken = False
+        self.withdrawn = False
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def __aiter__(self) -> AsyncIterator[Record]:
+        if self.taken or self.withdrawn:
+            return
+        self.taken = True
+        source, writer, clock = self._fetched.tp, self.writer, time.monotonic
+        pause_at = clock() + _SLICE_SECONDS
+        for record in self._fetched:
+            yield record
+            if writer.full or clock() > pause_at:
+                writer.advance(source, record.offset + 1)
+                await writer.make_room()
+                if self.withdrawn:
+                    break
+                pause_at = clock() + _SLICE_SECONDS
+        else:
+            writer.advance(source, self._fetched.end)
+        self.finished.set_result(None)
+
+    def fail(self, error: Exception) -> None:
+        self.finished.set_exception(error)
+
+
+class Feed:
+    def __init__(self, parts: Parts, topic: TopicT, writer: Writer) -> None:
+        self._parts = parts
+        self._topic = topic
+        self._writer = writer
+        self._fetcher = Fetcher(parts.client, topic.get_topic_name())
+        self._positions: dict[int, int] = {}
+        self._claimed: set[int] = set()
+        self._added = asyncio.Event()
+        self.high_waters: dict[TopicPartition, int] = {}
+
+    def add(self, partition: int, position: int) -> None:
+        self._positions[partition] = position
+        self._added.set()
+
+    async def run(self) -> None:
+        """Keep one task fetching from each broker that leads a partition. Once cancelled, the agent is idle."""
+        readers: dict[int, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self._added.clear()
+                for node in {self._fetcher.leader(partition) for partition in self._positions}:
+                    if node is not None and (node not in readers or readers[node].done()):
+                        readers[node] = tasks.create_task(self._read_from(node))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(RETRY_SECONDS):
+                        await self._added.wait()
+
+    async def _read_from(self, node: int) -> None:
+        leader = self._fetcher.leader
+        # A partition whose leader has just moved may still be in another reader's hands.
+        while offsets := {p: at for p, at in self._positions.items() if p not in self._claimed and leader(p) == node}:
+            self._claimed.update(offsets)
+            for fetched in await self._fetcher.fetch(node, offsets, _WAIT_MS):
+                await self._take(fetched)
+            self._claimed.difference_update(offsets)
+
+    async def _take(self, fetched: Fetched) -> None:
+        partition = fetched.tp.partition
+        if fetched.out_of_range:
+            self._positions[partition] = await self._first_position_after_loss(fetched)
+            return
+        self.high_waters[fetched.tp] = fetched.high_water
+        if not fetched.empty:
+            await self._hand_over(Batch(fetched, self._writer), TP(*fetched.tp), fetched.start)
+            # To the back of the line: a broker fills its response in the order asked.
+            del self._positions[partition]
+            self._positions[partition] = fetched.end
+
+    async def _hand_over(self, batch: Batch, tp: TP, offset: int) -> None:
+        if self._writer.full:
+            await self._writer.make_room()
+        try:
+            await self._deliver(batch, tp, offset)
+            while not (await asyncio.wait([batch.finished], timeout=_DELIVERY_SECONDS))[0]:
+                # Faust empties its queues, and drops events, whenever its flow is suspended or resumed.
+                if not batch.taken and self._topic.queue.empty():
+                    self._parts.metrics.repaired_hole()
+                    await self._deliver(batch, tp, offset)
+        finally:
+            batch.withdrawn = True
+            if batch.taken:
+                await asyncio.shield(batch.finished)
+
+    async def _deliver(self, batch: Batch, tp: TP, offset: int) -> None:
+        group = self._parts.group
+        generation = group.app.consumer_generation_id
+        value = [batch]  # Faust asks a value for its length.
+        message = Message(*tp, offset, 0, 0, None, None, value, None, tp=tp, generation_id=generation)  # type: ignore[arg-type]
+        await group.callback(message)
+
+    async def _first_position_after_loss(self, fetched: Fetched) -> int:
+        tp, group = fetched.tp, self._parts.group
+        if (beginning := (await group.beginnings([tp]))[tp]) > fetched.start:
+            lost = {"topic": tp.topic, "partition": tp.partition, "records": beginning - fetched.start}
+            log.error("Kafka deleted records before they were read; lengthen the topic's retention", extra=lost)
+            return beginning
+        await require_length(self._parts, tp, fetched.start)
+        await asyncio.sleep(RETRY_SECONDS)
+        return fetched.start

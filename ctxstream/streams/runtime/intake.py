@@ -1,0 +1,38 @@
+"""The ingest agent's work: each record on `turns` becomes a session log event, a dead letter, or both."""
+
+from ctxstream.streams.ingest import ingest
+from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.events import RejectedEvent, TurnEvent
+from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.runtime.feed import Batch
+from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.runtime.refusals import reject, send_dead_letter, too_large_for
+from ctxstream.streams.runtime.topology import Topology
+
+
+async def take_in(parts: Parts, batch: Batch) -> None:
+    topology, writer = parts.topology, batch.writer
+    names = topology.names
+    reply_partitions = topology.partitions[names.contexts]
+    async for record in batch:
+        event, letter = ingest(record, names.turns, reply_partitions)
+        if event is not None:
+            key, value, headers = event.session_id.encode(), event.encode(), event.source.headers
+            if not topology.fits(names.session_log, key, value, headers):
+                if isinstance(event, TurnEvent):
+                    reason = too_large_for(topology, names.session_log, "the turn", len(record.value or b""))
+                    event = reject(event, "too_large", reason)
+                    letter = DeadLetter.of(names.turns, record, event.code, reason, event.session_id)
+                value, headers = _as_much_as_fits(topology, key, event)
+            writer.send(names.session_log, topology.partition_for(names.session_log, key), key, value, headers)
+        if letter is not None:
+            send_dead_letter(topology, writer, letter)
+            parts.metrics.dead_lettered(letter.code)
+
+
+def _as_much_as_fits(topology: Topology, key: bytes, event: RejectedEvent) -> tuple[bytes, Headers]:
+    bare = event._replace(metadata=None, reason=event.reason[:1000]).encode()
+    for value in (event.encode(), bare):
+        if topology.fits(topology.names.session_log, key, value, event.source.headers):
+            return value, event.source.headers
+    return bare, ()

@@ -1,0 +1,96 @@
+"""The group's committed offsets, and the note that each of the session log's carries.
+
+The note says what the other topics looked like at the time, so that a worker can tell when one has been changed.
+"""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import orjson
+from aiokafka import TopicPartition
+from aiokafka.structs import OffsetAndMetadata
+
+from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.records.wire import FORMAT_VERSION, MalformedRecord, load_versioned
+from ctxstream.streams.runtime.parts import Parts
+
+_LENGTH_ATTEMPTS = 5  # A new leader can take a moment to know its end.
+
+
+class Start(NamedTuple):
+    position: int
+    changelog: int = 0
+    """How far the partition's changelog had come when `position` was committed."""
+
+
+async def starts(parts: Parts, assigned: Collection[TopicPartition]) -> dict[TopicPartition, Start]:
+    """Where each partition goes on: never where some earlier fetch happened to stop.
+
+    Refuses a partition count other than the one that the offsets were committed under.
+    """
+    topology = parts.topology
+    whole_log = [TopicPartition(topology.names.session_log, number) for number in range(topology.session_partitions)]
+    committed = await parts.group.committed({*assigned, *whole_log})
+    notes = {tp: _read_note(commit.metadata) for tp, commit in committed.items()}
+    for note in notes.values():
+        topology.require_session_partitions(note.get("partitions", topology.session_partitions))
+    for partition, position in {tuple(note["turns"]) for note in notes.values() if note.get("turns")}:
+        await require_length(parts, TopicPartition(topology.names.turns, partition), position)
+    beginnings = await parts.group.beginnings([tp for tp in assigned if tp not in committed])
+    return {
+        tp: Start(committed[tp].offset, notes[tp].get("changelog", 0)) if tp in committed else Start(beginnings[tp])
+        for tp in assigned
+    }
+
+
+async def require_length(parts: Parts, tp: TopicPartition, length: int) -> None:
+    """Sessions skip the offsets that they have passed, so on a topic that began again they would ignore new turns."""
+    for _ in range(_LENGTH_ATTEMPTS):
+        if tp.partition < parts.topology.partitions[tp.topic] and (await parts.group.ends([tp]))[tp] >= length:
+            return
+        await asyncio.sleep(1)
+    raise TopicError(
+        f"partition {tp.partition} of {tp.topic} no longer holds the {length} records that were read from it: it was "
+        "truncated or created again, and sessions would skip new turns. Move to a new prefix and let backends backfill"
+    )
+
+
+async def commit(parts: Parts, due: Mapping[TopicPartition, int], written: Mapping[TopicPartition, int]) -> bool:
+    turns = [(tp.partition, position) for tp, position in written.items() if tp.topic == parts.topology.names.turns]
+    furthest = max(turns, key=lambda place: place[1], default=None)
+    offsets = {tp: OffsetAndMetadata(position, _note(parts, tp, furthest)) for tp, position in due.items()}
+    return await parts.group.try_commit(offsets)
+
+
+async def catch_up(parts: Parts, partitions: Collection[TopicPartition]) -> None:
+    """Wait until the group has committed all that these partitions hold now, whichever workers own them."""
+    group = parts.group
+    ends, beginnings = await group.ends(partitions), await group.beginnings(partitions)
+    behind = [tp for tp in partitions if ends[tp] > beginnings[tp]]
+    while True:
+        committed = await group.committed(behind)
+        behind = [tp for tp in behind if tp not in committed or committed[tp].offset < ends[tp]]
+        if not behind:
+            return
+        await asyncio.sleep(0.25)
+
+
+def _note(parts: Parts, tp: TopicPartition, turns: tuple[int, int] | None) -> str:
+    if tp.topic != parts.topology.names.session_log:
+        return ""
+    changelog = parts.store.checkpoints[tp.partition].position
+    note = {
+        "v": FORMAT_VERSION,
+        "partitions": parts.topology.session_partitions,
+        "changelog": changelog,
+        "turns": turns,
+    }
+    return orjson.dumps(note).decode()
+
+
+def _read_note(text: str | None) -> dict[str, Any]:
+    try:
+        return load_versioned((text or "").encode())
+    except MalformedRecord:
+        return {}  # An operator has reset the offset.

@@ -1,0 +1,24 @@
+"""What a worker keeps from one assignment of partitions to the next."""
+
+from dataclasses import dataclass
+
+from aiokafka.client import AIOKafkaClient
+
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.runtime.cache import SessionCache
+from ctxstream.streams.runtime.group import Group
+from ctxstream.streams.runtime.store import HistoryStore
+from ctxstream.streams.runtime.topology import Topology
+
+
+@dataclass
+class Parts:
+    config: Configuration
+    """Replaced at a reload, so read it afresh for each turn."""
+    topology: Topology
+    metrics: StreamMetrics
+    client: AIOKafkaClient
+    group: Group
+    store: HistoryStore
+    cache: SessionCache

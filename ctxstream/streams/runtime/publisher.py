@@ -1,0 +1,107 @@
+"""Sending whole batches through an idempotent producer, and waiting for every one of them."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple, Self
+
+from aiokafka import errors
+from aiokafka.producer.message_accumulator import BatchBuilder
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import new_producer
+from ctxstream.streams.kafka.errors import AccessRefused, ClusterError
+from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.runtime.errors import StartOver
+from ctxstream.streams.runtime.fetching import RETRY_SECONDS
+from ctxstream.streams.runtime.topology import ZSTD, Topology
+from ctxstream.streams.runtime.workarounds import close_without_flushing
+
+Destination = tuple[str, int]
+Outgoing = tuple[bytes | None, bytes | None, Headers]
+"""Key, value, headers."""
+
+_BATCH_BYTES = 2**20
+_WORTH_COMPRESSING = 2048
+_PASSING = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced, errors.KafkaTimeoutError)
+
+
+class Receipt(NamedTuple):
+    """For one batch. `at` is the time that its records have in the topic."""
+
+    offset: int
+    records: int
+    at: int
+
+
+class Publisher:
+    """Serves one tenure. After a failed batch the producer's sequence has a gap, so it is never used again."""
+
+    def __init__(self, service: ServiceConfig, topology: Topology) -> None:
+        self._service = service
+        self._topology = topology
+
+    async def __aenter__(self) -> Self:
+        while True:
+            self._producer = new_producer(self._service)
+            try:
+                await self._producer.start()
+                return self
+            except BaseException as error:
+                await close_without_flushing(self._producer)
+                if isinstance(error, errors.ClusterAuthorizationFailedError):
+                    raise AccessRefused("Kafka's ACLs do not allow this client an idempotent producer") from None
+                if not isinstance(error, errors.KafkaError):
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def __aexit__(self, *_: object) -> None:
+        await close_without_flushing(self._producer)
+
+    async def publish(self, records: Mapping[Destination, Sequence[Outgoing]]) -> dict[Destination, list[Receipt]]:
+        """Returns when Kafka has acknowledged everything. Each partition's records keep their order."""
+        now = int(time.time() * 1000)
+        receipts: dict[Destination, list[Receipt]] = {place: [] for place in records}
+        limits = self._topology.limits
+        for wave in zip_longest(*(self._batches(place, queued, now) for place, queued in records.items())):
+            sent = [(place, batch, await self._send(place, batch)) for place, batch in filter(None, wave)]
+            for place, batch, acknowledgement in sent:
+                try:
+                    stored = await acknowledgement
+                except errors.KafkaError as error:
+                    raise await self._explain(error, place[0], limits[place[0]]) from None
+                at = stored.timestamp if stored.timestamp >= 0 else now
+                receipts[place].append(Receipt(stored.offset, batch.record_count(), at))
+        return receipts
+
+    def _batches(self, place: Destination, records: Sequence[Outgoing], now: int) -> Iterator[tuple[Destination, Any]]:
+        size = min(_BATCH_BYTES, self._topology.batch_bytes[place[0]])
+        # Starting zstd costs more than a whole small turn.
+        small = len(records) == 1 and not records[0][2] and len(records[0][1] or b"") < _WORTH_COMPRESSING
+        batch = BatchBuilder(size, 0 if small else ZSTD)
+        for key, value, headers in records:
+            while batch.append(timestamp=now, key=key, value=value, headers=list(headers)) is None:
+                yield place, batch
+                batch = BatchBuilder(size, ZSTD)
+        yield place, batch
+
+    async def _send(self, place: Destination, batch: Any) -> Any:
+        topic, partition = place
+        try:
+            if partition not in await self._producer.client._wait_on_metadata(topic):
+                raise errors.StaleMetadata(topic)
+            return await self._producer.send_batch(batch, topic, partition=partition)
+        except errors.KafkaError as error:
+            raise await self._explain(error, topic, self._topology.limits[topic]) from None
+
+    async def _explain(self, error: errors.KafkaError, topic: str, limit: int) -> Exception:
+        if isinstance(error, errors.MessageSizeTooLargeError | errors.RecordListTooLargeError):
+            await self._topology.refresh()
+            self._topology.note_refusal(topic, limit)
+            return StartOver(f"{topic} now takes records of only {self._topology.limits[topic]} bytes")
+        if error.retriable or isinstance(error, _PASSING):
+            return StartOver(f"a write to {topic} failed with {type(error).__name__}")
+        if isinstance(error, errors.TopicAuthorizationFailedError):
+            return AccessRefused(f"Kafka's ACLs do not allow writing to {topic}")
+        return ClusterError(f"Kafka refused a write to {topic}: {error}")

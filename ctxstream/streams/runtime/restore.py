@@ -1,0 +1,111 @@
+"""Bring one partition's disk up to the end of its changelog.
+
+Faust's own recovery takes a few hundred microseconds a row, holds every partition until the last is done, logs a
+failed write and goes on, and waits for ever if the changelog's last record has been compacted away.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+
+from aiokafka import TopicPartition
+
+from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.runtime.fetching import RETRY_SECONDS, Fetched, Fetcher
+from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.runtime.store import Change, Checkpoint
+from ctxstream.streams.session.rows import row_key, split_row_key
+
+_WRITE_BYTES = 2**19
+_SHORT_CHANGELOG_SECONDS = 10
+
+
+async def restore(parts: Parts, partition: int, at_least: int, report: Callable[[int], None]) -> None:
+    """`at_least` is a position that the changelog is known to have reached. `report` gets the records remaining."""
+    fetcher = Fetcher(parts.client, parts.topology.names.history)
+    store = parts.store
+    if reason := await _why_unusable(parts, fetcher, partition, store.open(partition)):
+        parts.cache.drop_partition(partition)
+        store.wipe(partition, reason)
+    give_up_at = time.monotonic() + _SHORT_CHANGELOG_SECONDS
+    while True:
+        fetched = await _fetch_next(parts, fetcher, partition)
+        for count in _apply(parts, fetched):
+            parts.metrics.restored(count)
+            report(max(0, fetched.high_water - store.checkpoints[partition].position))
+            give_up_at = time.monotonic() + _SHORT_CHANGELOG_SECONDS
+            await asyncio.sleep(0)
+        position = store.checkpoints[partition].position
+        if position >= max(fetched.high_water, at_least):
+            break
+        if fetched.empty:  # A new leader can take a moment to know its end.
+            if time.monotonic() > give_up_at:
+                raise TopicError(_history_lost(parts, partition, position, at_least))
+            await asyncio.sleep(RETRY_SECONDS)
+    store.write(partition, (), store.checkpoints[partition]._replace(current_at=time.time()))
+
+
+async def _why_unusable(parts: Parts, fetcher: Fetcher, partition: int, checkpoint: Checkpoint) -> str | None:
+    if checkpoint.last_record is None:
+        return None if checkpoint.position == 0 else "it holds no record by which to recognize its changelog"
+    if time.time() - checkpoint.current_at > parts.topology.tombstone_seconds * 0.9:
+        return "it is so old that it may have missed deletions"
+    # One test for another cluster, another topic, and a changelog that was truncated or created again.
+    record = next(iter(await fetcher.fetch_one(partition, checkpoint.last_record[0])), None)
+    if record is None or (record.offset, record.at, (record.key or b"").hex()) != checkpoint.last_record:
+        return "the changelog does not hold the last record that it applied"
+    return None
+
+
+async def _fetch_next(parts: Parts, fetcher: Fetcher, partition: int) -> Fetched:
+    position = parts.store.checkpoints[partition].position
+    while (fetched := await fetcher.fetch_one(partition, position)).out_of_range:
+        tp = TopicPartition(fetcher.topic, partition)
+        position = max(position, (await parts.group.beginnings([tp]))[tp])
+        await asyncio.sleep(RETRY_SECONDS)
+    return fetched
+
+
+def _apply(parts: Parts, fetched: Fetched) -> Iterator[int]:
+    """Yields the number of records in each write."""
+    partition, store = fetched.tp.partition, parts.store
+    _, last_record, log_offset, current_at = store.checkpoints[partition]
+    changes: list[Change] = []
+    size, record = 0, None
+
+    def write(position: int) -> int:
+        last = (record.offset, record.at, (record.key or b"").hex()) if record else last_record
+        parts.cache.drop_partition(partition)
+        store.write(partition, changes, Checkpoint(position, last, log_offset, current_at))
+        return len(changes)
+
+    for record in fetched:
+        if (offset := _log_offset(record.key or b"")) is None:
+            continue
+        log_offset = max(log_offset, offset)
+        changes.append((record.key or b"", record.value))
+        if (size := size + len(record.value or b"") + 100) > _WRITE_BYTES:
+            yield write(record.offset + 1)
+            changes, size = [], 0
+    # With nothing to read before the end, compaction has taken the rest.
+    end = max(fetched.start, fetched.high_water) if fetched.empty else fetched.end
+    if end > store.checkpoints[partition].position:
+        yield write(end)
+
+
+def _log_offset(key: bytes) -> int | None:
+    """None if the key is not a row's."""
+    try:
+        session_id, offset = split_row_key(key)
+    except ValueError:
+        return None
+    return offset if row_key(session_id, offset) == key else None
+
+
+def _history_lost(parts: Parts, partition: int, position: int, expected: int) -> str:
+    names = parts.topology.names
+    return (
+        f"partition {partition} of {names.history} ends at {position}, but {expected} records were written to it: "
+        f"sessions would silently lose history. To rebuild them from what {names.session_log} still holds, reset "
+        f"the offsets of the group {names.process_group} on that topic to the earliest; or move to a new prefix"
+    )

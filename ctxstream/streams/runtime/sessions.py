@@ -1,0 +1,151 @@
+"""The session agent's work: load the session, run the pure step, and hand what it gives to the writer."""
+
+import logging
+
+from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
+from ctxstream.streams.records.wire import MalformedRecord, NewerFormat, Record
+from ctxstream.streams.runtime.errors import StoreError
+from ctxstream.streams.runtime.feed import Batch
+from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.runtime.refusals import refuse_reply, reject, send_dead_letter, too_large_for
+from ctxstream.streams.runtime.writer import Writer
+from ctxstream.streams.session import Session, fold, step
+from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.session.rows import decode_row, row_key
+
+log = logging.getLogger(__name__)
+
+_MALFORMED = "malformed_record"
+_INTERNAL = "internal_error"
+
+
+class _Unusable(Exception):
+    """The event is set aside, and its session stays as it was."""
+
+    def __init__(self, code: str, reason: str) -> None:
+        self.code, self.reason = code, reason
+
+
+async def answer(parts: Parts, batch: Batch) -> None:
+    writer, cache, limits = batch.writer, parts.cache, parts.config.service.worker
+    async for record in batch:
+        try:
+            event = _decode(parts, record)
+        except MalformedRecord as error:
+            _set_aside(parts, writer, DeadLetter.of(parts.topology.names.session_log, record, _MALFORMED, str(error)))
+            continue
+        try:
+            await _apply(parts, writer, record, event)
+        except _Unusable as problem:
+            await _refuse(parts, writer, record, event, problem)
+        if cache.bytes > limits.cache_bytes:
+            cache.shrink(limits.cache_bytes, writer.stored_round)
+            if cache.bytes > limits.cache_bytes + limits.in_flight_bytes and len(cache) > 1:
+                await writer.flush()
+
+
+def _decode(parts: Parts, record: Record) -> Event:
+    event = decode_event(record)
+    if parts.topology.partition_for(parts.topology.names.session_log, record.key or b"") != record.partition:
+        raise MalformedRecord("key: belongs in another partition; the session log is partitioned by murmur2")
+    return event
+
+
+async def _apply(parts: Parts, writer: Writer, record: Record, event: Event) -> None:
+    partition, offset, session_id = record.partition, record.offset, event.session_id
+    session = parts.cache.get(session_id)
+    if session is None:
+        session = _load(parts, writer, partition, event)
+    seq = session.seq
+    try:
+        row, outputs = await step(session, offset, event, parts.config)
+        encoded = None if row is None else row.encode()
+    except Exception as error:
+        raise _failed(record, error) from None
+
+    # The row and its outputs are added with no pause between them, so they land in the same round.
+    if row is not None and encoded is not None:
+        key, changelog = row_key(session_id, offset), parts.topology.names.history
+        if not parts.topology.fits(changelog, key, encoded):
+            raise _Unusable("too_large", too_large_for(parts.topology, changelog, "the stored row", len(encoded)))
+        try:
+            fold(session, row)
+        except Exception as error:
+            await writer.flush()
+            parts.cache.drop(session_id)  # It may be half changed.
+            raise _failed(record, error) from None
+        writer.put_row(partition, key, offset, encoded)
+    if outputs.obsolete:
+        session.discard(outputs.obsolete)
+        for obsolete in outputs.obsolete:
+            writer.delete_row(partition, session_id, obsolete)
+    _send(parts, writer, record.key or b"", event, outputs, applied=session.seq != seq)
+    parts.cache.put(session_id, session, partition, writer.round)
+
+
+def _failed(record: Record, error: Exception) -> _Unusable:
+    place = {"partition": record.partition, "offset": record.offset}
+    log.error("a session log event could not be applied", exc_info=error, extra=place)
+    return _Unusable(_INTERNAL, f"the event could not be applied: {type(error).__name__}")
+
+
+def _load(parts: Parts, writer: Writer, partition: int, event: Event) -> Session:
+    session_id = event.session_id
+    session = Session(session_id)
+    try:
+        for offset, value in parts.store.rows(partition, session_id):
+            fold(session, decode_row(offset, value))
+    except (NewerFormat, StoreError):
+        raise
+    except Exception as error:
+        if not isinstance(event, TurnEvent) or event.fields.get("op") not in ("replace", "forget"):
+            reason = f"a stored row of the session cannot be read ({type(error).__name__}); send op replace or forget"
+            raise _Unusable(_INTERNAL, reason) from None
+        for offset, _ in parts.store.rows(partition, session_id):
+            writer.delete_row(partition, session_id, offset)
+        return Session(session_id)
+    return session
+
+
+def _send(parts: Parts, writer: Writer, key: bytes, event: Event, outputs: Outputs, applied: bool) -> None:
+    topology = parts.topology
+    names = topology.names
+    if (reply := outputs.reply) is not None:
+        if not topology.fits(names.contexts, key, reply.value, reply.headers):
+            reply = outputs.reply = refuse_reply(topology, key, reply, applied)
+            outputs.result = None
+        partition = reply.partition
+        if partition is None or partition not in range(topology.partitions[names.contexts]):
+            partition = topology.partition_for(names.contexts, key)
+        writer.send(names.contexts, partition, key, reply.value, reply.headers)
+        if isinstance(event, TurnEvent | RejectedEvent):
+            writer.note_reply(event.source.at)
+    if outputs.summary_request is not None:
+        if topology.fits(names.summary_requests, key, request := outputs.summary_request.encode()):
+            writer.send(names.summary_requests, topology.partition_for(names.summary_requests, key), key, request)
+        else:
+            log.warning("a summary request is too large for its topic, so the summary stays local")
+    if outputs.dead_letter is not None:
+        send_dead_letter(topology, writer, outputs.dead_letter)
+    parts.metrics.stepped(outputs)
+
+
+async def _refuse(parts: Parts, writer: Writer, record: Record, event: Event, problem: _Unusable) -> None:
+    names, code, reason = parts.topology.names, problem.code, problem.reason
+    if not isinstance(event, TurnEvent):
+        _set_aside(parts, writer, DeadLetter.of(names.session_log, record, code, reason, event.session_id))
+        return
+    _set_aside(parts, writer, DeadLetter.of(names.turns, event.source, code, reason, event.session_id))
+    rejected = reject(event, code, reason)
+    try:
+        await _apply(parts, writer, record, rejected)
+    except _Unusable:
+        # The session itself is unreadable. Its sender is still owed an answer.
+        _, outputs = await step(Session(event.session_id), record.offset, rejected, parts.config)
+        _send(parts, writer, record.key or b"", rejected, outputs, applied=False)
+
+
+def _set_aside(parts: Parts, writer: Writer, letter: DeadLetter) -> None:
+    send_dead_letter(parts.topology, writer, letter)
+    parts.metrics.dead_lettered(letter.code)

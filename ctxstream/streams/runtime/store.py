@@ -1,0 +1,178 @@
+"""The history table's local copy: one RocksDB for each partition, always an exact prefix of its changelog."""
+
+import logging
+import shutil
+import time
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+import rocksdict
+from faust.stores import rocksdb
+
+from ctxstream.streams.records.wire import FORMAT_VERSION, load_versioned
+from ctxstream.streams.runtime.errors import StoreError
+from ctxstream.streams.runtime.workarounds import FAUST_LOG
+from ctxstream.streams.session.rows import row_prefix, split_row_key
+
+log = logging.getLogger(__name__)
+
+Change = tuple[bytes, bytes | None]
+"""A row's key, with its value or with None to delete it."""
+
+_PAST_ANY_OFFSET = b"\xff" * 32
+_CHECKPOINT_KEY = b"\xff" * 64  # After every row: no session id holds this byte.
+_KEEP_SECONDS = 24 * 3600
+"""Files are rewritten, and those of partitions that went elsewhere removed, once they are this old."""
+
+
+class Checkpoint(NamedTuple):
+    """How much of the changelog is on this disk. It is stored in the same write as the rows."""
+
+    position: int = 0
+    """The next changelog offset."""
+    last_record: tuple[int, int, str] | None = None
+    """The offset, time and key in hex of the last record applied, by which its topic can be recognized."""
+    log_offset: int = -1
+    """The newest session log offset that has a row."""
+    current_at: float = 0
+    """When the disk was last known to have missed no tombstone."""
+
+
+class Newest(NamedTuple):
+    """A session's last row."""
+
+    session_id: str
+    offset: int
+    value: bytes
+    alone: bool
+
+
+class HistoryStore(rocksdb.Store):
+    """Faust's store writes each value before Kafka has it, and allows every partition gigabytes of memory."""
+
+    logger = FAUST_LOG
+
+    def __init__(self, *args: Any, directory: Path, memory_bytes: int, partitions: int, **kwargs: Any) -> None:
+        self._directory = directory
+        super().__init__(*args, **kwargs)
+        self._block_cache = rocksdict.Cache(memory_bytes // 3)
+        self._buffer_bytes = max(2**18, memory_bytes // 3 // partitions)  # Two for each partition.
+        self.checkpoints: dict[int, Checkpoint] = {}
+
+    @property
+    def path(self) -> Path:
+        return self._directory
+
+    def open(self, partition: int) -> Checkpoint:
+        try:
+            saved = self._db(partition).get(_CHECKPOINT_KEY)
+        except Exception as error:  # rocksdict has no exception types.
+            if "Corruption" not in str(error) and "No such file" not in str(error):
+                raise self._failure(error) from None
+            return self.wipe(partition, "its files are damaged")
+        self.checkpoints[partition] = _decode(saved) if saved else Checkpoint(current_at=time.time())
+        return self.checkpoints[partition]
+
+    def wipe(self, partition: int, reason: str) -> Checkpoint:
+        log.warning("rebuilding a partition's local state", extra={"partition": partition, "reason": reason})
+        self._close(partition)
+        shutil.rmtree(self.partition_path(partition))
+        return self.open(partition)
+
+    def write(self, partition: int, changes: Iterable[Change], checkpoint: Checkpoint) -> None:
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        for key, value in changes:
+            if value is None:
+                batch.delete(key)
+            else:
+                batch.put(key, value)
+        batch.put(_CHECKPOINT_KEY, orjson.dumps({"v": FORMAT_VERSION, **checkpoint._asdict()}))
+        try:
+            self._db(partition).write(batch)
+        except Exception as error:
+            raise self._failure(error) from None
+        self.checkpoints[partition] = checkpoint
+
+    def rows(self, partition: int, session_id: str) -> Iterator[tuple[int, bytes]]:
+        prefix = row_prefix(session_id)
+        cursor = self._db(partition).iter()
+        cursor.seek(prefix)
+        while cursor.valid() and (key := cursor.key()).startswith(prefix):
+            yield split_row_key(key)[1], cursor.value()
+            cursor.next()
+        try:
+            cursor.status()  # A failed read otherwise looks like the end of the session.
+        except Exception as error:
+            raise self._failure(error) from None
+
+    def newest_rows(self, partition: int, after: str | None, limit: int) -> list[Newest]:
+        """The next sessions in key order. It seeks from one to the next, so long histories cost no more."""
+        options = rocksdict.ReadOptions()
+        options.fill_cache(False)  # type: ignore[call-arg]
+        cursor = self._db(partition).iter(options)
+        cursor.seek(b"" if after is None else row_prefix(after) + _PAST_ANY_OFFSET)
+        found: list[Newest] = []
+        while len(found) < limit and cursor.valid() and (first := cursor.key()) != _CHECKPOINT_KEY:
+            cursor.seek_for_prev(row_prefix(split_row_key(first)[0]) + _PAST_ANY_OFFSET)
+            last = cursor.key()
+            found.append(Newest(*split_row_key(last), cursor.value(), alone=last == first))
+            cursor.next()
+        return found
+
+    def keep_only(self, partitions: Collection[int]) -> None:
+        """Close the rest. Their files stay for a while, since partitions often come back."""
+        for partition in set(self._dbs) - set(partitions):
+            self._close(partition)
+
+    def tidy(self, served: Iterable[int]) -> None:
+        """Note that these partitions are current, and keep deleted text from lingering in files."""
+        for partition in served:
+            self.write(partition, (), self.checkpoints[partition]._replace(current_at=time.time()))
+            self._db(partition).flush(wait=False)
+        in_use = {self.partition_path(partition) for partition in self._dbs}
+        for path in set(self.path.glob(f"{self.basename}-*.db")) - in_use:
+            if time.time() - path.stat().st_mtime > _KEEP_SECONDS:
+                shutil.rmtree(path)
+
+    async def on_rebalance(self, *args: Any, **kwargs: Any) -> None:
+        """Faust would close databases by running the garbage collector, which takes long over a full cache."""
+
+    async def stop(self) -> None:
+        self.keep_only(())
+
+    def _failure(self, error: Exception) -> StoreError:
+        return StoreError(f"the local state in {self.path} failed: {error}. It is safe to delete, and is then restored")
+
+    def _db(self, partition: int) -> Any:
+        return self._db_for_partition(partition)
+
+    def _close(self, partition: int) -> None:
+        self.checkpoints.pop(partition, None)
+        if (db := self._dbs.pop(partition, None)) is not None:
+            db.close()
+
+    def _open_for_partition(self, partition: int) -> Any:
+        blocks = rocksdict.BlockBasedOptions()
+        blocks.set_block_cache(self._block_cache)
+        blocks.set_cache_index_and_filter_blocks(True)
+        blocks.set_block_size(2**14)
+        options = rocksdict.Options(raw_mode=True)
+        options.set_block_based_table_factory(blocks)
+        options.set_compression_type(rocksdict.DBCompressionType.lz4())
+        options.set_write_buffer_size(self._buffer_bytes)
+        options.set_max_write_buffer_number(2)
+        options.set_max_bytes_for_level_base(8 * self._buffer_bytes)
+        options.set_target_file_size_base(2**24)
+        options.set_max_open_files(128)
+        options.set_keep_log_file_num(2)
+        db = rocksdict.Rdict(str(self.partition_path(partition)), options)
+        db.set_options({"periodic_compaction_seconds": str(_KEEP_SECONDS)})
+        return db
+
+
+def _decode(saved: bytes) -> Checkpoint:
+    fields = load_versioned(saved)
+    last = fields["last_record"]
+    return Checkpoint(fields["position"], last and tuple(last), fields["log_offset"], fields["current_at"])

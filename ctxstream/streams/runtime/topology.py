@@ -1,0 +1,99 @@
+"""The topics as the cluster has them: how many partitions, and how large a record each will take."""
+
+from functools import lru_cache
+from typing import Self
+
+from aiokafka.partitioner import murmur2
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.kafka.fitness import WHY_PARTITIONS_ARE_FIXED
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.topics import TopicReport, survey_topics
+from ctxstream.streams.records.wire import MAX_RECORD_BYTES, Headers
+
+ZSTD = 4
+MIN_RECORD_BYTES = 2**14
+"""What every topic must take, so that a refusal always fits where its record did not."""
+_KAFKA_DEFAULTS = {"max.message.bytes": "1048588", "delete.retention.ms": "86400000", "compression.type": "unknown"}
+_FRAMING_BYTES = 128
+
+
+class Topology:
+    def __init__(self, service: ServiceConfig, report: TopicReport) -> None:
+        self._service = service
+        self.names = Names.of(service)
+        self.session_partitions = report.partitions.get(self.names.session_log, 0)
+        self._caps: dict[str, int] = {}
+        self._adopt(report)
+
+    @classmethod
+    async def survey(cls, service: ServiceConfig) -> Self:
+        return cls(service, await survey_topics(service))
+
+    async def refresh(self) -> None:
+        report = await survey_topics(self._service)
+        if len(report.partitions) == len(self.partitions):  # A broker that is starting may not know them all yet.
+            self._adopt(report)
+
+    def require_session_partitions(self, count: int) -> None:
+        if count != self.session_partitions:
+            fewer, more = sorted((count, self.session_partitions))
+            raise TopicError(
+                f"the partition count of {self.names.session_log} or {self.names.history} changed from {fewer} to "
+                f"{more}: {WHY_PARTITIONS_ARE_FIXED}"
+            )
+
+    def partition_for(self, topic: str, key: bytes) -> int:
+        return _hash(key) % self.partitions[topic]
+
+    def fits(self, topic: str, key: bytes | None, value: bytes, headers: Headers = ()) -> bool:
+        size = len(value) + len(key or b"") + _FRAMING_BYTES
+        for name, header in headers:
+            size += 4 * len(name) + len(header or b"") + 10
+        if size <= self.batch_bytes[topic]:
+            return True
+        if len(value) > MAX_RECORD_BYTES:
+            return False
+        # The limit applies to the batch as the broker stores it, which is as we compressed it unless it recodes.
+        stored = _stored_bytes(key, value, headers) if topic in self._kept_compressed else size
+        return stored + _FRAMING_BYTES <= self.limits[topic]
+
+    def note_refusal(self, topic: str, limit: int) -> None:
+        """A batch within `limit` was too large. If a fresh survey does not explain that, guess lower from now on."""
+        if self.limits[topic] >= limit:
+            self._caps[topic] = limit // 2
+            self._set_limit(topic, limit // 2)
+
+    def _adopt(self, report: TopicReport) -> None:
+        if report.findings.problems:
+            raise TopicError("; ".join(report.findings.problems))
+        self.require_session_partitions(report.partitions[self.names.session_log])
+        configs = {topic: _KAFKA_DEFAULTS | report.configs.get(topic, {}) for topic in report.partitions}
+        self.partitions = report.partitions
+        self.tombstone_seconds = int(configs[self.names.history]["delete.retention.ms"]) / 1000
+        self._kept_compressed = {name for name in configs if configs[name]["compression.type"] in ("producer", "zstd")}
+        self.limits: dict[str, int] = {}
+        self.batch_bytes: dict[str, int] = {}
+        """A batch of this size before compression is sure to fit."""
+        for topic in configs.keys() - {self.names.turns}:
+            self._set_limit(topic, int(configs[topic]["max.message.bytes"]))
+
+    def _set_limit(self, topic: str, limit: int) -> None:
+        limit = min(limit, self._caps.get(topic, limit))
+        if limit < MIN_RECORD_BYTES:
+            raise TopicError(f"{topic} takes records of only {limit} bytes; max.message.bytes must be 16384 or more")
+        self.limits[topic] = limit
+        self.batch_bytes[topic] = min(limit - limit // 64, MAX_RECORD_BYTES)
+
+
+@lru_cache(maxsize=2**14)
+def _hash(key: bytes) -> int:
+    return int(murmur2(key)) & 0x7FFFFFFF
+
+
+def _stored_bytes(key: bytes | None, value: bytes, headers: Headers) -> int:
+    batch = DefaultRecordBatchBuilder(2, ZSTD, 0, -1, -1, 0, 0)
+    batch.append(0, 0, key, value, list(headers))
+    return len(batch.build())
