@@ -19,6 +19,7 @@ from ctxstream.processors.providers.inbox_guide import InboxGuideProvider
 from ctxstream.processors.providers.snippets import KnowledgeProvider, MemoriesProvider
 from ctxstream.processors.providers.system_role import SystemRoleInjector
 from ctxstream.processors.providers.tool_system_role import ToolSystemRoleProvider
+from ctxstream.processors.recall.recall import Recall
 from ctxstream.processors.result import ContextResult, SummaryTask
 from ctxstream.processors.settings import SessionConfig
 from ctxstream.processors.tool_names import resolve_tool_name, tool_name
@@ -63,6 +64,7 @@ __all__ = [
     "PlaceholderVariablesProcessor",
     "ProcessorError",
     "ProviderRulesProcessor",
+    "Recall",
     "RedactionProcessor",
     "RenderCache",
     "Scope",

@@ -46,11 +46,3 @@ class RenderCache:
                 for message in read(stored):
                     self._grouping.add(message)
         return self._grouping
-
-    def known_tokens(self) -> dict[bytes, int]:
-        """The counts that a new ledger can take over from the last one."""
-        if self.ledger is None or self.plan is None:
-            return {}
-        old, new = self.ledger.target, self.plan.target
-        counts_alike = type(old) is type(new) and old.counter is new.counter and old.model == new.model
-        return {piece.body: piece.tokens for piece in self.ledger.pieces()} if counts_alike else {}

@@ -1,13 +1,12 @@
 """One exchange in the ledger, with its processed messages and rendered bytes made on first use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ctxstream.processors.exchanges import Exchange
 from ctxstream.processors.messages import SYSTEM_ROLES, Message
 from ctxstream.processors.targets.base import Piece
 
-Prepare = Callable[[Exchange], Sequence[Message]]
 _PERMANENT_KINDS = ("head", *SYSTEM_ROLES)
 
 
@@ -23,7 +22,7 @@ WHOLE = Treatment()
 
 
 class Entry:
-    __slots__ = ("_messages", "end", "exchange", "is_question", "permanent", "position", "shown", "treatment", "whole")
+    __slots__ = ("end", "exchange", "is_question", "permanent", "position", "prepared", "shown", "treatment", "whole")
 
     def __init__(self, exchange: Exchange, messages: Sequence[Message] | None = None) -> None:
         self.exchange = exchange
@@ -35,13 +34,8 @@ class Entry:
         for result in exchange.messages[1:]:
             self.end = max(self.end, result.origin.position)
             self.permanent = self.permanent or result.origin.pinned
-        self._messages = messages
+        self.prepared = messages
+        """After the transforms, before compaction."""
         self.whole: Piece | None = None
         self.shown = Piece()
         self.treatment: Treatment | None = None
-
-    def messages(self, prepare: Prepare) -> Sequence[Message]:
-        """After the transforms, before compaction."""
-        if self._messages is None:
-            self._messages = prepare(self.exchange)
-        return self._messages

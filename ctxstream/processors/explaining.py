@@ -13,11 +13,11 @@ from ctxstream.processors.messages import Message, Origin
 from ctxstream.processors.result import ContextResult, Explanation, MessageFate
 from ctxstream.processors.targets.base import Piece
 
+_LEAST_SHOWN_LAST = ("dropped", "sent", "cut", "cleared", "summarized")
 _AUTHORS = {
-    "summary": "TokenBudget",
-    "recall": "Recall",
-    "opening": "ProviderRulesProcessor",
-    "closing": "ProviderRulesProcessor",
+    "TokenBudget": ("summary", "summarized", "cleared", "cut"),
+    "Recall": ("recall", "recalled"),
+    "ProviderRulesProcessor": ("opening", "closing"),
 }
 
 
@@ -34,43 +34,24 @@ class Explainer:
                 self._changed_by[origin].append(processor)
 
     def explain(self, result: ContextResult, ledger: Ledger) -> Explanation:
-        fates = self._fates(ledger)
+        fates = _fates(ledger)
         stored = _by_position(ledger.state.messages)
         messages = []
         for position, originals in stored.items():
-            fate, compactor = fates.get(position, ("dropped", ()))
-            processors = (*self._changers(originals), *compactor)
+            fate = fates.get(position, "dropped")
+            processors = (*self._changers(originals), *_authors_of(fate))
             tokens = ledger.target.piece(originals, ledger.known).tokens
             text = "\n".join(map(plain_text, originals))
             messages.append(MessageFate(originals[0].origin.id, originals[-1].role, tokens, fate, processors, text))
         summary = ledger.summary.messages[0].text if ledger.summary.body else None
         return Explanation(result.settings, summary, result.tokens, messages, self._authors(ledger, fates))
 
-    def _fates(self, ledger: Ledger) -> dict[int, tuple[str, tuple[str, ...]]]:
-        fates: dict[int, tuple[str, tuple[str, ...]]] = {}
-        for entry in ledger.entries:
-            if entry.end < ledger.memory.cut:
-                fates |= dict.fromkeys(_by_position(ledger.messages(entry)), ("summarized", ("TokenBudget",)))
-        fates |= dict.fromkeys(_by_position(ledger.frame.head.messages), ("sent", ()))
-        for entry in ledger.live:
-            whole = _by_position(ledger.messages(entry))
-            for position, shown in _by_position(entry.shown.messages).items():
-                # A repeated result is shown joined to the one after it.
-                fates[position] = _fate(entry, whole[position], shown)
-            for message in entry.exchange.messages[1:]:
-                if message.text and any(message.text in shown.text for shown in entry.shown.messages[1:]):
-                    fates.setdefault(message.origin.position, ("sent", ()))
-        if ledger.quotation.body:
-            fates |= {position: ("recalled", ("Recall",)) for position, _ in ledger.memory.recalled}
-        return fates
-
-    def _authors(self, ledger: Ledger, fates: dict[int, tuple[str, tuple[str, ...]]]) -> list[tuple[str, ...]]:
+    def _authors(self, ledger: Ledger, fates: dict[int, str]) -> list[tuple[str, ...]]:
         def authors(messages: Iterable[Message]) -> tuple[str, ...]:
             messages = list(messages)
             names = [*self._changers(messages)]
             for message in messages:
-                names += fates.get(message.origin.position, ("", ()))[1]
-                names += [_AUTHORS[message.origin.kind]] if message.origin.kind in _AUTHORS else []
+                names += _authors_of(fates.get(message.origin.position, message.origin.kind))
             return tuple(dict.fromkeys(names))
 
         before, within, after = around_conversation(ledger)
@@ -88,11 +69,34 @@ class Explainer:
         return tuple(dict.fromkeys(name for message in messages for name in self._changed_by.get(message.origin, ())))
 
 
-def _fate(entry: Entry, whole: list[Message], shown: list[Message]) -> tuple[str, tuple[str, ...]]:
-    if list(map(plain_text, whole)) == list(map(plain_text, shown)):
-        return "sent", ()
-    cleared = entry.treatment and entry.treatment.cleared and whole[0].origin.kind == "tool"
-    return "cleared" if cleared else "cut", ("TokenBudget",)
+def _fates(ledger: Ledger) -> dict[int, str]:
+    """By position. A stored message that was read as several takes the fate that shows least of it."""
+    fates = dict.fromkeys(_by_position(ledger.frame.head.messages), "sent")
+    for entry in ledger.entries:
+        for message in entry.exchange.messages:
+            position, fate = message.origin.position, _fate(ledger, entry, message)
+            fates[position] = max(fates.get(position, fate), fate, key=_LEAST_SHOWN_LAST.index)
+    return fates | dict.fromkeys(ledger.quoted, "recalled")
+
+
+def _fate(ledger: Ledger, entry: Entry, stored: Message) -> str:
+    prepared = ledger.messages(entry)
+    # A repeated result is shown joined to a later one.
+    carriers = [one for one in prepared if one.origin[:2] == stored.origin[:2]] or [
+        one for one in prepared if stored.text and stored.text in one.text
+    ]
+    if not carriers:
+        return "dropped"
+    if not ledger.shows(entry):
+        return "summarized"
+    shown = list(map(plain_text, entry.shown.messages))
+    if all(plain_text(one) in shown for one in carriers):
+        return "sent"
+    return "cleared" if entry.treatment and entry.treatment.cleared and stored.role == "tool" else "cut"
+
+
+def _authors_of(fate_or_kind: str) -> list[str]:
+    return [name for name, deeds in _AUTHORS.items() if fate_or_kind in deeds]
 
 
 def _by_origin(messages: Iterable[Message]) -> dict[Origin, list[Message]]:

@@ -22,7 +22,7 @@ def run_incrementally(plan: Plan, state: AgentState, memory: Memory, cache: Rend
     grouping = cache.grouping(state.history)
     run = cache.incremental
     if run is None or run.plan is not plan or run.grouping is not grouping or run.session_id != state.session_id:
-        run = cache.incremental = IncrementalRun(plan, grouping, state.session_id, cache.known_tokens())
+        run = cache.incremental = IncrementalRun(plan, grouping, state.session_id, cache.ledger)
     cache.ledger = run.ledger
     return run.advance(state, memory)
 
@@ -61,11 +61,11 @@ class Transformer:
 class IncrementalRun:
     """Lives in a session's cache for as long as its plan holds and its history only grows."""
 
-    def __init__(self, plan: Plan, grouping: Grouping, session_id: str, known: dict[bytes, int]) -> None:
+    def __init__(self, plan: Plan, grouping: Grouping, session_id: str, earlier: Ledger | None) -> None:
         self.plan, self.grouping, self.session_id = plan, grouping, session_id
         self._scope = Scope(plan.target.settings, session_id, plan.target)
         self._transformer = Transformer(plan.transforms, self._scope)
-        self.ledger = Ledger(plan.target, self._transformer, known)
+        self.ledger = Ledger(plan.target, self._transformer, earlier)
         self._stored_head: list[Message] = []
         self._frame = Frame()
         self._frame_key: object = None
@@ -81,7 +81,7 @@ class IncrementalRun:
         context = PipelineContext(state, [], metadata, self._scope)
         texts = {provider: self._build(provider, context, steps) for provider in self.plan.providers}
         # The time matters only to a text with placeholders in it.
-        key = (len(self._stored_head), texts, state.now if any(["{{" in text for text in texts.values()]) else None)
+        key = (len(self._stored_head), texts, state.now if any("{{" in text for text in texts.values()) else None)
         if key != self._frame_key:
             self._frame, self._frame_key = self._new_frame(context, texts, steps), key
         ledger.known = {}
@@ -98,14 +98,14 @@ class IncrementalRun:
 
     def _build(self, provider: BaseProvider, context: PipelineContext, steps: dict[str, Step]) -> str:
         started = perf_counter()
-        self._scope.counters = counters = {}
+        self._scope.counters = {}
         try:
             text = provider.build(context) if provider.should_inject(context) else None
             if not isinstance(text, str | None):
                 raise ProcessorError(provider.name, f"built {type(text).__name__}, not text")
         except Exception as error:
             raise provider.failure(error) from error
-        steps[provider.name] = Step(provider.name, perf_counter() - started, 0, counters)
+        steps[provider.name] = Step(provider.name, perf_counter() - started, 0, self._scope.counters)
         return text or ""
 
     def _new_frame(self, context: PipelineContext, texts: dict[BaseProvider, str], steps: dict[str, Step]) -> Frame:

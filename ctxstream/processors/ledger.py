@@ -1,18 +1,20 @@
 """The running account of a request: which exchanges it shows, their bytes, and what they cost."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ctxstream.processors.compaction.shortening import clipped, treated
 from ctxstream.processors.compaction.summary_text import summary_text
 from ctxstream.processors.context import AgentState
-from ctxstream.processors.entry import WHOLE, Entry, Prepare, Treatment
+from ctxstream.processors.entry import WHOLE, Entry, Treatment
+from ctxstream.processors.exchanges import Exchange
 from ctxstream.processors.memory import Memory
 from ctxstream.processors.messages import SYSTEM_ROLES, Message, Origin
 from ctxstream.processors.result import SummaryTask
 from ctxstream.processors.targets.base import Piece, Target
 
+Prepare = Callable[[Exchange], Sequence[Message]]
 _NOTHING = Piece()
 
 
@@ -30,10 +32,13 @@ class Ledger:
 
     state: AgentState
 
-    def __init__(self, target: Target, prepare: Prepare, known: Mapping[bytes, int]) -> None:
-        """`known` holds the token counts of pieces from an earlier ledger."""
+    def __init__(self, target: Target, prepare: Prepare, earlier: "Ledger | None") -> None:
+        """What `earlier` counted and derived is taken over, so that starting afresh costs little."""
         self.target = target
-        self.known = known
+        self.known: dict[bytes, int] = {}
+        """The token counts of bodies."""
+        if earlier and earlier.target.counts_like(target):
+            self.known = {piece.body: piece.tokens for piece in earlier._pieces()}
         settings = target.settings
         self.limit = settings.max_context_tokens - target.reserve
         self.threshold = min(
@@ -44,8 +49,8 @@ class Ledger:
         """The current user request."""
         self.frame = Frame()
         self.memory = Memory()
-        self.derived: dict[str, Any] = {}
-        """For compactors to keep what they can make again, such as a search index."""
+        self.derived: dict[str, Any] = earlier.derived if earlier else {}
+        """For compactors to keep what they can make again, such as a search index. It outlives edits."""
 
         self.live: list[Entry] = []
         """The entries that are shown, in order. `bodies` and `sizes` run parallel to it."""
@@ -54,6 +59,8 @@ class Ledger:
         self.turn_start = 0
         """The index of `question` in `live`."""
         self.summary = self.tail = self.quotation = _NOTHING
+        self.quoted: Collection[int] = ()
+        """The positions of the messages in `quotation`."""
         self._prepare = prepare
         self._shown_tokens = self._whole_tokens = 0
         self._listed = 0
@@ -67,7 +74,7 @@ class Ledger:
 
     def begin(self, state: AgentState, frame: Frame, memory: Memory) -> None:
         self.state, self.frame = state, frame
-        self.actions, self.summary_task, self.quotation = {}, None, _NOTHING
+        self.actions, self.summary_task, self.quotation, self.quoted = {}, None, _NOTHING, ()
         self.adopt(memory)
 
     def splice(self, start: int, entries: Sequence[Entry]) -> None:
@@ -81,7 +88,7 @@ class Ledger:
         self._listed = min(self._listed, start)
         # A question under the cut is shown only while it is the current one.
         was_hidden = self.question is not None and self.question.end < self.memory.cut
-        if self._view is None or any([entry.is_question for entry in entries]):
+        if self._view is None or any(entry.is_question for entry in entries):
             self.question = next((entry for entry in reversed(self.entries) if entry.is_question), None)
             self._view = None if was_hidden else self._view
 
@@ -143,7 +150,18 @@ class Ledger:
 
     def messages(self, entry: Entry) -> Sequence[Message]:
         """An entry's messages after the transforms, before compaction."""
-        return entry.messages(self._prepare)
+        if entry.prepared is None:
+            entry.prepared = self._prepare(entry.exchange)
+        return entry.prepared
+
+    def before_question(self) -> list[Sequence[Message]]:
+        """The messages of each entry that precedes the current question, shown or not."""
+        end = next(index for index in range(len(self.entries) - 1, -1, -1) if self.entries[index] is self.question)
+        return [entry.prepared or self.messages(entry) for entry in self.entries[:end]]
+
+    def shows(self, entry: Entry) -> bool:
+        is_kept_question = entry is self.question or (entry.is_question and entry.end == self.memory.held)
+        return entry.end >= self.memory.cut or entry.permanent or is_kept_question
 
     def whole(self, entry: Entry) -> Piece:
         if entry.whole is None:
@@ -158,7 +176,7 @@ class Ledger:
         if times:
             self.actions[action] = self.actions.get(action, 0) + times
 
-    def pieces(self) -> Iterable[Piece]:
+    def _pieces(self) -> Iterable[Piece]:
         """Every piece that is worth remembering the count of."""
         yield from (self.frame.head, self.frame.preface, self.frame.tail, self.summary)
         for entry in self.live:
@@ -166,10 +184,10 @@ class Ledger:
 
     def _list(self, entry: Entry) -> None:
         memory = self.memory
+        if not self.shows(entry):
+            return
         if entry is self.question:
             self.turn_start = len(self.live)
-        elif entry.end < memory.cut and not entry.permanent and not (entry.is_question and entry.end == memory.held):
-            return
         whole = self.whole(entry)
         treatment = WHOLE
         if entry.position < memory.cleared or entry.position < memory.reasoning_floor or self._clips:

@@ -72,9 +72,6 @@ class Memory(NamedTuple):
     budget: int = 0
     policy: str = ""
     """The budget and a digest of the other settings under which these decisions were made."""
-    recalled_for: int = -1
-    recalled: tuple[tuple[int, int], ...] = ()
-    """The passages quoted for the question at `recalled_for`: each a position, and a number within that message."""
     reasoning_floor: int = 0
     """Thinking blocks below this are stale, and never sent again."""
     sent: tuple[int, int] | None = None
@@ -98,8 +95,6 @@ class Memory(NamedTuple):
             clips=tuple(clip for clip in self.clips if clip[0] < position),
             tail_clip=None,
             summary_room=None,
-            recalled_for=-1,
-            recalled=(),
             pending=self.pending if self.pending and self.pending.through <= position else None,
             # Even with no earlier request to compare with, later thinking blocks are now stale.
             sent=self.sent or (0, -1),
@@ -113,7 +108,7 @@ class Memory(NamedTuple):
 
     def reopened(self) -> "Memory":
         """Undo compaction as far back as the window reaches, for settings that may show more."""
-        memory = self._replace(clips=(), tail_clip=None, summary_room=None, pending=None, recalled_for=-1, recalled=())
+        memory = self._replace(clips=(), tail_clip=None, summary_room=None, pending=None)
         # Prose is the best record of messages that have left the window, so it stays if it covers any.
         return memory._reopened(self.summary.prose_through if self.floor else 0)
 

@@ -13,6 +13,7 @@ from ctxstream.processors.providers.inbox_guide import InboxGuideProvider
 from ctxstream.processors.providers.snippets import KnowledgeProvider, MemoriesProvider
 from ctxstream.processors.providers.system_role import SystemRoleInjector
 from ctxstream.processors.providers.tool_system_role import ToolSystemRoleProvider
+from ctxstream.processors.recall.recall import Recall
 from ctxstream.processors.result import ContextResult
 from ctxstream.processors.settings import SessionConfig
 from ctxstream.processors.transforms.cleanup import MessageCleanupProcessor
@@ -47,6 +48,7 @@ def default_engine() -> ContextEngine:
             ProviderRulesProcessor(),
             HistoryLimit(),
             TokenBudget(),
+            Recall(),
         ]
     )
 

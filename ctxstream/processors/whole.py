@@ -24,8 +24,8 @@ Observer = Callable[[str, Sequence[Message], Sequence[Message]], None]
 async def run_whole(plan: Plan, state: AgentState, cache: RenderCache, observer: Observer | None = None) -> Draft:
     grouping, settings = cache.grouping(state.history), state.settings
     messages = grouping.in_stored_order()
-    known = cache.known_tokens()
-    tally = _Tally(plan.target, cache.counts if known else {})
+    ledger = Ledger(plan.target, lambda exchange: exchange.messages, cache.ledger)
+    tally = _Tally(plan.target, cache.counts if ledger.known else {})
     metadata = Metadata(tally.total(messages), settings.max_context_tokens, settings.model)
     context = PipelineContext(state, messages, metadata, Scope(settings, state.session_id, plan.target))
     steps: dict[str, Step] = {}
@@ -49,10 +49,10 @@ async def run_whole(plan: Plan, state: AgentState, cache: RenderCache, observer:
     cache.counts = tally.counts
     head = list(takewhile(opens_request, context.messages))
     others, entries = _sort_out(context.messages[len(head) :], grouping.exchanges)
-    known |= tally.counts
-    ledger = cache.ledger = Ledger(plan.target, lambda exchange: exchange.messages, known)
+    ledger.known |= tally.counts
+    cache.ledger, cache.incremental = ledger, None
     ledger.splice(0, entries)
-    frame = frame_of(head, others, context.repairs_ends, plan.target, known)
+    frame = frame_of(head, others, context.repairs_ends, plan.target, ledger.known)
     compactors = () if context.is_aborted else context.compactors
     total = plan.target.overhead + context.metadata.token_count
     return Draft(ledger, frame, compactors, steps, context.metadata, context.abort_reason, total)

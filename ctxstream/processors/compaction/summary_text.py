@@ -18,7 +18,7 @@ _NOTES_HALF_LIFE = 200
 
 
 def fitted(summary: Summary, tokens: int, counter: TokenCounter, cut_mark: str) -> Summary:
-    """Keep what is worth most. Each list takes a share of what the ones before it left, and the index takes the rest."""
+    """Keep what is worth most. Each list takes a share of what those before it left; the index gets the rest."""
     prose = summary.prose and counter.clip(summary.prose, max(int(tokens * PROSE_SHARE), 1), cut_mark)
     room = tokens - counter.count(prose)
     through = summary.prose_through

@@ -65,6 +65,9 @@ class Target(ABC):
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
         """`settings` may differ from the target's own in `request_params` and `max_output_tokens`."""
 
+    def counts_like(self, other: "Target") -> bool:
+        return type(self) is type(other) and self.counter is other.counter and self.model == other.model
+
     def render_head(self, messages: Sequence[Message]) -> list[Wire]:
         return self.render(messages)
 

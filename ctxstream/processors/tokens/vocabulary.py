@@ -8,16 +8,20 @@ import lzma
 from binascii import a2b_base64
 from functools import cache
 from importlib.resources import files
-
-import tiktoken
+from typing import TYPE_CHECKING
 
 from ctxstream.processors.errors import CtxstreamError
+
+if TYPE_CHECKING:
+    import tiktoken
 
 _FOLDER = files(__package__) / "vocab"
 
 
 @cache
-def load_vocabulary(name: str = "o200k_base") -> tiktoken.Encoding:
+def load_vocabulary(name: str = "o200k_base") -> "tiktoken.Encoding":
+    import tiktoken  # Here, since a backend that only uses the client never counts.
+
     file = f"{name}.tiktoken"
     try:
         data = lzma.decompress((_FOLDER / f"{file}.xz").read_bytes())

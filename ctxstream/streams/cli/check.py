@@ -39,7 +39,8 @@ async def _report(sources: ConfigSources, offline: bool) -> int:
 
 async def _findings(sources: ConfigSources, offline: bool) -> AsyncIterator[Finding]:
     values = sources.read()
-    config, problems = None, []
+    config = None
+    problems: list[str] = []
     try:
         config = Configuration(values, sources)
     except ConfigError as error:

@@ -32,7 +32,8 @@ def build_engines(pipelines: Mapping[str, PipelineConfig]) -> dict[str, ContextE
 
 
 def _build(pipeline: PipelineConfig) -> tuple[ContextEngine, list[str]]:
-    engine, problems = ContextEngine(), []
+    engine = ContextEngine()
+    problems: list[str] = []
     for step in pipeline.processors:
         try:
             if step.use in PIPELINES:

@@ -69,7 +69,7 @@ class Turn(StrictModel):
             raise ValueError("if_absent: applies to replace only")
         if self.rewind and (self.parent_id is None or op != "append"):
             raise ValueError("rewind: needs op append and a parent_id")
-        if op == "append" and not (self.message or self.messages or self.rewind or self.emit or self.settings):
-            if self.knowledge is None and self.memories is None:
-                raise ValueError("message: the turn has no message, and nothing else to do")
+        has_work = self.message or self.messages or self.rewind or self.emit or self.settings
+        if op == "append" and not has_work and self.knowledge is None and self.memories is None:
+            raise ValueError("message: the turn has no message, and nothing else to do")
         return self

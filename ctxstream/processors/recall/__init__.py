@@ -1,0 +1,1 @@
+"""Bring back the old messages that the current question needs."""

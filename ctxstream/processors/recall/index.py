@@ -1,0 +1,119 @@
+"""BM25 over a session's messages. It grows by one exchange at a time, which the BM25 libraries' indexes cannot."""
+
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ctxstream.processors.messages import SYSTEM_ROLES, Message
+from ctxstream.processors.recall.passages import Date, Passage, date_at, date_in, speaker_of, split, terms
+
+_K1, _B = 1.2, 0.5
+_MOST_TERMS = 32
+_MOST_POSTINGS = 3000
+_LONGEST_QUERY = 4000
+_NEAR = {-2: 0.15, -1: 0.3, 1: 0.5, 2: 0.3}
+_MOST_SEEDS = 60
+_SPEAKER_BOOST = 2.0
+_DATE_BOOST = 3.0
+_BYTES_PER_TERM, _BYTES_PER_PASSAGE, _BYTES_PER_POSTING = 200, 200, 4
+
+
+class Ranking(NamedTuple):
+    passages: list[tuple[float, int]]
+    """Scores and indexes, best first."""
+    coverage: float
+    """How much of what the question says the best passage holds, from 0 to about 1."""
+    strength: float
+    """The best passage's score, where a match on one word that no other passage has is about 1."""
+
+
+class Index:
+    def __init__(self) -> None:
+        self.exchanges: list[Sequence[Message]] = []
+        self.passages: list[Passage] = []
+        self._postings: dict[str, array[int]] = {}
+        """For each term, the passage of each occurrence."""
+        self._lengths: list[int] = []
+        self._total_length = 0
+        self._speakers: dict[str, str] = {}
+        self._stamp: Date | None = None
+
+    @property
+    def weight(self) -> int:
+        """Roughly its bytes."""
+        fixed = _BYTES_PER_TERM * len(self._postings) + _BYTES_PER_PASSAGE * len(self.passages)
+        return fixed + _BYTES_PER_POSTING * self._total_length * 3
+
+    def add(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            if message.role in SYSTEM_ROLES or message.origin.position < 0:
+                continue
+            speaker = speaker_of(message)
+            if message.name and message.role != "tool":
+                self._speakers |= dict.fromkeys(terms(speaker), speaker)
+            dates = self._dates_of(message)
+            for text in split(message):
+                if found := terms(text):
+                    self._add_passage(Passage(len(self.exchanges), message, text, speaker, dates), found)
+        self.exchanges.append(messages)
+
+    def search(self, question: str) -> Ranking:
+        question = question[: _LONGEST_QUERY // 2] + " " + question[_LONGEST_QUERY // 2 :][-_LONGEST_QUERY // 2 :]
+        asked = dict.fromkeys(terms(question))
+        speakers = {self._speakers[term] for term in asked if term in self._speakers}
+        scores, possible = self._bm25([term for term in asked if term not in self._speakers])
+        if not scores:
+            return Ranking([], 0.0, 0.0)
+        date = date_in(question)
+        seeds = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_SEEDS]
+        # In a dialogue the words of a question are often in one message, and its answer in the next.
+        spread = defaultdict(float, scores)
+        for seed in seeds:
+            for distance, share in _NEAR.items():
+                if 0 <= seed + distance < len(self.passages):
+                    spread[seed + distance] += share * scores[seed]
+        ranked = []
+        for index, score in spread.items():
+            passage = self.passages[index]
+            if passage.speaker in speakers:
+                score *= _SPEAKER_BOOST
+            if date and any(map(date.includes, passage.dates)):
+                score *= _DATE_BOOST
+            ranked.append((score, index))
+        ranked.sort(reverse=True)
+        return Ranking(ranked, scores[seeds[0]] / possible, scores[seeds[0]] / math.log(1 + len(self.passages)))
+
+    def _bm25(self, asked: list[str]) -> tuple[dict[int, float], float]:
+        """Each passage's score, and that of a passage of average length with every term once."""
+        count, lengths = len(self.passages), self._lengths
+        known = sorted((term for term in asked if term in self._postings), key=lambda term: len(self._postings[term]))
+        scores: dict[int, float] = defaultdict(float)
+        possible = (len(asked) - len(known[:_MOST_TERMS])) * math.log(1 + count) / 2
+        effort = 0
+        for term in known[:_MOST_TERMS]:
+            effort += len(self._postings[term])
+            if effort > _MOST_POSTINGS and scores:
+                break  # The rest are common words, which cost the most and say the least.
+            frequencies = Counter(self._postings[term])
+            rarity = math.log(1 + (count - len(frequencies) + 0.5) / (len(frequencies) + 0.5))
+            possible += rarity
+            top, flat, per_term = rarity * (_K1 + 1), _K1 * (1 - _B), _K1 * _B * count / self._total_length
+            for index, frequency in frequencies.items():
+                scores[index] += top * frequency / (frequency + flat + per_term * lengths[index])
+        return scores, possible
+
+    def _add_passage(self, passage: Passage, found: list[str]) -> None:
+        for term in found:
+            (self._postings.get(term) or self._postings.setdefault(term, array("I"))).append(len(self.passages))
+        self.passages.append(passage)
+        self._lengths.append(len(found))
+        self._total_length += len(found)
+
+    def _dates_of(self, message: Message) -> tuple[Date, ...]:
+        """When it was stored, and the last date that the dialogue wrote out in full, as imported transcripts do."""
+        if message.origin.kind != "tool" and (written := date_in(message.text[:64])) and all(written):
+            self._stamp = written
+        stored = None if message.origin.at is None else date_at(message.origin.at)
+        return tuple(filter(None, (stored, self._stamp)))

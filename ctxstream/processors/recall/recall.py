@@ -1,0 +1,138 @@
+"""Quote the compacted messages that match the current question, in whatever room compaction left."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from ctxstream.processors.base import Compactor
+from ctxstream.processors.compaction.words import sentences
+from ctxstream.processors.ledger import Ledger
+from ctxstream.processors.markup import element, quoted
+from ctxstream.processors.memory import Memory
+from ctxstream.processors.recall.index import Index, Ranking
+from ctxstream.processors.recall.passages import Passage
+from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.targets.base import Piece
+
+# Quoted text is never cached, so it must earn its place: least readily where the user is not asking anything.
+_COVERAGE_OF_QUESTION = 0.25
+_COVERAGE_OF_STATEMENT = 0.5
+_COVERAGE_OF_ASIDE = 0.7
+_LEAST_STRENGTH = 0.4
+_STRENGTH_OF_ASIDE = 0.9
+_LEAST_SHARE_OF_BEST = 0.2
+_MOSTLY = 0.6
+_MOST_CANDIDATES = 200
+_FRAME_TOKENS = 40
+
+
+class Recall(Compactor):
+    """The choice depends only on the question and what came before it, so it holds for a whole tool loop."""
+
+    def applies(self, settings: SessionConfig) -> bool:
+        return settings.recall
+
+    def compact(self, ledger: Ledger) -> Memory:
+        memory, settings = ledger.memory, ledger.state.settings
+        if ledger.question is None or not (memory.cut or memory.cleared):
+            return memory
+        search = ledger.derived.setdefault(Recall.__name__, _Search())
+        allowance = int(settings.recall_share * settings.max_context_tokens)
+        chosen = search.choose(ledger, allowance)
+        piece = search.quote(ledger, chosen)
+        while chosen and piece.tokens > min(allowance, ledger.limit - ledger.tokens):
+            chosen = chosen[: len(chosen) * 9 // 10]
+            piece = search.quote(ledger, chosen)
+        ledger.quotation = piece
+        ledger.quoted = {search.index.passages[index].message.origin.position for index in chosen}
+        ledger.count("recalled", len(ledger.quoted))
+        return memory
+
+
+class _Search:
+    """A session's index, and the outcome for its current question."""
+
+    def __init__(self) -> None:
+        self.index = Index()
+        self._asked: object = None
+        self._chosen: list[int] = []
+        self._quoted: tuple[list[int], Piece] = ([], Piece())
+
+    @property
+    def weight(self) -> int:
+        return self.index.weight
+
+    def choose(self, ledger: Ledger, allowance: int) -> list[int]:
+        """Indexes of passages, best first."""
+        assert ledger.question is not None
+        self._catch_up(ledger)
+        question = "\n".join(message.text for message in ledger.messages(ledger.question))
+        asked = (ledger, self.index, len(self.index.exchanges), question, ledger.memory[:3], allowance)
+        if asked != self._asked:
+            self._asked, self._chosen, self._quoted = asked, self._search(ledger, question, allowance), ([], Piece())
+        return self._chosen
+
+    def quote(self, ledger: Ledger, chosen: list[int]) -> Piece:
+        if chosen != self._quoted[0]:
+            passages = [self.index.passages[index] for index in sorted(chosen)]
+            self._quoted = (chosen, ledger.note(_quotation(passages, ledger.state.settings), "recall"))
+        return self._quoted[1]
+
+    def _catch_up(self, ledger: Ledger) -> None:
+        earlier = ledger.before_question()
+        if earlier[: len(self.index.exchanges)] != self.index.exchanges:
+            self.index = Index()
+        for messages in earlier[len(self.index.exchanges) :]:
+            self.index.add(messages)
+
+    def _search(self, ledger: Ledger, question: str, allowance: int) -> list[int]:
+        ranking = _good_ranking(self.index, question)
+        if ranking is None:
+            return []
+        counter = ledger.target.counter
+        room = allowance / counter.safety_factor - _FRAME_TOKENS
+        chosen = []
+        for score, index in ranking.passages[:_MOST_CANDIDATES]:
+            passage = self.index.passages[index]
+            if score < _LEAST_SHARE_OF_BEST * ranking.passages[0][0] or room < 10:
+                break
+            if not _is_visible(ledger, passage):
+                size = counter.count(f"{passage.speaker}: {passage.text}")
+                if size <= room:
+                    chosen.append(index)
+                    room -= size
+        return chosen
+
+
+def _good_ranking(index: Index, message: str) -> Ranking | None:
+    asking = " ".join(sentence for sentence in sentences(message) if sentence.endswith(("?", "？")))
+    is_question = len(asking) > _MOSTLY * len(message)
+    ranking = index.search(message)
+    wanted = _COVERAGE_OF_QUESTION if is_question else _COVERAGE_OF_STATEMENT
+    if ranking.coverage >= wanted and ranking.strength >= _LEAST_STRENGTH:
+        return ranking
+    if asking and len(asking) < len(message):
+        # A long message may end on a question about something else.
+        ranking = index.search(asking)
+        if ranking.coverage >= _COVERAGE_OF_ASIDE and ranking.strength >= _STRENGTH_OF_ASIDE:
+            return ranking
+    return None
+
+
+def _is_visible(ledger: Ledger, passage: Passage) -> bool:
+    entry = ledger.entries[passage.entry]
+    if not ledger.shows(entry):
+        return False
+    return passage.message in entry.shown.messages or any(passage.text in one.text for one in entry.shown.messages)
+
+
+def _quotation(passages: Sequence[Passage], settings: SessionConfig) -> str | None:
+    lines, shown_at = [], None
+    for passage in passages:
+        at = passage.message.origin.at
+        # One time stands for all the messages of the next hour.
+        if at is not None and (shown_at is None or not 0 <= at - shown_at < 3_600_000):
+            lines.append(f"({datetime.fromtimestamp(at // 1000, ZoneInfo(settings.timezone)):%Y-%m-%d %H:%M})")
+            shown_at = at
+        lines.append(f"{passage.speaker}: {passage.text}")
+    return element("recalled", f"{settings.texts.recall}\n" + quoted("\n".join(lines))) if lines else None
