@@ -1,4 +1,4 @@
-.PHONY: dashboards check-dashboards check-deploy
+.PHONY: dashboards check-dashboards check-deploy bench-metrics
 
 dashboards: setup
 	$(BIN)/python -m grafana.source
@@ -11,3 +11,6 @@ check-dashboards: setup
 # Checks whose tool (kubectl, Docker Compose, promtool) is not on the PATH are listed as skipped.
 check-deploy: setup
 	$(BIN)/pytest -rs tests/deploy
+
+bench-metrics: setup
+	$(BIN)/python -m benchmarks.metrics_cost

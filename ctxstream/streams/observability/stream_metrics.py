@@ -127,15 +127,15 @@ class StreamMetrics(WorkerMetrics):
         )
         self._summaries.declare([("llm", ""), ("local", "")])
         self._summary_wait = new.histogram(
-            "summary_wait_seconds", "From asking for a summary to its session getting the answer.", _WAIT_SECONDS
+            "llm_wait_seconds", "From asking for a summary to its session getting the answer.", _WAIT_SECONDS
         )[()]
 
     def _declare_processors(self) -> None:
         new, label = self._instruments, "processor"
         self._processors: dict[str, tuple[Histogram, Number, Number, Number, Number]] = {}
         self._durations = new.histogram("processor_duration_seconds", "Time for a request.", _PROCESSOR_SECONDS, label)
-        self._added = new.counter("processor_tokens_added", "Tokens that a processor added to requests.", label)
-        self._removed = new.counter("processor_tokens_removed", "Tokens that a processor kept out of requests.", label)
+        self._added = new.counter("processor_tokens_added", "Tokens added, each counted once.", label)
+        self._removed = new.counter("processor_tokens_removed", "Tokens removed, each counted once.", label)
         self._errors = new.counter("processor_errors", "Failures, under either error policy.", label)
         self._skips = new.counter("processor_skips", "Requests in which a processor had nothing to do.", label)
 

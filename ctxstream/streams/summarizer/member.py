@@ -74,8 +74,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 await self._commit()
 
     async def survey(self) -> None:
-        """Measure the lag. Whether that works is also the test of whether Kafka is there."""
-        while True:
+        """Measure the lag, which also shows whether Kafka is there. Retires and returns if the topic has grown."""
+        while len(self.consumer.partitions_for_topic(self._names.summary_requests) or ()) <= len(self._all):
             try:
                 with explained(self._service):
                     async with asyncio.timeout(_PATIENCE_SECONDS):
@@ -90,6 +90,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 self._connected = True
                 self._summaries.metrics.set_lag({at: each.lag(ends.get(at, 0)) for at, each in self._owned.items()})
             await asyncio.sleep(_SURVEY_SECONDS)
+        log.info("the topic has new partitions; joining again")
+        await self.retire()
 
     async def retire(self) -> None:
         self._retiring = True

@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import signal
-from collections.abc import AsyncIterator, Coroutine
+import sqlite3
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
+from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.kafka.connection import explained, new_producer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
@@ -17,6 +19,7 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.reloading import watch_config
+from ctxstream.streams.runtime.tasks import first_of
 from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS
 from ctxstream.streams.summarizer.forgetting import ForgetFollower
 from ctxstream.streams.summarizer.jobs import Jobs
@@ -32,8 +35,12 @@ _CLOSE_SECONDS = 3
 
 async def run_worker(config: Configuration) -> None:
     """Returns after SIGTERM or SIGINT, once the calls under way are answered and committed."""
-    async with Summaries(config.service, config.service.data_dir or DEFAULT_DATA_DIR) as summaries:
-        await _Worker(config, summaries).run()
+    directory = (config.service.data_dir or DEFAULT_DATA_DIR).expanduser()
+    try:
+        async with Summaries(config.service, directory) as summaries:
+            await _Worker(config, summaries).run()
+    except sqlite3.Error as error:  # Carrying on would leave a forgotten session on the disk.
+        raise CtxstreamError(f"cannot update the summary cache in {directory}: {error}") from None
 
 
 class _Worker:
@@ -51,7 +58,7 @@ class _Worker:
             if not summaries.names:
                 log.info("no summarizer is configured, so summaries are local and this worker is idle")
             reloading = watch_config(self._config, lambda new: summaries.configure(new.service), summaries.metrics)
-            await _until_one_ends(self._stop_when_told(), self._serve(), reloading, self._sweep(), pulse.beat())
+            await first_of(self._stop_when_told(), self._serve(), reloading, self._sweep(), pulse.beat())
         log.info("LLM worker stopped")
 
     def _unready(self) -> str | None:
@@ -82,7 +89,7 @@ class _Worker:
             await stack.enter_async_context(_started(member.consumer))
             stack.push_async_callback(jobs.cancel)
             self._member = member
-            await _until_one_ends(member.fetch(), member.commit_regularly(), member.survey(), follower.follow())
+            await first_of(member.fetch(), member.commit_regularly(), member.survey(), follower.follow())
 
     async def _sweep(self) -> None:
         while True:
@@ -100,16 +107,3 @@ async def _started(client: AIOKafkaProducer | AIOKafkaConsumer) -> AsyncIterator
         with suppress(Exception):
             async with asyncio.timeout(_CLOSE_SECONDS):
                 await client.stop()
-
-
-async def _until_one_ends(*work: Coroutine[Any, Any, None]) -> None:
-    """Then cancel the others, and raise its error if it had one."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 from aiokafka import TopicPartition
-from aiokafka.admin import RecordsToDelete
+from aiokafka.admin import NewPartitions, RecordsToDelete
 from aiokafka.partitioner import DefaultPartitioner
 
 from ctxstream.streams.config import ServiceConfig
@@ -211,6 +211,24 @@ async def test_it_waits_unready_while_the_broker_is_down_at_the_start_and_later(
         assert worker.stop() == 0
         assert len(llm.calls) == 2
         assert len(worker.output().splitlines()) < 40
+
+
+@pytest.mark.slow
+async def test_partitions_added_while_it_runs_are_served_and_their_sessions_can_be_forgotten(service, commands, llm):
+    llm.default = Text("The key is under the fern.")
+    topic, worker = Names.of(service).summary_requests, commands.worker("summarize", *llm.arguments())
+    async with admin_client(service) as admin:
+        await admin.create_partitions({topic: NewPartitions(3)})
+    wait_until(lambda: "joining again" in worker.output() and owned_partitions(worker) == 3)
+
+    await produce(service, topic, [{"value": summary_request().encode(), "partition": 2}])
+    await answers(service, 1)
+    assert on_disk(worker, "under the fern")
+    await produce(
+        service, topic, [{"value": ForgetRequest(session_id="greenhouse", at=now_ms()).encode(), "partition": 2}]
+    )
+
+    wait_until(lambda: not on_disk(worker, "under the fern"), "the summary to leave the disk")
 
 
 @pytest.mark.slow

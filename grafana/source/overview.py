@@ -1,0 +1,130 @@
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from grafana.source.parts import add_row, board, graph, headline
+from grafana.source.promql import in_range, mean, percentiles, quantile, rate, select, total
+
+
+def overview() -> Dashboard:
+    result = board("overview", "How much smaller requests are, how fast they come, and how the workers are doing.")
+    for add in (_headlines, _contexts, _traffic, _workers):
+        add(result)
+    return result
+
+
+def _headlines(to: Dashboard) -> None:
+    sent, whole = in_range("context_tokens_sum"), in_range("history_tokens_sum")
+    latency = in_range("turn_latency_seconds_bucket", "le")
+    errors = in_range("turns_total", where='status="error"')
+    add_row(
+        to,
+        "In the selected time range",
+        headline(
+            "Compression", "The share of history tokens kept out of requests.", "percentunit", f"1 - {sent} / {whole}"
+        ),
+        headline("Tokens saved", "History tokens minus the tokens of the requests.", "short", f"{whole} - {sent}"),
+        headline("Median latency", "From a turn reaching Kafka to its reply doing so.", "s", quantile(0.5, latency)),
+        headline(
+            "p99 latency", "The slowest hundredth of turns took longer.", "s", quantile(0.99, latency), red_from=1
+        ),
+        headline("Turns", "Replies of any status.", "short", in_range("turns_total")),
+        headline(
+            "Errors",
+            "The share of replies that are errors.",
+            "percentunit",
+            f"{errors} / {in_range('turns_total')}",
+            red_from=0.05,
+        ),
+    )
+
+
+def _contexts(to: Dashboard) -> None:
+    sizes = {"history": mean("history_tokens"), "request": mean("context_tokens")}
+    reuse = f"{rate('prefix_reused_tokens_total')} / {rate('context_tokens_sum')}"
+    actions = {"{{action}}": rate("compaction_actions_total", "action")}
+    add_row(
+        to,
+        "Compression and latency",
+        graph("Tokens in a request", "Means. The gap is what compaction saves.", "short", sizes, span=12),
+        graph(
+            "Latency",
+            "From a turn reaching Kafka to its reply doing so.",
+            "s",
+            percentiles("turn_latency_seconds"),
+            span=12,
+        ),
+        graph(
+            "Request over history",
+            "100% means that nothing was left out.",
+            "percentunit",
+            percentiles("compression_ratio"),
+            span=6,
+        ),
+        graph(
+            "Budget use",
+            "Request tokens over max_context_tokens.",
+            "percentunit",
+            percentiles("budget_use_ratio"),
+            span=6,
+        ),
+        graph(
+            "Prefix reuse",
+            "Tokens that the provider's prompt cache could serve.",
+            "percentunit",
+            {"reused": reuse},
+            span=6,
+        ),
+        graph("Compaction", "Results cleared, messages summarized, cut or recalled.", "ops", actions, span=6),
+    )
+
+
+def _traffic(to: Dashboard) -> None:
+    errors = rate("turns_total", "code", 'status="error"')
+    letters = {"{{reason}}": rate("dead_letters_total", "reason")}
+    add_row(
+        to,
+        "Traffic",
+        graph(
+            "Turns by outcome",
+            "`stored` means that no request was due.",
+            "ops",
+            {"{{status}}": rate("turns_total", "status")},
+        ),
+        graph("Errors by code", "The reply carries the reason.", "ops", {"{{code}}": errors}),
+        graph("Dead letters", "List them with `ctxstream dead-letters`.", "ops", letters),
+    )
+
+
+def _workers(to: Dashboard) -> None:
+    sessions = {"live": total(select("live_sessions")), "in memory": total(select("cached_sessions"))}
+    restore = {
+        "still to read": total(select("restore_remaining_records")),
+        "read a second": rate("restored_records_total"),
+    }
+    rebalances = {"{{worker}}": total(f"increase({select('rebalances_total')}[$__rate_interval])", "worker")}
+    cpu = {"{{instance}}": rate("process_cpu_seconds_total", "instance")}
+    memory = {"{{instance}}": total(select("process_resident_memory_bytes"), "instance")}
+    configs = {"{{digest}}": total(select("config_info"), "digest")}
+    add_row(
+        to,
+        "Workers",
+        graph(
+            "Consumer lag",
+            "Records not yet handled.",
+            "short",
+            {"{{topic}}": total(select("consumer_lag"), "topic")},
+            span=6,
+        ),
+        graph(
+            "Ready workers",
+            "Those whose /readyz answers 200.",
+            "short",
+            {"{{worker}}": total(select("ready"), "worker")},
+            span=6,
+        ),
+        graph("Rebalances", "Each pauses its group for a moment.", "short", rebalances, span=6),
+        graph("Restore", "Changelog records. Turns wait until none is left.", "short", restore, span=6),
+        graph("Sessions", "Those with a history, and those cached.", "short", sessions, span=6),
+        graph("CPU", "A worker uses about one core at most.", "percentunit", cpu, span=6),
+        graph("Memory", "Resident size of each worker.", "bytes", memory, span=6),
+        graph("Configurations", "Workers on each digest. Two lines mean a rollout.", "short", configs, span=6),
+    )

@@ -1,0 +1,30 @@
+"""PromQL for ctxstream's metrics, limited to the jobs chosen on the dashboard. Names are given without the prefix."""
+
+
+def select(name: str, where: str = "") -> str:
+    return f'ctxstream_{name}{{job=~"$job"{where and ", " + where}}}'
+
+
+def total(expression: str, by: str = "", how: str = "sum") -> str:
+    return f"{how} by ({by}) ({expression})" if by else f"{how}({expression})"
+
+
+def rate(name: str, by: str = "", where: str = "") -> str:
+    return total(f"rate({select(name, where)}[$__rate_interval])", by)
+
+
+def in_range(name: str, by: str = "", where: str = "") -> str:
+    """The increase over the dashboard's whole time range."""
+    return total(f"increase({select(name, where)}[$__range])", by)
+
+
+def quantile(share: float, buckets: str) -> str:
+    return f"histogram_quantile({share}, {buckets})"
+
+
+def percentiles(name: str, where: str = "") -> dict[str, str]:
+    return {f"p{percent}": quantile(percent / 100, rate(f"{name}_bucket", "le", where)) for percent in (50, 95, 99)}
+
+
+def mean(name: str, by: str = "", where: str = "") -> str:
+    return f"{rate(f'{name}_sum', by, where)} / {rate(f'{name}_count', by, where)}"

@@ -1,0 +1,93 @@
+import json
+import time
+from itertools import islice
+
+import pytest
+
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.observability.instruments import MAX_SERIES
+from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from tests.support import garden
+from tests.support.summaries import metric
+
+
+async def measured(turns, **settings):
+    """The metrics after these turns, and each turn's outputs."""
+    metrics, outputs = StreamMetrics(), await garden.stepped(turns, Configuration(settings))
+    for each in outputs:
+        metrics.stepped(each)
+    return metrics.render(ready=True).decode(), outputs
+
+
+async def test_the_totals_are_those_of_the_replies():
+    turns = [{"message": message} for message in islice(garden.chat(rows=30), 100)]
+    turns += [{"message": garden.question(0), "parent_id": "unknown"}, {"op": "forget"}]
+
+    shown, outputs = await measured(turns, max_context_tokens=1000)
+
+    replies = [json.loads(each.reply.value) for each in outputs]
+    requests = [reply for reply in replies if reply["status"] == "ok"]
+    assert metric(shown, "turns_total") == len(turns)
+    assert metric(shown, "turns_total", status="error", code="history_gap") == 1
+    assert metric(shown, "sessions_ended_total", reason="forgotten") == 1
+    for name in ("context", "history"):
+        assert metric(shown, f"{name}_tokens_sum") == sum(reply["tokens"][name] for reply in requests)
+    half_full = sum(reply["tokens"]["context"] <= 500 for reply in requests)
+    assert 0 < metric(shown, "budget_use_ratio_bucket", le="0.5") == half_full < len(requests)
+    assert 0 < metric(shown, "summarized_contexts_total", source="local") == sum(bool(r["summary"]) for r in requests)
+    assert 0 < metric(shown, "prefix_reused_tokens_total") < metric(shown, "context_tokens_sum")
+    assert metric(shown, "compaction_actions_total", action="cleared") > 0
+
+
+async def test_each_processor_has_its_runs_skips_and_tokens():
+    turns = [{"message": message} for message in islice(garden.chat(), 60)]
+
+    shown, _ = await measured(turns, max_context_tokens=1000, system_prompt="Advise gardeners.")
+
+    assert metric(shown, "processor_duration_seconds_count", processor="TokenBudget") == 30
+    assert metric(shown, "processor_skips_total", processor="Recall") == 30
+    assert metric(shown, "processor_tokens_added_total", processor="SystemRoleInjector") > 0
+    assert metric(shown, "processor_tokens_removed_total", processor="TokenBudget") > 0
+    assert metric(shown, "processor_errors_total") == 0
+
+
+async def test_nothing_that_a_turn_chooses_becomes_a_label():
+    settings = {"model": "chosen-model", "variables": {"chosen": "1"}}
+    turns = [{"id": "chosen-id", "message": {"role": "user", "content": "chosen"}, "settings": settings}]
+    turns += [{"message": garden.question(0), "settings": {name: "chosen"}} for name in ("profile", "pipeline")]
+
+    shown, _ = await measured(turns)
+
+    assert metric(shown, "dead_letters_total", reason="invalid_turn") == 2
+    assert "chosen" not in shown
+
+
+def test_latency_runs_from_the_turns_time_and_a_fast_clock_does_not_make_it_negative(monkeypatch):
+    metrics = StreamMetrics()
+    monkeypatch.setattr(time, "time", lambda: 1000.0)
+
+    metrics.replied([999_970, 1_005_000])
+
+    shown = metrics.render(ready=True)
+    assert metric(shown, "turn_latency_seconds_sum") == pytest.approx(0.03)
+    assert [metric(shown, "turn_latency_seconds_bucket", le=edge) for edge in ("0.02", "0.035", "+Inf")] == [1, 2, 2]
+
+
+def test_a_partition_that_has_moved_away_shows_no_lag():
+    metrics = StreamMetrics()
+
+    metrics.set_lag({("turns", 0): 5, ("turns", 1): 7})
+    metrics.set_lag({("turns", 1): 2})
+
+    assert metric(metrics.render(ready=True), "consumer_lag") == 2
+
+
+def test_a_runaway_label_is_capped_and_still_counted():
+    metrics = StreamMetrics()
+
+    for number in range(MAX_SERIES + 100):
+        metrics.dead_lettered(f"code-{number}")
+
+    shown = metrics.render(ready=True).decode()
+    assert shown.count("ctxstream_dead_letters_total{") == MAX_SERIES + 1
+    assert metric(shown, "dead_letters_total") == MAX_SERIES + 100
