@@ -96,6 +96,8 @@ def summarize(source: Source, plan: Plan, totals: Totals) -> dict[str, Any]:
 
 def _notes(plan: Plan, totals: Totals) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
+    for line, cause in totals.refusals:
+        yield f"Refused a turn on line {line}: {cause}"
     if count := totals.counts["unanswerable"]:
         yield f"Records that are malformed or name no session, and so got no reply: {count:,}."
     for side, sums in zip(plan.sides, totals.sides, strict=True):

@@ -47,7 +47,7 @@ async def session_from_traffic(source: Source, config: Configuration, session_id
     player, found = Player(session_id), False
     summaries = Summaries(Side("", config, "recorded" if source.is_log else "local"))
     async for item in source.items():
-        if event := event_of(item):
+        if event := event_of(item)[0]:
             found = True
             await player.play(event, item.record.offset, summaries, Counter())
             if isinstance(event, TurnEvent | RejectedEvent) and event.turn_id == turn_id:

@@ -26,6 +26,8 @@ class Item(NamedTuple):
     purpose: int = Purpose.TRAFFIC.value
     evidence: tuple[str, ...] = ()
     """For a question: the texts that its context should hold."""
+    line: int = 0
+    """Where it starts in its file."""
 
 
 class Side(NamedTuple):

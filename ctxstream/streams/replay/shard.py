@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import orjson
 
 from ctxstream.streams.ingest import ingest
+from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
 from ctxstream.streams.records.wire import Headers, MalformedRecord
 from ctxstream.streams.replay.cache import SessionCache
@@ -103,7 +104,8 @@ class Shard:
             self._tracks.put_back(session_id, track)
 
     async def _play_item(self, track: _Track, item: Item) -> Outputs | None:
-        event = event_of(item)
+        event, letter = event_of(item)
+        self._note_refusal(item, letter)
         if event is None:
             self._totals.counts["unanswerable"] += item.purpose == Purpose.TRAFFIC
             return None
@@ -112,6 +114,7 @@ class Shard:
             await player.play(event, item.record.offset, summaries, totals.summaries if counted else Counter())
             for player, (summaries, totals) in zip(track.players, self._sides, strict=True)
         ]
+        self._note_refusal(item, results[0].dead_letter)
         if isinstance(event, TurnEvent | RejectedEvent) and results[0].reply:
             sent = self._score(track, item, event, results) if track.scorers else []
             if counted:
@@ -121,6 +124,10 @@ class Shard:
                     sides = [Played(player.session, side.config, out, request) for player, side, out, request in played]
                     await track.details.add(event, sides, changed)
         return results[0]
+
+    def _note_refusal(self, item: Item, letter: DeadLetter | None) -> None:
+        if letter and item.line:
+            self._totals.add_refusals((item.line, letter.reason))
 
     def _score(self, track: _Track, item: Item, event: Event, results: list[Outputs]) -> list[SentRequest | None]:
         sent = []
@@ -157,14 +164,14 @@ class Shard:
         return changed
 
 
-def event_of(item: Item) -> Event | None:
-    """None for a record that the worker would dead-letter without a reply."""
+def event_of(item: Item) -> tuple[Event | None, DeadLetter | None]:
+    """There is no event for a record that the worker would dead-letter without a reply."""
     if not item.from_log:
-        return ingest(item.record).event
+        return ingest(item.record)
     try:
-        return decode_event(item.record)
+        return decode_event(item.record), None
     except MalformedRecord:
-        return None
+        return None, None
 
 
 def _differ(new: Outputs, old: Outputs) -> bool:

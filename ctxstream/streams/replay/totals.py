@@ -1,9 +1,11 @@
-"""What a replay adds up. Everything here is a sum, so that the totals of shards can be merged."""
+"""What a replay adds up. The totals of shards merge into the same whole, however sessions were dealt out."""
 
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
 from ctxstream.streams.session.outputs import Outputs
+
+MAX_REFUSALS = 5
 
 
 @dataclass
@@ -40,8 +42,14 @@ class Totals:
     sides: list[SideTotals]
     counts: Counter[str] = field(default_factory=Counter)
     """`sessions`, `turns`, `probes`, `unanswerable`, and with two sides `compared`, `changed`, `sessions_changed`."""
+    refusals: list[tuple[int, str]] = field(default_factory=list)
+    """The first few invalid turns of a file: the line, and the cause."""
+
+    def add_refusals(self, *refusals: tuple[int, str]) -> None:
+        self.refusals = sorted([*self.refusals, *refusals])[:MAX_REFUSALS]
 
     def merge(self, other: "Totals") -> None:
         self.counts.update(other.counts)
+        self.add_refusals(*other.refusals)
         for mine, theirs in zip(self.sides, other.sides, strict=True):
             mine.merge(theirs)

@@ -1,24 +1,28 @@
 """Which processors are responsible for a request."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from copy import copy
-from typing import Any
 
-import orjson
-
+from ctxstream.processors.cache import RenderCache
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.history import History
 from ctxstream.processors.messages import SYSTEM_ROLES
+from ctxstream.processors.result import ContextResult
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.session import Session, explain
+from ctxstream.streams.replay.scores.text import text_of
+from ctxstream.streams.session import Session
+from ctxstream.streams.session.answering import agent_state
+from ctxstream.streams.session.change import Change
 
 _LEFT_OUT = ("summarized", "dropped")
 _ALWAYS_SENT = ("head", *SYSTEM_ROLES)
 
 
 class Attribution:
-    """For one session under one configuration."""
+    """For one session under one configuration.
+
+    Explaining renders every message afresh, so it is shown only those not yet seen to be summarized.
+    """
 
     def __init__(self) -> None:
         self.left_out_by: list[str] = []
@@ -26,28 +30,28 @@ class Attribution:
         self._explained_cut = 0
 
     async def authors(
-        self, session: Session, config: Configuration, overrides: Mapping[str, Any] | None
-    ) -> Sequence[Sequence[str]]:
-        """For each message of the request just built, the processors that made or changed it."""
-        view = self._without_old_messages(session)
-        if overrides:
-            view.settings = orjson.dumps({**orjson.loads(session.settings), **overrides})
-        self._explained_cut = session.memory.cut
+        self, session: Session, config: Configuration, result: ContextResult, texts: Sequence[str]
+    ) -> list[Sequence[str]]:
+        """For each text of the request just built, the processors that made or changed its message."""
+        known: dict[str, Sequence[str]] = {}
         with suppress(CtxstreamError):  # A plugin that fails on a second run costs the report only these names.
-            explanation = await explain(view, config)
-            left_out = (message for message in explanation.messages if message.fate in _LEFT_OUT)
-            self.left_out_by = sorted({*self.left_out_by, *(name for one in left_out for name in one.processors[-1:])})
-            return explanation.authors
-        return ()
+            known = await self._explain(session, config, result)
+        # What that run lacks was quoted from the older messages.
+        quoting = [step.name for step in result.steps if step.counters.get("recalled")]
+        return [known.get(text, quoting) if text else () for text in texts]
 
-    def _without_old_messages(self, session: Session) -> Session:
-        """Explaining renders every message afresh, so those already seen to be summarized are left out."""
-        memory, view = session.memory, copy(session)
-        first = min(self._explained_cut, memory.cut)
-        needed = {memory.held, *(position for position, _ in memory.recalled)}
+    async def _explain(self, session: Session, config: Configuration, built: ContextResult) -> dict[str, Sequence[str]]:
+        memory, view = session.memory, Change(session, session.offset)
+        first, self._explained_cut = min(self._explained_cut, memory.cut), memory.cut
         view.history = History(
-            message
-            for message in session.history
-            if message.position >= first or message.position in needed or message.pinned or message.kind in _ALWAYS_SENT
+            one
+            for one in session.history
+            if one.position >= first or one.position == memory.held or one.pinned or one.kind in _ALWAYS_SENT
         )
-        return view
+        state = agent_state(view, built.settings, None)
+        result = await config.engines[built.settings.pipeline].run(state, memory, RenderCache(), explain=True)
+        assert result.explanation is not None
+        left_out = (message for message in result.explanation.messages if message.fate in _LEFT_OUT)
+        self.left_out_by = sorted({*self.left_out_by, *(name for one in left_out for name in one.processors[-1:])})
+        known = dict(zip(map(text_of, result.messages), result.explanation.authors, strict=False))
+        return {text_of(result.request.get("system")): (), **known}

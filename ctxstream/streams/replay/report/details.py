@@ -57,14 +57,14 @@ class SessionDetails:
         self._arrived.update(hash(text_of(message)) for message in messages_of(turn))
         if not changed and (reply := played[0].outputs.reply) and reply.status == "stored":
             return
-        sides = [await self._side(index, side, turn.get("overrides")) for index, side in enumerate(played)]
+        sides = [await self._side(index, side) for index, side in enumerate(played)]
         self.unsaved.append(orjson.dumps(["turn", event.turn_id, changed, *sides]))
         self._arrived.clear()
         self.requests += 1
         self.changed += changed
         self.compactions += bool({"cleared", "summarized", "cut"} & set(sides[0].get("actions", ())))
 
-    async def _side(self, index: int, played: Played, overrides: dict[str, Any] | None) -> dict[str, Any]:
+    async def _side(self, index: int, played: Played) -> dict[str, Any]:
         result, sent, reply = played.outputs.result, played.sent, played.outputs.reply
         if result is None or sent is None:
             error = orjson.loads(reply.value).get("error") if reply else None
@@ -73,19 +73,20 @@ class SessionDetails:
         is_first = index not in self._attributions
         attribution = self._attributions.setdefault(index, Attribution())
         shared = 0 if is_first else sent.shared  # Requests during a warm-up were not stored.
-        authors: list[Sequence[str]] = [()] * len(sent.pieces)
+        added = sent.pieces[shared:]
+        authors: list[Sequence[str]] = [()] * len(added)
         # Explaining is slow. Most requests only gain messages as they arrived, and need none.
-        as_arrived = all(hash(piece.text) in self._arrived for piece in sent.pieces[shared:])
+        as_arrived = all(hash(piece.text) in self._arrived for piece in added)
         if is_first or not (sent.extends_previous and as_arrived):
-            authors += await attribution.authors(played.session, played.config, overrides)
+            authors = await attribution.authors(played.session, played.config, result, [one.text for one in added])
         return {
             "tokens": result.tokens.context,
             "history": result.tokens.history,
             "budget": result.tokens.budget,
             "actions": [name for name, count in result.actions.items() if count],
             "shared": shared,
-            "added": [self._id_of(piece) for piece in sent.pieces[shared:]],
-            "authors": authors[len(authors) - len(sent.pieces) + shared :],
+            "added": [self._id_of(piece) for piece in added],
+            "authors": authors,
             "left_out_by": attribution.left_out_by,
         }
 

@@ -53,7 +53,7 @@ class FileSource(Source):
         if isinstance(entry, Recorded):
             from_log = entry.topic == SESSION_LOG
             purpose = Purpose.WARM_UP if entry.warm_up else Purpose.TRAFFIC
-            yield Item(session_of(entry.record, from_log), entry.record, from_log, purpose.value)
+            yield Item(session_of(entry.record, from_log), entry.record, from_log, purpose.value, line=entry.line)
         elif isinstance(entry, FileTurn):
             yield self._item(entry)
         else:
@@ -64,7 +64,8 @@ class FileSource(Source):
                 yield from self._probes(entry)
 
     def _item(self, turn: FileTurn) -> Item:
-        return Item(session_of_key(turn.key), Record(0, next(self._offsets), FILE_TIME, turn.key, turn.value))
+        record = Record(0, next(self._offsets), FILE_TIME, turn.key, turn.value)
+        return Item(session_of_key(turn.key), record, line=turn.line)
 
     def _probes(self, chat: Conversation) -> Iterator[Item]:
         items = chat.qa if isinstance(chat.qa, list) else ()

@@ -1,0 +1,91 @@
+import json
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.targets import count_request
+from ctxstream.streams.replay.scores import Scorer
+from tests.streams.replay.traffic import BUDGET, read_lines, write_lines
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def calling(**arguments):
+    function = {"name": "open", "arguments": json.dumps(arguments)}
+    return {"role": "assistant", "tool_calls": [{"id": "c", "type": "function", "function": function}]}
+
+
+def result(messages, history=500, budget=100):
+    """What an engine might claim, rightly or not."""
+    tokens = SimpleNamespace(context=1, history=history, budget=budget)
+    return SimpleNamespace(request={"model": "gpt-4o", "messages": messages}, tokens=tokens, settings=SessionConfig())
+
+
+def test_a_request_is_recounted_and_checked_whatever_the_engine_says():
+    scorer, counts = Scorer(), Counter()
+    scorer.add_request(result([user("Hello")]), counts)
+    assert (counts["invalid"], counts["over_budget"]) == (0, 0)
+    scorer.add_request(result([user("word " * 100), calling()]), counts)
+    assert (counts["invalid"], counts["over_budget"]) == (1, 1)
+
+
+@pytest.mark.parametrize(("history", "used", "lost"), [(500, 2, 1), (50, 0, 0)])
+def test_identifiers_count_if_the_history_held_them_and_exceeded_the_budget(history, used, lost):
+    scorer, counts = Scorer(), Counter()
+    scorer.add_turn({"messages": [user("See /src/old_file.py and plain 12345"), user("And order_77")]}, counts)
+    scorer.add_request(result([user("And order_77")], history), counts)
+    scorer.add_turn({"message": calling(text="plain 12345 brand_new\norder_77", path="old_file.py")}, counts)
+    assert (counts["identifiers_used"], counts["identifiers_lost"]) == (used, lost)
+
+
+def test_reuse_and_cost_follow_their_definitions(ctxstream, chats, tmp_path):
+    def price(file):
+        previous, sent, reused = {}, 0, 0
+        for reply in (reply for reply in read_lines(tmp_path / file) if reply["status"] == "ok"):
+            request, before = reply["request"], previous.get(reply["session_id"])
+            previous[reply["session_id"]] = messages = request["messages"]
+            sent += count_request(request)
+            if before:
+                shared = max(n for n in range(len(before) + 1) if messages[:n] == before[:n])
+                reused += count_request(request | {"messages": messages[:shared]}) - count_request({"messages": []})
+        return reused / sent, 0.1 * reused + 1.25 * (sent - reused)
+
+    whole = ctxstream("replay", chats, "--output", "whole.jsonl", "--json").json["new"]
+    small = ctxstream("replay", chats, *BUDGET, "--output", "small.jsonl", "--json").json["new"]
+    assert (whole["cost"], whole["compression"]) == (pytest.approx(1), 0)
+    assert small["prefix_reuse"] == pytest.approx(price("small.jsonl")[0])
+    assert small["cost"] == pytest.approx(price("small.jsonl")[1] / price("whole.jsonl")[1], rel=0.01)
+
+
+def test_moving_cache_breakpoints_do_not_count_as_a_broken_prefix(ctxstream, chats):
+    scores = ctxstream("replay", chats, "--set", "target=anthropic", "--json").json["new"]
+    assert scores["cost"] == pytest.approx(1, abs=0.05)
+    assert (scores["invalid"], scores["over_budget"]) == (0, 0)
+
+
+def test_every_fourth_answerable_question_is_asked_after_the_chat(ctxstream, tmp_path):
+    messages = [
+        {"role": role, "content": f"Day {day}. " + "The weather was mild and nothing much happened. " * 8}
+        for day in range(30)
+        for role in ("user", "assistant")
+    ]
+    messages[10]["content"] += "That evening my ferret Quill escaped into the greenhouse."
+    early = {"question": "Where did the ferret Quill escape to?", "answer": "greenhouse", "evidence": [10]}
+    late = {"question": "And lately?", "answer": 29, "evidence": [58, 59]}
+    unanswerable = [early | {"answer": None}, early | {"evidence": []}]
+    qa = [*unanswerable, early, late, late, late, late]
+    file = write_lines(tmp_path / "chat.jsonl", [{"id": "diary", "messages": messages, "qa": qa}])
+    sides = ["--set", "max_context_tokens=2000", "--set", "recall=true", "--against-set", "recall=false"]
+    summary = ctxstream("replay", file, *sides, "--json", "--output", "out.jsonl").json
+    assert (summary["questions"], summary["turns"], len(read_lines(tmp_path / "out.jsonl"))) == (2, 60, 60)
+    assert (summary["against"]["evidence_recall"], summary["new"]["evidence_recall"]) == (0.5, 1)
+    assert summary["new"]["recalled"] > summary["against"]["recalled"] == 0
+
+
+def test_tool_definitions_can_be_left_out(ctxstream, chats):
+    assert '"tools"' in ctxstream("replay", chats, "--output", "-").out
+    assert '"tools"' not in ctxstream("replay", chats, "--without-tools", "--output", "-").out
