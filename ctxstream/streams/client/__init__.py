@@ -1,4 +1,4 @@
-"""What a chat backend uses: send a message, get the request for the model. It loads neither Faust nor the engine."""
+"""What a chat backend uses: send a message, get the request for the model. It loads neither Faust nor tiktoken."""
 
 from ctxstream.streams.client.asynchronous import Backfill, Client, TurnOptions
 from ctxstream.streams.client.blocking import BlockingClient

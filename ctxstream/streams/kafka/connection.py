@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka import errors as kafka_errors
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import collect_hosts, create_conn
@@ -20,11 +20,21 @@ from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, Clu
 from ctxstream.streams.kafka.security import security_options
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 
-__all__ = ["MAX_BATCH_BYTES", "admin_client", "check_connection", "client_options", "explained", "new_producer"]
+__all__ = [
+    "MAX_BATCH_BYTES",
+    "admin_client",
+    "check_connection",
+    "client_options",
+    "explained",
+    "new_producer",
+    "stop_consumer",
+    "stop_producer",
+]
 
 MAX_BATCH_BYTES = MAX_RECORD_BYTES + 2 * 2**20
 """The largest record, with room for its key and headers."""
 CONNECT_TIMEOUT_MS = 10_000
+FLUSH_SECONDS = 2
 _NOT_ALLOWED = (
     kafka_errors.TopicAuthorizationFailedError,
     kafka_errors.GroupAuthorizationFailedError,
@@ -49,6 +59,24 @@ def new_producer(service: ServiceConfig, **options: Any) -> AIOKafkaProducer:
         "max_batch_size": 512 * 2**10,
     }
     return AIOKafkaProducer(**client_options(service) | defaults | options)
+
+
+async def stop_producer(producer: AIOKafkaProducer) -> None:
+    """With the broker away, an idempotent producer retries for ever, and its own `stop` waits for that."""
+    stopping = asyncio.create_task(producer.stop())
+    await asyncio.wait([stopping], timeout=FLUSH_SECONDS)
+    if not stopping.done():
+        stopping.cancel()
+        producer._sender.sender_task.cancel()
+        await producer.client.close()
+    await asyncio.gather(stopping, return_exceptions=True)
+
+
+async def stop_consumer(consumer: AIOKafkaConsumer) -> None:
+    """With the broker away, its own `stop` raises the `CancelledError` of a fetch, and leaves the connections open."""
+    [failure] = await asyncio.gather(consumer.stop(), return_exceptions=True)
+    if failure:
+        await consumer._client.close()
 
 
 async def check_connection(service: ServiceConfig) -> None:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import check_connection, client_options, explained
+from ctxstream.streams.kafka.connection import check_connection, client_options, explained, stop_consumer
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.records.wire import Record
@@ -92,7 +92,7 @@ async def open_reader(
             consumer.assign(assigned)
             yield TopicReader(service, consumer, assigned)
     finally:
-        await consumer.stop()
+        await stop_consumer(consumer)
 
 
 async def read_topic(

@@ -2,19 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from aiokafka import AIOKafkaProducer
-from aiokafka.errors import KafkaError
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import explained, new_producer
+from ctxstream.streams.kafka.connection import explained, new_producer, stop_producer
 from ctxstream.streams.records.wire import Headers
 
 __all__ = ["TopicWriter", "open_writer"]
-
-FLUSH_SECONDS = 2
 
 
 class TopicWriter:
@@ -46,17 +43,8 @@ class TopicWriter:
 
     async def close(self) -> None:
         producer, self._producer = self._producer, None
-        if producer is None:
-            return
-        stopping = asyncio.create_task(producer.stop())
-        await asyncio.wait([stopping], timeout=FLUSH_SECONDS)
-        if not stopping.done():
-            # With the broker away, an idempotent producer retries for ever, and `stop` waits for it.
-            stopping.cancel()
-            producer._sender.sender_task.cancel()
-            await producer.client.close()
-        with suppress(KafkaError, asyncio.CancelledError):
-            await stopping
+        if producer:
+            await stop_producer(producer)
 
     def _note_failure(self, producer: AIOKafkaProducer, sent: asyncio.Future[Any]) -> None:
         # A failed batch leaves a hole in the producer's sequence numbers, and the broker refuses all that follow.

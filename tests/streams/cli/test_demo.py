@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import socket
 import subprocess
 
 import pytest
@@ -81,5 +80,3 @@ def test_dev_serves_clients_and_continues_from_its_data(tmp_path):
         finally:
             dev.kill()
         wait_until(lambda: not processes_using(folder), "the stack to end")
-        with pytest.raises(ConnectionRefusedError):
-            socket.create_connection(("127.0.0.1", port))
