@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing, contextmanager
@@ -32,10 +31,8 @@ def run(arguments: Namespace, config: Configuration) -> int:
         turns, report = _opened(arguments.file), Summary()
     else:
         turns, report = incident_turns(config), TurnByTurn()
-    with _output(arguments.output, arguments.file) as output:
-        print("Starting Kafka and both workers...", file=sys.stderr)
-        with local_stack(config) as stack:
-            asyncio.run(_watched(stack, turns, report, output))
+    with _output(arguments.output, arguments.file) as output, local_stack(config) as stack:
+        asyncio.run(_watched(stack, turns, report, output))
     report.finish()
     return 0
 

@@ -21,7 +21,6 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, config: Configuration) -> int:
     interrupt_on_termination()
-    print("Starting Kafka and both workers...", file=sys.stderr)
     with local_stack(config, config.service.data_dir, arguments.port) as stack, suppress(KeyboardInterrupt):
         _relay_logs(stack)
     return 0

@@ -99,9 +99,14 @@ class LocalBroker:
     def log_file(self) -> Path:
         return self.data_dir / "kafka.log"
 
+    def prepare(self) -> None:
+        """Check the port, and download Kafka if that is still to do. `start` does this too."""
+        _require_free(self.port)
+        java_command()
+
     def start(self) -> None:
         """Returns once the broker answers."""
-        _require_free(self.port)
+        self.prepare()
         java = [
             *java_command(),
             *self._jvm_options,

@@ -81,6 +81,8 @@ def local_stack(config: Configuration, chosen_folder: Path | None = None, port: 
     _ = config.engines  # A wrong plugin is reported before anything has started.
     with data_folder(chosen_folder) as folder, ExitStack() as running:
         broker = LocalBroker(folder / "kafka", port)
+        broker.prepare()
+        print("Starting Kafka and both workers...", file=sys.stderr)
         broker.start()
         running.callback(broker.stop if chosen_folder else broker.kill)
         given = config.sources or ConfigSources()

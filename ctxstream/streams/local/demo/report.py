@@ -123,7 +123,9 @@ class TurnByTurn(Summary):
         if message["role"] == "tool":
             return f"  {self._tool_names[message['tool_call_id']]}: {len(message['content'].splitlines())} lines"
         text = f"{message['role']}: {message['content']}"
-        return text if len(text) <= _MESSAGE_WIDTH else text[: _MESSAGE_WIDTH - 3].rsplit(" ", 1)[0] + "..."
+        return (
+            text if len(text) <= _MESSAGE_WIDTH else text[: _MESSAGE_WIDTH - 3].rsplit(" ", 1)[0].rstrip(".,") + "..."
+        )
 
 
 def _what_was_done(reply: Reply) -> str:
