@@ -75,7 +75,7 @@ class BaseProcessor(ABC):
 
     def failure(self, error: Exception) -> ProcessorError:
         if isinstance(error, ProcessorError):
-            return error
+            return ProcessorError(error.processor, error.reason)
         return ProcessorError(
             self.name, f"{type(error).__name__}: {str(error)[:500]}".encode(errors="replace").decode()
         )

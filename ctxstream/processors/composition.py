@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ctxstream.processors.base import BaseProcessor
 from ctxstream.processors.context import PipelineContext
+from ctxstream.processors.errors import ProcessorError
 from ctxstream.processors.plan import applies
 from ctxstream.processors.whole import run_under_policy
 
@@ -32,6 +33,8 @@ class Sequential(BaseProcessor):
     async def run(self, context: PipelineContext) -> PipelineContext:
         try:
             return await self.process(context.clone())
+        except ProcessorError:
+            raise  # It already names the step inside.
         except Exception as error:
             raise self.failure(error) from error
 

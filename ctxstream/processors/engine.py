@@ -132,7 +132,8 @@ class ContextEngine:
             for entry in ledger.entries
             if entry.end >= boundary or entry.permanent or entry is ledger.question or entry.position == memory.held
         ]
-        return Release(memory, frozenset(one.origin.position for entry in needed for one in entry.exchange.messages))
+        positions = {message.origin.position for entry in needed for message in entry.exchange.messages}
+        return Release(memory, frozenset(positions | {stored.position for stored in state.history if stored.permanent}))
 
     async def _draft(
         self, plan: Plan, state: AgentState, memory: Memory, cache: RenderCache, explainer: Explainer | None

@@ -33,11 +33,8 @@ class Configuration:
         if isinstance(operator.get("profiles"), dict):
             operator["profiles"] = {name: _gather_settings(table) for name, table in operator["profiles"].items()}
         self._resolve = lru_cache(maxsize=256)(self._merge)
-        try:
-            self.service = ServiceConfig.model_validate(operator)
-        except ValidationError as error:
-            raise ConfigError(*describe(error, ServiceConfig), *_problems_in(self._defaults)) from None
-        if problems := self._problems():
+        self.service, problems = _sound_sections(operator)
+        if problems := problems + self._problems():
             raise ConfigError(*problems)
 
     @classmethod
@@ -143,6 +140,16 @@ def _split(table: Mapping[str, Any], reserved: Mapping[str, Any]) -> tuple[dict[
     """Session settings, and the rest."""
     settings = {name: value for name, value in table.items() if name not in reserved}
     return settings, {name: value for name, value in table.items() if name in reserved}
+
+
+def _sound_sections(operator: dict[str, Any]) -> tuple[ServiceConfig, list[str]]:
+    """Faulty sections are left out, so that the others can still be checked."""
+    try:
+        return ServiceConfig.model_validate(operator), []
+    except ValidationError as error:
+        faulty = {detail["loc"][0] for detail in error.errors() if detail["loc"]} or set(operator)
+        sound = {name: section for name, section in operator.items() if name not in faulty}
+        return _sound_sections(sound)[0], describe(error, ServiceConfig)
 
 
 def _gather_settings(profile: Any) -> Any:

@@ -1,0 +1,86 @@
+import base64
+import lzma
+import shutil
+import struct
+
+import pytest
+
+from ctxstream.processors import CtxstreamError, build_context
+from ctxstream.processors.testing import system, user
+from ctxstream.processors.tokens import TokenCounter, count_text, load_vocabulary, vocabulary
+from tests.support.histories import png_url
+
+
+def tokens(messages, **settings):
+    return build_context(messages, settings).tokens.context
+
+
+@pytest.mark.parametrize(("model", "name"), [("gpt-4o", "o200k_base"), ("gpt-4", "cl100k_base")])
+def test_plain_messages_follow_the_cookbook_rule(model, name):
+    messages = [system("Answer in 日本語, briefly."), user("Is porcelain vitrified at cone ten?", name="ines")]
+    values = sum(len(load_vocabulary(name).encode(value)) for message in messages for value in message.values())
+    assert tokens(messages, model=model) == values + 3 * len(messages) + 1 + 3
+
+
+def test_flat_tool_definitions_follow_the_cookbook_formula():
+    parameters = {"type": "object", "properties": {"cone": {"type": "string", "description": "Heat", "enum": ["six"]}}}
+    tool = {"type": "function", "function": {"name": "fire", "description": "Start a kiln.", "parameters": parameters}}
+    written = count_text("fire:Start a kiln") + count_text("cone:string:Heat") + count_text("six")
+    assert tokens([user("Go")], tools=[tool]) - tokens([user("Go")]) == written + 7 + 3 + 3 + 12
+
+
+def test_another_providers_model_gets_a_safety_factor_that_can_be_set():
+    messages = [user("glaze " * 1000)]
+    exact = tokens(messages)
+    assert tokens(messages, model="claude-opus-5", target="anthropic") == pytest.approx(exact * 1.25, abs=3)
+    assert tokens(messages, token_safety_factor=2) == exact * 2
+
+
+def test_long_text_is_counted_in_pieces_with_the_same_result():
+    text = "Stoneware shrinks by 12.5%,\n  then 陶土 dries.\n\n" * 3000
+    assert count_text(text) == len(load_vocabulary().encode(text))
+
+
+def test_control_tokens_and_endless_runs_are_only_text():
+    assert count_text("<|endoftext|>") > 1
+    assert count_text(" " * 1_000_000 + "x") > 1000
+
+
+@pytest.mark.parametrize("keep", range(1, 12))
+def test_clipping_never_splits_a_character(keep):
+    text = "🏺釉" * 200
+    start, end = TokenCounter.shared().clip(text, keep, "|").split("|")
+    assert text.startswith(start) and text.endswith(end)
+
+
+def data_url(data):
+    return "data:image/x;base64," + base64.b64encode(data).decode()
+
+
+SQUARES_OF_1024 = {
+    "png": png_url(1024, 1024, padding=200_000),
+    "gif": data_url(b"GIF89a" + struct.pack("<HH", 1024, 1024) + bytes(8)),
+    "jpeg": data_url(b"\xff\xd8\xff\xe0\0\4ab\xff\xc0\0\x11\x08" + struct.pack(">HH", 1024, 1024) + bytes(12)),
+    "webp": data_url(b"RIFF\0\0\0\0WEBPVP8X" + bytes(8) + (1023).to_bytes(3, "little") * 2),
+}
+
+
+@pytest.mark.parametrize("url", SQUARES_OF_1024.values(), ids=SQUARES_OF_1024)
+def test_an_image_costs_by_its_dimensions(url):
+    question = {"type": "text", "text": "Cracked?"}
+    with_image = [user([question, {"type": "image_url", "image_url": {"url": url}}])]
+    assert tokens(with_image) - tokens([user([question])]) == 765
+    assert build_context(with_image).messages == with_image
+
+
+def test_anthropic_images_cost_by_area():
+    image = {"type": "image_url", "image_url": {"url": png_url(750, 100)}}
+    assert tokens([user([image])], target="anthropic", token_safety_factor=1) == 100 + 4 + 3
+
+
+def test_a_damaged_vocabulary_is_refused(tmp_path, monkeypatch):
+    shutil.copy(vocabulary._FOLDER / "SHA256SUMS", tmp_path)
+    (tmp_path / "o200k_base.tiktoken.xz").write_bytes(lzma.compress(b"IQ== 0\n"))
+    monkeypatch.setattr(vocabulary, "_FOLDER", tmp_path)
+    with pytest.raises(CtxstreamError, match="does not match its SHA-256"):
+        load_vocabulary.__wrapped__("o200k_base")

@@ -1,0 +1,67 @@
+"""Drive one session through ingest and the step, as a worker does, keeping its rows in a dict."""
+
+import json
+
+from ctxstream.processors.blocking import run_blocking
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.ingest import ingest
+from ctxstream.streams.records.events import decode_event
+from ctxstream.streams.records.reply import Reply
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.session import Session, fold, step
+from ctxstream.streams.session.rows import decode_row
+
+START = 1_800_000_000_000
+WITH_LLM = {"summarizer": {"model": "small", "base_url": "http://127.0.0.1:9/v1"}}
+
+
+def restore(rows, session_id="s"):
+    session = Session(session_id)
+    for offset, value in sorted(rows.items()):
+        fold(session, decode_row(offset, value))
+    return session
+
+
+class Driver:
+    def __init__(self, **config):
+        self.config = Configuration(config)
+        self.session = Session("s")
+        self.rows, self.offset, self.now = {}, -1, START
+        self.outputs = self.event = None
+        self.summary_requests = []
+        self.written = 0
+
+    def send(self, message=None, **turn):
+        value = json.dumps(turn | ({"message": message} if message else {})).encode()
+        self.now += 1000
+        return self.deliver(ingest(Record(0, self.offset + 1, self.now, b"s", value)).event)
+
+    def play(self, messages):
+        return [self.send(message, id=f"t{self.offset + 1}") for message in messages]
+
+    def deliver(self, event):
+        self.offset += 1
+        self.event = event
+        logged = decode_event(Record(0, self.offset, self.now, b"s", event.encode()))
+        may_suspend = any(one.is_async for engine in self.config.engines.values() for one in engine.processors)
+        row, self.outputs = run_blocking(step(self.session, self.offset, logged, self.config), may_suspend)
+        if row is not None:
+            fold(self.session, row)
+            self.rows[self.offset] = row.encode()
+            self.written += len(row.encode())
+        self.session.discard(self.outputs.obsolete)
+        for offset in self.outputs.obsolete:
+            del self.rows[offset]
+        if self.outputs.summary_request:
+            self.summary_requests.append(self.outputs.summary_request)
+        return self.outputs.reply and Reply.model_validate_json(self.outputs.reply.value)
+
+    def restart(self):
+        self.session = restore(self.rows)
+
+    def stored_text(self):
+        return b"".join(self.rows.values()).decode()
+
+
+def texts(reply):
+    return [message["content"] for message in reply.request["messages"]]
