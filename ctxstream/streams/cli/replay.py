@@ -17,11 +17,11 @@ from ctxstream.streams.replay import table
 from ctxstream.streams.replay.comparison import summarize
 from ctxstream.streams.replay.conditions import Condition
 from ctxstream.streams.replay.output_file import exporting, open_output
-from ctxstream.streams.replay.plan import Plan, Side, SummaryMode
+from ctxstream.streams.replay.plan import Plan, Side, Sink, SummaryMode
 from ctxstream.streams.replay.processes import collect_garbage_rarely
 from ctxstream.streams.replay.progress import progress_bar
 from ctxstream.streams.replay.report.page import build_report
-from ctxstream.streams.replay.run import Sink, replay
+from ctxstream.streams.replay.run import replay
 from ctxstream.streams.replay.sources.bounds import Bounds
 from ctxstream.streams.replay.sources.file import FileSource
 from ctxstream.streams.replay.sources.selection import Selection

@@ -25,8 +25,9 @@ class OutputFile:
         except OSError as error:
             raise _cannot_write(self._path, error) from None
 
-    async def write_reply(self, session_id: str, line: bytes, headers: Headers) -> None:
-        self.write(line)
+    async def write_reply(self, session_id: str, reply: bytes, headers: Headers) -> None:
+        self.write(reply)
+        self.write(b"\n")
 
 
 @contextmanager

@@ -13,15 +13,16 @@ from aiokafka.admin import NewTopic
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import admin_client, explained, new_producer
+from ctxstream.streams.kafka.connection import admin_client, check_connection, explained, new_producer, stop_producer
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import topic_specs
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.wire import Headers
-from ctxstream.streams.replay.run import Sink
+from ctxstream.streams.replay.plan import Sink
 
 _TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
 _MAX_UNACKNOWLEDGED = 1000
+_PATIENCE_SECONDS = 5
 
 
 @asynccontextmanager
@@ -32,16 +33,27 @@ async def open_output_topic(topic: str, services: list[ServiceConfig], source: s
         raise CtxstreamError(f"--output-topic {topic}: a topic's name is made of letters, digits, '.', '_' and '-'")
     await _prepare(service, topic, {source, *(name for each in services for name in astuple(Names.of(each)))})
     unacknowledged: deque[asyncio.Future[Any]] = deque()
-    with explained(service):
-        async with new_producer(service, linger_ms=20) as producer:
+    producer = new_producer(service, linger_ms=20)
 
-            async def send(session_id: str, line: bytes, headers: Headers) -> None:
-                unacknowledged.append(await producer.send(topic, line[:-1], session_id.encode(), headers=list(headers)))
-                if len(unacknowledged) > _MAX_UNACKNOWLEDGED:
-                    await unacknowledged.popleft()
+    async def send(session_id: str, reply: bytes, headers: Headers) -> None:
+        unacknowledged.append(await producer.send(topic, reply, session_id.encode(), headers=list(headers)))
+        if len(unacknowledged) > _MAX_UNACKNOWLEDGED:
+            await _acknowledged(unacknowledged.popleft(), service)
 
+    try:
+        with explained(service):
+            await producer.start()
             yield send
-            await asyncio.gather(*unacknowledged)
+            while unacknowledged:
+                await _acknowledged(unacknowledged.popleft(), service)
+    finally:
+        await stop_producer(producer)
+
+
+async def _acknowledged(sent: "asyncio.Future[Any]", service: ServiceConfig) -> None:
+    while not sent.done() and not (await asyncio.wait([sent], timeout=_PATIENCE_SECONDS))[0]:
+        await check_connection(service)  # The producer would retry for ever.
+    sent.result()
 
 
 async def _prepare(service: ServiceConfig, topic: str, in_use: set[str]) -> None:

@@ -1,12 +1,15 @@
 """What to replay and how: the values that go to each process."""
 
+from collections.abc import Awaitable, Callable
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.wire import Record
+from ctxstream.streams.records.wire import Headers, Record
 
 SummaryMode = Literal["recorded", "local", "live"]
+Sink = Callable[[str, bytes, Headers], Awaitable[None]]
+"""Takes a session id, a reply and its headers."""
 
 
 class Purpose(IntEnum):

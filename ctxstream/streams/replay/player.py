@@ -5,10 +5,12 @@ from typing import Any
 
 from ctxstream.streams.records.events import Event, ExpireEvent, SummaryEvent
 from ctxstream.streams.records.summary import SummaryRequest
-from ctxstream.streams.replay.summaries import Summaries
+from ctxstream.streams.replay.summaries import NOT_RECORDED, Summaries
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.rows import decode_row
+
+_REMEMBERED_REQUESTS = 32
 
 
 class Player:
@@ -20,14 +22,15 @@ class Player:
         # Offsets are the player's own, since summaries that it makes need a place between recorded events.
         self._next_offset = 0
         self._newest_recorded = -1
-        self._awaited: str | None = None
+        self._answered: dict[str, bool] = {}
+        """The latest summary requests by id, oldest first."""
 
     async def play(self, event: Event, offset: int, summaries: Summaries, notes: Counter[str]) -> Outputs:
         """`offset` is the event's place in the recording. What became of each summary is counted in `notes`."""
         if isinstance(event, SummaryEvent):
             if not summaries.are_recorded:
                 return Outputs()
-            self._note_recorded(event, notes)
+            event = self._recorded_answer(event, notes)
         elif isinstance(event, ExpireEvent):
             if self._newest_recorded > event.newest_offset:
                 return Outputs()
@@ -37,7 +40,9 @@ class Player:
         if self.session.offset != newest:
             self._newest_recorded = offset
         if isinstance(outputs.summary_request, SummaryRequest):
-            self._awaited = outputs.summary_request.id
+            self._answered = dict(
+                [*self._answered.items(), (outputs.summary_request.id, False)][-_REMEMBERED_REQUESTS:]
+            )
             notes["requested"] += 1
             if answer := await summaries.answer(outputs.summary_request):
                 notes[f"failed:{answer.reason}" if answer.text is None else "live"] += 1
@@ -57,12 +62,16 @@ class Player:
                 self._rows.pop(obsolete, None)
         return outputs
 
-    def _note_recorded(self, event: SummaryEvent, notes: Counter[str]) -> None:
-        if event.request_id == self._awaited:
+    def _recorded_answer(self, event: SummaryEvent, notes: Counter[str]) -> SummaryEvent:
+        if self._answered.get(event.request_id) is False:
+            self._answered[event.request_id] = True
             notes[f"failed:{event.reason}" if event.text is None else "recorded"] += 1
-            self._awaited = None
-        else:
+        elif event.request_id not in self._answered:
             notes["unused"] += 1
+            if pending := self.session.memory.pending:
+                # The replay has left the recording. The LLM answered about now, so the session stops waiting too.
+                return SummaryEvent(event.session_id, pending.id, event.at, reason=NOT_RECORDED)
+        return event
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"session": self.session.id}

@@ -7,20 +7,16 @@ which bounds both memory and disk.
 import asyncio
 import zlib
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from ctxstream.streams.records.wire import Headers
-from ctxstream.streams.replay.plan import Item, Plan
+from ctxstream.streams.replay.plan import Item, Plan, Sink
 from ctxstream.streams.replay.processes import ShardHost, usable_cores
 from ctxstream.streams.replay.shard import Numbered, Shard, Written
 from ctxstream.streams.replay.totals import Totals
-
-Sink = Callable[[str, bytes, Headers], Awaitable[None]]
-"""Takes a session id, a reply with a line end, and its headers."""
 
 _ROUND_ITEMS, _ROUND_BYTES = 400, 2**20
 _ROUNDS_WORTH_PROCESSES = 8  # Less than this is over before a new process has loaded its vocabulary.
@@ -61,7 +57,11 @@ async def replay(
         dealer = _Dealer(shards, scratch, sinks)
         stack.callback(dealer.cancel)
         while batch := (ahead.popleft() if ahead else await anext(rounds, None)):
-            await dealer.deal(batch)
+            if jobs == 1 and sinks and not plan.calls_llm:
+                await shards[0].call(Shard.play_in_order, batch, sinks)
+                await asyncio.sleep(0)  # For the progress bar, and for Ctrl-C.
+            else:
+                await dealer.deal(batch)
         await dealer.gather(leaving=0)
         totals, *others = [await shard.call(Shard.totals) for shard in shards]
         for other in others:
@@ -110,9 +110,9 @@ class _Dealer:
                     replies += [(where, file) for where in written]
             for where, file in sorted(replies, key=lambda reply: reply[0].number):
                 file.seek(where.start)
-                line = file.read(where.length)
+                reply = file.read(where.length)
                 for sink in self._sinks:
-                    await sink(finished.items[where.number].session_id, line, where.headers)
+                    await sink(finished.items[where.number].session_id, reply, where.headers)
 
 
 async def _rounds(items: AsyncIterator[Item]) -> AsyncIterator[list[Item]]:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, nullcontext
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,13 +15,13 @@ from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
 from ctxstream.streams.records.wire import Headers, MalformedRecord
 from ctxstream.streams.replay.cache import SessionCache
-from ctxstream.streams.replay.plan import Item, Plan, Purpose
+from ctxstream.streams.replay.plan import Item, Plan, Purpose, Sink
 from ctxstream.streams.replay.player import Player
 from ctxstream.streams.replay.report.details import DetailStore, Played, SessionDetails
 from ctxstream.streams.replay.scores import Scorer, SentRequest
 from ctxstream.streams.replay.summaries import Summaries
 from ctxstream.streams.replay.totals import SideTotals, Totals
-from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.session.outputs import OutgoingReply, Outputs
 
 Numbered = tuple[int, Item]
 
@@ -29,7 +30,7 @@ _EMPTY_SESSION_BYTES = 2048
 
 
 class Written(NamedTuple):
-    """Where the reply to an item lies in a shard's file of replies. `length` includes the line end."""
+    """Where the reply to an item lies in a shard's file of replies."""
 
     number: int
     start: int
@@ -59,7 +60,6 @@ class Shard:
         self._tracks = SessionCache(lambda session_id: _Track(session_id, plan), plan.cache_bytes)
         self._details = DetailStore()
         self._summaries = [Summaries(side) for side in plan.sides]
-        self._sides = list(zip(self._summaries, self._totals.sides, strict=True))
 
     async def play(self, items: list[Numbered], replies: Path | None) -> list[Written]:
         """Play items a session at a time, so that each is loaded once. The first side's replies go to the file."""
@@ -68,10 +68,24 @@ class Shard:
             sessions.setdefault(numbered[1].session_id, []).append(numbered)
         waiting = iter(sessions.items())
         written: list[Written] = []
+
+        async def play_sessions(file: BinaryIO | None) -> None:
+            for session_id, share in waiting:
+                async for number, reply in self._play_session(session_id, share):
+                    if file:
+                        start = written[-1].start + written[-1].length if written else 0
+                        written.append(Written(number, start, file.write(reply.value), reply.headers))
+
         with replies.open("wb", buffering=2**18) if replies else nullcontext() as file:
-            lanes = _SESSIONS_AT_ONCE if self._plan.calls_llm else 1
-            await asyncio.gather(*(self._play_sessions(waiting, file, written) for _ in range(lanes)))
+            await asyncio.gather(*map(play_sessions, [file] * (_SESSIONS_AT_ONCE if self._plan.calls_llm else 1)))
         return written
+
+    async def play_in_order(self, items: list[Item], sinks: Sequence[Sink]) -> None:
+        """For a shard that has all the sessions, and so can hand each reply on as it is made."""
+        for session_id, run in groupby(enumerate(items), lambda numbered: numbered[1].session_id):
+            async for _, reply in self._play_session(session_id, run):
+                for sink in sinks:
+                    await sink(session_id, reply.value, reply.headers)
 
     async def totals(self) -> Totals:
         return self._totals
@@ -89,19 +103,17 @@ class Shard:
             for summaries in self._summaries:
                 stack.push_async_callback(summaries.close)
 
-    async def _play_sessions(
-        self, sessions: Iterable[tuple[str, list[Numbered]]], file: BinaryIO | None, written: list[Written]
-    ) -> None:
-        for session_id, items in sessions:
-            track = self._tracks.take(session_id)
-            for number, item in items:
-                outputs = await self._play_item(track, item)
-                if file and outputs and (reply := outputs.reply) and item.purpose == Purpose.TRAFFIC:
-                    start = written[-1].start + written[-1].length if written else 0
-                    written.append(Written(number, start, file.write(reply.value) + file.write(b"\n"), reply.headers))
-            if track.details:
-                self._details.save(session_id, track.details)
-            self._tracks.put_back(session_id, track)
+    async def _play_session(
+        self, session_id: str, items: Iterable[Numbered]
+    ) -> AsyncIterator[tuple[int, OutgoingReply]]:
+        track = self._tracks.take(session_id)
+        for number, item in items:
+            outputs = await self._play_item(track, item)
+            if outputs and outputs.reply and item.purpose == Purpose.TRAFFIC:
+                yield number, outputs.reply
+        if track.details:
+            self._details.save(session_id, track.details)
+        self._tracks.put_back(session_id, track)
 
     async def _play_item(self, track: _Track, item: Item) -> Outputs | None:
         event, letter = event_of(item)
@@ -110,10 +122,7 @@ class Shard:
             self._totals.counts["unanswerable"] += item.purpose == Purpose.TRAFFIC
             return None
         counted = item.purpose != Purpose.WARM_UP
-        results = [
-            await player.play(event, item.record.offset, summaries, totals.summaries if counted else Counter())
-            for player, (summaries, totals) in zip(track.players, self._sides, strict=True)
-        ]
+        results = await self._play_sides(track, event, item.record.offset, counted)
         self._note_refusal(item, results[0].dead_letter)
         if isinstance(event, TurnEvent | RejectedEvent) and results[0].reply:
             sent = self._score(track, item, event, results) if track.scorers else []
@@ -124,6 +133,15 @@ class Shard:
                     sides = [Played(player.session, side.config, out, request) for player, side, out, request in played]
                     await track.details.add(event, sides, changed)
         return results[0]
+
+    async def _play_sides(self, track: _Track, event: Event, offset: int, counted: bool) -> list[Outputs]:
+        # Whichever side goes second finds the CPU's caches warm, and its processors look faster. So they take turns.
+        order = -1 if self._totals.counts["compared"] % 2 else 1
+        sides = list(zip(track.players, self._summaries, self._totals.sides, strict=True))
+        return [
+            await player.play(event, offset, summaries, totals.summaries if counted else Counter())
+            for player, summaries, totals in sides[::order]
+        ][::order]
 
     def _note_refusal(self, item: Item, letter: DeadLetter | None) -> None:
         if letter and item.line:

@@ -1,5 +1,6 @@
 """Who answers a session's summary requests in a replay: the recording, nobody, or the LLM."""
 
+import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -7,7 +8,10 @@ from ctxstream.streams.records.events import SummaryEvent
 from ctxstream.streams.records.summary import SummaryRequest
 from ctxstream.streams.replay.plan import Side
 
-NOT_ASKED = "not_asked"
+NOT_ASKED, NOT_RECORDED = "not_asked", "not_recorded"
+
+# The notes give each failure with its reason. With no handler, Python would print a bare line as well.
+logging.getLogger("ctxstream.streams.summarizer").addHandler(logging.NullHandler())
 
 
 class Summaries:

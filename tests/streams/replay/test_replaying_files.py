@@ -7,6 +7,9 @@ import subprocess
 import pytest
 
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.files import Recorded
+from ctxstream.streams.records.events import ExpireEvent, TurnEvent
+from ctxstream.streams.records.wire import Record
 from ctxstream.streams.replay.plan import Plan, Side
 from ctxstream.streams.replay.run import replay
 from ctxstream.streams.replay.sources.file import FileSource
@@ -89,6 +92,20 @@ def test_an_export_replays_like_its_source(ctxstream, chats, tmp_path):
     assert len(gzip.decompress((tmp_path / "bo.jsonl.gz").read_bytes()).splitlines()) == 49
     direct = ctxstream("replay", chats, *BUDGET, "--session", "bo", "--output", "-")
     assert ctxstream("replay", "bo.jsonl.gz", *BUDGET, "--output", "-").out == direct.out != ""
+
+
+@pytest.mark.parametrize(("newest_offset", "status"), [(70, "error"), (60, "ok")])
+def test_a_recorded_expiry_holds_unless_the_session_had_moved_on(ctxstream, tmp_path, newest_offset, status):
+    def turn(number):
+        fields = say("s", str(number), "Hello")
+        return TurnEvent("s", Record(0, number, 1000, b"s", json.dumps(fields).encode()), fields).encode()
+
+    log = {60: turn(1), 70: turn(2), 80: ExpireEvent("s", newest_offset, 10**12).encode(), 85: b"junk", 90: turn(3)}
+    lines = [Recorded("session-log", Record(0, offset, 0, b"s", value)).encode() for offset, value in log.items()]
+    (tmp_path / "log.jsonl").write_bytes(b"\n".join(lines))
+    ran = ctxstream("replay", "log.jsonl", "--output", "-")
+    assert [json.loads(line)["status"] for line in ran.out.splitlines()] == ["ok", "ok", status]
+    assert "got no reply: 1" in ran.err
 
 
 def test_a_failed_replay_leaves_the_earlier_output(ctxstream, tmp_path):

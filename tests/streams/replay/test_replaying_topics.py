@@ -58,9 +58,10 @@ async def test_traffic_with_llm_summaries_replays_exactly_and_a_new_threshold_sh
         assert (same.status, same.json["changed"], same.json["notes"]) == (0, 0, [])
         assert same.json["new"]["summaries"]["recorded"] == calls
 
-        changed = await run("replay", "--topic", "--config", "new.toml", *gate)
+        changed = await run("replay", "--topic", "--config", "new.toml", *gate, "--output", "new.jsonl")
         assert (changed.status, changed.json["sessions_changed"]) == (1, 2)
-        assert changed.json["new"]["summarized"] > changed.json["against"]["summarized"]
+        assert changed.json["new"]["with_llm_summary"] < changed.json["against"]["with_llm_summary"]
+        assert '"reason":"not_recorded"' in (tmp_path / "new.jsonl").read_text()
         assert "new.toml: " in changed.err
         assert "LLM summaries were never recorded; local summaries stood in" in changed.err
         assert len(llm.calls) == calls

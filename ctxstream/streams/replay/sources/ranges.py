@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import check_connection, client_options, explained
+from ctxstream.streams.kafka.connection import check_connection, client_options, explained, stop_consumer
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.records.wire import Record
@@ -101,4 +101,4 @@ async def open_ranges(service: ServiceConfig, topic: str) -> AsyncIterator[Range
                 consumer.seek(partition, 0)
             yield RangeReader(service, consumer, partitions)
     finally:
-        await consumer.stop()
+        await stop_consumer(consumer)
