@@ -21,6 +21,7 @@ from ctxstream.streams.kafka.connection import client_options
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.runtime.fetching import RETRY_SECONDS
 from ctxstream.streams.runtime.workarounds import FAUST_LOG, heed_offset_fetch_errors
+from ctxstream.streams.tasks import stop_all
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -65,6 +66,13 @@ class Member(AIOKafkaConsumer):  # type: ignore[misc]
         heed_offset_fetch_errors(self._coordinator)
         self._note_heartbeats()
         self.started = True
+
+    async def stop(self) -> None:
+        """aiokafka waits out a whole request time-out to tell a hung broker that it is leaving."""
+        stopping = asyncio.create_task(super().stop())
+        if (await asyncio.wait([stopping], timeout=self._timeout))[1]:  # By now the group has dropped it anyway.
+            await stop_all(stopping)
+            await self._client.close()
 
     @property
     def in_good_standing(self) -> bool:

@@ -13,8 +13,8 @@ from ctxstream.streams.runtime.expiry import Sweep
 from ctxstream.streams.runtime.feed import Feed
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.restore import restore
-from ctxstream.streams.runtime.tasks import first_of, stop_all
 from ctxstream.streams.runtime.writer import Writer
+from ctxstream.streams.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from aiokafka.errors import GroupCoordinatorNotAvailableError, NotCoordinatorForGroupError, for_code
+from aiokafka.errors import GroupCoordinatorNotAvailableError, KafkaError, NotCoordinatorForGroupError, for_code
 from aiokafka.protocol.commit import OffsetFetchRequest
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 from aiokafka.record.memory_records import _MemoryRecordsPy
@@ -47,6 +47,11 @@ async def close_without_flushing(producer: AIOKafkaProducer) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(1):
             await producer.client.close()
+
+
+def is_not_an_abandoned_request(record: logging.LogRecord) -> bool:
+    """A filter for asyncio's log. aiokafka shields its requests, so one given up on fails with nobody waiting."""
+    return not (record.exc_info and isinstance(record.exc_info[1], KafkaError))
 
 
 class LenientRecords:

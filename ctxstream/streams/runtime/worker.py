@@ -30,23 +30,22 @@ from ctxstream.streams.runtime.fetching import RETRY_SECONDS
 from ctxstream.streams.runtime.group import METADATA_MAX_AGE_MS
 from ctxstream.streams.runtime.health import BrokerWatch
 from ctxstream.streams.runtime.parts import Parts
-from ctxstream.streams.runtime.tasks import first_of, stop_all
 from ctxstream.streams.runtime.tenure import Tenure
 from ctxstream.streams.runtime.topology import Topology
+from ctxstream.streams.runtime.workarounds import is_not_an_abandoned_request
+from ctxstream.streams.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
 
 _SURVEY_SECONDS = 60
 _FETCH_TIMEOUT_MS = 15_000
-_EXIT_SECONDS = 25
+_EXIT_SECONDS = 28
 
 
 def run_worker(config: Configuration) -> None:
     """Returns after SIGTERM or SIGINT, once the worker has drained and left the group."""
     service = config.service
-    if service.log_level != "debug":
-        for library in ("aiokafka", "faust", "mode"):  # They log every retry, and each failure many times over.
-            logging.getLogger(library).setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(is_not_an_abandoned_request)
     with claim_data_dir(service.data_dir, service.prefix) as data_dir:
         asyncio.run(Worker(config, data_dir).run())
 

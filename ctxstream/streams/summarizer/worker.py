@@ -19,12 +19,12 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.reloading import watch_config
-from ctxstream.streams.runtime.tasks import first_of
 from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS
 from ctxstream.streams.summarizer.forgetting import ForgetFollower
 from ctxstream.streams.summarizer.jobs import Jobs
 from ctxstream.streams.summarizer.member import Member
 from ctxstream.streams.summarizer.summaries import Summaries
+from ctxstream.streams.tasks import first_of
 
 log = logging.getLogger(__name__)
 

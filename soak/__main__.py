@@ -1,0 +1,125 @@
+"""`python -m soak [--short] [--seed N]`: drive traffic through workers under faults, then run the verifier."""
+
+import argparse
+import hashlib
+import json
+import random
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+from soak.driver import Driver
+from soak.faults import Fleet
+from soak.stack import running_stack
+from soak.traffic import Traffic
+from tests.support.llm_server import LlmServer, Text
+from tests.support.waiting import wait_until
+
+
+class Plan(NamedTuple):
+    turns: int
+    """At least: traffic goes on until the last fault is over."""
+    sessions: int
+    rate: int
+    idle_seconds: int
+    session_timeout: int
+    faults: dict
+
+
+FULL = Plan(
+    turns=100_000,
+    sessions=1000,
+    rate=280,
+    idle_seconds=40,
+    session_timeout=6,
+    faults={
+        Fleet.kill: 20,
+        Fleet.kill_during_recovery: 8,
+        Fleet.kill_and_wipe_disk: 2,
+        Fleet.restart: 3,
+        Fleet.scale_up_and_down: 2,
+        Fleet.freeze: 2,
+        Fleet.restart_broker: 1,
+        Fleet.kill_broker: 1,
+        Fleet.kill_summarizer: 2,
+    },
+)
+SHORT = Plan(
+    turns=10_000,
+    sessions=150,
+    rate=250,
+    idle_seconds=10,
+    session_timeout=3,
+    faults=dict.fromkeys(FULL.faults.keys() - {Fleet.restart, Fleet.kill_broker}, 1),
+)
+WORKERS = 3
+CONFIGURATION = """\
+max_context_tokens = 900
+
+[window]
+idle_seconds = {plan.idle_seconds}
+ended_seconds = {ended_seconds}
+max_messages = 48
+
+[worker]
+cache_bytes = {cache_bytes}
+session_timeout_seconds = {plan.session_timeout}
+
+[summarizer]
+base_url = "{url}/v1"
+model = "scripted"
+deadline_seconds = 20
+"""
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m soak", description=__doc__)
+    parser.add_argument("--short", action="store_true", help="about a minute")
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    plan = SHORT if arguments.short else FULL
+    with LlmServer(_summarize) as llm, running_stack() as stack:
+        config = stack.folder / "ctxstream.toml"
+        # Ended sessions are purged within the run, and the cache is small enough that sessions keep being evicted.
+        sizes = {"ended_seconds": plan.idle_seconds // 2, "cache_bytes": 8000 * plan.sessions}
+        config.write_text(CONFIGURATION.format(plan=plan, url=llm.url, **sizes))
+        evidence = _run(plan, stack, config, arguments.seed)
+        (stack.folder / "evidence.json").write_text(json.dumps(evidence))
+        if subprocess.run([sys.executable, "-m", "soak.verifier", stack.folder / "evidence.json"]).returncode:
+            sys.exit("the soak failed")
+
+
+def _run(plan, stack, config, seed):
+    chance = random.Random(seed)
+    faults = sorted((fault for fault, count in plan.faults.items() for _ in range(count)), key=lambda f: f.__name__)
+    chance.shuffle(faults)
+    started = time.monotonic()
+    driver = Driver(stack.broker.address, stack.names.turns, Traffic(seed, plan.sessions, plan.idle_seconds), plan.rate)
+    fleet = Fleet(stack, ["--config", config], WORKERS, plan.session_timeout, chance)
+    for fault in faults:
+        fleet.settle()
+        print(f"{time.monotonic() - started:5.0f} s {len(driver.sent):7} turns  {fault.__name__}", flush=True)
+        fault(fleet)
+    fleet.settle()
+    wait_until(lambda: len(driver.sent) >= plan.turns, "the rest of the turns", plan.turns / plan.rate)
+    driver.stop()
+    stack.await_caught_up()
+    print(", ".join(f"{what}: {count}" for what, count in sorted(fleet.inflicted.items())), flush=True)
+    assert fleet.inflicted["kills during recovery"] or plan is SHORT, "no kill landed during a recovery"
+    return {
+        "config": str(config),
+        "brokers": stack.service.brokers,
+        "prefix": stack.service.prefix,
+        "disks": [str(disk) for disk in fleet.shut_down()],
+        "sent": driver.sent,
+    }
+
+
+def _summarize(call):
+    """Differs for each prompt, so that a summary applied in the wrong place would show."""
+    return Text(f"The customer is changing booking {hashlib.sha256(call.prompt.encode()).hexdigest()[:12]}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""`python -m soak.verifier EVIDENCE.json`: check a finished run against the pure replay of its session log.
+
+It reads the topics with librdkafka and the disks with RocksDB, and uses none of the runtime's code.
+"""
+
+import asyncio
+import hashlib
+import json
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import rocksdict
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
+
+from ctxstream.streams.config import ConfigSources, Configuration
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.records.events import RejectedEvent, TurnEvent, decode_event
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.session import Session, fold, step
+from ctxstream.streams.session.rows import decode_row, split_row_key
+from soak.driver import NUMBER_HEADER
+
+MUST_HAVE_HAPPENED = ("llm summaries", "expiries by tick", "purges", "trims", "forgets", "live sessions at the end")
+"""A run that exercised none of one of these proves too little."""
+
+
+class Topics:
+    def __init__(self, brokers, names):
+        options = {"enable.auto.commit": False, "enable.partition.eof": True, "fetch.queue.backoff.ms": 10}
+        self._consumer = Consumer({"bootstrap.servers": brokers, "group.id": names.process_group, **options})
+
+    def partitions(self, topic):
+        return sorted(self._consumer.list_topics(topic, 60).topics[topic].partitions)
+
+    def committed(self, topic):
+        offsets = self._consumer.committed([TopicPartition(topic, number) for number in self.partitions(topic)], 60)
+        return {one.partition: one.offset for one in offsets}
+
+    def read(self, topic):
+        unfinished = set(self.partitions(topic))
+        self._consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in unfinished])
+        while unfinished:
+            for one in self._consumer.consume(5000, 0.2):
+                if not one.error():
+                    place = one.partition(), one.offset(), one.timestamp()[1]
+                    yield Record(*place, one.key(), one.value(), one.headers() or ())
+                elif one.error().code() == KafkaError._PARTITION_EOF:
+                    unfinished.discard(one.partition())
+        self._consumer.unassign()
+
+
+class Verifier:
+    def __init__(self, evidence):
+        assignments = (f"brokers={evidence['brokers']}", f"prefix={evidence['prefix']}")
+        self._config = Configuration.load(ConfigSources(Path(evidence["config"]), assignments, {}))
+        self._names = Names.of(self._config.service)
+        self._topics = Topics(evidence["brokers"], self._names)
+        self._sent, self._disks = evidence["sent"], [Path(disk) for disk in evidence["disks"]]
+        self._sessions = {}
+        self._replies = {}
+        self._dead_letters = set()
+        self._last_number = defaultdict(lambda: -1)
+        self.seen, self.faults = Counter(turns=len(self._sent)), Counter()
+
+    async def verify(self):
+        committed = self._topics.committed(self._names.session_log)
+        for record in self._topics.read(self._names.session_log):
+            if record.offset < committed[record.partition]:  # A last tick may have come after the workers stopped.
+                await self._replay(record)
+        self._fault("turns that never reached their session", set(range(len(self._sent))) - self._replies.keys())
+        self._check_replies()
+        self._check_dead_letters()
+        self._check_state()
+        self._fault("things that never happened", [name for name in MUST_HAVE_HAPPENED if not self.seen[name]])
+
+    async def _replay(self, record):
+        event = decode_event(record)
+        session = self._sessions.setdefault(event.session_id, Session(event.session_id))
+        row, outputs = await step(session, record.offset, event, self._config)
+        if row is not None:
+            fold(session, row)
+        session.discard(outputs.obsolete)
+        is_turn = isinstance(event, TurnEvent | RejectedEvent)
+        self.seen["repeats dropped from the session log"] += is_turn and outputs.reply is None
+        self.seen["llm summaries"] += outputs.summary_wait_ms is not None and event.text is not None
+        self.seen["expiries by tick"] += outputs.ended == "expired" and not is_turn
+        self.seen["forgets"] += outputs.ended == "forgotten"
+        self.seen["purges"] += bool(outputs.obsolete) and not session.exists
+        self.seen["trims"] += bool(row and row.base and row.base.floor < row.offset)
+        if outputs.reply is not None:
+            self._expect(event, outputs)
+
+    def _expect(self, event, outputs):
+        number = _number(event.source)
+        if number in self._replies:
+            self._fault("turns applied twice", [number])
+        if self._sent[number] != event.session_id or number < self._last_number[event.session_id]:
+            self._fault("turns out of their session's order", [number])
+        self._last_number[event.session_id] = number
+        self._replies[number] = _digest(event.session_id.encode(), outputs.reply.value)
+        if isinstance(event, RejectedEvent) or outputs.dead_letter:
+            self._dead_letters.add((event.source.partition, event.source.offset))
+
+    def _check_replies(self):
+        copies, wrong = Counter(), []
+        for record in self._topics.read(self._names.contexts):
+            copies[number := _number(record)] += 1
+            if _digest(record.key, record.value) != self._replies.get(number):
+                wrong.append(number)
+        self.seen["repeated replies"] = copies.total() - len(copies)
+        self._fault("turns with no reply", set(range(len(self._sent))) - copies.keys())
+        self._fault("replies that differ from the replay", wrong)
+
+    def _check_dead_letters(self):
+        letters = (json.loads(record.value) for record in self._topics.read(self._names.dead_letters))
+        found = {(letter["partition"], letter["offset"]) for letter in letters}
+        self.seen["dead letters"] = len(found)
+        self._fault("dead letters missing or unexpected", found ^ self._dead_letters)
+
+    def _check_state(self):
+        changelog = defaultdict(list)
+        for record in self._topics.read(self._names.history):
+            changelog[record.partition].append(record)
+        for disk in self._disks:
+            for partition, position, rows in _read_disk(disk):
+                if rows != _compacted(record for record in changelog[partition] if record.offset < position):
+                    self._fault("disks that are no prefix of the changelog", [f"{disk.name}/{partition}"])
+        restored = {}
+        for _, _, rows in _read_disk(self._disks[-1]):
+            for key, value in rows.items():
+                session_id, offset = split_row_key(key)
+                fold(restored.setdefault(session_id, Session(session_id)), decode_row(offset, value))
+        states = [{id: one.snapshot() for id, one in both.items() if one.exists} for both in (restored, self._sessions)]
+        differing = [id for id in states[0].keys() | states[1].keys() if states[0].get(id) != states[1].get(id)]
+        self._fault("restored sessions that differ from the replay", differing)
+        self.seen["live sessions at the end"] = sum(bool(one.history) for one in restored.values())
+
+    def _fault(self, what, cases):
+        self.faults[what] += len(cases)
+        if cases:
+            print(f"{what}, for example: {sorted(cases)[:5]}")
+
+
+def _number(record):
+    return int(dict(record.headers)[NUMBER_HEADER])
+
+
+def _digest(key, value):
+    return hashlib.sha256(key + b"\0" + value).digest()
+
+
+def _compacted(records):
+    return {key: value for key, value in {record.key: record.value for record in records}.items() if value is not None}
+
+
+def _read_disk(disk):
+    """Each partition's number, changelog position and rows in key order."""
+    for path in disk.glob("history-*.db"):
+        with rocksdict.Rdict(str(path), rocksdict.Options(raw_mode=True)) as db:
+            rows = dict(db.items())
+        position = json.loads(rows.popitem()[1])["position"] if rows else 0  # The checkpoint has the last key.
+        yield int(path.stem.rpartition("-")[2]), position, rows
+
+
+def main():
+    verifier = Verifier(json.loads(Path(sys.argv[1]).read_text()))
+    asyncio.run(verifier.verify())
+    faults = Counter({"turns applied twice": 0, "turns out of their session's order": 0})
+    faults.update(verifier.faults)
+    for what, count in (*verifier.seen.items(), *faults.items()):
+        print(f"{count:8} {what}")
+    sys.exit(1 if faults.total() else 0)
+
+
+if __name__ == "__main__":
+    main()
