@@ -1,7 +1,9 @@
 """`ctxstream replay`: run recorded traffic again, or compare two configurations on it."""
 
 import asyncio
+import signal
 import sys
+import threading
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -68,6 +70,8 @@ def run(arguments: Namespace, config: Configuration) -> int:
     collect_garbage_rarely()
     try:
         summary = asyncio.run(_replay(arguments, config, against, conditions))
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -88,6 +92,7 @@ def run(arguments: Namespace, config: Configuration) -> int:
 async def _replay(
     arguments: Namespace, config: Configuration, against: Configuration | None, conditions: list[Condition]
 ) -> dict[str, Any]:
+    _unwind_on_termination()
     async with AsyncExitStack() as stack:
         source = await _open_source(arguments, config, stack)
         plan = Plan(_sides(arguments, config, against, source), _is_scored(arguments), bool(arguments.html))
@@ -110,6 +115,12 @@ async def _replay(
         if report:
             report.write(await build_report(summary, replayed.shards))
     return summary
+
+
+def _unwind_on_termination() -> None:
+    """Working files hold chat text, so SIGTERM removes them as Ctrl-C does."""
+    if (task := asyncio.current_task()) and threading.current_thread() is threading.main_thread():
+        task.get_loop().add_signal_handler(signal.SIGTERM, task.cancel)
 
 
 async def _open_source(arguments: Namespace, config: Configuration, stack: AsyncExitStack) -> Source:
@@ -158,7 +169,7 @@ def _sides(
     if against:
         other = arguments.against.name if arguments.against else name
         if other == name:
-            sides[0], other = sides[0]._replace(name="new"), "against"
+            sides[0], other = sides[0]._replace(name="new"), "old"
         sides.append(Side(other, against, arguments.against_summaries or mode))
     if not source.is_log and any(side.summaries == "recorded" for side in sides):
         raise CtxstreamError(f"only a session log holds recorded summaries, and {source.name} is not one")

@@ -116,6 +116,21 @@ def test_a_failed_replay_leaves_the_earlier_output(ctxstream, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["cut.json", "out.jsonl"]
 
 
+def test_a_terminated_replay_leaves_no_files(chats, tmp_path):
+    folder = tmp_path / "work"
+    folder.mkdir()
+    with LlmServer() as llm:
+        llm.hold()
+        options = [*BUDGET, *llm.arguments(), "--summaries", "live", "--output", folder / "out.jsonl"]
+        environment = clean_environment(TMPDIR=str(folder))
+        with subprocess.Popen([*CTXSTREAM, "replay", chats, *options], env=environment, cwd=tmp_path) as replaying:
+            llm.wait_for_calls(1)
+            assert os.listdir(folder)
+            replaying.terminate()
+            llm.release()
+    assert (replaying.returncode, os.listdir(folder)) == (130, [])
+
+
 def test_the_llm_is_asked_only_for_live_summaries_and_only_once(ctxstream, chats):
     with LlmServer() as llm:
         command = ["replay", chats, *BUDGET, *llm.arguments(), "--json"]
