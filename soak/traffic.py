@@ -1,6 +1,7 @@
 """Seeded chat traffic that uses every op, repeats ids, sends rubbish, and leaves sessions to expire."""
 
 import json
+import math
 import random
 import time
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ def prose(chance, words):
     return " ".join(chance.choices(WORDS, k=words)) + f" #{chance.randrange(10**6)}."
 
 
-@dataclass
+@dataclass(eq=False)
 class Conversation:
     id: str
     turns: int = 0
@@ -30,6 +31,7 @@ class Traffic:
     def __init__(self, seed, sessions, idle_seconds):
         self._chance = random.Random(seed)
         self._conversations = [Conversation(f"session-{number}") for number in range(sessions)]
+        self._one_offs = self._conversations[::50]  # They leave at once, so that even a short run purges some.
         self._idle_seconds = idle_seconds
 
     def __next__(self):
@@ -43,6 +45,8 @@ class Traffic:
 
     def _next_move(self, talk):
         chance, roll = self._chance, self._chance.random()
+        if talk.turns and talk in self._one_offs:
+            talk.away_until = math.inf
         if roll < 0.70 or len(talk.recent) < 4:
             return [self._say(talk, "user"), self._say(talk, "assistant")]
         if roll < 0.84:

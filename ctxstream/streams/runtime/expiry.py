@@ -6,7 +6,7 @@ is ignored if its session has moved on.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import Collection, Iterator
 
 from aiokafka import TopicPartition
 
@@ -19,7 +19,10 @@ from ctxstream.streams.runtime.store import Newest
 from ctxstream.streams.runtime.writer import Writer
 from ctxstream.streams.session.rows import peek
 
-_SESSIONS_AT_A_TIME = 100
+_Verdict = tuple[bool, ExpireEvent | None]
+"""Whether a session is live, and the tick that it is due."""
+
+_BYTES_AT_A_TIME = 2**18
 _USUAL_PAUSE_SECONDS = 5
 _SHARE_OF_A_CORE = 0.01
 _NO_ROW = -1
@@ -49,32 +52,28 @@ class Sweep:
     async def _sweep(self, now: int) -> None:
         session_log = self._parts.topology.names.session_log
         live, caught_up = 0, False
-        async for partition, rows in self._scan():
-            for newest in rows:
-                alive, tick = self._judge(partition, newest, now)
+        for partition, verdicts in self._scan(now):
+            for alive, tick in verdicts:
                 live += alive
                 if tick is not None:
                     caught_up = caught_up or await self._catch_up()
-                    self._writer.send(session_log, partition, newest.session_id.encode(), tick.encode())
+                    self._writer.send(session_log, partition, tick.session_id.encode(), tick.encode())
             await self._writer.make_room()
         self.live_sessions = live
         if caught_up:
             await self._writer.flush()
 
-    async def _scan(self) -> AsyncIterator[tuple[int, list[Newest]]]:
+    def _scan(self, now: int) -> Iterator[tuple[int, list[_Verdict]]]:
+        """A millisecond or two of work at a time."""
         for partition in self._partitions:
-            after = None
-            while True:
-                started = time.monotonic()
-                rows = self._parts.store.newest_rows(partition, after, _SESSIONS_AT_A_TIME)
-                self._scan_seconds += time.monotonic() - started
-                if not rows:
-                    break
-                yield partition, rows
-                after = rows[-1].session_id
+            after, started = None, time.thread_time()
+            while rows := self._parts.store.newest_rows(partition, after, _BYTES_AT_A_TIME):
+                verdicts = [self._judge(partition, newest, now) for newest in rows]
+                self._scan_seconds += time.thread_time() - started
+                yield partition, verdicts
+                after, started = rows[-1].session_id, time.thread_time()
 
-    def _judge(self, partition: int, newest: Newest, now: int) -> tuple[bool, ExpireEvent | None]:
-        """Whether the session is live, and the tick that it is due."""
+    def _judge(self, partition: int, newest: Newest, now: int) -> _Verdict:
         try:
             active_at, ended = peek(newest.value)
             older = self._parts.store.rows(partition, newest.session_id) if ended and not newest.alone else ()

@@ -23,6 +23,7 @@ Change = tuple[bytes, bytes | None]
 
 _PAST_ANY_OFFSET = b"\xff" * 32
 _CHECKPOINT_KEY = b"\xff" * 64  # After every row: no session id holds this byte.
+_SEEK_BYTES = 2048  # Reading this much costs about what finding a session does.
 _KEEP_SECONDS = 24 * 3600
 """Files are rewritten, and those of partitions that went elsewhere removed, once they are this old."""
 
@@ -107,17 +108,19 @@ class HistoryStore(rocksdb.Store):
         except Exception as error:
             raise self._failure(error) from None
 
-    def newest_rows(self, partition: int, after: str | None, limit: int) -> list[Newest]:
+    def newest_rows(self, partition: int, after: str | None, max_bytes: int) -> list[Newest]:
         """The next sessions in key order. It seeks from one to the next, so long histories cost no more."""
         options = rocksdict.ReadOptions()
         options.fill_cache(False)  # type: ignore[call-arg]
         cursor = self._db(partition).iter(options)
         cursor.seek(b"" if after is None else row_prefix(after) + _PAST_ANY_OFFSET)
         found: list[Newest] = []
-        while len(found) < limit and cursor.valid() and (first := cursor.key()) != _CHECKPOINT_KEY:
+        size = 0
+        while size < max_bytes and cursor.valid() and (first := cursor.key()) != _CHECKPOINT_KEY:
             cursor.seek_for_prev(row_prefix(split_row_key(first)[0]) + _PAST_ANY_OFFSET)
             last = cursor.key()
             found.append(Newest(*split_row_key(last), cursor.value(), alone=last == first))
+            size += len(found[-1].value) + _SEEK_BYTES
             cursor.next()
         return found
 

@@ -81,8 +81,9 @@ async def test_sessions_whose_ids_begin_alike_are_kept_apart(store):
     store.write(0, [(row_key(id, offset), id.encode()) for id in ids for offset in (9, 10, 300)], Checkpoint())
     for id in ids:
         assert list(store.rows(0, id)) == [(offset, id.encode()) for offset in (9, 10, 300)]
-    found = store.newest_rows(0, None, 3)
-    found += store.newest_rows(0, found[-1].session_id, 100)
+    found = store.newest_rows(0, None, 1)
+    assert len(found) == 1
+    found += store.newest_rows(0, found[-1].session_id, 2**20)
     assert sorted((row.session_id, row.offset) for row in found) == [(id, 300) for id in sorted(ids)]
 
 
