@@ -60,9 +60,14 @@ def _output(path: Path | None, played: str | None) -> Iterator[BinaryIO | None]:
 
 async def _watched(stack: Stack, turns: Iterable[FileTurn], report: Summary, output: BinaryIO | None) -> None:
     playing = asyncio.create_task(_play(stack, turns, report, output))
-    while not playing.done():
-        stack.check()
-        await asyncio.wait([playing], timeout=0.5)
+    try:
+        while not playing.done():
+            stack.check()
+            await asyncio.wait([playing], timeout=0.5)
+    finally:
+        # Left to `asyncio.run`, it would be cancelled together with the tasks that it needs in order to close.
+        playing.cancel()
+        await asyncio.wait([playing])
     playing.result()
 
 

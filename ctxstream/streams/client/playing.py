@@ -83,13 +83,15 @@ async def _launch(turn: FileTurn, writer: TopicWriter, inbox: Inbox | None, part
 
 async def _land(flight: _Flight, timeout: float) -> Played:
     try:
-        await asyncio.wait_for(flight.acknowledgement, timeout)
+        async with asyncio.timeout(timeout):  # Not `wait_for`, which in Python 3.11 can swallow a Ctrl-C.
+            await flight.acknowledgement
     except TimeoutError:
         raise BrokerUnreachable(f"Kafka has not acknowledged line {flight.turn.line} in {timeout:g} s") from None
     except ClusterError as error:
         raise _not_sent(flight.turn, error) from None
     try:
-        reply = await asyncio.wait_for(flight.reply, timeout) if flight.reply else None
+        async with asyncio.timeout(timeout):
+            reply = await flight.reply if flight.reply else None
     except TimeoutError:
         cause = "is `ctxstream process` running?"
         raise ReplyTimeout(f"no reply to line {flight.turn.line} in {timeout:g} s: {cause}") from None

@@ -55,13 +55,18 @@ def test_a_wrong_file_is_reported_before_anything_starts(tmp_path, arguments, ca
 
 
 @pytest.mark.slow
-def test_ctrl_c_while_the_demo_starts_leaves_nothing(tmp_path):
+@pytest.mark.parametrize("moment", ["starting", "playing"])
+def test_ctrl_c_ends_the_demo_and_leaves_nothing(tmp_path, moment):
     (folder := tmp_path / "temporary").mkdir()
-    demo = Child([*CTXSTREAM, "demo"], tmp_path / "log", clean_environment(TMPDIR=str(folder)))
-    wait_until(lambda: any(folder.glob("*/summarize.log")), timeout=FIRST_RUN)
+    turns, replies = tmp_path / "turns.jsonl", tmp_path / "replies.jsonl"
+    turns.write_text('{"session_id": "s", "message": {"role": "assistant", "content": "Hi"}}\n' * 300_000)
+    command = [*CTXSTREAM, "demo", str(turns), f"--output={replies}"]
+    demo = Child(command, tmp_path / "log", clean_environment(TMPDIR=str(folder)))
+    wait_until(lambda: any(folder.glob("*/kafka/kafka.log")), timeout=FIRST_RUN)
+    wait_until(lambda: moment == "starting" or replies.stat().st_size)
     demo.send_signal(signal.SIGINT)
     assert demo.wait(TIMEOUT) == 130
-    assert "Traceback" not in demo.output()
+    assert demo.output().endswith("Starting Kafka and both workers...\n")
     assert (processes_using(folder), list(folder.iterdir())) == ([], [])
 
 
