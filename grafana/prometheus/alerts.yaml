@@ -83,7 +83,7 @@ groups:
   - name: ctxstream-summaries
     rules:
       - alert: CtxstreamSummarizerLockedOut
-        expr: sum by (summarizer, outcome) (increase(ctxstream_summary_requests_total{outcome=~"auth|quota"}[15m])) > 0
+        expr: sum by (summarizer, outcome) (increase(ctxstream_llm_requests_total{outcome=~"auth|quota"}[15m])) > 0
         labels: { severity: critical }
         annotations:
           summary: "The provider refuses {{ $labels.summarizer }} ({{ $labels.outcome }}), so summaries are local."
@@ -99,8 +99,8 @@ groups:
 
       - alert: CtxstreamSummariesFallingBack
         expr: |
-          sum by (summarizer) (rate(ctxstream_summary_requests_total{outcome!~"ok|forgotten"}[15m]))
-          / sum by (summarizer) (rate(ctxstream_summary_requests_total[15m])) > 0.25
+          sum by (summarizer) (rate(ctxstream_llm_requests_total{outcome!~"ok|forgotten"}[15m]))
+          / sum by (summarizer) (rate(ctxstream_llm_requests_total[15m])) > 0.25
         for: 15m
         labels: { severity: warning }
         annotations:

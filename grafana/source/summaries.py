@@ -15,9 +15,9 @@ def _headlines(to: Dashboard) -> None:
     def share(name: str, where: str) -> str:
         return f"{in_range(name, where=where)} / {in_range(name)}"
 
-    made = in_range("summary_requests_total", where='outcome="ok"')
-    failed = share("summary_requests_total", 'outcome!~"ok|forgotten"')
-    hits = share("summary_cache_lookups_total", 'result="hit"')
+    made = in_range("llm_requests_total", where='outcome="ok"')
+    failed = share("llm_requests_total", 'outcome!~"ok|forgotten"')
+    hits = share("llm_cache_lookups_total", 'result="hit"')
     breakers = total(f"{select('llm_breaker_state')} > bool 0")
     add_row(
         to,
@@ -56,7 +56,7 @@ def _llm(to: Dashboard) -> None:
     def level(name: str, how: str) -> dict[str, str]:
         return {"{{summarizer}}": total(select(name), "summarizer", how)}
 
-    outcomes = {"{{summarizer}}: {{outcome}}": rate("summary_requests_total", "summarizer, outcome") + " > 0"}
+    outcomes = {"{{summarizer}}: {{outcome}}": rate("llm_requests_total", "summarizer, outcome") + " > 0"}
     calls = {"{{summarizer}}: {{outcome}}": rate("llm_calls_total", "summarizer, outcome")}
     tokens = {"{{summarizer}}: {{direction}}": "60 * " + rate("llm_tokens_total", "summarizer, direction")}
     cost = {"{{summarizer}}": "3600 * " + rate("llm_cost_total", "summarizer")}
@@ -78,5 +78,5 @@ def _llm(to: Dashboard) -> None:
         graph(
             "Circuit breaker", "0 closed, 1 about to try again, 2 open.", "short", level("llm_breaker_state", "max")
         ).max(2),
-        graph("Cache size", "On each worker's disk.", "bytes", {"{{instance}}": select("summary_cache_bytes")}),
+        graph("Cache size", "On each worker's disk.", "bytes", {"{{instance}}": select("llm_cache_bytes")}),
     )

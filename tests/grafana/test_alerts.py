@@ -44,13 +44,13 @@ CASES = {
         'ctxstream_config_reloads_total{outcome="applied", instance="a"}': (FEW, FEW),
     },
     "CtxstreamSummarizerLockedOut": {
-        'ctxstream_summary_requests_total{summarizer="s", outcome="quota"}': ("0x25 1x4", NONE),
-        'ctxstream_summary_requests_total{summarizer="s", outcome="timeout"}': (FEW, FEW),
+        'ctxstream_llm_requests_total{summarizer="s", outcome="quota"}': ("0x25 1x4", NONE),
+        'ctxstream_llm_requests_total{summarizer="s", outcome="timeout"}': (FEW, FEW),
     },
     "CtxstreamSummarizerDown": {'ctxstream_llm_breaker_state{summarizer="s"}': ("0x22 2 1 2 1 2 1 2 1", "0x27 2 2 2")},
     "CtxstreamSummariesFallingBack": {
-        'ctxstream_summary_requests_total{summarizer="s", outcome="cut_off"}': (MANY, FEW),
-        'ctxstream_summary_requests_total{summarizer="s", outcome="ok"}': (MANY, MANY),
+        'ctxstream_llm_requests_total{summarizer="s", outcome="cut_off"}': (MANY, FEW),
+        'ctxstream_llm_requests_total{summarizer="s", outcome="ok"}': (MANY, MANY),
     },
     "CtxstreamSummariesUnanswered": {
         'ctxstream_compaction_actions_total{action="summary_requested"}': (FEW, FEW),

@@ -74,7 +74,7 @@ def run(brokers, tmp_path_factory):
             start = time.time()
             prometheus.await_scrapes_after(start)
             turns, contexts, requests = asyncio.run(put_under_load(ServiceConfig(brokers=brokers, prefix=prefix)))
-            wait_until(lambda: prometheus.value("sum(ctxstream_summary_requests_total)", time.time()) >= requests)
+            wait_until(lambda: prometheus.value("sum(ctxstream_llm_requests_total)", time.time()) >= requests)
             prometheus.await_scrapes_after(time.time())
             yield SimpleNamespace(
                 prometheus=prometheus,

@@ -27,8 +27,8 @@ class SummaryMetrics(WorkerMetrics):
     def __init__(self) -> None:
         super().__init__("summarize")
         new, label = self._instruments, "summarizer"
-        self._answers = new.counter("summary_requests", "Requests answered: ok, or why not.", label, "outcome")
-        self._lookups = new.counter("summary_cache_lookups", "Cache hits and misses.", label, "result")
+        self._answers = new.counter("llm_requests", "Requests answered: ok, or why not.", label, "outcome")
+        self._lookups = new.counter("llm_cache_lookups", "Cache hits and misses.", label, "result")
         self._calls = new.counter("llm_calls", "HTTP calls, retries included: ok, or the failure.", label, "outcome")
         self._latency = new.histogram(
             "llm_latency_seconds", "Calls that were answered or timed out.", _LLM_SECONDS, label
@@ -45,7 +45,7 @@ class SummaryMetrics(WorkerMetrics):
         new = self._instruments
         for field, meaning in _STATUS_MEANINGS.items():
             new.computed_gauge(f"llm_{field}", meaning, ("summarizer",), partial(read, field))
-        new.computed_gauge("summary_cache_bytes", "The size of the cached answers.", (), lambda: {(): cache_bytes()})
+        new.computed_gauge("llm_cache_bytes", "The size of the cached answers.", (), lambda: {(): cache_bytes()})
 
     def declare(self, summarizer: str, reasons: Iterable[str]) -> None:
         self._answers.declare((summarizer, outcome) for outcome in ("ok", *reasons))

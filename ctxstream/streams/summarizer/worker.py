@@ -4,16 +4,14 @@ import asyncio
 import logging
 import signal
 import sqlite3
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.connection import explained, new_producer
+from ctxstream.streams.kafka.connection import explained, new_producer, stop_consumer, stop_producer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
@@ -81,12 +79,15 @@ class _Worker:
         topics = (names.summary_requests, names.session_log, names.dead_letters)
         count = (await ensure_topics(service, wait=True, only=topics))[names.summary_requests]
         async with AsyncExitStack() as stack:
-            jobs = Jobs(service, summaries, await stack.enter_async_context(_started(new_producer(service))))
+            producer = new_producer(service)
+            stack.push_async_callback(stop_producer, producer)
+            await producer.start()
+            jobs = Jobs(service, summaries, producer)
             follower = ForgetFollower(service, summaries, count)
-            await stack.enter_async_context(_started(follower.consumer))
+            await _start(follower.consumer, stack)
             await follower.find_place()
             member = Member(service, summaries, jobs, count)
-            await stack.enter_async_context(_started(member.consumer))
+            await _start(member.consumer, stack)
             stack.push_async_callback(jobs.cancel)
             self._member = member
             await first_of(member.fetch(), member.commit_regularly(), member.survey(), follower.follow())
@@ -97,13 +98,11 @@ class _Worker:
             self._summaries.cache.drop_expired()
 
 
-@asynccontextmanager
-async def _started(client: AIOKafkaProducer | AIOKafkaConsumer) -> AsyncIterator[Any]:
-    try:
-        await client.start()
-        yield client
-    finally:
-        # With the brokers down `stop` waits for ever, and it can repeat an error that is already on its way out.
-        with suppress(Exception):
+async def _start(consumer: AIOKafkaConsumer, cleanup: AsyncExitStack) -> None:
+    async def stop() -> None:
+        with suppress(TimeoutError):  # With the brokers down, there is nobody to tell that we are leaving.
             async with asyncio.timeout(_CLOSE_SECONDS):
-                await client.stop()
+                await stop_consumer(consumer)
+
+    cleanup.push_async_callback(stop)
+    await consumer.start()

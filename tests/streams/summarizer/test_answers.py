@@ -146,7 +146,7 @@ async def test_usage_and_cost_are_counted_even_for_a_rejected_reply(open_summari
     assert metric(shown, "llm_tokens_total", direction="output") == 300
     assert metric(shown, "llm_cost_total") == pytest.approx(0.006)
     assert metric(shown, "llm_latency_seconds_count") == 2
-    assert [metric(shown, "summary_requests_total", outcome=outcome) for outcome in ("ok", "cut_off")] == [1, 1]
+    assert [metric(shown, "llm_requests_total", outcome=outcome) for outcome in ("ok", "cut_off")] == [1, 1]
 
 
 async def test_usage_is_counted_locally_when_the_server_gives_none(open_summaries, llm):

@@ -29,7 +29,7 @@ async def test_a_repeat_is_free_at_once_after_a_restart_and_when_overdue(open_su
     events.append(await (await open_summaries()).answer(request.model_copy(update={"deadline": 0})))
 
     assert [event.text for event in events] == ["Scripted summary 1."] * 3
-    assert metric(summaries.metrics.render(ready=True), "summary_cache_lookups_total", result="hit") == 1
+    assert metric(summaries.metrics.render(ready=True), "llm_cache_lookups_total", result="hit") == 1
 
 
 async def test_another_session_other_content_or_another_model_is_no_repeat(open_summaries, llm):
@@ -75,7 +75,7 @@ async def test_the_cache_is_bounded_and_drops_the_oldest(open_summaries, llm):
     for request in requests:
         await summaries.answer(request)
 
-    assert 1000 < metric(summaries.metrics.render(ready=True), "summary_cache_bytes") <= 2000
+    assert 1000 < metric(summaries.metrics.render(ready=True), "llm_cache_bytes") <= 2000
     assert (await summaries.answer(requests[-1])).text == "Scripted summary 30."
     assert (await summaries.answer(requests[0])).text == "Scripted summary 31."
 

@@ -1,0 +1,11 @@
+LLAMA_SERVER ?= llama-server
+LLAMA_THREADS ?= 2
+GGUF ?=
+
+.PHONY: check-llm bench-llm-outage
+
+check-llm: setup
+	$(BIN)/python -m benchmarks.llama_server '$(LLAMA_SERVER)' '$(GGUF)' --threads $(LLAMA_THREADS)
+
+bench-llm-outage: setup
+	$(BIN)/python -m benchmarks.llm_outage
