@@ -7,7 +7,7 @@ import pytest
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.local.child import free_port
 from tests.support.commands import CTXSTREAM, clean_environment, run_ctxstream
-from tests.support.topics import read_all
+from tests.support.topics import read_until
 from tests.support.waiting import TIMEOUT, wait_until
 
 pytestmark = pytest.mark.kafka
@@ -35,11 +35,12 @@ def test_bad_turns_give_status_1_and_brief_lines_hold_no_control_characters(serv
     assert "error  invalid_turn: message.role" in brief and "\\u001b[2J" in brief and "\x1b" not in brief
 
 
+@pytest.mark.slow
 async def test_turns_wait_on_the_topic_when_no_worker_has_started(commands, service):
     result = commands.run("send", "-", "--wait", "--timeout", "3", input=turn("s"))
     assert result.returncode == 2
     assert result.stderr.count("\n") == 1 and "line 1 in 3 s" in result.stderr
-    assert len(await read_all(service, Names.of(service).turns)) == 1
+    assert len(await read_until(service, Names.of(service).turns, 1)) == 1
 
 
 @pytest.mark.slow
