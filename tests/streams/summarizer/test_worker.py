@@ -84,6 +84,7 @@ async def test_every_record_ends_in_an_answer_or_a_dead_letter(service, commands
     assert not any(secret in shown + worker.output() for secret in (key, "aphids"))
 
 
+@pytest.mark.slow
 async def test_it_idles_without_a_summarizer_until_a_reload_brings_one(service, commands, llm, tmp_path):
     file = tmp_path / "ctxstream.toml"
     file.write_text("")
@@ -150,6 +151,7 @@ async def test_the_daily_limit_follows_the_partitions_to_a_new_worker(service, c
     assert (await answers(service, 2))[late.id] == "daily_limit"
 
 
+@pytest.mark.slow
 async def test_forget_reaches_a_cache_whose_partition_has_moved_to_another_worker(service, commands, llm):
     llm.default = Text("The key is under the fern.")
     first = commands.worker("summarize", *llm.arguments())
