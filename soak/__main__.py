@@ -95,7 +95,8 @@ def _run(plan, stack, config, seed):
     faults = sorted((fault for fault, count in plan.faults.items() for _ in range(count)), key=lambda f: f.__name__)
     chance.shuffle(faults)
     started = time.monotonic()
-    driver = Driver(stack.broker.address, stack.names.turns, Traffic(seed, plan.sessions, plan.idle_seconds), plan.rate)
+    traffic = Traffic(seed, plan.sessions, plan.idle_seconds)
+    driver = Driver(stack.broker.address, stack.names.turns, traffic, plan.rate, plan.turns)
     fleet = Fleet(stack, ["--config", config], WORKERS, plan.session_timeout, chance)
     for fault in faults:
         fleet.settle()

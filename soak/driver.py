@@ -1,5 +1,6 @@
 """Sends records at a steady rate through librdkafka, as a backend would, and keeps its own list of them."""
 
+import math
 import threading
 import time
 
@@ -23,12 +24,13 @@ def new_producer(brokers, linger_ms=5):
 
 
 class Driver:
-    def __init__(self, brokers, topic, traffic, rate):
+    def __init__(self, brokers, topic, traffic, rate, enough=math.inf):
+        """Past `enough` records it slows to a quarter, so that a slow machine is not given ever more to do."""
         self.sent = []
         """The session of each record."""
         self._failures = []
         self._producer = new_producer(brokers)
-        self._topic, self._traffic, self._rate = topic, traffic, rate
+        self._topic, self._traffic, self._rate, self._enough = topic, traffic, rate, enough
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -43,7 +45,8 @@ class Driver:
     def _run(self):
         started = time.monotonic()
         while not self._stopping.wait(0.02):
-            while len(self.sent) < (time.monotonic() - started) * self._rate:
+            due = (time.monotonic() - started) * self._rate
+            while len(self.sent) < due - 0.75 * max(0, due - self._enough):
                 session, value = next(self._traffic)
                 headers = {NUMBER_HEADER: str(len(self.sent))}
                 self._producer.produce(self._topic, value, session, headers=headers, on_delivery=self._note)
