@@ -93,10 +93,9 @@ class Verifier:
 
     def _expect(self, event, outputs):
         number = _number(event.source)
-        if number in self._replies:
-            self._fault("turns applied twice", [number])
-        if self._sent[number] != event.session_id or number < self._last_number[event.session_id]:
-            self._fault("turns out of their session's order", [number])
+        misplaced = self._sent[number] != event.session_id or number < self._last_number[event.session_id]
+        self._fault("turns applied twice", [number] if number in self._replies else [])
+        self._fault("turns out of their session's order", [number] if misplaced else [])
         self._last_number[event.session_id] = number
         self._replies[number] = _digest(event.session_id.encode(), outputs.reply.value)
         if isinstance(event, RejectedEvent) or outputs.dead_letter:
@@ -124,8 +123,8 @@ class Verifier:
             changelog[record.partition].append(record)
         for disk in self._disks:
             for partition, position, rows in _read_disk(disk):
-                if rows != _compacted(record for record in changelog[partition] if record.offset < position):
-                    self._fault("disks that are no prefix of the changelog", [f"{disk.name}/{partition}"])
+                prefix = _compacted(record for record in changelog[partition] if record.offset < position)
+                self._fault("disks that are no prefix of the changelog", [] if rows == prefix else [disk.name])
         restored = {}
         for _, _, rows in _read_disk(self._disks[-1]):
             for key, value in rows.items():
@@ -166,11 +165,9 @@ def _read_disk(disk):
 def main():
     verifier = Verifier(json.loads(Path(sys.argv[1]).read_text()))
     asyncio.run(verifier.verify())
-    faults = Counter({"turns applied twice": 0, "turns out of their session's order": 0})
-    faults.update(verifier.faults)
-    for what, count in (*verifier.seen.items(), *faults.items()):
+    for what, count in (*verifier.seen.items(), *verifier.faults.items()):
         print(f"{count:8} {what}")
-    sys.exit(1 if faults.total() else 0)
+    sys.exit(1 if verifier.faults.total() else 0)
 
 
 if __name__ == "__main__":

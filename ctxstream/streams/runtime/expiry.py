@@ -51,16 +51,18 @@ class Sweep:
 
     async def _sweep(self, now: int) -> None:
         session_log = self._parts.topology.names.session_log
-        live, caught_up = 0, False
+        live = 0
+        settled: dict[int, int] | None = None
         for partition, verdicts in self._scan(now):
             for alive, tick in verdicts:
                 live += alive
                 if tick is not None:
-                    caught_up = caught_up or await self._catch_up()
-                    self._writer.send(session_log, partition, tick.session_id.encode(), tick.encode())
+                    settled = settled or await self._catch_up()
+                    if tick.newest_offset < settled[partition]:
+                        self._writer.send(session_log, partition, tick.session_id.encode(), tick.encode())
             await self._writer.make_room()
         self.live_sessions = live
-        if caught_up:
+        if settled:
             await self._writer.flush()
 
     def _scan(self, now: int) -> Iterator[tuple[int, list[_Verdict]]]:
@@ -90,10 +92,16 @@ class Sweep:
             return False, ExpireEvent(newest.session_id, _NO_ROW, now)
         return not ended, None
 
-    async def _catch_up(self) -> bool:
-        """Once every turn that has reached Kafka is in the session log, no tick can overtake one that was in time."""
+    async def _catch_up(self) -> dict[int, int]:
+        """Once every turn that has reached Kafka is in the session log, no tick can overtake one that was in time.
+
+        Returns, for each partition, the offset below which no turn will be ingested again. A session with a later row
+        must wait: a purge erases its memory of which turns it has seen.
+        """
         topology = self._parts.topology
-        turns, session_log = topology.names.turns, topology.names.session_log
+        turns = topology.names.turns
+        own = [TopicPartition(topology.names.session_log, number) for number in self._partitions]
+        settled = await self._parts.group.ends(own)
         await catch_up(self._parts, [TopicPartition(turns, number) for number in range(topology.partitions[turns])])
-        await catch_up(self._parts, [TopicPartition(session_log, number) for number in self._partitions])
-        return True
+        await catch_up(self._parts, own)
+        return {tp.partition: end for tp, end in settled.items()}

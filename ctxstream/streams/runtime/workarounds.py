@@ -47,6 +47,9 @@ async def close_without_flushing(producer: AIOKafkaProducer) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(1):
             await producer.client.close()
+    if sender:
+        await asyncio.sleep(0)
+        sender.cancel()  # The first only made it wait for its requests, which may be waiting for metadata.
 
 
 def is_not_an_abandoned_request(record: logging.LogRecord) -> bool:

@@ -6,6 +6,7 @@ import time
 import pytest
 from confluent_kafka import Producer
 
+from ctxstream.streams.runtime.topology import _hash
 from tests.streams.runtime.backend import error_code, metric, texts, user
 from tests.support.waiting import wait_until
 
@@ -44,3 +45,27 @@ def test_no_tick_overtakes_a_turn_that_is_still_in_the_backlog(backend, commands
     producer.commit_transaction()
     assert texts(backend.reply_to("s", "late")) == ["one", "two"]
     wait_until(lambda: metric(worker, "sessions_ended_total") == 1, "the session to expire after all")
+
+
+def test_a_session_is_not_purged_while_ingest_could_repeat_its_last_turn(backend, commands):
+    """The sweep is held up at partition 0. Meanwhile an ended session in partition 1 gets a turn, and refuses it."""
+    early, late = (next(id for id in map(str, range(99)) if _hash(id.encode()) % 2 == number) for number in (0, 1))
+    first = commands.worker("process", "--set", "window.idle_seconds=1")
+    backend.ask(early, "Hi"), backend.ask(late, "Hi")
+    wait_until(lambda: metric(first, "sessions_ended_total") == 2, "both to expire")
+    first.stop()
+    producer = Producer(backend.client | {"transactional.id": backend.service.prefix})
+    producer.init_transactions(60)
+    producer.begin_transaction()
+    producer.produce(backend.names.turns, b"held", partition=0)
+    producer.flush()
+
+    commands.worker("process", "--set", "window.ended_seconds=0.1")
+    time.sleep(0.5)
+    backend.write(backend.names.turns, late, json.dumps({"id": "refused", "message": user("Back")}), partition=1)
+    assert error_code(backend.reply_to(late, "refused")) == "history_gap"
+    producer.abort_transaction()
+    wait_until(lambda: not backend.stored_rows(late), "the purge")
+    events = [json.loads(record.value) for record in backend.read(backend.names.session_log) if record.partition == 1]
+    refused_at = max(event["at"] for event in events if event["kind"] == "turn")
+    assert events[-1]["at"] > refused_at  # The tick is from a pass that began after the turn, and so waited for it.
