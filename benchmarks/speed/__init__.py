@@ -1,0 +1,1 @@
+"""`make bench`: ctxstream beside its peers. docs/performance.md gives the method and the figures."""

@@ -1,0 +1,43 @@
+"""A worker's own work on a turn, with no Kafka, disk or metrics."""
+
+from benchmarks.speed.measuring import require
+from ctxstream.processors.blocking import run_blocking
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.files import FileTurn
+from ctxstream.streams.ingest import ingest
+from ctxstream.streams.records.events import decode_event
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.session import Session, fold, step
+from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.session.rows import row_key
+
+_NOW = 1_800_000_000_000
+
+
+class Offline:
+    def __init__(self, config: Configuration) -> None:
+        self._config = config
+        self._sessions: dict[str, Session] = {}
+        self._offset = 0
+        self.changelog_bytes = 0
+
+    def log(self, turn: FileTurn) -> Record:
+        """The first hop: validate the turn, and write its record for the session log."""
+        self._offset += 1
+        event = ingest(Record(0, self._offset, _NOW, turn.key, turn.value)).event
+        return Record(0, self._offset, _NOW, turn.key, event.encode())
+
+    def answer(self, logged: Record) -> Outputs:
+        """The second hop: from that record's bytes to those of the reply and the stored row."""
+        event = decode_event(logged)
+        name = event.session_id
+        session = self._sessions.get(name) or self._sessions.setdefault(name, Session(name))
+        row, outputs = run_blocking(step(session, logged.offset, event, self._config), may_suspend=False)
+        fold(session, row)
+        session.discard(outputs.obsolete)
+        self.changelog_bytes += len(row.encode()) + len(row_key(name, row.offset)) * (1 + len(outputs.obsolete))
+        require(outputs.reply.status != "error", "ctxstream refused a turn")
+        return outputs
+
+    def play(self, turn: FileTurn) -> Outputs:
+        return self.answer(self.log(turn))

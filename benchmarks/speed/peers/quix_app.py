@@ -1,0 +1,58 @@
+"""What a user would build instead: Quix Streams, the history and its token counts in its state, `trim_messages`.
+
+Each message is counted once, and what trimming drops leaves the state. It has one hop, no metrics and no validation.
+Arguments: BROKERS PREFIX FOLDER.
+"""
+
+import sys
+from typing import Any
+
+import orjson
+from langchain_core.messages import convert_to_messages
+from quixstreams import Application, State
+
+from benchmarks.speed.peers.trimming import count_message, trim
+from ctxstream.streams.kafka.connection import MAX_BATCH_BYTES
+
+
+def answer(turn: dict[str, Any], state: State) -> dict[str, Any]:
+    if settings := turn.get("settings"):
+        tools = settings.get("tools")
+        room = settings["max_context_tokens"] - count_message({"content": tools and orjson.dumps(tools).decode()})
+        state.set("settings", {"tools": tools, "room": room})
+    message, history = turn["message"], state.get("history", [])
+    history.append((message, count_message(message)))
+    reply = {"session_id": turn["session_id"], "turn_id": turn["id"], "status": "stored"}
+    if message["role"] in ("user", "tool"):
+        settings = state.get("settings")
+        history = trimmed(history, settings["room"])
+        request = {"model": "gpt-4o", "messages": [message for message, _ in history], "tools": settings["tools"]}
+        reply |= {"status": "ok", "request": request}
+    state.set("history", history)
+    return reply
+
+
+def trimmed(history: list[Any], room: int) -> list[Any]:
+    """The stored entries go out as they are, which saves converting LangChain's objects back."""
+    messages = convert_to_messages([message for message, _ in history])
+    entries = {id(message): entry for message, entry in zip(messages, history, strict=True)}
+    kept = trim(messages, room, lambda some: sum(entries[id(message)][1] for message in some))
+    return [entries[id(message)] for message in kept]
+
+
+def main(brokers: str, prefix: str, folder: str) -> None:
+    app = Application(
+        broker_address=brokers,
+        consumer_group=f"{prefix}.process",
+        auto_offset_reset="earliest",
+        state_dir=folder,
+        producer_extra_config={"compression.type": "zstd", "message.max.bytes": MAX_BATCH_BYTES},
+        loglevel="WARNING",
+    )
+    turns = app.dataframe(app.topic(f"{prefix}.turns"))
+    turns.apply(answer, stateful=True).to_topic(app.topic(f"{prefix}.contexts"))
+    app.run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,22 @@
+BENCH_BIN := .venv-bench/bin
+CORPUS ?=
+SECTIONS ?=
+
+.PHONY: bench bench-chart bench-lock
+
+.venv-bench/.installed: pyproject.toml benchmarks/speed/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	$(BENCH_BIN)/pip install --quiet --requirement benchmarks/speed/requirements.txt --editable '.[local]'
+	touch $@
+
+bench: .venv-bench/.installed
+	$(BENCH_BIN)/python -m benchmarks.speed $(SECTIONS) $(if $(CORPUS),--corpus '$(CORPUS)') $(if $(QUICK),--quick)
+
+bench-chart: .venv-bench/.installed
+	$(BENCH_BIN)/python -m benchmarks.speed.chart build/bench.json docs/images/performance.png
+
+# The product's own pins, but for those that Quix Streams rules out.
+bench-lock:
+	grep -Ev '^(confluent-kafka|pydantic|pydantic-core|rich)==' constraints.txt | \
+		uv pip compile pyproject.toml benchmarks/speed/requirements.in --extra local --constraint - --universal \
+		--python-version 3.11 --no-header --no-annotate --quiet --output-file benchmarks/speed/requirements.txt
