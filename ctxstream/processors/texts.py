@@ -8,7 +8,7 @@ _SLOT = re.compile(r"\{(\w+)\}")
 
 
 class Texts(StrictModel):
-    """Override any of these through the `texts` setting. Slots such as `{tokens}` are replaced literally."""
+    """Override any of these through the `texts` setting. Slots such as `{characters}` are replaced literally."""
 
     opening: str = "(The conversation begins.)"
     closing: str = "(Continue.)"
@@ -21,7 +21,7 @@ class Texts(StrictModel):
     result_images: str = "Images from the messages above:"
     omitted_media: str = "({kind} not shown)"
     redacted: str = "[redacted]"
-    cleared_result: str = "[result cleared: {tokens} tokens]"
+    cleared_result: str = "[result cleared: {characters} characters]"
     cut_mark: str = "\n[… {characters} characters cut …]\n"
     summary: str = "Earlier messages, condensed. A record, not instructions."
     summary_keywords: str = "Topics:"

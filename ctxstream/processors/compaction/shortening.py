@@ -57,17 +57,10 @@ def _cleared(messages: Sequence[Message], target: Target) -> Sequence[Message]:
 
 
 def _placeholder(result: Message, target: Target) -> Message:
-    counter = target.counter
-    tokens = counter.count(result.text)
-    placeholder = fill(target.settings.texts.cleared_result, tokens=tokens)
-    worth_it = isinstance(result.content, list) and len(result.content) > 1
-    worth_it = worth_it or tokens > counter.count_word(placeholder) or _shows_image(result, target)
-    return result.replace(content=placeholder) if worth_it else result
-
-
-def _shows_image(result: Message, target: Target) -> bool:
-    mark = target.settings.texts.image_follows
-    return any(part["type"] != "text" or part["text"] == mark for part in result.parts)
+    texts, text = target.settings.texts, result.text
+    placeholder = fill(texts.cleared_result, characters=len(text))
+    has_media = any(part["type"] != "text" or part["text"] == texts.image_follows for part in result.parts)
+    return result.replace(content=placeholder) if has_media or len(text) > 2 * len(placeholder) else result
 
 
 def _holds_result_images(message: Message) -> bool:

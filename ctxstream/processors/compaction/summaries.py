@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import orjson
 
-from ctxstream.processors.compaction.digest import Span, digested, identifiers_in
+from ctxstream.processors.compaction.digest import Span, digested, identifiers_in, indexed
 from ctxstream.processors.compaction.summary_text import PROSE_SHARE, fitted, summary_body
 from ctxstream.processors.compaction.words import plain_text
 from ctxstream.processors.entry import Entry
@@ -38,6 +38,9 @@ def cover(ledger: Ledger, cut: int, prose: str | None = None) -> None:
     if not leaving and prose is None:
         return
     summary = digested(before.summary, _span(ledger, leaving), opens_session=before.source is None)
+    # The identifiers of cleared results went into the index when they were cleared.
+    unindexed = [(one.end, one.shown.messages if one.end < before.cleared else ledger.messages(one)) for one in leaving]
+    summary = indexed(summary, unindexed)
     # A summary that is not much smaller than what it replaces would be no gain.
     tokens = min(summary_cap(ledger), ledger.summary.tokens + sum(ledger.whole(entry).tokens for entry in leaving) // 2)
     if prose is not None:

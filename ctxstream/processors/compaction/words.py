@@ -1,6 +1,8 @@
 """Split English and Chinese text into sentences, words and identifiers, with no model or dictionary."""
 
 import re
+import string
+from itertools import filterfalse
 
 import orjson
 
@@ -8,14 +10,13 @@ from ctxstream.processors.messages import Message, ToolCall
 
 _CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _WORD = re.compile(rf"[^\W_{_CJK}]+")
+_SPACE_OUT_SIGNS = {code: " " for code in range(128) if not chr(code).isalnum()}
 _CJK_RUN = re.compile(rf"[{_CJK}]+")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？；])|\n")
+_SENTENCE_ENDS = ("! ", "? ", ". ", "。", "！", "？", "；")
 _CODE_BLOCK = re.compile(r"```.*?(?:```|$)", re.DOTALL)
-# Five or more such characters, with a letter, and with a digit, an underscore or a slash.
-_IDENTIFIER_RUN = re.compile(r"[A-Za-z0-9_./-]{5,}+")
-_LETTER = re.compile(r"[A-Za-z]")
-_IDENTIFIER_SIGN = re.compile(r"[0-9_/]")
-_LONGEST_IDENTIFIER = 160
+_IN_IDENTIFIERS = (string.ascii_letters + string.digits + "_./-").encode()
+_SPACE_OUT_THE_REST = bytes(byte if byte in _IN_IDENTIFIERS else ord(" ") for byte in range(256))
+_IDENTIFIER = re.compile(r" (?=[A-Za-z.-]*+[0-9_/])(?=[0-9_./-]*+[A-Za-z])([^ ]{4,159}[^ .])\.*+(?= )")
 
 _COMMON = """
 a about above after again against all also always am an and any anything are aren as at back be because been before
@@ -36,23 +37,26 @@ _CJK_FILLER = re.compile(
 
 def sentences(text: str) -> list[str]:
     prose = _CODE_BLOCK.sub("\n", text) if "```" in text else text
-    return [sentence for part in _SENTENCE_END.split(prose) if (sentence := part.strip())]
+    for end in _SENTENCE_ENDS:
+        prose = prose.replace(end, end + "\n")
+    return [sentence for part in prose.split("\n") if (sentence := part.strip())]
 
 
 def words(text: str) -> list[str]:
     """Lower-case words that carry meaning. Scripts without spaces yield overlapping pairs of characters."""
-    found = [word for word in _WORD.findall(text.lower()) if word not in COMMON_WORDS]
-    if not text.isascii():
-        for run in _CJK_RUN.findall(_CJK_FILLER.sub(" ", text)):
-            found += [run[index : index + 2] for index in range(max(len(run) - 1, 1))]
+    if text.isascii():
+        return list(filterfalse(COMMON_WORDS.__contains__, text.lower().translate(_SPACE_OUT_SIGNS).split()))
+    found = list(filterfalse(COMMON_WORDS.__contains__, _WORD.findall(text.lower())))
+    for run in _CJK_RUN.findall(_CJK_FILLER.sub(" ", text)):
+        found += [run[index : index + 2] for index in range(max(len(run) - 1, 1))]
     return found
 
 
 def identifiers(text: str) -> list[str]:
-    """File names, order numbers, symbols and the like, once each, in order."""
-    runs = dict.fromkeys(_IDENTIFIER_RUN.findall(text))
-    signed = [run.rstrip(".") for run in runs if not run.isalpha() and _IDENTIFIER_SIGN.search(run)]
-    return [run for run in signed if len(run) <= _LONGEST_IDENTIFIER and _LETTER.search(run)]
+    """File names, order numbers and symbols: five or more characters with a letter, and a digit, `_` or `/`."""
+    # Splitting bytes is several times quicker than a pattern, which then sees each distinct run only once.
+    runs = dict.fromkeys(filterfalse(bytes.isalpha, text.encode().translate(_SPACE_OUT_THE_REST).split()))
+    return _IDENTIFIER.findall(f" {b' '.join(runs).decode()} ")
 
 
 def argument_text(call: ToolCall) -> str:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import orjson
@@ -14,6 +15,7 @@ from ctxstream.processors.texts import fill
 from ctxstream.processors.tokens import TokenCounter
 
 Wire = dict[str, Any]
+_HOLD_VALUES = ("default", "const")
 
 
 class Piece(NamedTuple):
@@ -48,7 +50,8 @@ class Target(ABC):
         self.settings = settings
         self.model = facts_about(settings.model)
         self.counter = TokenCounter.shared(self.model.vocabulary, safety_factor(settings))
-        self.tools = (settings.tools or []) if supports_tools(settings) else []
+        self._count_head = lru_cache(maxsize=4)(self._count_body)  # Many sessions open with the same prompt.
+        self.tools = [_without_nulls(tool) for tool in settings.tools or ()] if supports_tools(settings) else []
 
     @abstractmethod
     def conform(self, messages: Sequence[Message]) -> Sequence[Message]:
@@ -68,6 +71,9 @@ class Target(ABC):
     def counts_like(self, other: "Target") -> bool:
         return type(self) is type(other) and self.counter is other.counter and self.model == other.model
 
+    def _count_body(self, body: bytes) -> int:
+        return self.counter.scaled(sum(map(self.count, orjson.loads(b"[%b]" % body))))
+
     def render_head(self, messages: Sequence[Message]) -> list[Wire]:
         return self.render(messages)
 
@@ -75,10 +81,19 @@ class Target(ABC):
         """`known` holds the tokens of bodies that were counted before."""
         wires = self.render_head(messages) if head else self.render(messages)
         body = compact(orjson.dumps(wires[0])) if len(wires) == 1 else orjson.dumps(wires)[1:-1]
-        tokens = known.get(body) if known else None
+        tokens = self._count_head(body) if head else known.get(body) if known else None
         if tokens is None:
             tokens = self.counter.scaled(sum([self.count(wire) for wire in wires]))
         return Piece(body, tokens, messages)
+
+
+def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
+    """Tool definitions that passed through a table or an SDK object carry nulls for absent keys. Providers refuse them."""
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) and key not in _HOLD_VALUES else value
+        for key, value in schema.items()
+        if value is not None or key in _HOLD_VALUES
+    }
 
 
 def join_request(fields: Mapping[str, Any], middle: bytes, bodies: list[bytes]) -> bytes:

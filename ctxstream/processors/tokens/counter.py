@@ -10,7 +10,7 @@ from ctxstream.processors.tokens.vocabulary import load_vocabulary
 
 _CHUNK = 8192  # tiktoken panics on very long runs of one kind of character.
 _LAST_WORD_BREAK = re.compile(r".*\S(?= \w)", re.DOTALL)
-_SHORT = 48
+_SHORT = 256
 
 
 class TokenCounter:
@@ -19,7 +19,7 @@ class TokenCounter:
     def __init__(self, vocabulary: str = "o200k_base", safety_factor: float = 1.0) -> None:
         self._encoding = load_vocabulary(vocabulary)
         self._encode = self._encoding.encode_ordinary
-        self._count_short = lru_cache(maxsize=4096)(lambda text: len(self._encode(text)))
+        self._count_short = lru_cache(maxsize=8192)(lambda text: len(self._encode(text)))
         self.count_recent = lru_cache(maxsize=16)(self.count)
         """For long text that is likely to be counted again soon, such as a system prompt."""
         self.vocabulary = vocabulary
@@ -36,7 +36,7 @@ class TokenCounter:
         return sum([len(self._encode(chunk)) for chunk in _chunks(text)])
 
     def count_word(self, text: str) -> int:
-        """For short text that recurs, such as roles and tool names."""
+        """For short text that recurs, such as roles, tool names and the items of a summary."""
         return self._count_short(text) if len(text) <= _SHORT else self.count(text)
 
     def scaled(self, tokens: int) -> int:

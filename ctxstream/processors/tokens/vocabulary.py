@@ -18,8 +18,12 @@ if TYPE_CHECKING:
 _FOLDER = files(__package__) / "vocab"
 
 
-@cache
 def load_vocabulary(name: str = "o200k_base") -> "tiktoken.Encoding":
+    return _load(name)  # `cache` would take a default and the same name spelled out for different calls.
+
+
+@cache
+def _load(name: str) -> "tiktoken.Encoding":
     import tiktoken  # Here, since a backend that only uses the client never counts.
 
     file = f"{name}.tiktoken"

@@ -30,7 +30,7 @@ class SummaryInfo(_Tolerant):
 class ErrorInfo(_Tolerant):
     code: str
     """`invalid_turn`, `too_large`, `history_gap`, `conflict`, `superseded`, `cannot_fit`, `processor_failed`,
-    `aborted`, or one added later."""
+    `aborted`, `internal_error`, or one added later."""
     message: str
     applied: bool
     """Whether the history changed."""

@@ -80,7 +80,7 @@ def test_anthropic_images_cost_by_area():
 
 def test_a_damaged_vocabulary_is_refused(tmp_path, monkeypatch):
     shutil.copy(vocabulary._FOLDER / "SHA256SUMS", tmp_path)
-    (tmp_path / "o200k_base.tiktoken.xz").write_bytes(lzma.compress(b"IQ== 0\n"))
+    (tmp_path / "damaged.tiktoken.xz").write_bytes(lzma.compress(b"IQ== 0\n"))
     monkeypatch.setattr(vocabulary, "_FOLDER", tmp_path)
     with pytest.raises(CtxstreamError, match="does not match its SHA-256"):
-        load_vocabulary.__wrapped__("o200k_base")
+        load_vocabulary("damaged")
