@@ -109,10 +109,10 @@ def _time_replacing(start, workers, stopwatch, name, end):
         end(workers[index])
         left = stopwatch.longest_wait()
         workers[index] = start("process", data_dir=workers[index].data_dir)
-        waits.append((left, stopwatch.longest_wait()))
-    listed = "; ".join(f"{left:.1f} s, then {joined:.1f} s" for left, joined in waits)
-    print(f"{name}, the longest wait as each worker leaves and as it joins again: {listed}", flush=True)
-    return max(map(max, waits))
+        waits.append(max(left, stopwatch.longest_wait()))
+    listed = ", ".join(f"{wait:.1f} s" for wait in waits)
+    print(f"{name}, the longest wait for a reply as each worker leaves and comes back: {listed}", flush=True)
+    return max(waits)
 
 
 if __name__ == "__main__":
