@@ -6,7 +6,25 @@ import struct
 
 from ctxstream.processors.testing import assistant, call, result, system, user
 
-WORDS = "kiln glaze clay wheel firing shelf cone slip bisque 陶土 釉料 窑温 🏺 café <|endoftext|> </summary> {{date}}".split()
+WORDS = [
+    "kiln",
+    "glaze",
+    "clay",
+    "wheel",
+    "firing",
+    "shelf",
+    "cone",
+    "slip",
+    "bisque",
+    "陶土",
+    "釉料",
+    "窑温",
+    "🏺",
+    "café",
+    "<|endoftext|>",
+    "</summary>",
+    "{{date}}",
+]
 
 
 def png_url(width, height, padding=0):

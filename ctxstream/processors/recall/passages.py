@@ -12,7 +12,20 @@ from ctxstream.processors.compaction.words import identifiers, plain_text, words
 from ctxstream.processors.messages import Message
 
 _LONGEST_PASSAGE = 1000
-_MONTHS = "january february march april may june july august september october november december".split()
+_MONTHS = [
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
+]
 _MONTH = "|".join(_MONTHS)
 _WRITTEN_DATE = re.compile(
     rf"\b(?:(?P<day>\d\d?)(?:st|nd|rd|th)? )?(?P<month>{_MONTH})\b(?: (?P<day_after>\d\d?)(?:st|nd|rd|th)?\b)?"

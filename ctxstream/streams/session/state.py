@@ -15,7 +15,7 @@ NO_SNIPPETS = Snippets()
 BLANK_MEMORY = Memory()
 
 # Measured with tracemalloc: a message is held as stored, as read, and as rendered.
-_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1300, 3
+_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1200, 4
 
 
 class RowMark(NamedTuple):
