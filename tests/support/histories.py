@@ -6,7 +6,8 @@ import struct
 
 from ctxstream.processors.testing import assistant, call, result, system, user
 
-WORDS = [
+WORDS = ["kiln", "glaze", "clay", "wheel", "firing", "shelf", "cone", "slip", "bisque"]
+WORDS += ["陶土", "釉料", "窑温", "🏺", "café", "<|endoftext|>", "</summary>", "{{date}}"]
     "kiln",
     "glaze",
     "clay",

@@ -81,12 +81,15 @@ def date_in(text: str) -> Date | None:
     for found in _WRITTEN_DATE.finditer(text):
         day, year, month = found["day"] or found["day_after"], found["year"], found["month"]
         if day or year or (month.istitle() and found.start()):  # Not "may" or "march" as verbs.
-            return Date(year and int(year), _MONTHS.index(month.lower()) + 1, day and int(day))
-    if found := _NUMERIC_DATE.search(text):
-        return Date(found["year"] and int(found["year"]), int(found["month"]), found["day"] and int(found["day"]))
-    return None
+            return Date(_number(year), _MONTHS.index(month.lower()) + 1, _number(day))
+    numeric = _NUMERIC_DATE.search(text)
+    return Date(_number(numeric["year"]), int(numeric["month"]), _number(numeric["day"])) if numeric else None
 
 
 def date_at(at: int) -> Date:
     moment = datetime.fromtimestamp(at // 1000, UTC)
     return Date(moment.year, moment.month, moment.day)
+
+
+def _number(digits: str | None) -> int | None:
+    return int(digits) if digits else None

@@ -88,7 +88,7 @@ class Target(ABC):
 
 
 def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
-    """Tool definitions that passed through a table or an SDK object carry nulls for absent keys. Providers refuse them."""
+    """Definitions that passed through a table or an SDK object have nulls for absent keys, which providers refuse."""
     return {
         key: _without_nulls(value) if isinstance(value, dict) and key not in _HOLD_VALUES else value
         for key, value in schema.items()

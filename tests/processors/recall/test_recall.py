@@ -45,7 +45,7 @@ def test_a_question_at_the_end_of_a_long_message_is_heard():
 
 
 def test_a_named_date_or_speaker_decides_between_equal_matches():
-    filler = chat(4)[1:] + [assistant("Done.")]
+    filler = [*chat(4)[1:], assistant("Done.")]
     lines = [("ines", "2026-03-04", "teal"), ("bram", "2026-03-04", "rust"), ("ines", "2026-07-09", "jade")]
     early = [
         m
