@@ -8,24 +8,6 @@ from ctxstream.processors.testing import assistant, call, result, system, user
 
 WORDS = ["kiln", "glaze", "clay", "wheel", "firing", "shelf", "cone", "slip", "bisque"]
 WORDS += ["陶土", "釉料", "窑温", "🏺", "café", "<|endoftext|>", "</summary>", "{{date}}"]
-    "kiln",
-    "glaze",
-    "clay",
-    "wheel",
-    "firing",
-    "shelf",
-    "cone",
-    "slip",
-    "bisque",
-    "陶土",
-    "釉料",
-    "窑温",
-    "🏺",
-    "café",
-    "<|endoftext|>",
-    "</summary>",
-    "{{date}}",
-]
 
 
 def png_url(width, height, padding=0):

@@ -1,5 +1,6 @@
 """Quote the compacted messages that match the current question, in whatever room compaction left."""
 
+import weakref
 from collections.abc import Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -67,7 +68,7 @@ class _Search:
         assert ledger.question is not None
         self._catch_up(ledger)
         question = "\n".join(message.text for message in ledger.messages(ledger.question))
-        asked = (ledger, self.index, len(self.index.exchanges), question, ledger.memory[:3], allowance)
+        asked = (weakref.ref(ledger), self.index, len(self.index.exchanges), question, ledger.memory[:3], allowance)
         if asked != self._asked:
             self._asked, self._chosen, self._quoted = asked, self._search(ledger, question, allowance), ([], Piece())
         return self._chosen
