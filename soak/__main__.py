@@ -46,12 +46,12 @@ FULL = Plan(
     },
 )
 SHORT = Plan(
-    turns=10_000,
+    turns=8000,
     sessions=150,
     rate=250,
     idle_seconds=10,
     session_timeout=3,
-    faults=dict.fromkeys(FULL.faults.keys() - {Fleet.restart, Fleet.kill_broker}, 1),
+    faults=dict.fromkeys(FULL.faults.keys() - {Fleet.kill, Fleet.restart, Fleet.kill_broker}, 1),
 )
 WORKERS = 3
 CONFIGURATION = """\

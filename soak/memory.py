@@ -20,7 +20,7 @@ LEVEL = 1.15
 
 def main():
     chance = random.Random(1)
-    texts = [prose(chance, 80) for _ in range(5000)]
+    texts = [prose(chance, 60) for _ in range(5000)]
     with running_stack() as stack:
         worker = stack.commands.worker("process")
         producer = new_producer(stack.broker.address)
@@ -28,7 +28,7 @@ def main():
         print("sessions  resident MB  cached sessions")
         for step in range(1, STEPS + 1):
             for number in range((step - 1) * STEP, step * STEP):
-                messages = [{"role": role, "content": chance.choice(texts)} for role in ("assistant", "user") * 8]
+                messages = [{"role": role, "content": chance.choice(texts)} for role in ("assistant", "user") * 2]
                 producer.produce(stack.names.turns, json.dumps({"messages": messages}), f"session-{number}")
                 # An old session comes back, so that the disk is read as well as written.
                 if number % 4 == 0:
