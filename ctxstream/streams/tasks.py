@@ -22,8 +22,7 @@ async def first_of(*work: asyncio.Task[Any] | Coroutine[Any, Any, Any]) -> Any:
 async def stop_all(*tasks: asyncio.Task[Any]) -> None:
     """Cancel them, and wait until they have ended."""
     for task in tasks:
-        if not task.cancelling():
-            task.cancel()
+        task.cancel()  # Even if it is being cancelled already: that may be a time-out, which it will catch.
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
