@@ -24,7 +24,8 @@ _LONGEST_CALL = 100
 _SCANNED_CHARACTERS = {"user": 3000, "assistant": 1200}
 _NOTES_PER_MESSAGE = 2
 _MOST_KEYWORDS = 40
-_GOAL_BONUS = 6.0
+_GOAL_BONUS = 5.0
+_LEAST_WORTH = 0.5
 # An identifier that someone chose to use is likelier to be needed again than one that a tool happened to print.
 _USER_WEIGHT, _CALL_WEIGHT, _ASSISTANT_WEIGHT, _RESULT_WEIGHT = 4.0, 3.0, 2.0, 1.0
 _MOST_WEIGHT = 8.0
@@ -87,7 +88,7 @@ def _weighted_texts(message: Message) -> list[tuple[str, float]]:
 
 def _key_sentences(message: Message, text: str, position: int, is_goal: bool) -> list[Item]:
     scored = [
-        (_worth(sentence, message.role == "user") + _GOAL_BONUS * is_goal / (1 + index), index, sentence)
+        (_worth(sentence, message.role == "user") * (1 + _GOAL_BONUS * is_goal / (1 + index)), index, sentence)
         for index, sentence in enumerate(sentences(text))
     ]
     best = sorted(scored, key=lambda candidate: -candidate[0])[:_NOTES_PER_MESSAGE]
@@ -95,7 +96,7 @@ def _key_sentences(message: Message, text: str, position: int, is_goal: bool) ->
     return [
         Item(f"{speaker}: {_shortened(sentence, _LONGEST_NOTE)}", position, round(worth, 2))
         for worth, _, sentence in sorted(best, key=lambda candidate: candidate[1])
-        if worth > 0
+        if worth >= _LEAST_WORTH
     ]
 
 

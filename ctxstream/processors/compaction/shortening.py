@@ -60,7 +60,9 @@ def _placeholder(result: Message, target: Target) -> Message:
     texts, text = target.settings.texts, result.text
     placeholder = fill(texts.cleared_result, characters=len(text))
     has_media = any(part["type"] != "text" or part["text"] == texts.image_follows for part in result.parts)
-    return result.replace(content=placeholder) if has_media or len(text) > 2 * len(placeholder) else result
+    count = target.counter.count_word
+    is_longer = len(text) > 8 * len(placeholder) or count(text) > count(placeholder)  # Only short text is counted.
+    return result.replace(content=placeholder) if has_media or is_longer else result
 
 
 def _holds_result_images(message: Message) -> bool:
