@@ -10,7 +10,7 @@ from statistics import fmean, median
 import orjson
 
 from benchmarks.speed.contenders import Contender, contenders
-from benchmarks.speed.measuring import Row, Run, cpu_of, require, taking_turns
+from benchmarks.speed.measuring import Row, Run, check_replies, cpu_of, require, taking_turns
 from benchmarks.speed.offline import Offline
 from benchmarks.speed.workloads import Workload
 from ctxstream.streams import cli
@@ -76,9 +76,8 @@ def _without_kafka(turns: list[FileTurn], folder: Path) -> dict[str, float]:
         replay, status = cpu_of(cli.main, ["replay", str(source), "--jobs", "1", "--output", str(output)])
     require(not status, f"replay failed: {said.getvalue()}")
     with output.open("rb") as replies:
-        answered = sum(orjson.loads(reply)["status"] != "error" for reply in replies)
+        check_replies("replay", turns, ((orjson.loads(reply)["session_id"].encode(), reply) for reply in replies))
     output.unlink()
-    require(answered == len(turns), "replay did not answer every turn")
     offline = Offline(Configuration())
     step, _ = cpu_of(lambda: sum(len(offline.play(turn).reply.value) for turn in turns))
     return {"replay": replay, "step": step}

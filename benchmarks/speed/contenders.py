@@ -11,11 +11,10 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import orjson
 import psutil
 from confluent_kafka import Consumer, Message, Producer, TopicPartition
 
-from benchmarks.speed.measuring import require
+from benchmarks.speed.measuring import check_replies, require
 from benchmarks.speed.offline import Offline
 from benchmarks.speed.workloads import Workload
 from ctxstream.streams.config import Configuration, ServiceConfig
@@ -95,17 +94,7 @@ class Contender(Stack):
         return Drained(cpu, seconds, sum(self.check(turns, replies)), sum(len(reply.value()) for reply in replies))
 
     def check(self, turns: Sequence[FileTurn], replies: Sequence[Message]) -> list[bool]:
-        """Each turn must have one reply, in order, and none an error. Returns which replies hold a request."""
-        asked, answered, has_request = defaultdict(list), defaultdict(list), []
-        for turn in turns:
-            asked[turn.key].append(orjson.loads(turn.value)["id"])
-        for record in replies:
-            reply = orjson.loads(record.value())
-            require(reply["status"] != "error", f"{self.name} refused a turn: {reply.get('error')}")
-            answered[record.key()].append(reply["turn_id"])
-            has_request.append(reply["status"] == "ok" and bool(reply["request"]["messages"]))
-        require(answered == asked, f"{self.name} did not answer each turn once and in order")
-        return has_request
+        return check_replies(self.name, turns, ((reply.key(), reply.value()) for reply in replies))
 
     def ends(self, topic: str) -> list[int]:
         partitions = (TopicPartition(topic, number) for number in range(PARTITIONS))

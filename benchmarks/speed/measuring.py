@@ -1,10 +1,14 @@
 """What every section shares."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import orjson
+
 from benchmarks.speed.workloads import Workloads
+from ctxstream.streams.files import FileTurn
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -27,6 +31,20 @@ class WrongAnswer(Exception):
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise WrongAnswer(problem)
+
+
+def check_replies(name: str, turns: Iterable[FileTurn], replies: Iterable[tuple[bytes, bytes]]) -> list[bool]:
+    """Each turn must have one reply, in order, and none an error. Returns which replies hold a request."""
+    asked, answered, has_request = defaultdict(list), defaultdict(list), []
+    for turn in turns:
+        asked[turn.key].append(orjson.loads(turn.value)["id"])
+    for key, value in replies:
+        reply = orjson.loads(value)
+        require(reply["status"] != "error", f"{name} refused a turn: {reply.get('error')}")
+        answered[key].append(reply["turn_id"])
+        has_request.append(reply["status"] == "ok" and bool(reply["request"]["messages"]))
+    require(answered == asked, f"{name} did not answer each turn once and in order")
+    return has_request
 
 
 def cpu_of(function: Callable[..., T], *arguments: Any) -> tuple[float, T]:
