@@ -11,12 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import backlog, cold, compression, latency, scaling, turn, workers, workloads
+from benchmarks.speed import backlog, cold, compression, latency, recall, scaling, turn, workers, workloads
 from benchmarks.speed.measuring import Row, Run, WrongAnswer
 from ctxstream.processors.errors import CtxstreamError
 
 SECTIONS = {
     "turn": turn.measure,
+    "recall": recall.measure,
     "backlog": backlog.measure,
     "latency": latency.measure,
     "workers": workers.measure,
@@ -39,6 +40,7 @@ def main() -> None:
     }
     results = _earlier(arguments.results, setting)
     gc.freeze()  # Or every collection would walk the peers' modules and the workloads, inside someone's time.
+    gc.set_threshold(20_000, 20, 50)  # As in a worker.
     for name in arguments.sections or SECTIONS:
         started, load = time.monotonic(), os.getloadavg()[0]
         rows = SECTIONS[name](run)

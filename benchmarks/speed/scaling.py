@@ -26,12 +26,12 @@ class _Shape(NamedTuple):
 
 def measure(run: Run) -> list[Row]:
     """Whole conversations are played, with a request for every other message and nothing compacted."""
-    base, config = _Shape(run.size(10, 1), run.size(200, 20), 30), Configuration({"max_context_tokens": 200_000})
+    base, config = _Shape(run.size(4, 1), run.size(200, 20), 30), Configuration({"max_context_tokens": 200_000})
     shapes = {"nothing": base} | {name: base._replace(**{name: 10 * size}) for name, size in base._asdict().items()}
     turns = {name: shape.turns() for name, shape in shapes.items()}
     seconds: dict[str, list[float]] = {name: [] for name in shapes}
     _play(turns["nothing"], config)
-    for _, name in taking_turns(list(shapes), run.size(3, 1)):
+    for _, name in taking_turns(list(shapes), run.size(5, 1)):
         gc.collect()
         seconds[name].append(cpu_of(_play, turns[name], config)[0])
     cpu, peak = {name: median(seconds[name]) for name in shapes}, {name: _peak(turns[name], config) for name in shapes}
