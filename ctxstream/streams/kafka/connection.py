@@ -16,7 +16,7 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError
+from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError, ProducerSpoiled
 from ctxstream.streams.kafka.security import security_options
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 
@@ -117,6 +117,8 @@ def explained(service: ServiceConfig) -> Iterator[None]:
         yield
     except _NOT_ALLOWED as error:
         raise AccessRefused(f"Kafka's ACLs do not allow this: {error}") from None
+    except (kafka_errors.OutOfOrderSequenceNumber, kafka_errors.UnknownProducerId) as error:
+        raise ProducerSpoiled(f"a write to Kafka at {service.brokers} was interrupted: {error}") from None
     except kafka_errors.KafkaError as error:
         if error.retriable or isinstance(error, kafka_errors.KafkaTimeoutError):
             raise BrokerUnreachable(f"Kafka at {service.brokers} is unavailable: {error}") from None

@@ -9,7 +9,7 @@ from aiokafka import AIOKafkaProducer
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import explained
-from ctxstream.streams.kafka.errors import BrokerUnreachable
+from ctxstream.streams.kafka.errors import BrokerUnreachable, ProducerSpoiled
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
@@ -102,6 +102,8 @@ class Jobs:
                 with explained(self._service):
                     await self._producer.send_and_wait(topic, value, key)
                 return
+            except ProducerSpoiled:
+                raise  # The worker connects afresh, and answers this request again from its cache.
             except BrokerUnreachable:
                 await asyncio.sleep(RETRY_SECONDS)
 

@@ -70,7 +70,7 @@ class _Worker:
 
     async def _serve(self) -> None:
         while True:
-            with suppress(BrokerUnreachable), explained(self._service):  # It went away again as we connected.
+            with suppress(BrokerUnreachable), explained(self._service):  # Each attempt has new connections.
                 await self._connect_and_work()
             await asyncio.sleep(RETRY_SECONDS)
 

@@ -1,0 +1,49 @@
+import asyncio
+
+import pytest
+from aiokafka import AIOKafkaProducer, TopicPartition
+
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.topics import ensure_topics
+from ctxstream.streams.kafka.writing import open_writer
+from ctxstream.streams.records.events import decode_event
+from ctxstream.streams.records.summary import SummaryRequest
+from ctxstream.streams.summarizer.worker import run_worker
+from tests.support.topics import read_until
+
+pytestmark = pytest.mark.kafka
+
+
+async def test_the_worker_outlives_a_hole_in_its_producers_sequence(service, tmp_path, monkeypatch):
+    """A batch that expires during an outage leaves such a hole."""
+    names, send, holes = Names.of(service), AIOKafkaProducer.send_and_wait, []
+
+    async def send_and_leave_one_hole(producer, *arguments):
+        stored = await send(producer, *arguments)
+        if not holes:
+            holes.append(TopicPartition(stored.topic, stored.partition))
+            producer._txn_manager.increment_sequence_number(holes[0], 5)
+        return stored
+
+    monkeypatch.setattr(AIOKafkaProducer, "send_and_wait", send_and_leave_one_hole)
+    await ensure_topics(service)
+    config = Configuration({"brokers": service.brokers, "prefix": service.prefix, "data_dir": tmp_path})
+    worker = asyncio.create_task(run_worker(config))
+    try:
+        async with open_writer(service, names.summary_requests) as requests:
+            for wanted in ("first", "second"):
+                line = {"role": "user", "text": "Hi"}
+                request = SummaryRequest(
+                    session_id="s", id=wanted, transcript=[line], max_tokens=9, requested_at=0, deadline=0
+                )
+                await (await requests.write(b"s", request.encode()))
+                await read_until(
+                    service,
+                    names.session_log,
+                    lambda records, wanted=wanted: wanted in [decode_event(one).request_id for one in records],
+                )
+        assert holes and not worker.done()
+    finally:
+        worker.cancel()
+        await asyncio.gather(worker, return_exceptions=True)
