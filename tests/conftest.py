@@ -1,6 +1,7 @@
 """Fixtures for tests that need Kafka: one broker for each pytest process, and a fresh prefix for each test."""
 
 import os
+import signal
 import uuid
 
 import pytest
@@ -9,6 +10,9 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.local.broker import LocalBroker
 from tests.support.brokers import container_broker, docker_answers
 from tests.support.commands import Commands
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
