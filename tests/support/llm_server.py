@@ -163,6 +163,8 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         data = self.rfile.read(int(self.headers["Content-Length"]))
+        if len(data) < int(self.headers["Content-Length"]):
+            return  # The caller was killed while it sent.
         if api := ROUTES.get(self.path.partition("?")[0]):
             headers = {name.lower(): value for name, value in self.headers.items()}
             answer = self.server.llm.answer(Call(api, self.path, headers, json.loads(data), monotonic()))
