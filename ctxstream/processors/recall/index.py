@@ -11,10 +11,10 @@ from ctxstream.processors.recall.passages import Date, Passage, date_at, date_in
 
 _K1, _B = 1.2, 0.5
 _MOST_TERMS = 32
-_MOST_POSTINGS = 3000
+_MOST_POSTINGS = 1500
 _LONGEST_QUERY = 4000
 _NEAR = {-2: 0.15, -1: 0.3, 1: 0.5, 2: 0.3}
-_MOST_SEEDS = 60
+_MOST_MATCHES, _MOST_SEEDS = 120, 40
 _SPEAKER_BOOST = 2.0
 _DATE_BOOST = 3.0
 _BYTES_PER_TERM, _BYTES_PER_PASSAGE, _BYTES_PER_POSTING = 200, 200, 4
@@ -67,13 +67,14 @@ class Index:
         if not scores:
             return Ranking([], 0.0, 0.0)
         date = date_in(question)
-        seeds = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_SEEDS]
+        matches = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_MATCHES]
+        seeds = matches[:_MOST_SEEDS]
         # In a dialogue the words of a question are often in one message, and its answer in the next.
-        spread = defaultdict(float, scores)
+        spread = {index: scores[index] for index in matches}
         for seed in seeds:
             for distance, share in _NEAR.items():
-                if 0 <= seed + distance < len(self.passages):
-                    spread[seed + distance] += share * scores[seed]
+                if 0 <= (near := seed + distance) < len(self.passages):
+                    spread[near] = (spread.get(near) or scores.get(near, 0)) + share * scores[seed]
         ranked = []
         for index, score in spread.items():
             passage = self.passages[index]

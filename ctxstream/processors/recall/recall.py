@@ -23,7 +23,7 @@ _LEAST_STRENGTH = 0.4
 _STRENGTH_OF_ASIDE = 0.9
 _LEAST_SHARE_OF_BEST = 0.2
 _MOSTLY = 0.6
-_MOST_CANDIDATES = 200
+_MOST_CANDIDATES, _MOST_MISSES = 200, 3
 _FRAME_TOKENS = 40
 
 
@@ -92,16 +92,18 @@ class _Search:
             return []
         counter = ledger.target.counter
         room = allowance / counter.safety_factor - _FRAME_TOKENS
-        chosen = []
+        chosen, misses = [], 0
         for score, index in ranking.passages[:_MOST_CANDIDATES]:
             passage = self.index.passages[index]
             if score < _LEAST_SHARE_OF_BEST * ranking.passages[0][0] or room < 10:
                 break
             if not _is_visible(ledger, passage):
-                size = counter.count(f"{passage.speaker}: {passage.text}")
+                size = counter.count_word(f"{passage.speaker}: {passage.text}")
                 if size <= room:
                     chosen.append(index)
                     room -= size
+                elif (misses := misses + 1) > _MOST_MISSES:
+                    break
         return chosen
 
 
