@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 from ctxstream.streams.records.wire import FORMAT_VERSION, MAX_RECORD_BYTES, Record
 
+MALFORMED = "malformed_record"
+"""The code for a record on an internal topic that ctxstream did not write."""
 _MAX_KEPT_BYTES = MAX_RECORD_BYTES // 2  # Base64 adds a third.
 
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
 from ctxstream.streams.records.wire import MalformedRecord, NewerFormat, Record
 from ctxstream.streams.runtime.errors import StoreError
@@ -16,7 +16,6 @@ from ctxstream.streams.session.rows import decode_row, row_key
 
 log = logging.getLogger(__name__)
 
-_MALFORMED = "malformed_record"
 _INTERNAL = "internal_error"
 
 
@@ -33,7 +32,7 @@ async def answer(parts: Parts, batch: Batch) -> None:
         try:
             event = _decode(parts, record)
         except MalformedRecord as error:
-            _set_aside(parts, writer, DeadLetter.of(parts.topology.names.session_log, record, _MALFORMED, str(error)))
+            _set_aside(parts, writer, DeadLetter.of(parts.topology.names.session_log, record, MALFORMED, str(error)))
             continue
         try:
             await _apply(parts, writer, record, event)

@@ -11,7 +11,7 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import explained
 from ctxstream.streams.kafka.errors import BrokerUnreachable, ProducerSpoiled
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
 from ctxstream.streams.records.wire import MalformedRecord, Record
 from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS, Progress
@@ -20,7 +20,6 @@ from ctxstream.streams.summarizer.summaries import Summaries
 MAX_JOBS = 2000
 MAX_JOB_BYTES = 128 * 2**20
 DRAIN_SECONDS = 20
-_MALFORMED = "malformed_record"
 
 
 class Jobs:
@@ -91,9 +90,9 @@ class Jobs:
         await self._send(self._names.session_log, request.session_id.encode(), event.encode())
 
     async def _set_aside(self, record: Record, reason: str) -> None:
-        letter = DeadLetter.of(self._names.summary_requests, record, _MALFORMED, reason)
+        letter = DeadLetter.of(self._names.summary_requests, record, MALFORMED, reason)
         await self._send(self._names.dead_letters, None, letter.encode())
-        self._summaries.metrics.dead_lettered(_MALFORMED)
+        self._summaries.metrics.dead_lettered(MALFORMED)
 
     async def _send(self, topic: str, key: bytes | None, value: bytes) -> None:
         self._mark_under_way()
