@@ -5,12 +5,13 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka import errors as kafka_errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import admin_client
+from ctxstream.streams.kafka.connection import admin_client, client_options, stop_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
 from ctxstream.streams.kafka.fitness import Findings, examine
 from ctxstream.streams.kafka.layout import TopicSpec, topic_specs
@@ -69,6 +70,7 @@ async def survey_topics(
         created = await _create(admin, missing) if create and missing else []
         if create and missing:
             counts = await _await_topics(admin, [spec.name for spec in missing])
+            await _await_leaders(service, {spec.name: counts[spec.name] for spec in missing})
         partitions = {spec.name: counts[spec.name] for spec in specs if spec.name in counts}
         configs = await _configs(admin, partitions)
     return TopicReport(partitions, configs, created, examine(service, specs, partitions, configs))
@@ -117,6 +119,17 @@ async def _await_topics(admin: AIOKafkaAdminClient, names: list[str]) -> dict[st
             return counts
         await asyncio.sleep(0.05)
     raise BrokerUnreachable(f"new topics did not appear within {CREATION_TIMEOUT_SECONDS} s: {', '.join(names)}")
+
+
+async def _await_leaders(service: ServiceConfig, counts: dict[str, int]) -> None:
+    """A partition is listed before its leader takes writes, and a refused first batch is overtaken (KAFKA-15591)."""
+    partitions = [TopicPartition(topic, number) for topic, count in counts.items() for number in range(count)]
+    consumer = AIOKafkaConsumer(**client_options(service), retry_backoff_ms=20)
+    try:
+        await consumer.start()
+        await consumer.end_offsets(partitions)
+    finally:
+        await stop_consumer(consumer)
 
 
 async def _configs(admin: AIOKafkaAdminClient, topics: Collection[str]) -> dict[str, dict[str, str]]:

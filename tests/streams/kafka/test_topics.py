@@ -4,6 +4,7 @@ import time
 
 import pytest
 from aiokafka.admin import NewPartitions, NewTopic
+from confluent_kafka import Producer
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import admin_client
@@ -42,6 +43,18 @@ async def test_workers_that_start_together_agree_on_the_topics(service):
     report = await survey_topics(service)
     assert (report.findings.problems, report.findings.warnings) == ([], [])
     assert report.configs[Names.of(service).history]["cleanup.policy"] == "compact"
+
+
+async def test_the_first_writes_to_a_new_topic_are_not_overtaken(service):
+    turns, partitions = Names.of(service).turns, 60  # The more there are, the longer the broker takes to open them.
+    producer = Producer({"bootstrap.servers": service.brokers, "linger.ms": 0, "log_level": 0})
+    producer.list_topics(timeout=60)
+    await ensure_topics(with_kafka(service, partitions=partitions), only=[turns])
+    for number in range(100):
+        producer.produce(turns, b"%d" % number, partition=0)
+        await asyncio.sleep(0.002)
+    assert producer.flush(60) == 0
+    assert [int(record.value) for record in await read_all(service, turns)] == list(range(100))
 
 
 async def test_the_largest_records_fit_even_if_they_do_not_compress(service):

@@ -15,6 +15,7 @@ from tests.support.topics import read_all
 from tests.support.waiting import TIMEOUT, wait_until
 
 QUICK_FAILOVER = ("--set", "worker.session_timeout_seconds=3")
+IN_ORDER = {"enable.idempotence": True}
 
 
 def user(text, **more):
@@ -49,7 +50,7 @@ class Backend:
         self.partitions = asyncio.run(ensure_topics(service))
         self.client = {"bootstrap.servers": service.brokers, "log_level": 0, "reconnect.backoff.max.ms": 200}
         self.admin = AdminClient(self.client)
-        self._producer = Producer(self.client | {"message.max.bytes": 2**25, "linger.ms": 1})
+        self._producer = Producer(self.client | {"message.max.bytes": 2**25, "linger.ms": 1, **IN_ORDER})
         self._consumer = self.consumer("backend")
         contexts = self.names.contexts
         self._consumer.assign([TopicPartition(contexts, number, 0) for number in range(self.partitions[contexts])])
