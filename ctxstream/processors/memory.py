@@ -129,21 +129,23 @@ class Memory(NamedTuple):
     def changes_since(self, earlier: "Memory") -> dict[str, Any]:
         """The fields that differ, as JSON values."""
         pairs = zip(self._fields, self, earlier, strict=True)
-        return {name: _as_lists(value) for name, value, before in pairs if value is not before and value != before}
+        return {name: _as_json(value) for name, value, before in pairs if value is not before and value != before}
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Memory":
         """The inverse of `changes_since`."""
-        values = {name: _as_tuples(value) for name, value in changes.items()}
-        if "summary" in values:
-            prose, through, *lists = values["summary"]
+        values = {name: _as_tuples(value) for name, value in changes.items() if name != "summary"}
+        if "summary" in changes:
+            prose, through, *lists = changes["summary"]
             values["summary"] = Summary(prose, through, *(tuple(map(Item._make, items)) for items in lists))
         if values.get("pending"):
             values["pending"] = Pending(*values["pending"])
         return self._replace(**values)
 
 
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Summary):  # It has hundreds of items, too many to walk field by field.
+        return [*value[:2], *(list(map(list, items)) for items in value[2:])]
+    return [_as_json(item) for item in value] if isinstance(value, tuple) else value
 
 
 def _as_tuples(value: Any) -> Any:

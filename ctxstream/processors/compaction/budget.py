@@ -3,7 +3,7 @@
 from ctxstream.processors.base import Compactor
 from ctxstream.processors.compaction.oversized import cut_hopeless, squeeze
 from ctxstream.processors.compaction.retention import clear_results
-from ctxstream.processors.compaction.summaries import ask, can_ask, cover, summary_cap, take_answer
+from ctxstream.processors.compaction.summaries import ask, can_ask, cover, rewrite_summary, summary_cap, take_answer
 from ctxstream.processors.entry import Entry
 from ctxstream.processors.ledger import Ledger
 from ctxstream.processors.memory import Memory
@@ -46,17 +46,27 @@ def _bring_down(ledger: Ledger) -> None:
         return
     protected = ledger.tokens - freeable - ledger.summary.tokens
     goal = protected + int(_SHARE_KEPT * max(ledger.threshold - protected, 0))
-    clear_results(ledger, goal, old)
-    if old and ledger.tokens > min((3 * goal + ledger.threshold) // 4, ledger.limit):
+    near_enough = min((3 * goal + ledger.threshold) // 4, ledger.limit)
+    index = clear_results(ledger, goal, old)
+    # Writing the summary is the dear part, so it is done once even if a local summary follows.
+    if index and not (ledger.tokens > near_enough and _cannot_wait(ledger)):
+        rewrite_summary(ledger, ledger.memory, index, ledger.live)
+        index = None
+    if old and ledger.tokens > near_enough:
         cut = _choose_cut(ledger, old, goal)
-        if ledger.tokens > ledger.limit or not (can_ask(ledger) or ledger.memory.pending):
-            cover(ledger, cut)
+        if _cannot_wait(ledger):
+            cover(ledger, cut, unwritten=index)
             if ledger.tokens > ledger.limit:
                 cover(ledger, old[-1].end + 1)
         if can_ask(ledger):
             ask(ledger, max(cut, ledger.memory.cut))
     if ledger.tokens > ledger.limit:
         squeeze(ledger)
+
+
+def _cannot_wait(ledger: Ledger) -> bool:
+    """Whether there is no room, or no LLM, to wait for."""
+    return ledger.tokens > ledger.limit or not (can_ask(ledger) or ledger.memory.pending)
 
 
 def _choose_cut(ledger: Ledger, old: list[Entry], goal: int) -> int:

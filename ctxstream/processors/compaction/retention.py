@@ -3,7 +3,7 @@
 import math
 
 from ctxstream.processors.compaction.digest import indexed
-from ctxstream.processors.compaction.summaries import rewrite_summary, summary_cap
+from ctxstream.processors.compaction.summaries import Rewrite, summary_cap
 from ctxstream.processors.entry import Entry
 from ctxstream.processors.ledger import Ledger
 from ctxstream.processors.messages import Message
@@ -11,8 +11,11 @@ from ctxstream.processors.messages import Message
 _INDEX_SHARE_OF_FREED = 0.25
 
 
-def clear_results(ledger: Ledger, goal: int, candidates: list[Entry]) -> None:
-    """Apply the retention strategy to `candidates`, which are sorted by age, going no further than `goal` needs."""
+def clear_results(ledger: Ledger, goal: int, candidates: list[Entry]) -> Rewrite | None:
+    """Apply the retention strategy to `candidates`, which are sorted by age, going no further than `goal` needs.
+
+    If anything was cleared, returns the summary that indexes it, for the caller to write.
+    """
     before, tokens_before = ledger.memory, ledger.tokens
     answered = [entry for entry in candidates if entry.end >= before.cleared and _has_results(entry)]
     shown_before = [entry.shown.messages for entry in answered]
@@ -28,12 +31,12 @@ def clear_results(ledger: Ledger, goal: int, candidates: list[Entry]) -> None:
     ]
     if not lost:
         ledger.adopt(before)
-        return
+        return None
     ledger.count("cleared", sum(len(results) for _, results in lost))
     tokens = min(
         summary_cap(ledger), ledger.summary.tokens + int((tokens_before - ledger.tokens) * _INDEX_SHARE_OF_FREED)
     )
-    rewrite_summary(ledger, ledger.memory, indexed(before.summary, lost), tokens, ledger.live)
+    return Rewrite(indexed(before.summary, lost), tokens)
 
 
 def _counts_to_try(ledger: Ledger, answered: list[Entry]) -> list[int]:

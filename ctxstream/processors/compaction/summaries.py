@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import orjson
 
@@ -19,6 +20,13 @@ _LONGEST_LINE = 24_000
 _SHORTEST_TRANSCRIPT, _LONGEST_TRANSCRIPT = 200_000, 2_000_000
 
 
+class Rewrite(NamedTuple):
+    """A summary that is not yet cut to size, and the tokens that it may take."""
+
+    summary: Summary
+    tokens: int
+
+
 def summary_cap(ledger: Ledger) -> int:
     """In the vocabulary's tokens: a fifth of the room for history, or a third where that is very little."""
     room = int(max(ledger.limit - ledger.fixed_tokens, 0) / ledger.target.counter.safety_factor)
@@ -30,36 +38,42 @@ def leaves_at(ledger: Ledger, cut: int) -> list[Entry]:
     return [entry for entry in ledger.live if entry.end < cut and not entry.permanent and entry is not ledger.question]
 
 
-def cover(ledger: Ledger, cut: int, prose: str | None = None) -> None:
-    """Summarize everything below `cut` locally. `prose`, if given, is an LLM's account of the same span."""
+def cover(ledger: Ledger, cut: int, prose: str | None = None, unwritten: Rewrite | None = None) -> None:
+    """Summarize everything below `cut` locally. `prose`, if given, is an LLM's account of the same span.
+
+    It adds to `unwritten`, or else to the summary that is shown.
+    """
     before, through = ledger.memory, cut
     cut = max(cut, before.cut)
     leaving = leaves_at(ledger, cut)
     if not leaving and prose is None:
         return
-    summary = digested(before.summary, _span(ledger, leaving), opens_session=before.source is None)
+    summary, tokens = unwritten or (before.summary, ledger.summary.tokens)
+    summary = digested(summary, _span(ledger, leaving), opens_session=before.source is None)
     # The identifiers of cleared results went into the index when they were cleared.
     unindexed = [(one.end, one.shown.messages if one.end < before.cleared else ledger.messages(one)) for one in leaving]
     summary = indexed(summary, unindexed)
     # A summary that is not much smaller than what it replaces would be no gain.
-    tokens = min(summary_cap(ledger), ledger.summary.tokens + sum(ledger.whole(entry).tokens for entry in leaving) // 2)
+    covered = sum(ledger.whole(entry).tokens for entry in leaving)
+    tokens = min(summary_cap(ledger), tokens + covered // 2)
     if prose is not None:
         summary, tokens = summary._replace(prose=prose, prose_through=through), summary_cap(ledger)
-    gone = set(map(id, leaving))
+    gone, gone_positions = set(map(id, leaving)), {entry.position for entry in leaving}
     memory = before._replace(
         cut=cut,
         held=ledger.question_position if ledger.question_position < cut else -1,
-        clips=tuple(clip for clip in before.clips if clip[0] not in {entry.position for entry in leaving}),
-        covered_tokens=before.covered_tokens + sum(ledger.whole(entry).tokens for entry in leaving),
+        clips=tuple(clip for clip in before.clips if clip[0] not in gone_positions),
+        covered_tokens=before.covered_tokens + covered,
         source="local" if prose is None else "llm",
         reason=before.reason if prose is None else None,
     )
     ledger.count("summarized", sum(len(entry.exchange.messages) for entry in leaving))
-    rewrite_summary(ledger, memory, summary, tokens, [entry for entry in ledger.live if id(entry) not in gone])
+    rewrite_summary(ledger, memory, Rewrite(summary, tokens), [entry for entry in ledger.live if id(entry) not in gone])
 
 
-def rewrite_summary(ledger: Ledger, memory: Memory, summary: Summary, tokens: int, shown: Iterable[Entry]) -> None:
-    """Adopt `memory` with `summary` cut to size. Identifiers that the model can still see need no place in it."""
+def rewrite_summary(ledger: Ledger, memory: Memory, rewrite: Rewrite, shown: Iterable[Entry]) -> None:
+    """Adopt `memory` with the summary cut to size. Identifiers that the model can still see need no place in it."""
+    summary, tokens = rewrite
     visible = identifiers_in(message for entry in shown for message in entry.shown.messages)
     summary = summary._replace(identifiers=tuple(item for item in summary.identifiers if item.text not in visible))
     summary = fitted(summary, tokens, ledger.target.counter, ledger.state.settings.texts.cut_mark)

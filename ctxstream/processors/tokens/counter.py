@@ -58,7 +58,9 @@ class TokenCounter:
         # Long runs of spaces or dashes are few tokens, and not worth keeping at any length.
         reach = min(len(text), tokens * 12)
         sample = text[len(text) - reach :] if from_end else text[:reach]
-        encoded = [token for chunk in _chunks(sample) for token in self._encode(chunk)]
+        chunks, encoded = list(_chunks(sample)), list[int]()
+        while chunks and len(encoded) < tokens:
+            encoded = self._encode(chunks.pop()) + encoded if from_end else encoded + self._encode(chunks.pop(0))
         kept = encoded[max(len(encoded) - tokens, 0) :] if from_end else encoded[:tokens]
         return self._encoding.decode_bytes(kept).decode(errors="ignore")  # Drops a character that was split.
 

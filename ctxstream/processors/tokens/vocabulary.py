@@ -36,4 +36,10 @@ def _load(name: str) -> "tiktoken.Encoding":
     words = data.split()
     ranks = dict(zip(map(a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
     pattern = (_FOLDER / f"{name}.pattern").read_text().rstrip("\r\n")
-    return tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    return tiktoken.Encoding(name, pat_str=_grouped(pattern), mergeable_ranks=ranks, special_tokens={})
+
+
+def _grouped(pattern: str) -> str:
+    """The same pattern. tiktoken tries the alternatives beside a look-ahead one by one, but a group of them at once."""
+    plain, look_ahead, rest = pattern.partition(r"|\s+(?!\S)")
+    return f"(?:{plain}){look_ahead}{rest}"
