@@ -116,8 +116,10 @@ class MessageTransform(Transform):
     def transform_message(self, message: Message, scope: Scope) -> Message: ...
 
     def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
-        messages = tuple([self.transform_message(message, scope) for message in exchange.messages])
-        return exchange if messages == exchange.messages else Exchange(messages, exchange.portable_ids)
+        messages = []
+        for message in exchange.messages:  # Before Python 3.12 a comprehension costs a call, and this path is hot.
+            messages.append(self.transform_message(message, scope))
+        return exchange if tuple(messages) == exchange.messages else exchange.with_messages(messages)
 
     def process(self, context: PipelineContext) -> PipelineContext:
         context.messages = [self.transform_message(message, context.scope) for message in context.messages]

@@ -33,7 +33,8 @@ class RenderCache:
     @property
     def weight(self) -> int:
         """Roughly the bytes held beyond the messages themselves: whatever compactors derived."""
-        return sum(getattr(one, "weight", 0) for one in self.ledger.derived.values()) if self.ledger else 0
+        derived = self.ledger and self.ledger.derived
+        return sum(getattr(one, "weight", 0) for one in derived.values()) if derived else 0
 
     def grouping(self, history: History) -> Grouping:
         """The history as exchanges. Only messages added since the last call are read."""

@@ -76,8 +76,9 @@ class History:
             shared.extend(messages)
         elif shared[start:end] != list(messages):
             longer._messages = [*shared[:start], *messages]
-        longer._length = end
-        longer.size = self.size + sum([len(message.body) for message in messages])
+        longer._length, longer.size = end, self.size
+        for message in messages:
+            longer.size += len(message.body)
         return longer
 
     def added_since(self, earlier: "History") -> list[StoredMessage] | None:

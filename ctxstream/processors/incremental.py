@@ -132,5 +132,7 @@ class IncrementalRun:
 
 def _text_change(before: Sequence[Message], after: Sequence[Message], counter: TokenCounter) -> int:
     """Tokens of text added, less those removed. Text that stayed is not counted."""
+    if [message.content for message in before] == [message.content for message in after]:
+        return 0
     old, new = {message.text for message in before}, {message.text for message in after}
-    return sum(map(counter.count_recent, new - old)) - sum(map(counter.count_recent, old - new)) if old != new else 0
+    return sum(map(counter.count_recent, new - old)) - sum(map(counter.count_recent, old - new))

@@ -59,6 +59,12 @@ class Ledger:
         self.turn_start = 0
         """The index of `question` in `live`."""
         self.summary = self.tail = self.quotation = _NOTHING
+        self.opening = self.closing = _NOTHING
+        """User messages for a request that would start with the assistant's, or not give the model its turn."""
+        self.fixed_tokens = 0
+        """What no compaction can lower."""
+        self.tokens = 0
+        """The whole request, except for `quotation`, which takes only what room is left."""
         self.quoted: Collection[int] = ()
         """The positions of the messages in `quotation`."""
         self._prepare = prepare
@@ -74,6 +80,7 @@ class Ledger:
 
     def begin(self, state: AgentState, frame: Frame, memory: Memory) -> None:
         self.state, self.frame = state, frame
+        self.fixed_tokens = self.target.overhead + frame.head.tokens + frame.preface.tokens
         self.actions, self.summary_task, self.quotation, self.quoted = {}, None, _NOTHING, ()
         self.adopt(memory)
 
@@ -110,43 +117,18 @@ class Ledger:
         self.tail = self.frame.tail
         if memory.tail_clip and memory.tail_clip[0] == self.question_position:
             self.tail = self.target.piece(clipped(self.tail.messages, memory.tail_clip[1], self.target))
+        self.opening, self.closing = (self._opening(), self._closing()) if self.frame.repairs_ends else (_NOTHING,) * 2
+        around = self.summary.tokens + self.tail.tokens + self.opening.tokens + self.closing.tokens
+        self.tokens = self.fixed_tokens + around + self._shown_tokens
 
     @property
     def question_position(self) -> int:
         return self.question.position if self.question else -1
 
     @property
-    def fixed_tokens(self) -> int:
-        """What no compaction can lower."""
-        return self.target.overhead + self.frame.head.tokens + self.frame.preface.tokens
-
-    @property
-    def tokens(self) -> int:
-        """The whole request, except for `quotation`, which takes only what room is left."""
-        around = self.summary.tokens + self.tail.tokens + self.opening.tokens + self.closing.tokens
-        return self.fixed_tokens + around + self._shown_tokens
-
-    @property
     def history_tokens(self) -> int:
         """What the conversation's messages would cost with nothing cleared, cut or summarized."""
         return self.memory.covered_tokens + self._whole_tokens
-
-    @property
-    def opening(self) -> Piece:
-        """A user message to put first, if the request would start with the assistant's."""
-        if not self.frame.repairs_ends or self.summary.body or self.frame.preface.body:
-            return _NOTHING
-        for entry in self.live:
-            role = entry.shown.messages[0].role
-            if role not in SYSTEM_ROLES:
-                return _NOTHING if role == "user" else self._filler("opening")
-        return _NOTHING
-
-    @property
-    def closing(self) -> Piece:
-        """A user message to put last, if the request would not give the model its turn."""
-        gives_turn = self.live and self.live[-1].shown.messages[-1].role in ("user", "tool")
-        return _NOTHING if gives_turn or not self.frame.repairs_ends else self._filler("closing")
 
     def messages(self, entry: Entry) -> Sequence[Message]:
         """An entry's messages after the transforms, before compaction."""
@@ -209,6 +191,19 @@ class Ledger:
         self.bodies.pop()
         self._shown_tokens -= self.sizes.pop()
         self._whole_tokens -= self.whole(self.live.pop()).tokens
+
+    def _opening(self) -> Piece:
+        if self.summary.body or self.frame.preface.body:
+            return _NOTHING
+        for entry in self.live:
+            role = entry.shown.messages[0].role
+            if role not in SYSTEM_ROLES:
+                return _NOTHING if role == "user" else self._filler("opening")
+        return _NOTHING
+
+    def _closing(self) -> Piece:
+        gives_turn = self.live and self.live[-1].shown.messages[-1].role in ("user", "tool")
+        return _NOTHING if gives_turn else self._filler("closing")
 
     def _filler(self, kind: str) -> Piece:
         if kind not in self._fillers:

@@ -15,6 +15,7 @@ from ctxstream.streams.records.turn import MAX_NESTING, MAX_TURN_BYTES, MAX_TURN
 from ctxstream.streams.records.wire import Record
 
 MAX_HEADER_BYTES = 2**20
+_CONTAINERS = (dict, list)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -82,12 +83,16 @@ def _check_size(fields: dict[str, Any]) -> None:
 
 
 def _too_deep(value: Any) -> bool:
-    level = [value]
+    level = [value] if type(value) in _CONTAINERS else []
     for _ in range(MAX_NESTING):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
+        if not level:
             return False
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            child
+            for container in level
+            for child in (container.values() if type(container) is dict else container)
+            if type(child) in _CONTAINERS
+        ]
     return True
 
 

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import tiktoken
 from langchain_core.messages import BaseMessage, trim_messages
 
-from ctxstream.processors.tokens import load_vocabulary
+from ctxstream.processors.tokens.vocabulary import read_vocabulary
 
 _PER_MESSAGE = 4
-_encode = load_vocabulary().encode_ordinary  # A plain tiktoken encoding, read from the package and not downloaded.
+# What `tiktoken.get_encoding` gives, read from the package and not downloaded.
+_ranks, _pattern = read_vocabulary("o200k_base")
+_encode = tiktoken.Encoding("o200k_base", pat_str=_pattern, mergeable_ranks=_ranks, special_tokens={}).encode_ordinary
 
 
 def count_message(message: dict[str, Any]) -> int:

@@ -83,7 +83,7 @@ class Target(ABC):
         body = compact(orjson.dumps(wires[0])) if len(wires) == 1 else orjson.dumps(wires)[1:-1]
         tokens = self._count_head(body) if head else known.get(body) if known else None
         if tokens is None:
-            tokens = self.counter.scaled(sum([self.count(wire) for wire in wires]))
+            tokens = self.counter.scaled(sum(map(self.count, wires)))
         return Piece(body, tokens, messages)
 
 

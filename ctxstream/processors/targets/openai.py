@@ -41,7 +41,9 @@ class OpenAITarget(Target):
         else:
             if not (self._signs_calls or self._shortens_ids):
                 return messages
-        conformed = [self._conform(message) for message in messages]
+        conformed = list(map(self._conform, messages))
+        if conformed == list(messages):
+            return messages
         # A result may hold only text, so its images follow in a user message.
         results = [message for message in messages if message.role == "tool"]
         images = [
@@ -53,7 +55,7 @@ class OpenAITarget(Target):
         return conformed
 
     def render(self, messages: Sequence[Message]) -> list[Wire]:
-        return [message.to_dict() for message in messages]
+        return list(map(Message.to_dict, messages))
 
     def count(self, wire: Wire) -> int:
         """The OpenAI cookbook's rule: a fixed cost, plus every value."""
@@ -94,7 +96,10 @@ class OpenAITarget(Target):
             result_id = message.tool_call_id and _nine_characters(message.tool_call_id)
             message = message.replace(tool_calls=calls, tool_call_id=result_id)
         name = _NOT_IN_NAMES.sub("_", message.name)[:64] if message.name and role != "tool" else None
-        return message.replace(content=content, name=name, extra=self._returned_fields(message))
+        extra = self._returned_fields(message) if message.extra else message.extra
+        if content is message.content and name == message.name and extra == message.extra:
+            return message
+        return message.replace(content=content, name=name, extra=extra)
 
     def _returned_fields(self, message: Message) -> dict[str, Any]:
         """Reasoning data that compatible providers need back."""

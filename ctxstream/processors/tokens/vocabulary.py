@@ -26,6 +26,12 @@ def load_vocabulary(name: str = "o200k_base") -> "tiktoken.Encoding":
 def _load(name: str) -> "tiktoken.Encoding":
     import tiktoken  # Here, since a backend that only uses the client never counts.
 
+    ranks, pattern = read_vocabulary(name)
+    return tiktoken.Encoding(name, pat_str=_grouped(pattern), mergeable_ranks=ranks, special_tokens={})
+
+
+def read_vocabulary(name: str) -> tuple[dict[bytes, int], str]:
+    """The ranks and the pattern, as tiktoken publishes them."""
     file = f"{name}.tiktoken"
     try:
         data = lzma.decompress((_FOLDER / f"{file}.xz").read_bytes())
@@ -35,8 +41,7 @@ def _load(name: str) -> "tiktoken.Encoding":
         raise CtxstreamError(f"the vocabulary {name} does not match its SHA-256 sum: reinstall ctxstream")
     words = data.split()
     ranks = dict(zip(map(a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
-    pattern = (_FOLDER / f"{name}.pattern").read_text().rstrip("\r\n")
-    return tiktoken.Encoding(name, pat_str=_grouped(pattern), mergeable_ranks=ranks, special_tokens={})
+    return ranks, (_FOLDER / f"{name}.pattern").read_text().rstrip("\r\n")
 
 
 def _grouped(pattern: str) -> str:

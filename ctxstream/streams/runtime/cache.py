@@ -1,14 +1,15 @@
 """Hot sessions, least recently used first, within a budget of bytes."""
 
 from collections import OrderedDict
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ctxstream.streams.session import Session
 
 _ENTRY_BYTES = 400
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     session: Session
     partition: int
     weight: int

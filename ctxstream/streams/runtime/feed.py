@@ -22,7 +22,8 @@ from ctxstream.streams.runtime.writer import Writer
 log = logging.getLogger(__name__)
 
 _WAIT_MS = 250
-_SLICE_SECONDS = 0.002
+_FIRST_SLICE_SECONDS, _LONGEST_SLICE_SECONDS = 0.004, 0.032
+"""How long an agent works between writes. It doubles within a batch: a backlog is cheaper in large writes."""
 _DELIVERY_SECONDS = 1
 
 
@@ -41,7 +42,8 @@ class Batch:
             return
         self.taken = True
         source, writer, clock = self._fetched.tp, self.writer, time.monotonic
-        pause_at = clock() + _SLICE_SECONDS
+        seconds = _FIRST_SLICE_SECONDS
+        pause_at = clock() + seconds
         for record in self._fetched:
             yield record
             if writer.full or clock() > pause_at:
@@ -49,7 +51,8 @@ class Batch:
                 await writer.make_room()
                 if self.withdrawn:
                     break
-                pause_at = clock() + _SLICE_SECONDS
+                seconds = min(2 * seconds, _LONGEST_SLICE_SECONDS)
+                pause_at = clock() + seconds
         else:
             writer.advance(source, self._fetched.end)
         self.finished.set_result(None)

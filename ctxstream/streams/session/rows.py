@@ -58,9 +58,12 @@ class Row:
 
     def encode(self) -> bytes:
         if self._encoded is None:
-            fields = {name: value for name in _PLAIN if (value := getattr(self, name)) is not None}
+            fields: dict[str, Any] = {"v": FORMAT_VERSION}
+            for name in _PLAIN:
+                if (value := getattr(self, name)) is not None:
+                    fields[name] = value
             if self.append:
-                fields["append"] = [_write_message(message) for message in self.append]
+                fields["append"] = list(map(_write_message, self.append))
             if self.edit:
                 fields["edit"] = _write_message(self.edit)
             if self.base:
@@ -69,7 +72,7 @@ class Row:
                 fields["settings"] = orjson.Fragment(self.settings)
             if self.snippets is not None:
                 fields["snippets"] = [[list(snippet) for snippet in group] for group in self.snippets]
-            self._encoded = orjson.dumps({"v": FORMAT_VERSION, **fields})
+            self._encoded = orjson.dumps(fields)
         return self._encoded
 
 

@@ -62,7 +62,9 @@ class Session:
     @property
     def weight(self) -> int:
         """Roughly the bytes that this session takes in memory."""
-        text = self.history.size + len(self.settings) + sum(len(one.text) for group in self.snippets for one in group)
+        text = self.history.size + len(self.settings)
+        if self.snippets != NO_SNIPPETS:
+            text += sum(len(one.text) for group in self.snippets for one in group)
         return (
             _BYTES_PER_SESSION
             + _BYTES_PER_MESSAGE * max(len(self.rows), len(self.history))

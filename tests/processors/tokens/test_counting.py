@@ -1,9 +1,11 @@
 import base64
 import lzma
+import random
 import shutil
 import struct
 
 import pytest
+import tiktoken
 
 from ctxstream.processors import CtxstreamError, build_context
 from ctxstream.processors.testing import system, user
@@ -39,6 +41,16 @@ def test_another_providers_model_gets_a_safety_factor_that_can_be_set():
 def test_long_text_is_counted_in_pieces_with_the_same_result():
     text = "Stoneware shrinks by 12.5%,\n  then 陶土 dries.\n\n" * 3000
     assert count_text(text) == len(load_vocabulary().encode(text))
+
+
+@pytest.mark.parametrize("name", ["o200k_base", "cl100k_base"])
+def test_text_is_split_as_by_the_published_pattern(name):
+    ranks, pattern = vocabulary.read_vocabulary(name)
+    stock = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    chance, bits = random.Random(0), [*"   \t\n\r\xa0/.-'(7é陶\u0301🙂", "kiln", "KILN", "Kiln", "'s", "'LL", "2048"]
+    for _ in range(2000):
+        text = "".join(chance.choices(bits, k=20))
+        assert load_vocabulary(name).encode(text) == stock.encode(text)
 
 
 def test_control_tokens_and_endless_runs_are_only_text():
