@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from ctxstream.processors.validation import describe
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id
+from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.turn import MAX_NESTING, MAX_TURN_BYTES, MAX_TURN_MESSAGES, Turn
 from ctxstream.streams.records.wire import Record
 
@@ -26,19 +27,16 @@ class Ingested(NamedTuple):
     dead_letter: DeadLetter | None = None
 
 
-class _Refusal(Exception):
-    def __init__(self, reason: str, code: str = "invalid_turn") -> None:
-        self.reason, self.code = reason, code
-
-
 def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = None) -> Ingested:
     """`reply_partitions` is the number of partitions of `contexts`, if there is such a topic."""
     try:
         fields = _validate(record, reply_partitions)
         session_id = fields.get("session_id") or _key_as_id(record.key)
         if session_id is None:
-            raise _Refusal("session_id: missing, and the record's key is not 1 to 512 characters of UTF-8")
-    except _Refusal as refusal:
+            raise Refusal(
+                "invalid_turn", "session_id: missing, and the record's key is not 1 to 512 characters of UTF-8"
+            )
+    except Refusal as refusal:
         return _reject(record, topic, refusal, reply_partitions)
     return Ingested(TurnEvent(session_id, record, fields))
 
@@ -46,25 +44,25 @@ def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = 
 def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
     value = record.value
     if not value:
-        raise _Refusal("the record has no value")
+        raise Refusal("invalid_turn", "the record has no value")
     if len(value) > MAX_TURN_BYTES:
-        raise _Refusal(f"the turn has {len(value)} bytes; the limit is {MAX_TURN_BYTES}", "too_large")
+        raise Refusal("too_large", f"the turn has {len(value)} bytes; the limit is {MAX_TURN_BYTES}")
     if _oversized_envelope(record):
-        raise _Refusal(f"headers: with the key, more than {MAX_HEADER_BYTES} bytes", "too_large")
+        raise Refusal("too_large", f"headers: with the key, more than {MAX_HEADER_BYTES} bytes")
     try:
         fields = orjson.loads(value)
     except orjson.JSONDecodeError as error:
         raise _explain_bad_json(value, error) from None
     if not isinstance(fields, dict):
-        raise _Refusal("a turn must be a JSON object")
+        raise Refusal("invalid_turn", "a turn must be a JSON object")
     if value.count(b"{") + value.count(b"[") > MAX_NESTING:
         _check_size(fields)
     try:
         turn = Turn.model_validate(fields)
     except ValidationError as error:
-        raise _Refusal("; ".join(describe(error, Turn)[:3])) from None
+        raise Refusal("invalid_turn", "; ".join(describe(error, Turn)[:3])) from None
     if turn.reply_partition is not None and not _is_partition(turn.reply_partition, reply_partitions):
-        raise _Refusal(f"reply_partition: the contexts topic has no partition {turn.reply_partition}")
+        raise Refusal("invalid_turn", f"reply_partition: the contexts topic has no partition {turn.reply_partition}")
     return fields
 
 
@@ -76,10 +74,10 @@ def _oversized_envelope(record: Record) -> bool:
 def _check_size(fields: dict[str, Any]) -> None:
     messages = fields.get("messages")
     if isinstance(messages, list) and len(messages) > MAX_TURN_MESSAGES:
-        raise _Refusal(f"messages: {len(messages)} in one turn; the limit is {MAX_TURN_MESSAGES}", "too_large")
+        raise Refusal("too_large", f"messages: {len(messages)} in one turn; the limit is {MAX_TURN_MESSAGES}")
     for name, value in fields.items():
         if _too_deep(value):
-            raise _Refusal(f"{name[:100]}: nested deeper than {MAX_NESTING}", "too_large")
+            raise Refusal("too_large", f"{name[:100]}: nested deeper than {MAX_NESTING}")
 
 
 def _too_deep(value: Any) -> bool:
@@ -96,13 +94,15 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
-def _explain_bad_json(value: bytes, error: orjson.JSONDecodeError) -> _Refusal:
+def _explain_bad_json(value: bytes, error: orjson.JSONDecodeError) -> Refusal:
     if "depth" in error.msg or "recursion" in error.msg:
-        return _Refusal(f"the turn is nested deeper than {MAX_NESTING}", "too_large")
+        return Refusal("too_large", f"the turn is nested deeper than {MAX_NESTING}")
     for path, text in _strings(_salvage(value)):
         if _SURROGATE.search(text):
-            return _Refusal(f"{ascii(path)[1:-1][:200]}: holds a lone surrogate, which is not valid Unicode")
-    return _Refusal(f"not valid JSON: {error.msg} at character {error.pos}")
+            return Refusal(
+                "invalid_turn", f"{ascii(path)[1:-1][:200]}: holds a lone surrogate, which is not valid Unicode"
+            )
+    return Refusal("invalid_turn", f"not valid JSON: {error.msg} at character {error.pos}")
 
 
 def _strings(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -125,7 +125,7 @@ def _salvage(value: bytes | None) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {}
 
 
-def _reject(record: Record, topic: str, refusal: _Refusal, reply_partitions: int | None) -> Ingested:
+def _reject(record: Record, topic: str, refusal: Refusal, reply_partitions: int | None) -> Ingested:
     fields = _salvage(record.value)
     session_id = _as_id(fields.get("session_id")) or _key_as_id(record.key)
     letter = DeadLetter.of(topic, record, refusal.code, refusal.reason, session_id)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ctxstream.streams.observability.instruments import Histogram, Number
 from ctxstream.streams.observability.worker_metrics import WorkerMetrics
+from ctxstream.streams.records.refusal import ERROR_CODES
 
 if TYPE_CHECKING:
     from ctxstream.processors.result import ContextResult
@@ -18,7 +19,6 @@ _LATENCY_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5
 _WAIT_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300)
 _TOKENS = tuple(250 * 2**power for power in range(15))
 _SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
-_ERROR_CODES = ("invalid_turn", "too_large", "history_gap", "conflict", "superseded", "cannot_fit", "processor_failed")
 _ACTIONS = ("cleared", "summarized", "cut", "recalled", "summary_requested", "summary_applied")
 
 
@@ -108,7 +108,7 @@ class StreamMetrics(WorkerMetrics):
     def _declare_turns(self) -> None:
         new = self._instruments
         self._turns = new.counter("turns", "Replies, by status and error code.", "status", "code")
-        self._turns.declare([("ok", ""), ("stored", ""), *(("error", code) for code in _ERROR_CODES)])
+        self._turns.declare([("ok", ""), ("stored", ""), *(("error", code) for code in ERROR_CODES)])
         self._latency = new.histogram(
             "turn_latency_seconds", "From a turn reaching Kafka to Kafka acknowledging its reply.", _LATENCY_SECONDS
         )[()]

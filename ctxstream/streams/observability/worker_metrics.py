@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from ctxstream.streams.observability.instruments import Instruments, Labels
+from ctxstream.streams.records.dead_letter import MALFORMED
+from ctxstream.streams.records.refusal import DEAD_LETTERED
 
 __all__ = ["WorkerMetrics"]
-
-_DEAD_LETTER_CODES = ("invalid_turn", "too_large", "processor_failed", "malformed_record")
 
 
 class WorkerMetrics:
@@ -25,7 +25,7 @@ class WorkerMetrics:
         self._ready = new.gauge("ready", "1 while /readyz answers 200.", "worker")[worker,]
         self._rebalances = new.counter("rebalances", "Changes of this worker's partitions.", "worker")[worker,]
         self._dead_letters = new.counter("dead_letters", "Records set aside, by error code.", "worker", "reason")
-        self._dead_letters.declare((worker, code) for code in _DEAD_LETTER_CODES)
+        self._dead_letters.declare((worker, code) for code in (*DEAD_LETTERED, MALFORMED))
         self._reloads = new.counter("config_reloads", "Attempts to load a changed configuration.", "worker", "outcome")
         self._reloads.declare([(worker, "applied"), (worker, "refused")])
         self._config: dict[Labels, float] = {}

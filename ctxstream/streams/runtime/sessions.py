@@ -4,6 +4,7 @@ import logging
 
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
+from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.wire import MalformedRecord, NewerFormat, Record
 from ctxstream.streams.runtime.errors import StoreError
 from ctxstream.streams.runtime.feed import Batch
@@ -19,13 +20,6 @@ log = logging.getLogger(__name__)
 _INTERNAL = "internal_error"
 
 
-class _Unusable(Exception):
-    """The event is set aside, and its session stays as it was."""
-
-    def __init__(self, code: str, reason: str) -> None:
-        self.code, self.reason = code, reason
-
-
 async def answer(parts: Parts, batch: Batch) -> None:
     writer, cache, limits = batch.writer, parts.cache, parts.config.service.worker
     async for record in batch:
@@ -36,7 +30,7 @@ async def answer(parts: Parts, batch: Batch) -> None:
             continue
         try:
             await _apply(parts, writer, record, event)
-        except _Unusable as problem:
+        except Refusal as problem:
             await _refuse(parts, writer, record, event, problem)
         if cache.bytes > limits.cache_bytes:
             cache.shrink(limits.cache_bytes, writer.stored_round)
@@ -67,7 +61,7 @@ async def _apply(parts: Parts, writer: Writer, record: Record, event: Event) -> 
     if row is not None and encoded is not None:
         key, changelog = row_key(session_id, offset), parts.topology.names.history
         if not parts.topology.fits(changelog, key, encoded):
-            raise _Unusable("too_large", too_large_for(parts.topology, changelog, "the stored row", len(encoded)))
+            raise Refusal("too_large", too_large_for(parts.topology, changelog, "the stored row", len(encoded)))
         try:
             fold(session, row)
         except Exception as error:
@@ -83,10 +77,10 @@ async def _apply(parts: Parts, writer: Writer, record: Record, event: Event) -> 
     parts.cache.put(session_id, session, partition, writer.round)
 
 
-def _failed(record: Record, error: Exception) -> _Unusable:
+def _failed(record: Record, error: Exception) -> Refusal:
     place = {"partition": record.partition, "offset": record.offset}
     log.error("a session log event could not be applied", exc_info=error, extra=place)
-    return _Unusable(_INTERNAL, f"the event could not be applied: {type(error).__name__}")
+    return Refusal(_INTERNAL, f"the event could not be applied: {type(error).__name__}")
 
 
 def _load(parts: Parts, writer: Writer, partition: int, event: Event) -> Session:
@@ -100,7 +94,7 @@ def _load(parts: Parts, writer: Writer, partition: int, event: Event) -> Session
     except Exception as error:
         if not isinstance(event, TurnEvent) or event.fields.get("op") not in ("replace", "forget"):
             reason = f"a stored row of the session cannot be read ({type(error).__name__}); send op replace or forget"
-            raise _Unusable(_INTERNAL, reason) from None
+            raise Refusal(_INTERNAL, reason) from None
         for offset, _ in parts.store.rows(partition, session_id):
             writer.delete_row(partition, session_id, offset)
         return Session(session_id)
@@ -130,7 +124,7 @@ def _send(parts: Parts, writer: Writer, key: bytes, event: Event, outputs: Outpu
     parts.metrics.stepped(outputs)
 
 
-async def _refuse(parts: Parts, writer: Writer, record: Record, event: Event, problem: _Unusable) -> None:
+async def _refuse(parts: Parts, writer: Writer, record: Record, event: Event, problem: Refusal) -> None:
     names, code, reason = parts.topology.names, problem.code, problem.reason
     if not isinstance(event, TurnEvent):
         _set_aside(parts, writer, DeadLetter.of(names.session_log, record, code, reason, event.session_id))
@@ -139,7 +133,7 @@ async def _refuse(parts: Parts, writer: Writer, record: Record, event: Event, pr
     rejected = reject(event, code, reason)
     try:
         await _apply(parts, writer, record, rejected)
-    except _Unusable:
+    except Refusal:
         # The session itself is unreadable. Its sender is still owed an answer.
         _, outputs = await step(Session(event.session_id), record.offset, rejected, parts.config)
         _send(parts, writer, record.key or b"", rejected, outputs, applied=False)

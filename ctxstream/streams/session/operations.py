@@ -10,8 +10,8 @@ from ctxstream.processors.engine import snippets
 from ctxstream.processors.history import StoredMessage, compact
 from ctxstream.processors.reading import read
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.session.change import Change
-from ctxstream.streams.session.refusal import Refusal
 from ctxstream.streams.session.rows import Snippets
 from ctxstream.streams.session.state import NO_SNIPPETS
 

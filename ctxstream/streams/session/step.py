@@ -4,9 +4,9 @@ from ctxstream.streams.config import Configuration
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
+from ctxstream.streams.records.refusal import DEAD_LETTERED, Refusal
 from ctxstream.streams.session.change import Change
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.refusal import DEAD_LETTERED, Refusal
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.rows import Row
 from ctxstream.streams.session.state import Session

@@ -4,13 +4,13 @@ from ctxstream.processors.errors import CannotFit, ConfigError, InvalidMessage, 
 from ctxstream.processors.settings import SessionConfig
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import TurnEvent
+from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.summary import ForgetRequest
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 from ctxstream.streams.session.answering import build_request, settings_for, summary_request
 from ctxstream.streams.session.change import Change
 from ctxstream.streams.session.operations import Fields, apply_turn, messages_of
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.refusal import Refusal
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.window import overflows, trim
 

@@ -3,9 +3,9 @@
 from ctxstream.processors.history import History
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.service import WindowConfig
+from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.session.answering import agent_state
 from ctxstream.streams.session.change import Change
-from ctxstream.streams.session.refusal import Refusal
 
 _SHARE_KEPT = 0.75  # Trimming costs a base row, so it takes a quarter at a time.
 

@@ -39,6 +39,14 @@ async def test_the_totals_are_those_of_the_replies():
     assert metric(shown, "compaction_actions_total", action="cleared") > 0
 
 
+async def test_rare_errors_are_shown_at_zero_so_that_a_rate_sees_the_first():
+    shown, _ = await measured([])
+
+    assert 'ctxstream_turns_total{code="aborted",status="error"} 0.0' in shown
+    assert 'ctxstream_turns_total{code="internal_error",status="error"} 0.0' in shown
+    assert 'ctxstream_dead_letters_total{reason="internal_error",worker="process"} 0.0' in shown
+
+
 async def test_each_processor_has_its_runs_skips_and_tokens():
     turns = [{"message": message} for message in islice(garden.chat(), 60)]
 
