@@ -30,9 +30,7 @@ class StoredMessage(NamedTuple):
     ) -> "StoredMessage":
         """`fields` is already validated. `opens` says that only `head` messages come before this one."""
         kind = "head" if opens and fields["role"] in SYSTEM_ROLES else fields["role"]
-        body = orjson.dumps(fields)
-        # orjson returns its whole work buffer, a kilobyte or more. The copy holds only the bytes.
-        return cls(position, fields.get("id") or default_id, at, kind, bool(fields.get("pinned")), compact(body))
+        return cls(position, fields.get("id") or default_id, at, kind, bool(fields.get("pinned")), json_to_keep(fields))
 
     @property
     def permanent(self) -> bool:
@@ -104,8 +102,9 @@ class History:
         return (self._messages[index] for index in range(self._length - 1, -1, -1))
 
 
-def compact(data: bytes) -> bytes:
-    return bytes(memoryview(data))
+def json_to_keep(value: Any) -> bytes:
+    """orjson returns its whole work buffer, a kilobyte or more. The copy holds only the bytes."""
+    return bytes(memoryview(orjson.dumps(value)))
 
 
 def _validated(message: Any, place: str) -> Mapping[str, Any]:

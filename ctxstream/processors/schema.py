@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, Required
 from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-Identifier = Annotated[str, Field(min_length=1, max_length=512)]
+MAX_ID_LENGTH = 512
+Identifier = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
 _open = with_config(ConfigDict(extra="allow", strict=True))
 
 _PART_NEEDS = {

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import orjson
 from pydantic import ValidationError
 
+from ctxstream.processors.schema import MAX_ID_LENGTH
 from ctxstream.processors.validation import describe
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id
@@ -34,7 +35,8 @@ def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = 
         session_id = fields.get("session_id") or _key_as_id(record.key)
         if session_id is None:
             raise Refusal(
-                "invalid_turn", "session_id: missing, and the record's key is not 1 to 512 characters of UTF-8"
+                "invalid_turn",
+                f"session_id: missing, and the record's key is not 1 to {MAX_ID_LENGTH} characters of UTF-8",
             )
     except Refusal as refusal:
         return _reject(record, topic, refusal, reply_partitions)
@@ -160,4 +162,6 @@ def _key_as_id(key: bytes | None) -> str | None:
 
 
 def _as_id(value: object) -> str | None:
-    return value if isinstance(value, str) and 0 < len(value) <= 512 and not _SURROGATE.search(value) else None
+    return (
+        value if isinstance(value, str) and 0 < len(value) <= MAX_ID_LENGTH and not _SURROGATE.search(value) else None
+    )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import orjson
 
-from ctxstream.processors.history import compact
+from ctxstream.processors.history import json_to_keep
 from ctxstream.processors.messages import Message, Part, text_part
 from ctxstream.processors.models import facts_about, safety_factor, supports_tools
 from ctxstream.processors.settings import SessionConfig
@@ -80,7 +80,7 @@ class Target(ABC):
     def piece(self, messages: Sequence[Message], known: Mapping[bytes, int] = {}, head: bool = False) -> Piece:
         """`known` holds the tokens of bodies that were counted before."""
         wires = self.render_head(messages) if head else self.render(messages)
-        body = compact(orjson.dumps(wires[0])) if len(wires) == 1 else orjson.dumps(wires)[1:-1]
+        body = json_to_keep(wires[0]) if len(wires) == 1 else orjson.dumps(wires)[1:-1]
         tokens = self._count_head(body) if head else known.get(body) if known else None
         if tokens is None:
             tokens = self.counter.scaled(sum(map(self.count, wires)))

@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 
 from ctxstream.streams.client.errors import ClientClosed
 from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reading import TopicReader, open_reader
 from ctxstream.streams.records.wire import Headers
 
 CALL_HEADER = "ctxstream-call"
-RETRY_SECONDS = 0.2
 
 
 class Inbox:

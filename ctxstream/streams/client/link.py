@@ -9,9 +9,11 @@ from typing import Any
 
 import orjson
 
+from ctxstream.processors.schema import MAX_ID_LENGTH
 from ctxstream.streams.client.errors import InvalidTurn, ReplyTimeout, TooLarge, raise_for_error
-from ctxstream.streams.client.inbox import RETRY_SECONDS, Inbox, open_inbox
+from ctxstream.streams.client.inbox import Inbox, open_inbox
 from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import partition_counts
@@ -19,8 +21,6 @@ from ctxstream.streams.kafka.writing import TopicWriter, open_writer
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
 from ctxstream.streams.records.wire import Headers
-
-MAX_SESSION_ID_LENGTH = 512
 
 
 @dataclass
@@ -78,8 +78,8 @@ async def open_link(service: ServiceConfig, reply_partition: int | None) -> Asyn
 def _encode(turn: Mapping[str, Any]) -> tuple[bytes, bytes]:
     """Refuses what the worker could not answer, or Kafka not carry."""
     session_id = turn["session_id"]
-    if not isinstance(session_id, str) or not 0 < len(session_id) <= MAX_SESSION_ID_LENGTH:
-        raise InvalidTurn(f"session_id: must be a string of 1 to {MAX_SESSION_ID_LENGTH} characters")
+    if not isinstance(session_id, str) or not 0 < len(session_id) <= MAX_ID_LENGTH:
+        raise InvalidTurn(f"session_id: must be a string of 1 to {MAX_ID_LENGTH} characters")
     try:
         value = orjson.dumps(turn)
     except orjson.JSONEncodeError as error:

@@ -22,6 +22,7 @@ from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 
 __all__ = [
     "MAX_BATCH_BYTES",
+    "RETRY_SECONDS",
     "admin_client",
     "check_connection",
     "client_options",
@@ -35,6 +36,8 @@ MAX_BATCH_BYTES = MAX_RECORD_BYTES + 2 * 2**20
 """The largest record, with room for its key and headers."""
 CONNECT_TIMEOUT_MS = 10_000
 FLUSH_SECONDS = 2
+RETRY_SECONDS = 0.2
+"""Between attempts to reach a broker."""
 _NOT_ALLOWED = (
     kafka_errors.TopicAuthorizationFailedError,
     kafka_errors.GroupAuthorizationFailedError,

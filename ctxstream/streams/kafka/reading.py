@@ -38,11 +38,7 @@ class TopicReader:
         """The next records, or none after the time-out."""
         with explained(self._service):
             fetched = await self._consumer.getmany(timeout_ms=timeout_ms)
-        return [
-            Record(record.partition, record.offset, record.timestamp, record.key, record.value, record.headers)
-            for records in fetched.values()
-            for record in records
-        ]
+        return [Record.of(record) for records in fetched.values() for record in records]
 
     async def read_to_end(self, until: int | None = None) -> AsyncIterator[Record]:
         """Records up to where the topic ends now, or to the time `until`."""

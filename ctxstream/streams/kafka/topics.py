@@ -11,7 +11,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import admin_client, client_options, stop_consumer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options, stop_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
 from ctxstream.streams.kafka.fitness import Findings, examine
 from ctxstream.streams.kafka.layout import TopicSpec, topic_specs
@@ -19,7 +19,6 @@ from ctxstream.streams.kafka.layout import TopicSpec, topic_specs
 __all__ = ["TopicReport", "ensure_topics", "partition_counts", "survey_topics"]
 
 log = logging.getLogger(__name__)
-RETRY_SECONDS = 0.5
 CREATION_TIMEOUT_SECONDS = 60
 
 

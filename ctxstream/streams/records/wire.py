@@ -24,6 +24,13 @@ class Record(NamedTuple):
     value: bytes | None
     headers: Headers = ()
 
+    @classmethod
+    def of(cls, consumed: Any) -> "Record":
+        """From aiokafka's `ConsumerRecord`."""
+        return cls(
+            consumed.partition, consumed.offset, consumed.timestamp, consumed.key, consumed.value, consumed.headers
+        )
+
 
 class MalformedRecord(CtxstreamError):
     """An internal topic holds something that ctxstream did not write. It is dead-lettered."""

@@ -13,8 +13,9 @@ from contextlib import suppress
 from aiokafka import TopicPartition
 from faust.types import TP, Message, TopicT
 
+from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.records.wire import Record
-from ctxstream.streams.runtime.fetching import RETRY_SECONDS, Fetched, Fetcher
+from ctxstream.streams.runtime.fetching import Fetched, Fetcher
 from ctxstream.streams.runtime.offsets import require_length
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.writer import Writer

@@ -18,10 +18,10 @@ from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.record.memory_records import MemoryRecords
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.runtime.workarounds import LenientRecords
 
-RETRY_SECONDS = 0.2
 _PARTITION_BYTES = 2**19
 _RESPONSE_BYTES = 2**22
 """Compressed. A broker sends a larger batch all the same if it is the first of the response."""

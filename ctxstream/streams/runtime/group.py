@@ -17,9 +17,8 @@ from faust.transport.drivers import aiokafka as driver
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import client_options
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.runtime.fetching import RETRY_SECONDS
 from ctxstream.streams.runtime.workarounds import FAUST_LOG, heed_offset_fetch_errors
 from ctxstream.streams.tasks import stop_all
 

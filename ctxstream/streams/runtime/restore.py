@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 
 from aiokafka import TopicPartition
 
+from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.errors import TopicError
-from ctxstream.streams.runtime.fetching import RETRY_SECONDS, Fetched, Fetcher
+from ctxstream.streams.runtime.fetching import Fetched, Fetcher
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.store import Change, Checkpoint
 from ctxstream.streams.session.rows import row_key, split_row_key

@@ -17,7 +17,7 @@ from aiokafka.errors import KafkaError
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.tokens import load_vocabulary
 from ctxstream.streams.config import Configuration, ServiceConfig
-from ctxstream.streams.kafka.connection import client_options
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
@@ -26,7 +26,6 @@ from ctxstream.streams.reloading import watch_config
 from ctxstream.streams.runtime.app import App, build_app
 from ctxstream.streams.runtime.data_dir import claim_data_dir
 from ctxstream.streams.runtime.errors import StartOver
-from ctxstream.streams.runtime.fetching import RETRY_SECONDS
 from ctxstream.streams.runtime.group import METADATA_MAX_AGE_MS
 from ctxstream.streams.runtime.health import BrokerWatch
 from ctxstream.streams.runtime.parts import Parts

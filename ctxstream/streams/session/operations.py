@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from ctxstream.processors.engine import snippets
-from ctxstream.processors.history import StoredMessage, compact
+from ctxstream.processors.history import StoredMessage, json_to_keep
 from ctxstream.processors.reading import read
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.refusal import Refusal
@@ -48,7 +48,7 @@ def _merge_settings(change: Change, update: Fields, config: Configuration) -> No
     stored = orjson.loads(change.settings)
     merged = {name: value for name, value in (stored | update).items() if value is not None}
     config.check_change("settings", update, stored.get("profile"), merged.get("profile"))
-    encoded = compact(orjson.dumps(dict(sorted(merged.items()))))
+    encoded = json_to_keep(dict(sorted(merged.items())))
     if len(encoded) > MAX_SETTINGS_BYTES:
         raise Refusal("too_large", f"settings: {len(encoded)} bytes in all; the limit is {MAX_SETTINGS_BYTES}")
     change.settings = encoded

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from ctxstream.processors.context import Snippet
-from ctxstream.processors.history import StoredMessage, compact
+from ctxstream.processors.history import StoredMessage, json_to_keep
 from ctxstream.streams.records.wire import FORMAT_VERSION, load_versioned
 
 _OFFSET_DIGITS = 16
@@ -88,7 +88,7 @@ def decode_row(offset: int, value: bytes) -> Row:
     if "base" in fields:
         row.base = Base(**fields["base"] | {"kept": [_read_message(message) for message in fields["base"]["kept"]]})
     if "settings" in fields:
-        row.settings = compact(orjson.dumps(fields["settings"]))
+        row.settings = json_to_keep(fields["settings"])
     if "snippets" in fields:
         row.snippets = Snippets(*(tuple(Snippet(*snippet) for snippet in group) for group in fields["snippets"]))
     return row
@@ -120,4 +120,4 @@ def _write_message(message: StoredMessage) -> Any:
 
 def _read_message(fields: list[Any]) -> StoredMessage:
     position, message_id, at, kind, pinned, body = fields
-    return StoredMessage(position, message_id, at, kind, pinned, compact(orjson.dumps(body)))
+    return StoredMessage(position, message_id, at, kind, pinned, json_to_keep(body))

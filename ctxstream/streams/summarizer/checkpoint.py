@@ -16,12 +16,11 @@ from aiokafka.structs import OffsetAndMetadata
 from pydantic import BaseModel, ValidationError
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import admin_client
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.summarizer.limits import today
 
-RETRY_SECONDS = 0.3
 # Brokers take 4,096 bytes of metadata by default.
 _MAX_FINISHED = 250
 _MAX_SUMMARIZERS = 80

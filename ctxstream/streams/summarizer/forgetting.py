@@ -14,12 +14,12 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import client_options, explained
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options, explained
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.summary import ForgetRequest, decode_summary_record
 from ctxstream.streams.records.wire import MalformedRecord
-from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS, read_checkpoints
+from ctxstream.streams.summarizer.checkpoint import read_checkpoints
 from ctxstream.streams.summarizer.summaries import Summaries
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from typing import Any
 from aiokafka import AIOKafkaProducer
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import explained
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained
 from ctxstream.streams.kafka.errors import BrokerUnreachable, ProducerSpoiled
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
 from ctxstream.streams.records.wire import MalformedRecord, Record
-from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS, Progress
+from ctxstream.streams.summarizer.checkpoint import Progress
 from ctxstream.streams.summarizer.summaries import Summaries
 
 MAX_JOBS = 2000

@@ -11,11 +11,11 @@ from aiokafka import errors as kafka_errors
 from aiokafka.structs import OffsetAndMetadata
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import client_options, explained
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options, explained
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.wire import Record
-from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS, Handover, Progress, read_checkpoints
+from ctxstream.streams.summarizer.checkpoint import Handover, Progress, read_checkpoints
 from ctxstream.streams.summarizer.jobs import DRAIN_SECONDS, Jobs
 from ctxstream.streams.summarizer.summaries import Summaries
 
@@ -138,8 +138,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         if not self._working:
             return  # Nothing is lost: adopting a partition starts it from its commit.
         for partition, batch in fetched.items():
-            records = [Record(r.partition, r.offset, r.timestamp, r.key, r.value, r.headers) for r in batch]
-            self._jobs.take(records, self._owned[partition])
+            self._jobs.take(list(map(Record.of, batch)), self._owned[partition])
 
     async def _commit(self) -> None:
         spent = self._summaries.spent_today()

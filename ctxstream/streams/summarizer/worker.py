@@ -11,13 +11,12 @@ from aiokafka import AIOKafkaConsumer
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.connection import explained, new_producer, stop_consumer, stop_producer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_producer, stop_consumer, stop_producer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.reloading import watch_config
-from ctxstream.streams.summarizer.checkpoint import RETRY_SECONDS
 from ctxstream.streams.summarizer.forgetting import ForgetFollower
 from ctxstream.streams.summarizer.jobs import Jobs
 from ctxstream.streams.summarizer.member import Member

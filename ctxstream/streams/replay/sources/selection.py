@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import orjson
 
+from ctxstream.processors.schema import MAX_ID_LENGTH
 from ctxstream.streams.ingest import ingest
 from ctxstream.streams.records.wire import Record
 
@@ -35,7 +36,7 @@ def session_of(record: Record, from_log: bool) -> str:
         named = orjson.loads(record.value or b"").get("session_id")
     except (orjson.JSONDecodeError, AttributeError):
         named = None
-    if isinstance(named, str) and 0 < len(named) <= 512:
+    if isinstance(named, str) and 0 < len(named) <= MAX_ID_LENGTH:
         return named
     event = ingest(record).event
     return event.session_id if event else ""
