@@ -13,8 +13,6 @@ from ctxstream.processors.schema import MAX_ID_LENGTH
 from ctxstream.streams.client.errors import InvalidTurn, ReplyTimeout, TooLarge, raise_for_error
 from ctxstream.streams.client.inbox import Inbox, open_inbox
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS
-from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.kafka.writing import TopicWriter, open_writer
@@ -45,15 +43,11 @@ class Link:
 
     async def _write(self, key: bytes, value: bytes, headers: Headers, reply: asyncio.Future[bytes]) -> None:
         """Writing again is safe, because the turn has an id."""
-        while not reply.done():
-            try:
-                await (await self.writer.write(key, value, headers))
-                return
-            except BrokerUnreachable:
-                await asyncio.sleep(RETRY_SECONDS)
-            except Exception as error:
-                if not reply.done():
-                    reply.set_exception(error)
+        try:
+            await self.writer.deliver(key, value, headers)
+        except Exception as error:
+            if not reply.done():
+                reply.set_exception(error)
 
     def _timeout(self, turn: Mapping[str, Any], seconds: float, written: bool) -> ReplyTimeout:
         cause = (

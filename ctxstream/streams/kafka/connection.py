@@ -5,7 +5,7 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
@@ -16,7 +16,7 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError, ProducerSpoiled
+from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError
 from ctxstream.streams.kafka.security import security_options
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 
@@ -26,6 +26,7 @@ __all__ = [
     "admin_client",
     "check_connection",
     "client_options",
+    "close_without_flushing",
     "explained",
     "new_producer",
     "stop_consumer",
@@ -70,9 +71,21 @@ async def stop_producer(producer: AIOKafkaProducer) -> None:
     await asyncio.wait([stopping], timeout=FLUSH_SECONDS)
     if not stopping.done():
         stopping.cancel()
-        producer._sender.sender_task.cancel()
-        await producer.client.close()
+        await close_without_flushing(producer)
     await asyncio.gather(stopping, return_exceptions=True)
+
+
+async def close_without_flushing(producer: AIOKafkaProducer) -> None:
+    """`stop()` first delivers all that is queued: it hangs while brokers are down, and makes a former owner write."""
+    producer._closed = True
+    if sender := producer._sender.sender_task:
+        sender.cancel()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(1):
+            await producer.client.close()
+    if sender:
+        await asyncio.sleep(0)
+        sender.cancel()  # The first only made it wait for its requests, which may be waiting for metadata.
 
 
 async def stop_consumer(consumer: AIOKafkaConsumer) -> None:
@@ -121,7 +134,7 @@ def explained(service: ServiceConfig) -> Iterator[None]:
     except _NOT_ALLOWED as error:
         raise AccessRefused(f"Kafka's ACLs do not allow this: {error}") from None
     except (kafka_errors.OutOfOrderSequenceNumber, kafka_errors.UnknownProducerId) as error:
-        raise ProducerSpoiled(f"a write to Kafka at {service.brokers} was interrupted: {error}") from None
+        raise BrokerUnreachable(f"a write to Kafka at {service.brokers} was interrupted: {error}") from None
     except kafka_errors.KafkaError as error:
         if error.retriable or isinstance(error, kafka_errors.KafkaTimeoutError):
             raise BrokerUnreachable(f"Kafka at {service.brokers} is unavailable: {error}") from None

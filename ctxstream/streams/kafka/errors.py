@@ -3,7 +3,6 @@
 CtxstreamError
 └── ClusterError
     ├── BrokerUnreachable   no broker answers; waiting may help
-    │   └── ProducerSpoiled
     ├── AccessRefused       a certificate, a password or an ACL is wrong
     └── TopicError          a topic is missing or unfit
 """
@@ -25,7 +24,3 @@ class AccessRefused(ClusterError):
 
 class TopicError(ClusterError):
     pass
-
-
-class ProducerSpoiled(BrokerUnreachable):
-    """An outage left a hole in a producer's sequence numbers. The write may be tried again, with a new producer."""

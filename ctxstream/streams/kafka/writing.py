@@ -8,7 +8,8 @@ from typing import Any
 from aiokafka import AIOKafkaProducer
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import explained, new_producer, stop_producer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_producer, stop_producer
+from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.records.wire import Headers
 
 __all__ = ["TopicWriter", "open_writer"]
@@ -31,6 +32,14 @@ class TopicWriter:
             sent = await producer.send(self._topic, value, key, partition, headers=list(headers))
         sent.add_done_callback(lambda _: self._note_failure(producer, sent))
         return _Acknowledgement(self._service, sent)
+
+    async def deliver(self, key: bytes | None, value: bytes, headers: Headers = ()) -> None:
+        """Write until the broker acknowledges, however long it is away. The record may arrive more than once."""
+        while True:
+            try:
+                return await (await self.write(key, value, headers))
+            except BrokerUnreachable:
+                await asyncio.sleep(RETRY_SECONDS)
 
     async def connect(self) -> AIOKafkaProducer:
         async with self._starting:

@@ -10,12 +10,11 @@ from aiokafka import errors
 from aiokafka.producer.message_accumulator import BatchBuilder
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, new_producer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, close_without_flushing, new_producer
 from ctxstream.streams.kafka.errors import AccessRefused, ClusterError
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.errors import StartOver
 from ctxstream.streams.runtime.topology import ZSTD, Topology
-from ctxstream.streams.runtime.workarounds import close_without_flushing
 
 Destination = tuple[str, int]
 Outgoing = tuple[bytes | None, bytes | None, Headers]

@@ -3,12 +3,9 @@
 docs/runtime.md lists them all, each with the test that fails without it.
 """
 
-import asyncio
 import logging
-from contextlib import suppress
 from typing import Any
 
-from aiokafka import AIOKafkaProducer
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.errors import GroupCoordinatorNotAvailableError, KafkaError, NotCoordinatorForGroupError, for_code
 from aiokafka.protocol.commit import OffsetFetchRequest
@@ -37,19 +34,6 @@ def heed_offset_fetch_errors(coordinator: GroupCoordinator) -> None:
         return response
 
     coordinator._send_req = send_and_check
-
-
-async def close_without_flushing(producer: AIOKafkaProducer) -> None:
-    """`stop()` first delivers all that is queued: it hangs while brokers are down, and makes a former owner write."""
-    producer._closed = True
-    if sender := producer._sender.sender_task:
-        sender.cancel()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(1):
-            await producer.client.close()
-    if sender:
-        await asyncio.sleep(0)
-        sender.cancel()  # The first only made it wait for its requests, which may be waiting for metadata.
 
 
 def is_not_an_abandoned_request(record: logging.LogRecord) -> bool:

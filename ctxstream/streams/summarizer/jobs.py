@@ -5,12 +5,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
-from aiokafka import AIOKafkaProducer
-
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained
-from ctxstream.streams.kafka.errors import BrokerUnreachable, ProducerSpoiled
 from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.writing import TopicWriter
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
 from ctxstream.streams.records.wire import MalformedRecord, Record
@@ -23,8 +20,10 @@ DRAIN_SECONDS = 20
 
 
 class Jobs:
-    def __init__(self, service: ServiceConfig, summaries: Summaries, producer: AIOKafkaProducer) -> None:
-        self._service, self._summaries, self._producer = service, summaries, producer
+    def __init__(
+        self, service: ServiceConfig, summaries: Summaries, session_log: TopicWriter, dead_letters: TopicWriter
+    ) -> None:
+        self._summaries, self._session_log, self._dead_letters = summaries, session_log, dead_letters
         self._names = Names.of(service)
         self._sizes: dict[asyncio.Task[None], int] = {}
         self._under_way: set[asyncio.Task[Any] | None] = set()
@@ -87,24 +86,14 @@ class Jobs:
 
     async def _answer(self, request: SummaryRequest) -> None:
         event = await self._summaries.answer(request, on_start=self._mark_under_way)
-        await self._send(self._names.session_log, request.session_id.encode(), event.encode())
+        self._mark_under_way()
+        await self._session_log.deliver(request.session_id.encode(), event.encode())
 
     async def _set_aside(self, record: Record, reason: str) -> None:
         letter = DeadLetter.of(self._names.summary_requests, record, MALFORMED, reason)
-        await self._send(self._names.dead_letters, None, letter.encode())
-        self._summaries.metrics.dead_lettered(MALFORMED)
-
-    async def _send(self, topic: str, key: bytes | None, value: bytes) -> None:
         self._mark_under_way()
-        while True:
-            try:
-                with explained(self._service):
-                    await self._producer.send_and_wait(topic, value, key)
-                return
-            except ProducerSpoiled:
-                raise  # The worker connects afresh, and answers this request again from its cache.
-            except BrokerUnreachable:
-                await asyncio.sleep(RETRY_SECONDS)
+        await self._dead_letters.deliver(None, letter.encode())
+        self._summaries.metrics.dead_lettered(MALFORMED)
 
 
 def _decode(record: Record) -> SummaryRequest | ForgetRequest | MalformedRecord:

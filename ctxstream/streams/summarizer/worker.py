@@ -11,10 +11,11 @@ from aiokafka import AIOKafkaConsumer
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_producer, stop_consumer, stop_producer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, stop_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
+from ctxstream.streams.kafka.writing import open_writer
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.reloading import watch_config
 from ctxstream.streams.summarizer.forgetting import ForgetFollower
@@ -78,10 +79,9 @@ class _Worker:
         topics = (names.summary_requests, names.session_log, names.dead_letters)
         count = (await ensure_topics(service, wait=True, only=topics))[names.summary_requests]
         async with AsyncExitStack() as stack:
-            producer = new_producer(service)
-            stack.push_async_callback(stop_producer, producer)
-            await producer.start()
-            jobs = Jobs(service, summaries, producer)
+            session_log = await stack.enter_async_context(open_writer(service, names.session_log))
+            dead_letters = await stack.enter_async_context(open_writer(service, names.dead_letters))
+            jobs = Jobs(service, summaries, session_log, dead_letters)
             follower = ForgetFollower(service, summaries, count)
             await _start(follower.consumer, stack)
             await follower.find_place()
