@@ -16,7 +16,7 @@ from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
 from ctxstream.streams.kafka.fitness import Findings, examine
 from ctxstream.streams.kafka.layout import TopicSpec, topic_specs
 
-__all__ = ["TopicReport", "ensure_topics", "partition_counts", "survey_topics"]
+__all__ = ["TopicReport", "create_topics", "ensure_topics", "partition_counts", "survey_topics"]
 
 log = logging.getLogger(__name__)
 CREATION_TIMEOUT_SECONDS = 60
@@ -66,10 +66,10 @@ async def survey_topics(
         specs = [spec for spec in topic_specs(service, max(brokers, 1)) if only is None or spec.name in only]
         counts = await _counts(admin)
         missing = [spec for spec in specs if spec.name not in counts]
-        created = await _create(admin, missing) if create and missing else []
+        created = []
         if create and missing:
-            counts = await _await_topics(admin, [spec.name for spec in missing])
-            await _await_leaders(service, {spec.name: counts[spec.name] for spec in missing})
+            created, new_counts = await create_topics(service, admin, missing)
+            counts |= new_counts
         partitions = {spec.name: counts[spec.name] for spec in specs if spec.name in counts}
         configs = await _configs(admin, partitions)
     return TopicReport(partitions, configs, created, examine(service, specs, partitions, configs))
@@ -93,7 +93,10 @@ async def _counts(admin: AIOKafkaAdminClient) -> dict[str, int]:
     return {topic["topic"]: len(topic["partitions"]) for topic in await admin.describe_topics() if topic["partitions"]}
 
 
-async def _create(admin: AIOKafkaAdminClient, specs: list[TopicSpec]) -> list[str]:
+async def create_topics(
+    service: ServiceConfig, admin: AIOKafkaAdminClient, specs: list[TopicSpec]
+) -> tuple[list[str], dict[str, int]]:
+    """Waits until they all take writes. Returns those that nobody else made first, and each one's partition count."""
     wanted = [
         NewTopic(spec.name, spec.partitions, spec.replication_factor, topic_configs=spec.configs) for spec in specs
     ]
@@ -107,7 +110,9 @@ async def _create(admin: AIOKafkaAdminClient, specs: list[TopicSpec]) -> list[st
         elif error is not kafka_errors.TopicAlreadyExistsError:  # Another worker was quicker.
             reason = str(detail[0] if detail and detail[0] else error.message).rstrip(".")
             raise TopicError(f"cannot create topic {name}: {reason}; `ctxstream topics print` shows what to create")
-    return created
+    counts = await _await_topics(admin, [spec.name for spec in specs])
+    await _await_leaders(service, counts)
+    return created, counts
 
 
 async def _await_topics(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, int]:
@@ -115,7 +120,7 @@ async def _await_topics(admin: AIOKafkaAdminClient, names: list[str]) -> dict[st
     for _ in range(CREATION_TIMEOUT_SECONDS * 20):
         counts = await _counts(admin)
         if all(name in counts for name in names):
-            return counts
+            return {name: counts[name] for name in names}
         await asyncio.sleep(0.05)
     raise BrokerUnreachable(f"new topics did not appear within {CREATION_TIMEOUT_SECONDS} s: {', '.join(names)}")
 

@@ -5,11 +5,8 @@ import re
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
-
-from aiokafka import errors as kafka_errors
-from aiokafka.admin import NewTopic
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
@@ -17,6 +14,7 @@ from ctxstream.streams.kafka.connection import admin_client, check_connection, e
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import topic_specs
 from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.topics import create_topics
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.replay.plan import Sink
 
@@ -70,7 +68,4 @@ async def _prepare(service: ServiceConfig, topic: str, in_use: set[str]) -> None
             raise TopicError(f"there is no topic {topic}, and kafka.create_topics is off")
         specs = topic_specs(service, len((await admin.describe_cluster())["brokers"]) or 1)
         like = next(spec for spec in specs if spec.name == Names.of(service).contexts)
-        wanted = NewTopic(topic, like.partitions, like.replication_factor, topic_configs=like.configs)
-        [(_, code, *_)] = (await admin.create_topics([wanted])).topic_errors
-        if code and code != kafka_errors.TopicAlreadyExistsError.errno:
-            raise TopicError(f"cannot create topic {topic}: {kafka_errors.for_code(code).message}")
+        await create_topics(service, admin, [replace(like, name=topic)])
