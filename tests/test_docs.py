@@ -45,7 +45,7 @@ def test_every_session_setting_is_listed():
 
 
 def test_the_example_plugin_installs_and_works_as_the_manual_shows(tmp_path):
-    source, checks = blocks("plugins.md", "python")
+    source, _, checks = blocks("plugins.md", "python")
     assert source == (ROOT / "examples/plugin/ctxstream_glossary.py").read_text()
     install = [
         "install",
@@ -65,6 +65,10 @@ def test_the_example_plugin_installs_and_works_as_the_manual_shows(tmp_path):
     command = [sys.executable, "-m", "ctxstream", "apply", "--config", tmp_path / "c.toml"]
     reply = json.loads(subprocess.run(command, input=history, env=environ, capture_output=True, text=True).stdout)
     assert reply["request"]["messages"][0]["content"] == "My RMA (return authorisation)?"
+
+
+def test_the_example_compactor_works():
+    exec(blocks("plugins.md", "python")[1], {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
