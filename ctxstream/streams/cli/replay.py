@@ -47,7 +47,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--without-tools", action="store_true", help="leave out the tool definitions of conversations")
     add = parser.add_argument_group("how").add_argument
     add("--summaries", choices=_MODES, help="default: recorded for a session log, otherwise local")
-    add("--data-dir", metavar="DIR", help="holds the cache of live summaries (default ctxstream-data)")
+    add("--data-dir", metavar="DIR", help="holds the cache of live summaries (default: the LLM worker's)")
     add("--jobs", metavar="N", type=_positive, help="processes (default: one for each core)")
     add = parser.add_argument_group("comparing").add_argument
     add("--against", metavar="FILE", type=Path, help="the configuration to compare with; --set does not apply to it")

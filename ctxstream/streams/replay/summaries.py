@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 from ctxstream.streams.records.events import SummaryEvent
 from ctxstream.streams.records.summary import SummaryRequest
@@ -24,7 +23,7 @@ class Summaries:
             from ctxstream.streams import summarizer  # Other replays start without an HTTP client.
 
             service = side.config.service
-            self._llm = summarizer.Summaries(service, service.data_dir or Path("ctxstream-data"))
+            self._llm = summarizer.Summaries(service, summarizer.cache_directory(service))
             self._resources.push_async_exit(self._llm)
 
     async def answer(self, request: SummaryRequest) -> SummaryEvent | None:

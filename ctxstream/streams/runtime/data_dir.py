@@ -2,13 +2,13 @@
 
 import fcntl
 import itertools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.user_cache import user_cache
 
 
 @contextmanager
@@ -23,8 +23,7 @@ def claim_data_dir(chosen: Path | None, prefix: str) -> Iterator[Path]:
 
 
 def _default_dirs(prefix: str) -> Iterator[Path]:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (cache / "ctxstream" / "process" / f"{prefix}-{slot}" for slot in itertools.count())
+    return (user_cache() / "process" / f"{prefix}-{slot}" for slot in itertools.count())
 
 
 def _try_lock(path: Path) -> IO[str] | None:

@@ -4,8 +4,9 @@ One request passes through, in order: `summaries` (cache), `summarizer` (breaker
 (overflow), `endpoint` (HTTP), and `apis` and `acceptance` (what came back).
 """
 
+from ctxstream.streams.summarizer.cache import cache_directory
 from ctxstream.streams.summarizer.check import check_summarizer
 from ctxstream.streams.summarizer.failure import Reason
 from ctxstream.streams.summarizer.summaries import Summaries
 
-__all__ = ["Reason", "Summaries", "check_summarizer"]
+__all__ = ["Reason", "Summaries", "cache_directory", "check_summarizer"]

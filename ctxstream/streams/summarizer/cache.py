@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
+from ctxstream.streams.user_cache import user_cache
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,10 @@ class CacheKey(NamedTuple):
     def of(cls, request: SummaryRequest, config: SummarizerConfig) -> "CacheKey":
         asked = request.model_dump_json(include={"previous", "transcript", "max_tokens"})
         return cls(_hash(request.session_id), _hash(config.model_dump_json(include=_SHAPES_THE_ANSWER) + asked))
+
+
+def cache_directory(service: ServiceConfig) -> Path:
+    return service.data_dir.expanduser() if service.data_dir else user_cache() / "summarize" / service.prefix
 
 
 class SummaryCache:
@@ -147,7 +153,7 @@ class SummaryCache:
 
 
 def _open_file(file: Path) -> sqlite3.Connection:
-    file.parent.mkdir(parents=True, exist_ok=True)
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     file.touch(0o600)
     try:
         return _connect(file)

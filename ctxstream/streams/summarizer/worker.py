@@ -5,7 +5,6 @@ import logging
 import signal
 import sqlite3
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 
 from aiokafka import AIOKafkaConsumer
 
@@ -18,6 +17,7 @@ from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.kafka.writing import open_writer
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.reloading import watch_config
+from ctxstream.streams.summarizer.cache import cache_directory
 from ctxstream.streams.summarizer.forgetting import ForgetFollower
 from ctxstream.streams.summarizer.jobs import Jobs
 from ctxstream.streams.summarizer.member import Member
@@ -26,14 +26,13 @@ from ctxstream.streams.tasks import first_of
 
 log = logging.getLogger(__name__)
 
-DEFAULT_DATA_DIR = Path("ctxstream-data")
 _SWEEP_SECONDS = 30
 _CLOSE_SECONDS = 3
 
 
 async def run_worker(config: Configuration) -> None:
     """Returns after SIGTERM or SIGINT, once the calls under way are answered and committed."""
-    directory = (config.service.data_dir or DEFAULT_DATA_DIR).expanduser()
+    directory = cache_directory(config.service)
     try:
         async with Summaries(config.service, directory) as summaries:
             await _Worker(config, summaries).run()

@@ -8,7 +8,7 @@ import pytest
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.records.summary import ForgetRequest
-from ctxstream.streams.summarizer import Summaries
+from ctxstream.streams.summarizer import Summaries, cache_directory
 from ctxstream.streams.summarizer.cache import FILE_NAME
 from tests.support.llm_server import Failure, Text
 from tests.support.summaries import metric, now_ms, summary_request
@@ -30,6 +30,15 @@ async def test_a_repeat_is_free_at_once_after_a_restart_and_when_overdue(open_su
 
     assert [event.text for event in events] == ["Scripted summary 1."] * 3
     assert metric(summaries.metrics.render(ready=True), "llm_cache_lookups_total", result="hit") == 1
+
+
+async def test_by_default_it_is_private_and_not_in_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    service = ServiceConfig(prefix="shop")
+
+    async with Summaries(service, cache_directory(service)):
+        folder = tmp_path / "ctxstream/summarize/shop"
+        assert (folder / FILE_NAME).exists() and folder.stat().st_mode & 0o777 == 0o700
 
 
 async def test_another_session_other_content_or_another_model_is_no_repeat(open_summaries, llm):

@@ -1,0 +1,8 @@
+"""Where ctxstream keeps what it can make again, unless it is given a directory."""
+
+import os
+from pathlib import Path
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ctxstream"
