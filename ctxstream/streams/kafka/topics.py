@@ -66,7 +66,7 @@ async def survey_topics(
         specs = [spec for spec in topic_specs(service, max(brokers, 1)) if only is None or spec.name in only]
         counts = await _counts(admin)
         missing = [spec for spec in specs if spec.name not in counts]
-        created = []
+        created: list[str] = []
         if create and missing:
             created, new_counts = await create_topics(service, admin, missing)
             counts |= new_counts

@@ -17,16 +17,16 @@ pytestmark = pytest.mark.kafka
 
 async def test_the_worker_outlives_a_hole_in_its_producers_sequence(service, tmp_path, monkeypatch):
     """A batch that expires during an outage leaves such a hole."""
-    names, send, holes = Names.of(service), AIOKafkaProducer.send_and_wait, []
+    names, send, holes = Names.of(service), AIOKafkaProducer.send, []
 
-    async def send_and_leave_one_hole(producer, *arguments):
-        stored = await send(producer, *arguments)
-        if not holes:
-            holes.append(TopicPartition(stored.topic, stored.partition))
+    async def send_and_leave_one_hole(producer, topic, *arguments, **options):
+        sent = await send(producer, topic, *arguments, **options)
+        if topic == names.session_log and not holes:
+            holes.append(TopicPartition(topic, (await sent).partition))
             producer._txn_manager.increment_sequence_number(holes[0], 5)
-        return stored
+        return sent
 
-    monkeypatch.setattr(AIOKafkaProducer, "send_and_wait", send_and_leave_one_hole)
+    monkeypatch.setattr(AIOKafkaProducer, "send", send_and_leave_one_hole)
     await ensure_topics(service)
     config = Configuration({"brokers": service.brokers, "prefix": service.prefix, "data_dir": tmp_path})
     worker = asyncio.create_task(run_worker(config))
