@@ -30,7 +30,7 @@ def measure(run: Run) -> list[Row]:
         for contender in live:
             contender.drain(warm_up)
         spare.submit(_without_kafka, warm_up, ours.folder).result()
-        return [_compare(workload, live, spare, run.size(3, 1)) for workload in run.workloads]
+        return [_compare(workload, live, spare, run.size(7, 1)) for workload in run.workloads]
 
 
 def _compare(workload: Workload, live: list[Contender], spare: ProcessPoolExecutor, rounds: int) -> Row:
@@ -55,14 +55,19 @@ def _compare(workload: Workload, live: list[Contender], spare: ProcessPoolExecut
         "turns": len(turns),
         "requests": requests["ctxstream"],
         **{f"{name}_us": value for name, value in cost.items()},
-        "times_less_than_quix": cost["quix"] / cost["ctxstream"],
-        "times_less_than_faust": cost["faust"] / cost["ctxstream"],
-        "replay_times_live": cost["ctxstream"] / cost["replay"],
+        "times_less_than_quix": _ratio(seconds["quix"], seconds["ctxstream"]),
+        "times_less_than_faust": _ratio(seconds["faust"], seconds["ctxstream"]),
+        "replay_times_live": _ratio(seconds["ctxstream"], seconds["replay"]),
         "turn_bytes": fmean(len(turn.value) for turn in turns),
         "changelog_bytes": changelog / rounds / len(turns),
         **{f"{name}_reply_bytes": each.reply_bytes / len(turns) for name, each in drained.items()},
         "rounds_us": {name: [each / len(turns) * 1e6 for each in spent] for name, spent in seconds.items()},
     }
+
+
+def _ratio(above: list[float], below: list[float]) -> float:
+    """Taken within each round, since the machine's speed drifts between them."""
+    return median(one / other for one, other in zip(above, below, strict=True))
 
 
 def _without_kafka(turns: list[FileTurn], folder: Path) -> dict[str, float]:

@@ -19,6 +19,7 @@ class Treatment(NamedTuple):
 
 
 WHOLE = Treatment()
+NOTHING = Piece()
 
 
 class Entry:
@@ -37,5 +38,5 @@ class Entry:
         self.prepared = messages
         """After the transforms, before compaction."""
         self.whole: Piece | None = None
-        self.shown = Piece()
+        self.shown = NOTHING
         self.treatment: Treatment | None = None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ctxstream.processors.compaction.shortening import clipped, treated
 from ctxstream.processors.compaction.summary_text import summary_text
 from ctxstream.processors.context import AgentState
-from ctxstream.processors.entry import WHOLE, Entry, Treatment
+from ctxstream.processors.entry import NOTHING, WHOLE, Entry, Treatment
 from ctxstream.processors.exchanges import Exchange
 from ctxstream.processors.memory import Memory
 from ctxstream.processors.messages import SYSTEM_ROLES, Message, Origin
@@ -15,15 +15,14 @@ from ctxstream.processors.result import SummaryTask
 from ctxstream.processors.targets.base import Piece, Target
 
 Prepare = Callable[[Exchange], Sequence[Message]]
-_NOTHING = Piece()
 
 
 class Frame(NamedTuple):
     """What surrounds the conversation."""
 
-    head: Piece = _NOTHING
-    preface: Piece = _NOTHING
-    tail: Piece = _NOTHING
+    head: Piece = NOTHING
+    preface: Piece = NOTHING
+    tail: Piece = NOTHING
     repairs_ends: bool = False
 
 
@@ -58,8 +57,8 @@ class Ledger:
         self.sizes: list[int] = []
         self.turn_start = 0
         """The index of `question` in `live`."""
-        self.summary = self.tail = self.quotation = _NOTHING
-        self.opening = self.closing = _NOTHING
+        self.summary = self.tail = self.quotation = NOTHING
+        self.opening = self.closing = NOTHING
         """User messages for a request that would start with the assistant's, or not give the model its turn."""
         self.fixed_tokens = 0
         """What no compaction can lower."""
@@ -81,7 +80,7 @@ class Ledger:
     def begin(self, state: AgentState, frame: Frame, memory: Memory) -> None:
         self.state, self.frame = state, frame
         self.fixed_tokens = self.target.overhead + frame.head.tokens + frame.preface.tokens
-        self.actions, self.summary_task, self.quotation, self.quoted = {}, None, _NOTHING, ()
+        self.actions, self.summary_task, self.quotation, self.quoted = {}, None, NOTHING, ()
         self.adopt(memory)
 
     def splice(self, start: int, entries: Sequence[Entry]) -> None:
@@ -117,7 +116,7 @@ class Ledger:
         self.tail = self.frame.tail
         if memory.tail_clip and memory.tail_clip[0] == self.question_position:
             self.tail = self.target.piece(clipped(self.tail.messages, memory.tail_clip[1], self.target))
-        self.opening, self.closing = (self._opening(), self._closing()) if self.frame.repairs_ends else (_NOTHING,) * 2
+        self.opening, self.closing = (self._opening(), self._closing()) if self.frame.repairs_ends else (NOTHING,) * 2
         around = self.summary.tokens + self.tail.tokens + self.opening.tokens + self.closing.tokens
         self.tokens = self.fixed_tokens + around + self._shown_tokens
 
@@ -152,7 +151,7 @@ class Ledger:
 
     def note(self, text: str | None, kind: str) -> Piece:
         """A user message of ctxstream's own."""
-        return self.target.piece([Message("user", text, origin=Origin(kind))], self.known) if text else _NOTHING
+        return self.target.piece([Message("user", text, origin=Origin(kind))], self.known) if text else NOTHING
 
     def count(self, action: str, times: int = 1) -> None:
         if times:
@@ -162,7 +161,7 @@ class Ledger:
         """Every piece that is worth remembering the count of."""
         yield from (self.frame.head, self.frame.preface, self.frame.tail, self.summary)
         for entry in self.live:
-            yield from (entry.shown, entry.whole or _NOTHING)
+            yield from (entry.shown, entry.whole or NOTHING)
 
     def _list(self, entry: Entry) -> None:
         memory = self.memory
@@ -194,16 +193,16 @@ class Ledger:
 
     def _opening(self) -> Piece:
         if self.summary.body or self.frame.preface.body:
-            return _NOTHING
+            return NOTHING
         for entry in self.live:
             role = entry.shown.messages[0].role
             if role not in SYSTEM_ROLES:
-                return _NOTHING if role == "user" else self._filler("opening")
-        return _NOTHING
+                return NOTHING if role == "user" else self._filler("opening")
+        return NOTHING
 
     def _closing(self) -> Piece:
         gives_turn = self.live and self.live[-1].shown.messages[-1].role in ("user", "tool")
-        return _NOTHING if gives_turn else self._filler("closing")
+        return NOTHING if gives_turn else self._filler("closing")
 
     def _filler(self, kind: str) -> Piece:
         if kind not in self._fillers:
