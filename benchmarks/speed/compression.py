@@ -24,7 +24,7 @@ from ctxstream.processors.tokens import count_text
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.kafka.connection import new_producer, stop_producer
 
-BATCH_BYTES = 2**20
+BATCH_BYTES = 2**22
 REPLIES = {8000: 60, 100_000: 6}
 """How many replies of each size in tokens. Each has text of its own, as far as the workload reaches."""
 _ENCODER = "aiokafka.record._crecords.default_records.zstd_encode"  # aiokafka has no setting for the level.

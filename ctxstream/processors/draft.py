@@ -1,7 +1,8 @@
 """What both ways of running a pipeline hand to the last stage."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ctxstream.processors.base import Compactor
 from ctxstream.processors.ledger import Frame, Ledger
@@ -10,7 +11,8 @@ from ctxstream.processors.result import Step
 from ctxstream.processors.targets.base import Target
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     """A ledger of processed exchanges, not yet compacted."""
 
     ledger: Ledger

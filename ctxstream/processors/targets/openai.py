@@ -36,14 +36,12 @@ class OpenAITarget(Target):
 
     def conform(self, messages: Sequence[Message]) -> Sequence[Message]:
         for message in messages:
-            if message.extra or message.name or type(message.content) is list:
+            if message.extra or type(message.content) is list or (message.name and message.name != _name_of(message)):
                 break
         else:
             if not (self._signs_calls or self._shortens_ids):
                 return messages
         conformed = list(map(self._conform, messages))
-        if conformed == list(messages):
-            return messages
         # A result may hold only text, so its images follow in a user message.
         results = [message for message in messages if message.role == "tool"]
         images = [
@@ -95,11 +93,7 @@ class OpenAITarget(Target):
             calls = tuple(call._replace(id=_nine_characters(call.id)) for call in message.tool_calls)
             result_id = message.tool_call_id and _nine_characters(message.tool_call_id)
             message = message.replace(tool_calls=calls, tool_call_id=result_id)
-        name = _NOT_IN_NAMES.sub("_", message.name)[:64] if message.name and role != "tool" else None
-        extra = self._returned_fields(message) if message.extra else message.extra
-        if content is message.content and name == message.name and extra == message.extra:
-            return message
-        return message.replace(content=content, name=name, extra=extra)
+        return message.replace(content=content, name=_name_of(message), extra=self._returned_fields(message))
 
     def _returned_fields(self, message: Message) -> dict[str, Any]:
         """Reasoning data that compatible providers need back."""
@@ -163,6 +157,10 @@ class OpenAITarget(Target):
     def _count_rest(self, schema: dict[str, Any], counted: tuple[str, ...]) -> int:
         rest = {key: value for key, value in schema.items() if key not in counted}
         return self.counter.count(orjson.dumps(rest).decode()) if rest else 0
+
+
+def _name_of(message: Message) -> str | None:
+    return _NOT_IN_NAMES.sub("_", message.name)[:64] if message.name and message.role != "tool" else None
 
 
 def _nine_characters(call_id: str) -> str:

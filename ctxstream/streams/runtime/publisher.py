@@ -20,7 +20,8 @@ Destination = tuple[str, int]
 Outgoing = tuple[bytes | None, bytes | None, Headers]
 """Key, value, headers."""
 
-_BATCH_BYTES = 2**20
+_BATCH_BYTES = 2**22
+"""Before compression. A session's replies repeat each other, which zstd can use only within a batch."""
 _WORTH_COMPRESSING = 2048
 _PASSING = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced, errors.KafkaTimeoutError)
 

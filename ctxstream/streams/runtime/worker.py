@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 _SURVEY_SECONDS = 60
 _FETCH_TIMEOUT_MS = 15_000
 _EXIT_SECONDS = 28
+_LARGE_BLOCK_BYTES = 30 * 2**20
 
 
 def run_worker(config: Configuration) -> None:
@@ -98,10 +99,7 @@ class Worker:
         app, parts = build_app(self._config, topology, self._metrics, client, self._data_dir)
         self._parts = parts
         self._follow_assignments(app, parts)
-        # The tokenizer alone would make each full collection stall the loop.
-        gc.collect()
-        gc.freeze()
-        gc.set_threshold(20_000, 20, 50)
+        _settle_memory()
         self._phase = "joining the group"
         starting = asyncio.create_task(_run_app(app))
         cleanup.push_async_callback(self._leave, app, starting)
@@ -157,6 +155,16 @@ def _load_engines(config: Configuration) -> None:
     """Before joining the group, so that a wrong plugin disturbs nobody and the first turn is not slow."""
     _ = config.engines
     load_vocabulary()
+
+
+def _settle_memory() -> None:
+    # The tokenizer alone would make each full collection stall the loop.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
+    # glibc keeps twice the largest block that was ever freed (see mallopt). Below that, each round of replies would
+    # give its pages back to the kernel and fault them in again.
+    bytes(_LARGE_BLOCK_BYTES)
 
 
 async def _await_topics(service: ServiceConfig) -> Topology:

@@ -1,7 +1,7 @@
 """What one step hands back to whoever drives it: the Faust agent, replay, or a verifier."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from ctxstream.processors.result import ContextResult
 
 
-class OutgoingReply(NamedTuple):
+@dataclass(slots=True)
+class OutgoingReply:
     """A record for `contexts`, to be keyed by session."""
 
     value: bytes

@@ -1,7 +1,8 @@
 """Write replies, in the shape of `records.reply.Reply`. The request is spliced in as bytes, never parsed again."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import orjson
 
@@ -12,7 +13,8 @@ from ctxstream.streams.session.change import Change
 from ctxstream.streams.session.outputs import OutgoingReply
 
 
-class Recipient(NamedTuple):
+@dataclass(slots=True)
+class Recipient:
     """What a reply takes over from its turn."""
 
     turn_id: str

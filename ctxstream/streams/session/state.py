@@ -1,7 +1,8 @@
 """A session's state, and the fold that builds it from rows. No processor runs here."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ctxstream.processors.cache import RenderCache
 from ctxstream.processors.history import History, StoredMessage
@@ -18,7 +19,8 @@ BLANK_MEMORY = Memory()
 _BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1200, 4
 
 
-class RowMark(NamedTuple):
+@dataclass(slots=True)
+class RowMark:
     offset: int
     start: int
     """The first position that this row or a later one appended."""
