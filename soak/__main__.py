@@ -75,7 +75,7 @@ deadline_seconds = 20
 
 def main():
     parser = argparse.ArgumentParser("python -m soak", description=__doc__)
-    parser.add_argument("--short", action="store_true", help="about a minute")
+    parser.add_argument("--short", action="store_true", help="under two minutes")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     plan = SHORT if arguments.short else FULL
