@@ -51,7 +51,6 @@ class ContextEngine:
         """With `incremental` off, every processor gets the whole context even where less would do."""
         self._pipeline: tuple[BaseProcessor, ...] = ()
         self._plans: dict[str, Plan] = {}
-        self._latest_key: tuple[SessionConfig | None, str] = (None, "")
         self.incremental = incremental
         for processor in pipeline:
             self.add(processor)
@@ -147,9 +146,7 @@ class ContextEngine:
     def _plan(self, settings: SessionConfig, cache: RenderCache) -> Plan:
         plan = cache.plan
         if plan is None or plan.pipeline is not self._pipeline or cache.settings is not settings:
-            keyed, key = self._latest_key  # Sessions often share one settings object, tools and all.
-            if keyed is not settings:
-                _, key = self._latest_key = settings, plan_key(settings)
+            key = plan_key(settings)
             plan = self._plans.pop(key, None) or Plan(self._pipeline, settings)
             self._plans[key] = cache.plan = plan
             cache.settings = settings

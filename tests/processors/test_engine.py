@@ -17,6 +17,7 @@ from ctxstream.processors import (
     ProcessorError,
     RenderCache,
     Sequential,
+    SessionConfig,
     SystemRoleInjector,
     build_context,
     default_engine,
@@ -227,3 +228,10 @@ def test_an_unknown_setting_suggests_the_nearest():
 def test_a_pipeline_without_a_compactor_never_exceeds_the_budget_silently():
     with pytest.raises(CannotFit):
         build_context(chat(30), {"pipeline": "lobechat", "max_context_tokens": 300})
+
+
+def test_a_run_without_a_cache_sees_tools_that_were_added_to_the_same_settings():
+    settings = SessionConfig(tools=[{"type": "function", "function": {"name": "fire"}}])
+    build_context([user("Go")], settings)
+    settings.tools.append({"type": "function", "function": {"name": "cool"}})
+    assert len(build_context([user("Go")], settings).request["tools"]) == 2
