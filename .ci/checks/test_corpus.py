@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ctxstream.processors.targets import count_request
+from ctxstream.processors.formats import count_request
 from ctxstream.processors.testing import play, violations
 from tests.support.sdk_types import assert_sdk_accepts
 

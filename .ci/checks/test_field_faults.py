@@ -3,7 +3,7 @@
 import pytest
 
 from ctxstream.processors import CannotFit, build_context
-from ctxstream.processors.targets import count_request
+from ctxstream.processors.formats import count_request
 from ctxstream.processors.testing import ScriptedSummarizer, assistant, call, play, result, system, user, violations
 from tests.support.histories import png_url
 

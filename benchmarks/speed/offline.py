@@ -1,15 +1,15 @@
 """A worker's own work on a turn, with no Kafka, disk or metrics."""
 
 from benchmarks.speed.measuring import require
-from ctxstream.processors.blocking import run_blocking
+from ctxstream.processors.engine.blocking import run_blocking
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.files import FileTurn
-from ctxstream.streams.ingest import ingest
 from ctxstream.streams.records.events import decode_event
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.rows import row_key
+from ctxstream.streams.storage.rows import row_key
 
 _NOW = 1_800_000_000_000
 

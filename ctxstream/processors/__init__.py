@@ -1,28 +1,29 @@
 """The context engine: a history in, a request for the model out. No Kafka, no network, no clock."""
 
-from ctxstream.processors.base import BaseProcessor, BaseProvider, Compactor, MessageTransform, Transform
-from ctxstream.processors.cache import RenderCache
 from ctxstream.processors.compaction.budget import TokenBudget
 from ctxstream.processors.compaction.history_limit import HistoryLimit
-from ctxstream.processors.composition import Conditional, Sequential
-from ctxstream.processors.context import AgentState, PipelineContext, Scope
-from ctxstream.processors.engine import ContextEngine
+from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors.engine.engine import ContextEngine
+from ctxstream.processors.engine.presets import build_context, default_engine, lobechat_engine
+from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.errors import CannotFit, ConfigError, CtxstreamError, InvalidMessage, ProcessorError
-from ctxstream.processors.exchanges import Exchange
-from ctxstream.processors.history import History
-from ctxstream.processors.ledger import Ledger
-from ctxstream.processors.memory import Memory
-from ctxstream.processors.messages import Message, ToolCall
-from ctxstream.processors.pipelines import build_context, default_engine, lobechat_engine
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, MessageTransform, Transform
+from ctxstream.processors.plugin.composition import Conditional, Sequential
+from ctxstream.processors.plugin.context import PipelineContext, Scope
 from ctxstream.processors.providers.history_summary import HistorySummaryProvider
 from ctxstream.processors.providers.inbox_guide import InboxGuideProvider
 from ctxstream.processors.providers.snippets import KnowledgeProvider, MemoriesProvider
 from ctxstream.processors.providers.system_role import SystemRoleInjector
 from ctxstream.processors.providers.tool_system_role import ToolSystemRoleProvider
 from ctxstream.processors.recall.recall import Recall
-from ctxstream.processors.result import ContextResult, SummaryTask
-from ctxstream.processors.settings import SessionConfig
-from ctxstream.processors.tool_names import resolve_tool_name, tool_name
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.tool_names import resolve_tool_name, tool_name
+from ctxstream.processors.state.agent import AgentState
+from ctxstream.processors.state.history import History
+from ctxstream.processors.state.memory import Memory, SummaryTask
 from ctxstream.processors.transforms.cleanup import MessageCleanupProcessor
 from ctxstream.processors.transforms.content import MessageContentProcessor
 from ctxstream.processors.transforms.input_template import InputTemplateProcessor

@@ -4,18 +4,19 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ctxstream.processors.base import BaseProcessor
-from ctxstream.processors.blocking import run_blocking
-from ctxstream.processors.cache import RenderCache
-from ctxstream.processors.context import AgentState, Metadata, PipelineContext, Scope
-from ctxstream.processors.engine import ContextEngine, Settings
-from ctxstream.processors.history import History
-from ctxstream.processors.memory import Memory
-from ctxstream.processors.pipelines import default_engine
-from ctxstream.processors.result import ContextResult, SummaryTask
-from ctxstream.processors.settings import SessionConfig
-from ctxstream.processors.targets import target_for
-from ctxstream.processors.targets.rules import violations
+from ctxstream.processors.engine.blocking import run_blocking
+from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors.engine.engine import ContextEngine, Settings
+from ctxstream.processors.engine.presets import default_engine
+from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors.formats import target_for
+from ctxstream.processors.formats.rules import violations
+from ctxstream.processors.plugin.base import BaseProcessor
+from ctxstream.processors.plugin.context import Metadata, PipelineContext, Scope
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.state.agent import AgentState
+from ctxstream.processors.state.history import History
+from ctxstream.processors.state.memory import Memory, SummaryTask
 
 __all__ = [
     "ScriptedSummarizer",

@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from ctxstream.streams.ingest import ingest
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, fold, step
 

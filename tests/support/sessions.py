@@ -2,14 +2,14 @@
 
 import json
 
-from ctxstream.processors.blocking import run_blocking
+from ctxstream.processors.engine.blocking import run_blocking
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.ingest import ingest
 from ctxstream.streams.records.events import decode_event
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, fold, step
-from ctxstream.streams.session.rows import decode_row
+from ctxstream.streams.storage.rows import decode_row
 
 START = 1_800_000_000_000
 WITH_LLM = {"summarizer": {"model": "small", "base_url": "http://127.0.0.1:9/v1"}}

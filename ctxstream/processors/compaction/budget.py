@@ -1,12 +1,12 @@
 """The compaction policy."""
 
-from ctxstream.processors.base import Compactor
 from ctxstream.processors.compaction.oversized import cut_hopeless, squeeze
 from ctxstream.processors.compaction.retention import clear_results
 from ctxstream.processors.compaction.summaries import ask, can_ask, cover, rewrite_summary, summary_cap, take_answer
-from ctxstream.processors.entry import Entry
-from ctxstream.processors.ledger import Ledger
-from ctxstream.processors.memory import Memory
+from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.plugin.base import Compactor
+from ctxstream.processors.state.memory import Memory
 
 _SHARE_KEPT = 0.4
 """Of the room under the threshold. Every compaction forfeits the prompt cache, so it should not come again soon."""

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ctxstream.processors.compaction.words import argument_text, identifiers, sentences, words
-from ctxstream.processors.memory import Item, Summary
-from ctxstream.processors.messages import Message
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.state.memory import Item, Summary
 
 Span = Iterable[tuple[int, Sequence[Message]]]
 """Exchanges, each with the position at which it ends."""

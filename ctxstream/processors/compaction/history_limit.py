@@ -1,10 +1,10 @@
 """`max_turns` and `history_count`, with a summary of what falls outside them."""
 
-from ctxstream.processors.base import Compactor
 from ctxstream.processors.compaction.summaries import ask, can_ask, cover, summary_cap, take_answer
-from ctxstream.processors.ledger import Ledger
-from ctxstream.processors.memory import Memory
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.plugin.base import Compactor
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.state.memory import Memory
 
 
 class HistoryLimit(Compactor):

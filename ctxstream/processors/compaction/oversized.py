@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ctxstream.processors.entry import Entry
-from ctxstream.processors.ledger import Ledger
-from ctxstream.processors.memory import Memory
+from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.state.memory import Memory
 
 _SHORTEST_CLIP = 8
 _WORTHWHILE_CLIP = 64

@@ -4,9 +4,9 @@ import math
 
 from ctxstream.processors.compaction.digest import indexed
 from ctxstream.processors.compaction.summaries import Rewrite, summary_cap
-from ctxstream.processors.entry import Entry
-from ctxstream.processors.ledger import Ledger
-from ctxstream.processors.messages import Message
+from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.messages.message import Message
 
 _INDEX_SHARE_OF_FREED = 0.25
 

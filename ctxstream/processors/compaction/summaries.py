@@ -7,13 +7,12 @@ from typing import NamedTuple
 import orjson
 
 from ctxstream.processors.compaction.digest import Span, digested, identifiers_in, indexed
-from ctxstream.processors.compaction.summary_text import PROSE_SHARE, fitted, summary_body
 from ctxstream.processors.compaction.words import plain_text
-from ctxstream.processors.entry import Entry
-from ctxstream.processors.ledger import Ledger
-from ctxstream.processors.memory import Memory, Pending, Summary
-from ctxstream.processors.result import SummaryTask
-from ctxstream.processors.texts import fill
+from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.ledger.summary_text import PROSE_SHARE, fitted, summary_body
+from ctxstream.processors.settings.texts import fill
+from ctxstream.processors.state.memory import Memory, Pending, Summary, SummaryTask
 
 _USEFUL_TOKENS = 96
 _LONGEST_LINE = 24_000

@@ -6,7 +6,7 @@ from itertools import filterfalse
 
 import orjson
 
-from ctxstream.processors.messages import Message, ToolCall
+from ctxstream.processors.messages.message import Message, ToolCall
 
 _CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _WORD = re.compile(rf"[^\W_{_CJK}]+")

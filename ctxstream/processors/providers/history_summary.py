@@ -1,9 +1,9 @@
 """A summary that the caller made of history that it did not send."""
 
-from ctxstream.processors.base import BaseProvider, Placement
-from ctxstream.processors.context import PipelineContext
-from ctxstream.processors.markup import element, quoted
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.messages.markup import element, quoted
+from ctxstream.processors.plugin.base import BaseProvider, Placement
+from ctxstream.processors.plugin.context import PipelineContext
+from ctxstream.processors.settings.session import SessionConfig
 
 
 class HistorySummaryProvider(BaseProvider):

@@ -1,8 +1,8 @@
 """A guide for the session in which newcomers ask their first questions."""
 
-from ctxstream.processors.base import BaseProvider
-from ctxstream.processors.context import PipelineContext
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.plugin.base import BaseProvider
+from ctxstream.processors.plugin.context import PipelineContext
+from ctxstream.processors.settings.session import SessionConfig
 
 
 class InboxGuideProvider(BaseProvider):

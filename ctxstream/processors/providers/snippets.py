@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from ctxstream.processors.base import BaseProvider
-from ctxstream.processors.context import PipelineContext, Snippet
-from ctxstream.processors.markup import element, quoted
-from ctxstream.processors.messages import is_blank
+from ctxstream.processors.messages.markup import element, quoted
+from ctxstream.processors.messages.message import is_blank
+from ctxstream.processors.plugin.base import BaseProvider
+from ctxstream.processors.plugin.context import PipelineContext
+from ctxstream.processors.state.agent import Snippet
 
 
 class KnowledgeProvider(BaseProvider):

@@ -1,9 +1,9 @@
 """The configured system prompt."""
 
-from ctxstream.processors.base import BaseProvider, has_text, opens_request
-from ctxstream.processors.context import PipelineContext
-from ctxstream.processors.messages import is_blank
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.messages.message import is_blank
+from ctxstream.processors.plugin.base import BaseProvider, has_text, opens_request
+from ctxstream.processors.plugin.context import PipelineContext
+from ctxstream.processors.settings.session import SessionConfig
 
 
 class SystemRoleInjector(BaseProvider):

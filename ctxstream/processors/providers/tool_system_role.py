@@ -2,12 +2,12 @@
 
 from html import escape
 
-from ctxstream.processors.base import BaseProvider
-from ctxstream.processors.context import PipelineContext
-from ctxstream.processors.markup import element
-from ctxstream.processors.models import supports_tools
-from ctxstream.processors.settings import SessionConfig, ToolManifest
-from ctxstream.processors.tool_names import tool_name
+from ctxstream.processors.messages.markup import element
+from ctxstream.processors.plugin.base import BaseProvider
+from ctxstream.processors.plugin.context import PipelineContext
+from ctxstream.processors.settings.models import supports_tools
+from ctxstream.processors.settings.session import SessionConfig, ToolManifest
+from ctxstream.processors.settings.tool_names import tool_name
 
 
 class ToolSystemRoleProvider(BaseProvider):

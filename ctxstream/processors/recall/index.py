@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ctxstream.processors.messages import SYSTEM_ROLES, Message
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 from ctxstream.processors.recall.passages import Date, Passage, date_at, date_in, speaker_of, split, terms
 
 _K1, _B = 1.2, 0.5

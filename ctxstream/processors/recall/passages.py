@@ -9,7 +9,7 @@ from typing import NamedTuple
 import Stemmer
 
 from ctxstream.processors.compaction.words import identifiers, plain_text, words
-from ctxstream.processors.messages import Message
+from ctxstream.processors.messages.message import Message
 
 _LONGEST_PASSAGE = 1000
 _MONTHS = [

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from ctxstream.processors.base import Compactor
 from ctxstream.processors.compaction.words import sentences
-from ctxstream.processors.ledger import Ledger
-from ctxstream.processors.markup import element, quoted
-from ctxstream.processors.memory import Memory
+from ctxstream.processors.formats.base import Piece
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.messages.markup import element, quoted
+from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.recall.index import Index, Ranking
 from ctxstream.processors.recall.passages import Passage
-from ctxstream.processors.settings import SessionConfig
-from ctxstream.processors.targets.base import Piece
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.state.memory import Memory
 
 # Quoted text is never cached, so it must earn its place: least readily where the user is not asking anything.
 _COVERAGE_OF_QUESTION = 0.25

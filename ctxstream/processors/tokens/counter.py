@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from ctxstream.processors.texts import fill
+from ctxstream.processors.settings.texts import fill
 from ctxstream.processors.tokens.vocabulary import load_vocabulary
 
 _CHUNK = 8192  # tiktoken panics on very long runs of one kind of character.

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from ctxstream.processors.base import MessageTransform
-from ctxstream.processors.context import Scope
-from ctxstream.processors.messages import Message
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.plugin.base import MessageTransform
+from ctxstream.processors.plugin.context import Scope
 
 _PROVIDER_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "extra_content", "refusal", "is_error")
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ctxstream.processors.base import MessageTransform
-from ctxstream.processors.context import Scope
-from ctxstream.processors.markup import element, quoted
-from ctxstream.processors.messages import THINKING_TYPES, Message, Part, is_blank, text_part
-from ctxstream.processors.models import supports_vision
-from ctxstream.processors.settings import SessionConfig
-from ctxstream.processors.targets.base import omitted
+from ctxstream.processors.formats.base import omitted
+from ctxstream.processors.messages.markup import element, quoted
+from ctxstream.processors.messages.message import THINKING_TYPES, Message, Part, is_blank, text_part
+from ctxstream.processors.plugin.base import MessageTransform
+from ctxstream.processors.plugin.context import Scope
+from ctxstream.processors.settings.models import supports_vision
+from ctxstream.processors.settings.session import SessionConfig
 
 
 class MessageContentProcessor(MessageTransform):

@@ -2,10 +2,10 @@
 
 import re
 
-from ctxstream.processors.base import MessageTransform
-from ctxstream.processors.context import Scope
-from ctxstream.processors.messages import Message, text_part
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.messages.message import Message, text_part
+from ctxstream.processors.plugin.base import MessageTransform
+from ctxstream.processors.plugin.context import Scope
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.transforms.placeholders import PlaceholderVariablesProcessor
 from ctxstream.processors.transforms.variables import expand
 

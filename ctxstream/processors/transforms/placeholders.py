@@ -1,8 +1,8 @@
 """Expand `{{variables}}`."""
 
-from ctxstream.processors.base import MessageTransform
-from ctxstream.processors.context import Scope
-from ctxstream.processors.messages import SYSTEM_ROLES, Message
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
+from ctxstream.processors.plugin.base import MessageTransform
+from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.transforms.variables import expand
 
 

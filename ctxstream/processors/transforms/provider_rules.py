@@ -1,9 +1,9 @@
 """Repair whatever the target's provider would refuse."""
 
-from ctxstream.processors.base import Transform
-from ctxstream.processors.context import PipelineContext, Scope
-from ctxstream.processors.exchanges import Exchange
-from ctxstream.processors.messages import CALL_SLOT, THINKING_TYPES, Message, is_blank
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.message import CALL_SLOT, THINKING_TYPES, Message, is_blank
+from ctxstream.processors.plugin.base import Transform
+from ctxstream.processors.plugin.context import PipelineContext, Scope
 
 
 class ProviderRulesProcessor(Transform):

@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.base import MessageTransform
-from ctxstream.processors.context import Scope
-from ctxstream.processors.messages import Message, ToolCall
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.plugin.base import MessageTransform
+from ctxstream.processors.plugin.context import Scope
+from ctxstream.processors.settings.session import SessionConfig
 
 _SECRET_NAME = r"(?:password|passwd|secret|secret[_-]?(?:access[_-]?)?key|api[_-]?key|(?:access|auth)[_-]?token)"
 _SECRETS = (

@@ -1,9 +1,9 @@
 """Give every call exactly one result, directly after it."""
 
-from ctxstream.processors.base import Transform
-from ctxstream.processors.context import Scope
-from ctxstream.processors.exchanges import Exchange
-from ctxstream.processors.messages import Message
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.plugin.base import Transform
+from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.transforms.tool_calls import as_user_message
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ctxstream.processors.base import MessageTransform
-from ctxstream.processors.context import Scope
-from ctxstream.processors.messages import CALL_SLOT, Message, ToolCall, text_part
-from ctxstream.processors.models import supports_tools
-from ctxstream.processors.texts import fill
-from ctxstream.processors.tool_names import acceptable_name, tool_name
+from ctxstream.processors.messages.message import CALL_SLOT, Message, ToolCall, text_part
+from ctxstream.processors.plugin.base import MessageTransform
+from ctxstream.processors.plugin.context import Scope
+from ctxstream.processors.settings.models import supports_tools
+from ctxstream.processors.settings.texts import fill
+from ctxstream.processors.settings.tool_names import acceptable_name, tool_name
 
 
 class ToolCallProcessor(MessageTransform):

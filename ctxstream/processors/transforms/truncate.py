@@ -1,9 +1,9 @@
 """Drop old messages outright. The default pipeline summarizes them instead, with `HistoryLimit`."""
 
-from ctxstream.processors.base import BaseProcessor, BaseProvider
-from ctxstream.processors.context import PipelineContext
-from ctxstream.processors.messages import SYSTEM_ROLES, Message, is_blank
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, is_blank
+from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider
+from ctxstream.processors.plugin.context import PipelineContext
+from ctxstream.processors.settings.session import SessionConfig
 
 
 class HistoryTruncateProcessor(BaseProcessor):

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from ctxstream.processors.context import Scope
-from ctxstream.processors.messages import Origin
+from ctxstream.processors.messages.message import Origin
+from ctxstream.processors.plugin.context import Scope
 
 PLACEHOLDER = re.compile(r"(?<!\{)\{\{([^{}\n]{0,200}+)\}\}")
 CHANGES_EVERY_TURN = ("time", "datetime", "minute", "second", "iso", "timestamp")

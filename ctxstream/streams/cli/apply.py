@@ -8,11 +8,11 @@ from argparse import ArgumentParser, Namespace
 
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.files import History, read_histories
-from ctxstream.streams.ingest import ingest
 from ctxstream.streams.records.events import Event, RejectedEvent
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, step
-from ctxstream.streams.terminal import print_json_line, printable
+from ctxstream.streams.system.terminal import print_json_line, printable
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from ctxstream.streams.config import ConfigSources, Configuration, ServiceConfig
 from ctxstream.streams.config.pipelines import build_engines
 from ctxstream.streams.kafka.connection import check_connection
 from ctxstream.streams.summarizer import check_summarizer
-from ctxstream.streams.terminal import printable
+from ctxstream.streams.system.terminal import printable
 
 Finding = tuple[Literal["ok", "note", "warning", "error"], str]
 

@@ -16,7 +16,7 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reading import read_topic
 from ctxstream.streams.kafka.writing import open_writer
 from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.terminal import print_json_line, printable
+from ctxstream.streams.system.terminal import print_json_line, printable
 
 
 def configure(parser: ArgumentParser) -> None:

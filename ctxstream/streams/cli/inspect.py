@@ -9,13 +9,13 @@ from typing import Any
 import orjson
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.cli.options import add_kafka_options
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.replay.inspection import describe, session_from_changelog, session_from_traffic
 from ctxstream.streams.replay.sources.file import FileSource
 from ctxstream.streams.replay.sources.selection import Selection
-from ctxstream.streams.terminal import print_json_line, printable
+from ctxstream.streams.system.terminal import print_json_line, printable
 
 _PREVIEW_CHARACTERS = 60
 _ALWAYS_SHOWN = ("pipeline", "model", "target", "max_context_tokens", "context_compression_threshold")

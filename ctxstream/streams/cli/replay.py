@@ -28,7 +28,7 @@ from ctxstream.streams.replay.sources.bounds import Bounds
 from ctxstream.streams.replay.sources.file import FileSource
 from ctxstream.streams.replay.sources.selection import Selection
 from ctxstream.streams.replay.sources.source import Source
-from ctxstream.streams.terminal import printable
+from ctxstream.streams.system.terminal import printable
 
 _MODES = get_args(SummaryMode)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.config import ConfigSources, ServiceConfig
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.reply import Reply

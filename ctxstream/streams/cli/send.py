@@ -13,7 +13,7 @@ from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.files import read_turns
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.terminal import print_json_line
+from ctxstream.streams.system.terminal import print_json_line
 
 
 def configure(parser: ArgumentParser) -> None:

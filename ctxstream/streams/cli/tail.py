@@ -16,7 +16,7 @@ from ctxstream.streams.kafka.reading import TopicReader, open_reader
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.wire import Record
-from ctxstream.streams.terminal import print_json_line, printable
+from ctxstream.streams.system.terminal import print_json_line, printable
 
 
 def configure(parser: ArgumentParser) -> None:

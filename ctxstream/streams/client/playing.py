@@ -13,10 +13,10 @@ from ctxstream.streams.client.errors import ReplyTimeout
 from ctxstream.streams.client.inbox import Inbox, open_inbox
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.files import FileTurn
-from ctxstream.streams.ingest import ingest
 from ctxstream.streams.kafka.errors import BrokerUnreachable, ClusterError
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.writing import TopicWriter, open_writer
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 
 __all__ = ["Played", "play"]

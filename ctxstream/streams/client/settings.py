@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.validation import describe
+from ctxstream.processors.settings.validation import describe
 from ctxstream.streams.config import ConfigSources, ServiceConfig
 
 

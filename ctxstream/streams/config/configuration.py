@@ -9,13 +9,13 @@ import orjson
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.settings import SessionConfig
-from ctxstream.processors.validation import describe, did_you_mean
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.validation import describe, did_you_mean
 from ctxstream.streams.config.service import Profile, ServiceConfig
 from ctxstream.streams.config.sources import ConfigSources
 
 if TYPE_CHECKING:
-    from ctxstream.processors.engine import ContextEngine
+    from ctxstream.processors.engine.engine import ContextEngine
 
 BUILT_IN_PIPELINES = ("default", "lobechat")
 OPERATOR_ONLY = {*ServiceConfig.model_fields, "redact_patterns"}

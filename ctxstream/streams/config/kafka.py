@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ctxstream.processors.validation import StrictModel
+from ctxstream.processors.settings.validation import StrictModel
 
 KafkaName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 Hours = Annotated[float, Field(gt=0, le=1_000_000)]

@@ -7,8 +7,8 @@ from typing import Any
 
 import ctxstream.processors
 from ctxstream.processors import BaseProcessor, ConfigError, ContextEngine
-from ctxstream.processors.pipelines import PIPELINES
-from ctxstream.processors.validation import did_you_mean
+from ctxstream.processors.engine.presets import PIPELINES
+from ctxstream.processors.settings.validation import did_you_mean
 from ctxstream.streams.config.service import PipelineConfig, ProcessorRef
 
 ENTRY_POINT_GROUP = "ctxstream.processors"

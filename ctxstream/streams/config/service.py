@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from ctxstream.processors.validation import StrictModel
+from ctxstream.processors.settings.validation import StrictModel
 from ctxstream.streams.config.kafka import KafkaConfig
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.config.worker import WorkerConfig

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.settings import SessionConfig
-from ctxstream.processors.validation import annotation_at
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.validation import annotation_at
 from ctxstream.streams.config.service import ServiceConfig
-from ctxstream.streams.textfile import open_text
+from ctxstream.streams.system.textfile import open_text
 
 ENV_PREFIX = "CTXSTREAM_"
 

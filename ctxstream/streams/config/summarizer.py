@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, field_validator
 
-from ctxstream.processors.validation import StrictModel
+from ctxstream.processors.settings.validation import StrictModel
 
 _BUILT_BY_WORKER = {"model", "messages", "system", "stream", "max_tokens", "max_completion_tokens"}
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from ctxstream.processors.validation import StrictModel
+from ctxstream.processors.settings.validation import StrictModel
 
 
 class WorkerConfig(StrictModel):

@@ -10,7 +10,7 @@ import orjson
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.files.scanner import NotJson, Scanner
-from ctxstream.streams.textfile import open_text
+from ctxstream.streams.system.textfile import open_text
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.user_cache import user_cache
+from ctxstream.streams.system.user_cache import user_cache
 
 KAFKA_VERSION = "4.3.2"
 _KAFKA = f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}"

@@ -13,7 +13,7 @@ from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.local.broker import LocalBroker
 from ctxstream.streams.local.child import LOOPBACK, Child, free_port
 from ctxstream.streams.local.folders import data_folder
-from ctxstream.streams.terminal import printable
+from ctxstream.streams.system.terminal import printable
 
 __all__ = ["LocalWorker", "Stack", "local_stack"]
 

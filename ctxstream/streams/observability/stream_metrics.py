@@ -9,7 +9,7 @@ from ctxstream.streams.observability.worker_metrics import WorkerMetrics
 from ctxstream.streams.records.refusal import ERROR_CODES
 
 if TYPE_CHECKING:
-    from ctxstream.processors.result import ContextResult
+    from ctxstream.processors.engine.result import ContextResult
     from ctxstream.streams.session.outputs import Outputs
 
 __all__ = ["StreamMetrics"]

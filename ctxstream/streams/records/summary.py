@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from ctxstream.processors.validation import describe
+from ctxstream.processors.settings.validation import describe
 from ctxstream.streams.records.wire import FORMAT_VERSION, MalformedRecord, load_versioned
 
 

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ctxstream.processors.schema import Identifier, MessageShape
-from ctxstream.processors.validation import StrictModel
+from ctxstream.processors.formats.schema import Identifier, MessageShape
+from ctxstream.processors.settings.validation import StrictModel
 
 MAX_TURN_BYTES = 8 * 2**20
 MAX_TURN_MESSAGES = 10_000

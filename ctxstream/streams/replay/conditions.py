@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.processors.validation import did_you_mean
+from ctxstream.processors.settings.validation import did_you_mean
 from ctxstream.streams.replay.comparison import CHANGE_COUNTS, METRICS, TRAFFIC_COUNTS
 
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {

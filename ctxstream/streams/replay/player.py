@@ -8,7 +8,7 @@ from ctxstream.streams.records.summary import SummaryRequest
 from ctxstream.streams.replay.summaries import NOT_RECORDED, Summaries
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.rows import decode_row
+from ctxstream.streams.storage.rows import decode_row
 
 _REMEMBERED_REQUESTS = 32
 

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import orjson
 
-from ctxstream.streams.ingest import ingest
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Headers, MalformedRecord
 from ctxstream.streams.replay.cache import SessionCache
 from ctxstream.streams.replay.plan import Item, Plan, Purpose, Sink

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.user_cache import user_cache
+from ctxstream.streams.system.user_cache import user_cache
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from ctxstream.streams.runtime.offsets import catch_up
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.store import Newest
 from ctxstream.streams.runtime.writer import Writer
-from ctxstream.streams.session.rows import peek
+from ctxstream.streams.storage.rows import peek
 
 _Verdict = tuple[bool, ExpireEvent | None]
 """Whether a session is live, and the tick that it is due."""

@@ -20,7 +20,7 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.runtime.workarounds import FAUST_LOG, heed_offset_fetch_errors
-from ctxstream.streams.tasks import stop_all
+from ctxstream.streams.system.tasks import stop_all
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

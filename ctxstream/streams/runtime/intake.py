@@ -1,8 +1,8 @@
 """The ingest agent's work: each record on `turns` becomes a session log event, a dead letter, or both."""
 
-from ctxstream.streams.ingest import ingest
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.feed import Batch
 from ctxstream.streams.runtime.parts import Parts

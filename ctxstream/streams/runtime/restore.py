@@ -15,7 +15,7 @@ from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.runtime.fetching import Fetched, Fetcher
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.store import Change, Checkpoint
-from ctxstream.streams.session.rows import row_key, split_row_key
+from ctxstream.streams.storage.rows import row_key, split_row_key
 
 _WRITE_BYTES = 2**19
 _SHORT_CHANGELOG_SECONDS = 10

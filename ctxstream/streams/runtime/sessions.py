@@ -13,7 +13,7 @@ from ctxstream.streams.runtime.refusals import refuse_reply, reject, send_dead_l
 from ctxstream.streams.runtime.writer import Writer
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.rows import decode_row, row_key
+from ctxstream.streams.storage.rows import decode_row, row_key
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from faust.stores import rocksdb
 from ctxstream.streams.records.wire import FORMAT_VERSION, load_versioned
 from ctxstream.streams.runtime.errors import StoreError
 from ctxstream.streams.runtime.workarounds import FAUST_LOG
-from ctxstream.streams.session.rows import row_prefix, split_row_key
+from ctxstream.streams.storage.rows import row_prefix, split_row_key
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from ctxstream.streams.runtime.feed import Feed
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.restore import restore
 from ctxstream.streams.runtime.writer import Writer
-from ctxstream.streams.tasks import first_of, stop_all
+from ctxstream.streams.system.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
 

@@ -17,12 +17,12 @@ from aiokafka.errors import KafkaError
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.tokens import load_vocabulary
 from ctxstream.streams.config import Configuration, ServiceConfig
+from ctxstream.streams.config.reloading import watch_config
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.observability.stream_metrics import StreamMetrics
-from ctxstream.streams.reloading import watch_config
 from ctxstream.streams.runtime.app import App, build_app
 from ctxstream.streams.runtime.data_dir import claim_data_dir
 from ctxstream.streams.runtime.errors import StartOver
@@ -32,7 +32,7 @@ from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.tenure import Tenure
 from ctxstream.streams.runtime.topology import Topology
 from ctxstream.streams.runtime.workarounds import is_not_an_abandoned_request
-from ctxstream.streams.tasks import first_of, stop_all
+from ctxstream.streams.system.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
 

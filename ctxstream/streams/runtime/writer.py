@@ -24,7 +24,7 @@ from ctxstream.streams.runtime.errors import StartOver
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.publisher import Destination, Outgoing, Publisher, Receipt
 from ctxstream.streams.runtime.store import Checkpoint
-from ctxstream.streams.session.rows import row_key
+from ctxstream.streams.storage.rows import row_key
 
 _ROWS_LINGER_SECONDS = 0.025
 """No reply waits for its row, so rows can wait for company."""

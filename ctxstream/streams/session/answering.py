@@ -5,12 +5,12 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.cache import RenderCache
-from ctxstream.processors.context import AgentState
+from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors.engine.plan import COMPACTION_POLICY
+from ctxstream.processors.engine.result import ContextResult, Explanation
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.processors.plan import COMPACTION_POLICY
-from ctxstream.processors.result import ContextResult, Explanation
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.state.agent import AgentState
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.summary import SummaryRequest, TranscriptLine
 from ctxstream.streams.session.change import Change

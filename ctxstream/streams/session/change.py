@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ctxstream.processors.history import History, StoredMessage
-from ctxstream.processors.memory import Memory
-from ctxstream.processors.messages import SYSTEM_ROLES
-from ctxstream.streams.session.rows import Base, Row
+from ctxstream.processors.messages.message import SYSTEM_ROLES
+from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.state.history import History
+from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.session.state import BLANK_MEMORY, NO_SETTINGS, NO_SNIPPETS, Session, revised
+from ctxstream.streams.storage.rows import Base, Row
 
 REMEMBERED_TURNS = 100
 """How many turn ids outlive the rows that hold them, so that a late retry is still recognised."""

@@ -6,14 +6,15 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.engine import snippets
-from ctxstream.processors.history import StoredMessage, json_to_keep
-from ctxstream.processors.reading import read
+from ctxstream.processors.engine.engine import snippets
+from ctxstream.processors.formats.reading import read
+from ctxstream.processors.messages.json_text import json_to_keep
+from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.session.change import Change
-from ctxstream.streams.session.rows import Snippets
 from ctxstream.streams.session.state import NO_SNIPPETS
+from ctxstream.streams.storage.rows import Snippets
 
 MAX_SETTINGS_BYTES = 2 * 2**20
 

@@ -8,7 +8,7 @@ from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
 from ctxstream.streams.records.wire import Headers
 
 if TYPE_CHECKING:
-    from ctxstream.processors.result import ContextResult
+    from ctxstream.processors.engine.result import ContextResult
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.result import ContextResult
+from ctxstream.processors.engine.result import ContextResult
 from ctxstream.streams.records.reply import REPLY_VERSION
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.session.change import Change

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ctxstream.processors.cache import RenderCache
-from ctxstream.processors.history import History, StoredMessage
-from ctxstream.processors.memory import Memory
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.state.history import History
+from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.session.rows import Base, Row, Snippets
+from ctxstream.streams.storage.rows import Base, Row, Snippets
 
 NO_SETTINGS = b"{}"
 NO_SNIPPETS = Snippets()

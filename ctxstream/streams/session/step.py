@@ -8,9 +8,9 @@ from ctxstream.streams.records.refusal import DEAD_LETTERED, Refusal
 from ctxstream.streams.session.change import Change
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.replies import Recipient
-from ctxstream.streams.session.rows import Row
 from ctxstream.streams.session.state import Session
 from ctxstream.streams.session.turns import MAX_VALUE_BYTES, answer_turn
+from ctxstream.streams.storage.rows import Row
 
 Stepped = tuple[Row | None, Outputs]
 

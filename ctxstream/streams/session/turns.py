@@ -1,7 +1,7 @@
 """Answer one turn."""
 
 from ctxstream.processors.errors import CannotFit, ConfigError, InvalidMessage, ProcessorError
-from ctxstream.processors.settings import SessionConfig
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.records.refusal import Refusal

@@ -1,6 +1,6 @@
 """Keep a session within its caps on messages and bytes. What leaves the window is summarized first."""
 
-from ctxstream.processors.history import History
+from ctxstream.processors.state.history import History
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.service import WindowConfig
 from ctxstream.streams.records.refusal import Refusal

@@ -12,7 +12,7 @@ from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
-from ctxstream.streams.user_cache import user_cache
+from ctxstream.streams.system.user_cache import user_cache
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ctxstream.processors.texts import fill
+from ctxstream.processors.settings.texts import fill
 from ctxstream.streams.records.summary import TranscriptLine
 
 DEFAULT_INSTRUCTIONS = """\

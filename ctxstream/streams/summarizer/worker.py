@@ -10,19 +10,19 @@ from aiokafka import AIOKafkaConsumer
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.config.reloading import watch_config
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, stop_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.kafka.writing import open_writer
 from ctxstream.streams.observability.http import Pulse, serve_http
-from ctxstream.streams.reloading import watch_config
 from ctxstream.streams.summarizer.cache import cache_directory
 from ctxstream.streams.summarizer.forgetting import ForgetFollower
 from ctxstream.streams.summarizer.jobs import Jobs
 from ctxstream.streams.summarizer.member import Member
 from ctxstream.streams.summarizer.summaries import Summaries
-from ctxstream.streams.tasks import first_of
+from ctxstream.streams.system.tasks import first_of
 
 log = logging.getLogger(__name__)
 

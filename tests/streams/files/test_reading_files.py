@@ -8,7 +8,7 @@ import pytest
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.files import Recorded, read_histories, read_traffic, read_turns
-from ctxstream.streams.ingest import ingest
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 
 MESSAGES = [{"role": "user", "content": "Où est 北京?\u2028"}, {"role": "assistant", "content": "In China."}]

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ctxstream.processors.settings import SessionConfig
-from ctxstream.processors.targets import count_request
+from ctxstream.processors.formats import count_request
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.replay.scores import Scorer
 from tests.streams.replay.traffic import BUDGET, read_lines, write_lines
 

@@ -10,7 +10,7 @@ from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, C
 
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.session.rows import split_row_key
+from ctxstream.streams.storage.rows import split_row_key
 from tests.support.topics import read_all
 from tests.support.waiting import TIMEOUT, wait_until
 

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from ctxstream.processors.base import BaseProcessor
+from ctxstream.processors.plugin.base import BaseProcessor
 
 ROOT = Path(__file__).parents[3]
 

@@ -6,7 +6,7 @@ import time
 import pytest
 from confluent_kafka import Producer
 
-from ctxstream.streams.session.rows import row_key
+from ctxstream.streams.storage.rows import row_key
 from tests.streams.runtime.backend import QUICK_FAILOVER, assert_counted_once, metric, texts
 from tests.streams.runtime.plugins import with_plugin
 from tests.support.waiting import TIMEOUT, wait_until

@@ -16,7 +16,7 @@ from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.runtime.app import App
 from ctxstream.streams.runtime.group import Member
 from ctxstream.streams.runtime.store import Checkpoint, HistoryStore
-from ctxstream.streams.session.rows import row_key
+from ctxstream.streams.storage.rows import row_key
 
 
 @pytest.mark.kafka

@@ -8,7 +8,7 @@ from ctxstream.processors.testing import user, violations
 from ctxstream.streams.records.events import ExpireEvent, SummaryEvent, decode_event
 from ctxstream.streams.records.summary import decode_summary_record
 from ctxstream.streams.records.wire import NewerFormat, Record
-from ctxstream.streams.session.rows import decode_row, row_key, row_prefix, split_row_key
+from ctxstream.streams.storage.rows import decode_row, row_key, row_prefix, split_row_key
 from tests.support.histories import arbitrary
 from tests.support.sessions import WITH_LLM, Driver, restore
 

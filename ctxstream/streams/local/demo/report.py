@@ -10,7 +10,7 @@ import orjson
 
 from ctxstream.streams.client.playing import Played
 from ctxstream.streams.records.reply import Reply
-from ctxstream.streams.terminal import printable
+from ctxstream.streams.system.terminal import printable
 
 SHOWN_ERRORS = 3
 _MESSAGE_WIDTH = 36

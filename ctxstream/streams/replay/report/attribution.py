@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ctxstream.processors.cache import RenderCache
+from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.processors.history import History
-from ctxstream.processors.messages import SYSTEM_ROLES
-from ctxstream.processors.result import ContextResult
+from ctxstream.processors.messages.message import SYSTEM_ROLES
+from ctxstream.processors.state.history import History
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.replay.scores.text import text_of
 from ctxstream.streams.session import Session

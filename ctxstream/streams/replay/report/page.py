@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.texts import fill
+from ctxstream.processors.settings.texts import fill
 from ctxstream.streams.replay import table
 from ctxstream.streams.replay.processes import ShardHost
 from ctxstream.streams.replay.shard import Shard

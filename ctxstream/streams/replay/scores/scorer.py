@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ctxstream.processors.models import safety_factor
-from ctxstream.processors.result import ContextResult
-from ctxstream.processors.targets import count_request
-from ctxstream.processors.targets.rules import violations
+from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors.formats import count_request
+from ctxstream.processors.formats.rules import violations
+from ctxstream.processors.settings.models import safety_factor
 from ctxstream.streams.replay.scores.text import argument_text, identifiers, text_of
 from ctxstream.streams.session.operations import messages_of
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import orjson
 
-from ctxstream.processors.schema import MAX_ID_LENGTH
-from ctxstream.streams.ingest import ingest
+from ctxstream.processors.formats.schema import MAX_ID_LENGTH
+from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 
 

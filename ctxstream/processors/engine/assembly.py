@@ -1,0 +1,150 @@
+"""The last stage of a run: compact, drop stale reasoning, and join the pieces into the request."""
+
+import zlib
+from time import perf_counter
+
+from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors.engine.draft import Draft
+from ctxstream.processors.engine.plan import Plan
+from ctxstream.processors.engine.result import ContextResult, Step, SummaryInfo, TokenCounts
+from ctxstream.processors.errors import CannotFit, InvalidMessage, ProcessorError
+from ctxstream.processors.formats.anthropic import drops_stale_thinking_itself
+from ctxstream.processors.formats.base import Layout, Piece
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.ledger.shortening import has_thinking
+from ctxstream.processors.state.agent import AgentState
+from ctxstream.processors.state.memory import Memory
+
+
+def under_current_policy(memory: Memory, plan: Plan) -> Memory:
+    """Decisions that were made under tighter or other settings are made again."""
+    budget = plan.target.settings.max_context_tokens
+    if memory.budget and (budget > memory.budget or plan.policy != memory.policy):
+        return memory.reopened()._replace(budget=budget, policy=plan.policy)
+    return memory
+
+
+def stamped(memory: Memory, plan: Plan) -> Memory:
+    return memory._replace(budget=plan.target.settings.max_context_tokens, policy=plan.policy)
+
+
+def assemble(draft: Draft, plan: Plan, state: AgentState, stored: Memory, cache: RenderCache) -> ContextResult:
+    ledger, settings = draft.ledger, state.settings
+    # A pipeline without a compactor shows everything, whatever an earlier pipeline decided.
+    shown = stored if draft.compactors else Memory(reasoning_floor=stored.reasoning_floor, sent=stored.sent)
+    ledger.begin(state, draft.frame, shown)
+    _compact(draft)
+    if ledger.memory is not shown:
+        ledger.memory = stamped(ledger.memory, plan)
+    layout = _layout(ledger)
+    if plan.target.binds_reasoning and not drops_stale_thinking_itself(settings):
+        layout = _without_stale_thinking(ledger, layout)
+    tokens = ledger.tokens + ledger.quotation.tokens
+    if draft.abort_reason is None:
+        if tokens > ledger.limit:
+            raise CannotFit(tokens + plan.target.reserve, settings.max_context_tokens)
+        if not layout.head and not (layout.bodies and state.history):
+            raise InvalidMessage("messages: there is nothing to send")
+    reused = _reused_tokens(ledger, layout, tokens, cache)
+    memory = ledger.memory
+    history_tokens = ledger.fixed_tokens + draft.frame.tail.tokens + ledger.history_tokens
+    return ContextResult(
+        plan.target.request(layout, settings),
+        TokenCounts(
+            tokens, history_tokens + ledger.opening.tokens + ledger.closing.tokens, settings.max_context_tokens
+        ),
+        settings,
+        memory if draft.compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent),
+        SummaryInfo(memory.source, memory.reason) if memory.source else None,
+        ledger.summary_task,
+        ledger.actions,
+        reused,
+        list(draft.steps.values()),
+        plan.skipped,
+        draft.metadata,
+        draft.abort_reason,
+    )
+
+
+def around_conversation(ledger: Ledger) -> tuple[list[Piece], list[Piece], list[Piece]]:
+    """The pieces that go before the conversation, before its current question, and after it."""
+    before = [piece for piece in (ledger.frame.preface, ledger.summary, ledger.opening) if piece.body]
+    within = [piece for piece in (ledger.quotation, ledger.tail) if piece.body]
+    return before, within, [ledger.closing] if ledger.closing.body else []
+
+
+def _compact(draft: Draft) -> None:
+    ledger = draft.ledger
+    tokens = ledger.tokens if draft.counted_tokens is None else draft.counted_tokens
+    for compactor in draft.compactors:
+        started, before, actions = perf_counter(), ledger.memory, ledger.actions
+        step = draft.steps[compactor.name] = Step(compactor.name, 0.0, 0, {})
+        ledger.actions = step.counters
+        try:
+            memory = compactor.compact(ledger)
+            if not isinstance(memory, Memory):
+                raise ProcessorError(compactor.name, f"returned {type(memory).__name__}, not a Memory")
+        except Exception as error:
+            if compactor.on_error != "skip":
+                raise compactor.failure(error) from error
+            memory, step.error = before, compactor.failure(error).reason
+        if memory is not ledger.memory:
+            ledger.adopt(memory)
+        ledger.actions = actions
+        for action, times in step.counters.items():
+            ledger.count(action, times)
+        tokens_before, tokens = tokens, ledger.tokens + ledger.quotation.tokens
+        step.seconds, step.token_change = perf_counter() - started, tokens - tokens_before
+
+
+def _layout(ledger: Ledger) -> Layout:
+    before, within, after = around_conversation(ledger)
+    bodies = ledger.bodies.copy()
+    if within:
+        bodies[ledger.turn_start : ledger.turn_start] = [piece.body for piece in within]
+    if before:
+        bodies[:0] = [piece.body for piece in before]
+    if after:
+        bodies.append(after[0].body)
+    return Layout(ledger.frame.head.body, bodies, len(before) + ledger.turn_start)
+
+
+def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
+    """If this request does not start with the last one, all thinking blocks so far go, and stay gone.
+
+    Comparing bytes catches every cause alike: compaction, edits, settings, plugins, and a tail that moved.
+    """
+    memory = ledger.memory
+    stream = _stream(ledger, layout)
+    if memory.sent is None:
+        intact = not (memory.cut or memory.cleared or memory.clips or ledger.quotation.body)
+    else:
+        intact = zlib.crc32(memoryview(stream)[: memory.sent[0]]) == memory.sent[1]
+    if not intact and any(has_thinking(message) for entry in ledger.live for message in entry.shown.messages):
+        memory = memory._replace(reasoning_floor=max(entry.end for entry in ledger.live) + 1)
+        ledger.adopt(memory)
+        layout = _layout(ledger)
+        stream = _stream(ledger, layout)
+    ledger.memory = memory._replace(sent=(len(stream), zlib.crc32(stream)))
+    return layout
+
+
+def _stream(ledger: Ledger, layout: Layout) -> bytes:
+    return b",".join([ledger.target.tools_json, layout.head, *layout.bodies])
+
+
+def _reused_tokens(ledger: Ledger, layout: Layout, tokens: int, cache: RenderCache) -> int:
+    last, cache.sent = cache.sent, (ledger.target.tools_json, layout.head, layout.bodies.copy(), tokens)
+    if last is None or last[:2] != cache.sent[:2]:
+        return 0
+    if layout.bodies[: len(last[2])] == last[2]:
+        return min(last[3], tokens)
+    before, within, _ = around_conversation(ledger)
+    sizes = ledger.sizes.copy()
+    sizes[ledger.turn_start : ledger.turn_start] = [piece.tokens for piece in within]
+    sizes[:0] = [piece.tokens for piece in before]
+    same = min(len(last[2]), len(layout.bodies))
+    # Usually only the previous turn's tail differs, so try a long prefix before going one by one.
+    start = max(same - 16, 0) if layout.bodies[: max(same - 16, 0)] == last[2][: max(same - 16, 0)] else 0
+    same = next((index for index in range(start, same) if layout.bodies[index] != last[2][index]), same)
+    return ledger.target.overhead + ledger.frame.head.tokens + sum(sizes[:same])

@@ -1,0 +1,114 @@
+"""Answer "why did the model not see this?" for every stored message."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import orjson
+
+from ctxstream.processors.compaction.words import plain_text
+from ctxstream.processors.engine.assembly import around_conversation
+from ctxstream.processors.engine.result import ContextResult, Explanation, MessageFate
+from ctxstream.processors.formats.base import Piece
+from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.messages.message import Message, Origin
+
+_LEAST_SHOWN_LAST = ("dropped", "sent", "cut", "cleared", "summarized")
+_AUTHORS = {
+    "TokenBudget": ("summary", "summarized", "cleared", "cut"),
+    "Recall": ("recall", "recalled"),
+    "ProviderRulesProcessor": ("opening", "closing"),
+}
+
+
+class Explainer:
+    """Watches a whole-context run, to learn which processor changed which message."""
+
+    def __init__(self) -> None:
+        self._changed_by: dict[Origin, list[str]] = defaultdict(list)
+
+    def observe(self, processor: str, before: Sequence[Message], after: Sequence[Message]) -> None:
+        old, new = _by_origin(before), _by_origin(after)
+        for origin in old | new:
+            if old.get(origin) != new.get(origin):
+                self._changed_by[origin].append(processor)
+
+    def explain(self, result: ContextResult, ledger: Ledger) -> Explanation:
+        fates = _fates(ledger)
+        stored = _by_position(ledger.state.messages)
+        messages = []
+        for position, originals in stored.items():
+            fate = fates.get(position, "dropped")
+            processors = (*self._changers(originals), *_authors_of(fate))
+            tokens = ledger.target.piece(originals, ledger.known).tokens
+            text = "\n".join(map(plain_text, originals))
+            messages.append(MessageFate(originals[0].origin.id, originals[-1].role, tokens, fate, processors, text))
+        summary = ledger.summary.messages[0].text if ledger.summary.body else None
+        return Explanation(result.settings, summary, result.tokens, messages, self._authors(ledger, fates))
+
+    def _authors(self, ledger: Ledger, fates: dict[int, str]) -> list[tuple[str, ...]]:
+        def authors(messages: Iterable[Message]) -> tuple[str, ...]:
+            messages = list(messages)
+            names = [*self._changers(messages)]
+            for message in messages:
+                names += _authors_of(fates.get(message.origin.position, message.origin.kind))
+            return tuple(dict.fromkeys(names))
+
+        before, within, after = around_conversation(ledger)
+        shown: list[Piece] = [entry.shown for entry in ledger.live]
+        shown[ledger.turn_start : ledger.turn_start] = within
+        head = [ledger.frame.head] if ledger.state.settings.target == "openai" else []
+        found = []
+        for piece in (*head, *before, *shown, *after):
+            count = len(orjson.loads(b"[%b]" % piece.body))
+            one_each = count == len(piece.messages)
+            found += [authors([one]) for one in piece.messages] if one_each else [authors(piece.messages)] * count
+        return found
+
+    def _changers(self, messages: Iterable[Message]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for message in messages for name in self._changed_by.get(message.origin, ())))
+
+
+def _fates(ledger: Ledger) -> dict[int, str]:
+    """By position. A stored message that was read as several takes the fate that shows least of it."""
+    fates = dict.fromkeys(_by_position(ledger.frame.head.messages), "sent")
+    for entry in ledger.entries:
+        for message in entry.exchange.messages:
+            position, fate = message.origin.position, _fate(ledger, entry, message)
+            fates[position] = max(fates.get(position, fate), fate, key=_LEAST_SHOWN_LAST.index)
+    return fates | dict.fromkeys(ledger.quoted, "recalled")
+
+
+def _fate(ledger: Ledger, entry: Entry, stored: Message) -> str:
+    prepared = ledger.messages(entry)
+    # A repeated result is shown joined to a later one.
+    carriers = [one for one in prepared if one.origin[:2] == stored.origin[:2]] or [
+        one for one in prepared if stored.text and stored.text in one.text
+    ]
+    if not carriers:
+        return "dropped"
+    if not ledger.shows(entry):
+        return "summarized"
+    shown = list(map(plain_text, entry.shown.messages))
+    if all(plain_text(one) in shown for one in carriers):
+        return "sent"
+    return "cleared" if entry.treatment and entry.treatment.cleared and stored.role == "tool" else "cut"
+
+
+def _authors_of(fate_or_kind: str) -> list[str]:
+    return [name for name, deeds in _AUTHORS.items() if fate_or_kind in deeds]
+
+
+def _by_origin(messages: Iterable[Message]) -> dict[Origin, list[Message]]:
+    grouped: dict[Origin, list[Message]] = {}
+    for message in messages:
+        grouped.setdefault(message.origin, []).append(message)
+    return grouped
+
+
+def _by_position(messages: Iterable[Message]) -> dict[int, list[Message]]:
+    grouped: dict[int, list[Message]] = {}
+    for message in messages:
+        if message.origin.position >= 0:
+            grouped.setdefault(message.origin.position, []).append(message)
+    return grouped

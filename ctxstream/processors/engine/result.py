@@ -1,0 +1,99 @@
+"""What a run of the engine gives back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import orjson
+
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.state.memory import Memory, SummaryTask
+
+
+class TokenCounts(NamedTuple):
+    context: int
+    history: int
+    """What the request would hold without compaction."""
+    budget: int
+
+
+class SummaryInfo(NamedTuple):
+    source: str
+    reason: str | None
+
+
+@dataclass(slots=True)
+class Step:
+    """What one processor did in one run."""
+
+    name: str
+    seconds: float = 0.0
+    token_change: int = 0
+    counters: dict[str, int] = field(default_factory=dict)
+    error: str | None = None
+
+
+class MessageFate(NamedTuple):
+    id: str
+    role: str
+    tokens: int
+    fate: str
+    """`sent`, `cleared`, `cut`, `summarized`, `recalled` or `dropped`."""
+    processors: tuple[str, ...]
+    """Those that changed it."""
+    text: str
+
+
+class Explanation(NamedTuple):
+    settings: SessionConfig
+    summary: str | None
+    tokens: TokenCounts
+    messages: Sequence[MessageFate]
+    authors: Sequence[tuple[str, ...]]
+    """For each of the request's messages, the processors that made or changed it."""
+
+
+@dataclass(slots=True)
+class ContextResult:
+    request_json: bytes
+    tokens: TokenCounts
+    settings: SessionConfig
+    memory: Memory
+    """Pass it to the session's next run."""
+    summary: SummaryInfo | None
+    summary_task: SummaryTask | None
+    actions: Mapping[str, int]
+    """What compaction did in this run."""
+    reused_tokens: int
+    """Of leading messages equal to those of the last request built with the same cache."""
+    steps: Sequence[Step]
+    skipped: Sequence[str]
+    """Processors that had nothing to do under these settings."""
+    metadata: Mapping[str, Any]
+    abort_reason: str | None = None
+    """If set, the request is as far as the pipeline got: it may be invalid or over budget."""
+    explanation: Explanation | None = None
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """Keyword arguments for the provider's SDK."""
+        request: dict[str, Any] = orjson.loads(self.request_json)
+        return request
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return list(self.request["messages"])
+
+    @property
+    def trace(self) -> list[dict[str, Any]] | None:
+        """With `include_context_trace`: each processor's time, tokens before and after, and counters."""
+        if not self.settings.include_context_trace:
+            return None
+        entries = []
+        tokens = self.tokens.context - sum(step.token_change for step in self.steps)
+        for step in self.steps:
+            before, tokens = tokens, tokens + step.token_change
+            entry = {"processor": step.name, "duration_ms": round(step.seconds * 1000, 3)}
+            entry |= {"tokens_before": before, "tokens_after": tokens, "counters": step.counters}
+            entries.append(entry | {"error": step.error} if step.error else entry)
+        return entries

@@ -1,0 +1,182 @@
+"""Anthropic's Messages format. Neighbours of one role are left apart: the API merges them itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from ctxstream.processors.formats.base import Layout, Target, Wire, join_request, omitted
+from ctxstream.processors.messages.markup import element, quoted
+from ctxstream.processors.messages.message import (
+    CALL_SLOT,
+    SYSTEM_ROLES,
+    THINKING_TYPES,
+    Message,
+    Part,
+    ToolCall,
+    is_blank,
+    text_part,
+)
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.tokens.media import image_tokens, opaque_media_tokens
+
+DEFAULT_MAX_TOKENS = 4096
+PER_MESSAGE = PER_BLOCK = REPLY_PRIMER = 3
+
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_USER_BLOCKS = ("image", "document", "search_result", "container_upload")
+_SERVER_TOOL_BLOCKS = ("_tool_use", "_tool_result")
+_BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
+
+
+class AnthropicTarget(Target):
+    binds_reasoning = True
+
+    def __init__(self, settings: SessionConfig) -> None:
+        super().__init__(settings)
+        as_json = orjson.dumps([_tool(tool["function"]) for tool in self.tools]) if self.tools else b""
+        self.tools_json = as_json and b'"tools":%b,' % as_json
+        self.overhead = self.counter.scaled(REPLY_PRIMER + self.counter.count(as_json.decode()))
+
+    def conform(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return messages  # Rendering is a translation here, and leaves out what has no place.
+
+    def render_head(self, messages: Sequence[Message]) -> list[Wire]:
+        return [text_part(message.text) for message in messages if not is_blank(message.text)]
+
+    def render(self, messages: Sequence[Message]) -> list[Wire]:
+        wires: list[Wire] = []
+        for message in messages:
+            role, blocks = "user", self._blocks(message)
+            if message.role == "assistant":
+                role = "assistant"
+            elif message.role == "tool":
+                result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": blocks}
+                if isinstance(message.content, str):
+                    result["content"] = message.content
+                blocks = [result | {"is_error": True} if message.extra.get("is_error") else result]
+            elif message.role in SYSTEM_ROLES and blocks:
+                # Moving it into `system` would forfeit the prompt cache and every thinking block.
+                blocks = [text_part(element("system", quoted(message.text)))]
+            if wires and wires[-1]["role"] == role:
+                wires[-1]["content"] += blocks
+            elif any(block["type"] not in THINKING_TYPES for block in blocks):
+                wires.append({"role": role, "content": blocks})
+        return wires
+
+    def count(self, wire: Wire) -> int:
+        if "role" not in wire:
+            return PER_MESSAGE + 1 + self._count_block(wire)
+        content = wire["content"]
+        blocks = [text_part(content)] if isinstance(content, str) else content
+        return PER_MESSAGE + 1 + sum(map(self._count_block, blocks))
+
+    def request(self, layout: Layout, settings: SessionConfig) -> bytes:
+        head, bodies, turn_start = layout
+        fields = {"model": settings.model, "max_tokens": settings.max_output_tokens or DEFAULT_MAX_TOKENS}
+        fields |= settings.request_params
+        if _thinking(settings).get("type") == "enabled" and _turn_lacks_thinking(bodies[turn_start:]):
+            # Manual thinking refuses a running turn without its block, which compaction may have made stale.
+            fields["thinking"] = {"type": "disabled"}
+        if settings.cache_breakpoints:
+            # The end of the previous turn is as far as the next turn's request is sure to match this one.
+            for index in {turn_start - 1, len(bodies) - 1} - {-1}:
+                bodies[index] = _with_breakpoint(bodies[index])
+            head = head and head[:-1] + b"," + orjson.dumps(_BREAKPOINT)[1:]
+        return join_request(fields, self.tools_json + (head and b'"system":[%b],' % head), bodies)
+
+    def _blocks(self, message: Message) -> list[Part]:
+        calls = [_tool_use(call) for call in reversed(message.tool_calls)]
+        blocks = []
+        for part in message.parts:
+            if part["type"] == CALL_SLOT:
+                blocks += [calls.pop()] if calls else []
+            elif block := self._block(part, message.role):
+                blocks.append(block)
+        return blocks + calls[::-1]
+
+    def _block(self, part: Part, role: str) -> Part | None:
+        kind = part["type"]
+        from_model = role == "assistant"
+        match part:
+            case {"type": "text", "text": text}:
+                citations = {"citations": part["citations"]} if part.get("citations") else {}
+                return None if is_blank(text) else text_part(text) | citations
+            case {"type": "thinking", "thinking": thinking}:
+                signed = from_model and part.get("signature")
+                return {"type": kind, "thinking": thinking, "signature": part["signature"]} if signed else None
+            case {"type": "redacted_thinking", "data": data}:
+                return {"type": kind, "data": data} if from_model else None
+            case {"type": "image_url", "image_url": {"url": url}} if not from_model:
+                if (source := _source(url)) and source.get("media_type", _IMAGE_TYPES[0]) in _IMAGE_TYPES:
+                    return {"type": "image", "source": source}
+            case {"type": "file", "file": {"file_data": str(url)}} if not from_model:
+                if (source := _source(url)) and source.get("media_type") == "application/pdf":
+                    return {"type": "document", "source": source}
+        if kind.endswith(_SERVER_TOOL_BLOCKS) if from_model else kind in _USER_BLOCKS:
+            return {name: value for name, value in part.items() if name != "cache_control" and value is not None}
+        return omitted(part, self.settings)
+
+    def _count_block(self, block: Part) -> int:
+        count, count_word = self.counter.count, self.counter.count_word
+        match block:
+            case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
+                return count(text)
+            case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
+                return PER_BLOCK + count_word(call_id) + count_word(name) + count(orjson.dumps(arguments).decode())
+            case {"type": "tool_result", "tool_use_id": call_id, "content": content}:
+                inner = count(content) if isinstance(content, str) else sum(map(self._count_block, content))
+                return PER_BLOCK + count_word(call_id) + inner
+            case {"type": "image", "source": source}:
+                data = source.get("data", "") if isinstance(source, dict) else ""
+                return image_tokens(f"data:;base64,{data}", None, "claude")
+            case {"type": "document"}:
+                return opaque_media_tokens(len(orjson.dumps(block)))
+        return count(orjson.dumps(block).decode())
+
+
+def drops_stale_thinking_itself(settings: SessionConfig) -> bool:
+    binding = _thinking(settings).get("block_binding")
+    return isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "drop_block"
+
+
+def _thinking(settings: SessionConfig) -> dict[str, Any]:
+    thinking = settings.request_params.get("thinking")
+    return thinking if isinstance(thinking, dict) else {}
+
+
+def _turn_lacks_thinking(bodies: list[bytes]) -> bool:
+    first_step = next((body for body in bodies if body.startswith(b'{"role":"assistant"')), None)
+    if first_step is None:
+        return False
+    return orjson.loads(b"[%b]" % first_step)[0]["content"][0]["type"] not in THINKING_TYPES
+
+
+def _with_breakpoint(body: bytes) -> bytes:
+    wires = orjson.loads(b"[%b]" % body)
+    last = next(block for block in reversed(wires[-1]["content"]) if block["type"] not in THINKING_TYPES)
+    last.update(_BREAKPOINT)
+    return orjson.dumps(wires)[1:-1]
+
+
+def _tool(function: dict[str, Any]) -> dict[str, Any]:
+    described = {name: function[name] for name in ("name", "description", "strict") if function.get(name)}
+    return described | {"input_schema": {"type": "object", **(function.get("parameters") or {"properties": {}})}}
+
+
+def _tool_use(call: ToolCall) -> Part:
+    try:
+        arguments = orjson.loads(call.arguments.strip() or "{}")
+        orjson.dumps([[[[[[arguments]]]]]])  # Writing allows less depth than reading, and the request adds some.
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        arguments = None
+    as_object = arguments if isinstance(arguments, dict) else {"raw_arguments": call.arguments}
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": as_object}
+
+
+def _source(url: str) -> dict[str, str] | None:
+    if not url.startswith("data:"):
+        return {"type": "url", "url": url}
+    header, _, data = url.partition(",")
+    media_type = header.removeprefix("data:").partition(";")[0].lower().replace("image/jpg", "image/jpeg")
+    return {"type": "base64", "media_type": media_type, "data": data} if header.endswith(";base64") else None

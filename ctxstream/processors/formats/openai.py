@@ -1,0 +1,168 @@
+"""OpenAI's Chat Completions format, which many other providers accept too."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from ctxstream.processors.formats.base import Layout, Target, Wire, join_request, omitted
+from ctxstream.processors.messages.message import CALL_SLOT, THINKING_TYPES, Message, Origin, Part, text_part
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.tokens.media import image_tokens, opaque_media_tokens
+
+PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
+
+_RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
+_USER_MEDIA = ("input_audio", "file")
+_NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
+_SIGNS_CALLS = re.compile(r"gemini-([3-9]|\d\d)")
+_NINE_CHARACTER_IDS = re.compile(r"(open-)?(mi[sx]|mini|code|pix|dev|magi)s?tral")
+_FOREIGN_CALL = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
+
+
+class OpenAITarget(Target):
+    def __init__(self, settings: SessionConfig) -> None:
+        super().__init__(settings)
+        as_json = orjson.dumps(self.tools) if self.tools else b""
+        self.tools_json = as_json and b'"tools":%b,' % as_json
+        json_tokens = self.counter.count(as_json.decode())
+        tool_tokens = self._count_tools() if self.model.is_openai else json_tokens
+        self.overhead = self.counter.scaled(REPLY_PRIMER + tool_tokens)
+        self.reserve = self.counter.scaled(max(json_tokens - tool_tokens, 0))
+        self._signs_calls = bool(_SIGNS_CALLS.match(self.model.name))
+        self._shortens_ids = bool(_NINE_CHARACTER_IDS.match(self.model.name))
+
+    def conform(self, messages: Sequence[Message]) -> Sequence[Message]:
+        for message in messages:
+            if message.extra or type(message.content) is list or (message.name and message.name != _name_of(message)):
+                break
+        else:
+            if not (self._signs_calls or self._shortens_ids):
+                return messages
+        conformed = list(map(self._conform, messages))
+        # A result may hold only text, so its images follow in a user message.
+        results = [message for message in messages if message.role == "tool"]
+        images = [
+            self._part(part, "user") for result in results for part in result.parts if part["type"] == "image_url"
+        ]
+        if images:
+            origin = Origin(position=max(result.origin.position for result in results))
+            conformed.append(Message("user", [text_part(self.settings.texts.result_images), *images], origin=origin))
+        return conformed
+
+    def render(self, messages: Sequence[Message]) -> list[Wire]:
+        return list(map(Message.to_dict, messages))
+
+    def count(self, wire: Wire) -> int:
+        """The OpenAI cookbook's rule: a fixed cost, plus every value."""
+        count, count_word = self.counter.count, self.counter.count_word
+        tokens = PER_MESSAGE
+        for field, value in wire.items():
+            if field == "content":
+                tokens += count(value) if type(value) is str else sum(map(self._count_part, value or ()))
+            elif field == "tool_calls":
+                for call in value:
+                    function = call["function"]
+                    tokens += PER_CALL + count_word(call["id"]) + count_word(function["name"])
+                    tokens += count(function["arguments"])
+            elif value is not None:
+                tokens += count_word(value if type(value) is str else orjson.dumps(value).decode()) + (field == "name")
+        return tokens
+
+    def request(self, layout: Layout, settings: SessionConfig) -> bytes:
+        fields: dict[str, Any] = {"model": settings.model}
+        if settings.max_output_tokens and not {"max_tokens", "max_completion_tokens"} & settings.request_params.keys():
+            # OpenAI has retired the older name, and compatible servers may know only that one.
+            fields["max_completion_tokens" if self.model.is_openai else "max_tokens"] = settings.max_output_tokens
+        bodies = layout.bodies
+        if layout.head:
+            bodies.insert(0, layout.head)
+        return join_request(fields | settings.request_params, self.tools_json, bodies)
+
+    def _conform(self, message: Message) -> Message:
+        role, content = message.role, message.content
+        if isinstance(content, list):
+            parts = [self._part(part, role) for part in content if part["type"] not in (CALL_SLOT, *THINKING_TYPES)]
+            content = parts or None
+        if self._signs_calls and message.tool_calls and not message.tool_calls[0].extra:
+            first, *others = message.tool_calls
+            message = message.replace(tool_calls=(first._replace(extra=_FOREIGN_CALL), *others))
+        if self._shortens_ids:
+            calls = tuple(call._replace(id=_nine_characters(call.id)) for call in message.tool_calls)
+            result_id = message.tool_call_id and _nine_characters(message.tool_call_id)
+            message = message.replace(tool_calls=calls, tool_call_id=result_id)
+        return message.replace(content=content, name=_name_of(message), extra=self._returned_fields(message))
+
+    def _returned_fields(self, message: Message) -> dict[str, Any]:
+        """Reasoning data that compatible providers need back."""
+        if message.role != "assistant":
+            return {}
+        fields = {name: message.extra[name] for name in _RETURNED_FIELDS if name in message.extra}
+        stored = message.extra.get("reasoning")
+        if "deepseek" in self.model.name and isinstance(stored, dict) and isinstance(stored.get("content"), str):
+            fields.setdefault("reasoning_content", stored["content"])
+        return fields
+
+    def _part(self, part: Part, role: str) -> Part:
+        match part:
+            case {"type": "text", "text": text}:
+                return text_part(text)
+            case {"type": "image_url", "image_url": image} if role == "user":
+                detail = {"detail": image["detail"]} if image.get("detail") in ("auto", "low", "high") else {}
+                return {"type": "image_url", "image_url": {"url": image["url"], **detail}}
+            case {"type": "image_url"} if role == "tool":
+                return text_part(self.settings.texts.image_follows)
+            case {"type": "document", "source": {"type": "base64", "media_type": kind, "data": data}} if role == "user":
+                file = {"filename": str(part.get("title") or "document.pdf"), "file_data": f"data:{kind};base64,{data}"}
+                return {"type": "file", "file": file}
+            case {"type": kind} if role == "user" and kind in _USER_MEDIA and isinstance(part.get(kind), dict):
+                return {"type": kind, kind: part[kind]}
+            case {"type": "video_url"} if role == "user" and not self.model.is_openai:
+                return part
+        return omitted(part, self.settings)
+
+    def _count_part(self, part: Part) -> int:
+        match part:
+            case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
+                return self.counter.count(text)
+            case {"type": "image_url", "image_url": image}:
+                return image_tokens(image["url"], image.get("detail"), self.model.name)
+        return opaque_media_tokens(len(orjson.dumps(part)))
+
+    def _count_tools(self) -> int:
+        """The cookbook's formula, which covers flat parameters. Anything deeper is counted as JSON."""
+        count = self.counter.count
+        tokens = 12 if self.tools else 0
+        for tool in self.tools:
+            function = tool["function"]
+            tokens += 10 if self.model.vocabulary == "cl100k_base" else 7
+            tokens += count(f"{function['name']}:{(function.get('description') or '').removesuffix('.')}")
+            schema = function.get("parameters") or {}
+            properties = schema.get("properties")
+            if isinstance(properties, dict) and properties:
+                tokens += 3 + sum(self._count_property(name, value) for name, value in properties.items())
+            tokens += self._count_rest(schema, ("type", "properties", "required", "additionalProperties"))
+        return tokens
+
+    def _count_property(self, name: str, schema: Any) -> int:
+        count = self.counter.count
+        schema = schema if isinstance(schema, dict) else {}
+        tokens = 3 + count(f"{name}:{schema.get('type', '')}:{str(schema.get('description', '')).removesuffix('.')}")
+        if isinstance(schema.get("enum"), list):
+            tokens += sum(3 + count(str(option)) for option in schema["enum"]) - 3
+        return tokens + self._count_rest(schema, ("type", "description", "enum"))
+
+    def _count_rest(self, schema: dict[str, Any], counted: tuple[str, ...]) -> int:
+        rest = {key: value for key, value in schema.items() if key not in counted}
+        return self.counter.count(orjson.dumps(rest).decode()) if rest else 0
+
+
+def _name_of(message: Message) -> str | None:
+    return _NOT_IN_NAMES.sub("_", message.name)[:64] if message.name and message.role != "tool" else None
+
+
+def _nine_characters(call_id: str) -> str:
+    """Mistral accepts no other form of id."""
+    return call_id if len(call_id) == 9 and call_id.isalnum() else hashlib.sha256(call_id.encode()).hexdigest()[:9]

@@ -1,0 +1,1 @@
+"""Rendered exchanges and their token counts."""

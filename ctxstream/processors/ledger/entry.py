@@ -1,0 +1,42 @@
+"""One exchange in the ledger, with its processed messages and rendered bytes made on first use."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ctxstream.processors.formats.base import Piece
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
+
+_PERMANENT_KINDS = ("head", *SYSTEM_ROLES)
+
+
+class Treatment(NamedTuple):
+    """How the memory has an exchange shown."""
+
+    cleared: bool = False
+    clip: int | None = None
+    drops_thinking: bool = False
+
+
+WHOLE = Treatment()
+NOTHING = Piece()
+
+
+class Entry:
+    __slots__ = ("end", "exchange", "is_question", "permanent", "position", "prepared", "shown", "treatment", "whole")
+
+    def __init__(self, exchange: Exchange, messages: Sequence[Message] | None = None) -> None:
+        self.exchange = exchange
+        """As stored."""
+        origin = exchange.messages[0].origin
+        self.position = self.end = origin.position
+        self.is_question = origin.kind == "user"
+        self.permanent = origin.pinned or origin.kind in _PERMANENT_KINDS
+        for result in exchange.messages[1:]:
+            self.end = max(self.end, result.origin.position)
+            self.permanent = self.permanent or result.origin.pinned
+        self.prepared = messages
+        """After the transforms, before compaction."""
+        self.whole: Piece | None = None
+        self.shown = NOTHING
+        self.treatment: Treatment | None = None

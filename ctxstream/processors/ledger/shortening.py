@@ -1,0 +1,83 @@
+"""The ways in which a shown exchange can be smaller than the stored one. Each leaves a visible mark."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import orjson
+
+from ctxstream.processors.formats.base import Target
+from ctxstream.processors.ledger.entry import Treatment
+from ctxstream.processors.messages.message import THINKING_TYPES, Message, ToolCall
+from ctxstream.processors.settings.texts import fill
+
+
+def treated(messages: Sequence[Message], treatment: Treatment, target: Target) -> Sequence[Message]:
+    if treatment.drops_thinking:
+        messages = tuple(map(_without_thinking, messages))
+    if treatment.cleared:
+        messages = _cleared(messages, target)
+    return messages if treatment.clip is None else clipped(messages, treatment.clip, target)
+
+
+def has_thinking(message: Message) -> bool:
+    return isinstance(message.content, list) and any(part["type"] in THINKING_TYPES for part in message.content)
+
+
+def clipped(messages: Sequence[Message], tokens: int, target: Target) -> Sequence[Message]:
+    """Cut the middle out of every text longer than `tokens`."""
+
+    def clip(text: str) -> str:
+        return target.counter.clip(text, tokens, target.settings.texts.cut_mark)
+
+    def clip_message(message: Message) -> Message:
+        if message.origin.pinned or message.role not in ("user", "assistant", "tool"):
+            return message
+        calls = tuple(_clipped_call(call, clip) for call in message.tool_calls)
+        return message.map_text(clip).replace(tool_calls=calls)
+
+    return tuple(map(clip_message, messages))
+
+
+def _without_thinking(message: Message) -> Message:
+    if not has_thinking(message):
+        return message
+    return message.replace(content=[part for part in message.parts if part["type"] not in THINKING_TYPES])
+
+
+def _cleared(messages: Sequence[Message], target: Target) -> Sequence[Message]:
+    exempt = target.settings.tool_response_retention_strategy.exempt_tools
+    spared = {call.id for message in messages for call in message.tool_calls if call.name in exempt}
+    shown = []
+    for message in messages:
+        if message.origin.kind == "tool" and message.tool_call_id not in spared:
+            shown.append(_placeholder(message, target))
+        elif spared or not _holds_result_images(message):
+            shown.append(message)
+    return tuple(shown)
+
+
+def _placeholder(result: Message, target: Target) -> Message:
+    texts, text = target.settings.texts, result.text
+    placeholder = fill(texts.cleared_result, characters=len(text))
+    has_media = any(part["type"] != "text" or part["text"] == texts.image_follows for part in result.parts)
+    count = target.counter.count_word
+    is_longer = len(text) > 8 * len(placeholder) or count(text) > count(placeholder)  # Only short text is counted.
+    return result.replace(content=placeholder) if has_media or is_longer else result
+
+
+def _holds_result_images(message: Message) -> bool:
+    return message.role == "user" and message.origin.kind == "added" and message.origin.position >= 0
+
+
+def _clipped_call(call: ToolCall, clip: Callable[[str], str]) -> ToolCall:
+    """The arguments stay a JSON object, with their names if only single values are too long."""
+    as_a_whole = clip(call.arguments)
+    if as_a_whole == call.arguments:
+        return call
+    try:
+        arguments: Any = orjson.loads(call.arguments)
+        by_value = orjson.dumps({name: clip(one) if isinstance(one, str) else one for name, one in arguments.items()})
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError, AttributeError):
+        by_value = b""
+    fits = by_value and len(by_value) < 3 * len(as_a_whole.encode())
+    return call._replace(arguments=(by_value if fits else orjson.dumps({"raw_arguments": as_a_whole})).decode())

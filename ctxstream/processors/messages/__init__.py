@@ -1,0 +1,1 @@
+"""The message that processors work on, and exchanges of messages."""

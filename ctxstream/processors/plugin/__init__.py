@@ -1,0 +1,1 @@
+"""The base classes of processors, and what a processor is given."""

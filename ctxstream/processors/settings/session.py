@@ -1,0 +1,203 @@
+"""The settings of one session: the same model for the library, the configuration file and turns."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.settings.texts import Texts
+from ctxstream.processors.settings.validation import StrictModel, describe
+
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_BUILT_BY_TARGET = {"model", "messages", "system", "tools"}
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not a boolean")
+    return value
+
+
+Count = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_refuse_boolean)]
+Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_refuse_boolean)]
+Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_boolean)]
+
+
+class Retention(StrictModel):
+    """Which old tool results are cleared at the threshold. A bare string stands for `type`."""
+
+    type: Literal["keep_all", "progressive", "remove_after_turns"] = "progressive"
+    stages: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field((0, 0.1, 0.2, 0.5, 1.0), min_length=1)
+    """For `progressive`: the shares of results to clear, oldest first, tried until the context is well down."""
+    turns: Positive = 3
+    """For `remove_after_turns`: results of this many latest user turns stay."""
+    exempt_tools: tuple[str, ...] = ()
+    """Tools whose results are never cleared."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"type": value}
+        if isinstance(value, dict) and "turns" in value:
+            return {"type": "remove_after_turns", **value}
+        return value
+
+    @field_validator("stages")
+    @classmethod
+    def _ascending(cls, stages: tuple[float, ...]) -> tuple[float, ...]:
+        if list(stages) != sorted(stages):
+            raise ValueError("stages must ascend")
+        return stages
+
+
+class ManifestFunction(StrictModel):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+class ToolManifest(StrictModel):
+    """A group of functions, described to the model in the system prompt."""
+
+    identifier: str
+    type: str = "default"
+    title: str = ""
+    description: str = ""
+    system_role: str = ""
+    api: tuple[ManifestFunction, ...] = ()
+
+
+class SessionConfig(StrictModel):
+    profile: str | None = None
+    """A named group of settings from the configuration file."""
+    pipeline: str = "default"
+    """`default`, `lobechat`, or a pipeline named in the configuration file."""
+
+    model: str = Field("gpt-4o", min_length=1, max_length=256)
+    target: Literal["openai", "anthropic"] = "openai"
+    """The request format: Chat Completions or Messages."""
+    max_context_tokens: Positive = 100_000
+    """Hard limit on the request's input, tool definitions included."""
+    max_output_tokens: Positive | None = None
+    """Put into the request. Anthropic requires one, and gets 4096 if this is unset."""
+    request_params: dict[str, Any] = {}
+    """Passed through into the request."""
+    token_safety_factor: float | None = Field(None, ge=1, le=10)
+    """Multiplies counts. Unset: 1 for OpenAI's models, 1.25 for any other."""
+    cache_breakpoints: bool = True
+    """Mark Anthropic requests for prompt caching."""
+    supports_tools: bool | None = None
+    supports_vision: bool | None = None
+    supports_video: bool = False
+
+    context_compression_threshold: Share = 0.8
+    """Share of the budget at which compaction starts."""
+    enable_ai_summary: bool = True
+    summary_max_tokens: Positive = 2000
+    """Size cap of the summary, which also never takes more than a fifth of the room for history."""
+    tool_response_retention_strategy: Retention = Retention()
+    max_turns: Positive | None = None
+    """User turns kept verbatim."""
+    history_count: Count | None = None
+    """Messages kept verbatim."""
+    enable_history_count: bool = True
+    recall: bool = False
+    """Bring back older messages that match the current question."""
+    recall_share: Share = 0.2
+    """The most of the budget that recalled text may take."""
+
+    system_prompt: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    """OpenAI tool definitions."""
+    inbox_guide: str = ""
+    is_welcome_question: bool = False
+    enabled_tools: tuple[str, ...] = ()
+    tool_system_role: str | None = None
+    tool_manifests: tuple[ToolManifest, ...] = ()
+    history_summary: str | None = None
+    history_summary_format: str | None = None
+
+    input_template: str | None = None
+    variables: dict[str, str | bool | int | float] = {}
+    variable_depth: int = Field(2, ge=0, le=8)
+    timezone: str = "UTC"
+    locale: str = "en-US"
+    file_context: bool | None = None
+    include_file_url: bool = True
+    redact: bool = False
+    """Mask keys, tokens and passwords."""
+    redact_patterns: tuple[str, ...] = ()
+    """Regular expressions to mask. Only the operator may set them."""
+
+    texts: Texts = Texts()
+    plugin_options: dict[str, Any] = {}
+    """Free for plugins to read."""
+    include_context_trace: bool = False
+
+    @classmethod
+    def parse(cls, values: "Mapping[str, Any] | SessionConfig | None", under: str = "") -> "SessionConfig":
+        """Validate settings, raising `ConfigError` with every problem."""
+        try:
+            return values if isinstance(values, SessionConfig) else cls.model_validate(values or {})
+        except ValidationError as error:
+            raise ConfigError(*describe(error, cls, under)) from None
+
+    @property
+    def message_limit(self) -> int | None:
+        return self.history_count if self.enable_history_count else None
+
+    @field_validator("tools")
+    @classmethod
+    def _check_tools(cls, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+        names = set()
+        for index, tool in enumerate(tools or ()):
+            function = tool.get("function")
+            if tool.get("type") != "function" or not isinstance(function, dict):
+                raise ValueError(f'tool {index} must look like {{"type": "function", "function": {{"name": ...}}}}')
+            name = function.get("name")
+            if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
+                raise ValueError(f"the name of tool {index} must be 1 to 64 letters, digits, _ or -")
+            if not isinstance(function.get("parameters") or {}, dict):
+                raise ValueError(f"the parameters of tool {index} must be a JSON Schema object")
+            if not isinstance(function.get("description") or "", str):
+                raise ValueError(f"the description of tool {index} must be a string")
+            if name in names:
+                raise ValueError(f"two tools are named {name}")
+            names.add(name)
+        return tools
+
+    @field_validator("request_params")
+    @classmethod
+    def _check_request_params(cls, params: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(_BUILT_BY_TARGET & params.keys()):
+            raise ValueError(f"{', '.join(taken)} cannot be passed through, since ctxstream builds that part")
+        return params
+
+    @field_validator("timezone")
+    @classmethod
+    def _check_timezone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, OSError, ValueError):
+            raise ValueError("not an IANA time zone such as Europe/Lisbon") from None
+        return name
+
+    @field_validator("redact_patterns")
+    @classmethod
+    def _check_patterns(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        for index, pattern in enumerate(patterns):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"pattern {index} is not a regular expression: {error}") from None
+        return patterns
+
+    @model_validator(mode="after")
+    def _check_summary_format(self) -> Self:
+        if self.history_summary_format and "{summary}" not in self.history_summary_format:
+            raise ValueError("history_summary_format: has no {summary} slot")
+        return self

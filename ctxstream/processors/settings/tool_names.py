@@ -1,0 +1,39 @@
+"""Function names for LobeChat's plugin calls, in a form that every provider accepts."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+from ctxstream.processors.settings.session import TOOL_NAME, ToolManifest
+
+_SEPARATOR = "____"
+_LONGEST = 63
+_FORBIDDEN = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def tool_name(identifier: str, api_name: str, kind: str | None = None) -> str:
+    """Join the parts. Those with forbidden characters are hashed, and then as many as it takes to be short enough."""
+    parts = [identifier, api_name] if kind in (None, "", "default") else [identifier, api_name, str(kind)]
+    shown = [_hashed(part) if _FORBIDDEN.search(part) else part for part in parts]
+    for index in (1, 0, 2):
+        if len(_SEPARATOR.join(shown)) > _LONGEST:
+            shown[index] = _hashed(parts[index]) if index < 2 else _hashed(parts[index])[-12:]
+    return _SEPARATOR.join(shown)
+
+
+def resolve_tool_name(name: str, manifests: Iterable[ToolManifest]) -> tuple[str, str] | None:
+    """The identifier and API name behind a name that the model called."""
+    for manifest in manifests:
+        for function in manifest.api:
+            if tool_name(manifest.identifier, function.name, manifest.type) == name:
+                return manifest.identifier, function.name
+    return None
+
+
+def acceptable_name(name: str) -> str:
+    """For a name that a model made up, or that another provider allowed."""
+    return name if TOOL_NAME.fullmatch(name) else _FORBIDDEN.sub("_", name)[:64] or "unnamed"
+
+
+def _hashed(part: str) -> str:
+    return "MD5HASH_" + hashlib.md5(part.encode(), usedforsecurity=False).hexdigest()[:12]

@@ -1,0 +1,53 @@
+"""The input of one run of the engine."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ctxstream.processors.formats.reading import read
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.state.history import History
+
+
+class Snippet(NamedTuple):
+    """A piece of knowledge, or a memory."""
+
+    text: str
+    id: str | None = None
+    source: str | None = None
+
+
+class AgentState(NamedTuple):
+    """The input of one run. No processor can change it."""
+
+    history: History
+    settings: SessionConfig
+    session_id: str = ""
+    now: int | None = None
+    """When the turn arrived, in epoch milliseconds. The engine reads no clock."""
+    knowledge: Sequence[Snippet] = ()
+    memories: Sequence[Snippet] = ()
+    summary_wait_ms: int | None = None
+    """How long an LLM may take over a summary. None if there is no LLM."""
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """The whole history, read afresh on each use."""
+        return tuple(message for stored in self.history for message in read(stored))
+
+    @property
+    def model(self) -> str:
+        return self.settings.model
+
+    @property
+    def provider(self) -> str:
+        return self.settings.target
+
+    @property
+    def system_role(self) -> str | None:
+        return self.settings.system_prompt
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return copy.deepcopy(self.settings.tools or [])

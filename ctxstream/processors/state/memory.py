@@ -1,0 +1,162 @@
+"""What compaction has decided about a session. Remembering it is what keeps each request a prefix of the next."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Item(NamedTuple):
+    """One piece of a local summary, with the position of the message that it came from."""
+
+    text: str
+    position: int
+    weight: float
+
+
+class Summary(NamedTuple):
+    """LLM prose for positions below `prose_through`, and a local digest up to the cut."""
+
+    prose: str = ""
+    prose_through: int = 0
+    notes: tuple[Item, ...] = ()
+    calls: tuple[Item, ...] = ()
+    keywords: tuple[Item, ...] = ()
+    identifiers: tuple[Item, ...] = ()
+
+    def before(self, position: int, excluding: int = -1) -> "Summary":
+        """Without anything taken from `position` onwards, or from the message at `excluding`."""
+        lists = [
+            tuple(item for item in items if item.position < position and item.position != excluding)
+            for items in (self.notes, self.calls, self.keywords, self.identifiers)
+        ]
+        keeps_prose = self.prose_through <= position and not 0 <= excluding < self.prose_through
+        return Summary(self.prose, self.prose_through, *lists) if keeps_prose else Summary("", 0, *lists)
+
+
+class SummaryTask(NamedTuple):
+    """Work for an LLM. Give its answer to `Memory.with_summary`."""
+
+    id: str
+    previous: str
+    transcript: tuple[tuple[str, str], ...]
+    """Role and text of each message."""
+    max_tokens: int
+
+
+class Pending(NamedTuple):
+    """The one summary request in flight, and its answer from when it comes until the next request is built."""
+
+    id: str
+    through: int
+    requested_at: int
+    deadline: int
+    text: str | None = None
+    failure: str | None = None
+
+
+class Memory(NamedTuple):
+    """All numbers but the token counts are positions of stored messages."""
+
+    cut: int = 0
+    """Exchanges that end below this are covered by the summary."""
+    held: int = -1
+    """A user request below the cut that is still sent, because its tool loop outlived the budget."""
+    cleared: int = 0
+    """Tool results below this are replaced by a placeholder."""
+    clips: tuple[tuple[int, int], ...] = ()
+    """Oversized exchanges, each with the tokens that any one of its texts may keep."""
+    tail_clip: tuple[int, int] | None = None
+    """The same for knowledge and memories, with the user request that they belong to."""
+    floor: int = 0
+    """Messages below this have left the window, so only the summary knows them."""
+    covered_tokens: int = 0
+
+    summary: Summary = Summary()
+    summary_room: int | None = None
+    """Set while the summary is squeezed to make room for the current request."""
+    source: str | None = None
+    """Who wrote the summary's latest part: `llm` or `local`."""
+    reason: str | None = None
+    pending: Pending | None = None
+    asked_through: int = 0
+
+    budget: int = 0
+    policy: str = ""
+    """The budget and a digest of the other settings under which these decisions were made."""
+    reasoning_floor: int = 0
+    """Thinking blocks below this are stale, and never sent again."""
+    sent: tuple[int, int] | None = None
+    """Length and checksum of the last request to a provider that binds thinking blocks to what precedes them."""
+
+    def awaits(self, request_id: str) -> bool:
+        pending = self.pending
+        return pending is not None and pending.id == request_id and pending.text is None and pending.failure is None
+
+    def with_summary(self, request_id: str, text: str | None, failure: str | None = None) -> "Memory":
+        """Take in the answer to a summary request. One that is stale or repeated changes nothing."""
+        if self.pending is None or not self.awaits(request_id):
+            return self
+        if text is None or not text.strip():
+            return self._replace(pending=self.pending._replace(failure=failure or "blank"))
+        return self._replace(pending=self.pending._replace(text=text.strip()))
+
+    def after_change(self, position: int) -> "Memory":
+        """Forget whatever came from the message at `position`, which was edited or removed, or from later ones."""
+        memory = self._replace(
+            clips=tuple(clip for clip in self.clips if clip[0] < position),
+            tail_clip=None,
+            summary_room=None,
+            pending=self.pending if self.pending and self.pending.through <= position else None,
+            # Even with no earlier request to compare with, later thinking blocks are now stale.
+            sent=self.sent or (0, -1),
+        )
+        if position < self.cut:
+            prose_through = self.summary.prose_through
+            return memory._reopened(prose_through if prose_through <= position else 0, excluding=position)
+        if position < self.cleared:
+            return memory._replace(cleared=0, summary=self.summary.before(self.cut))
+        return memory
+
+    def reopened(self) -> "Memory":
+        """Undo compaction as far back as the window reaches, for settings that may show more."""
+        memory = self._replace(clips=(), tail_clip=None, summary_room=None, pending=None)
+        # Prose is the best record of messages that have left the window, so it stays if it covers any.
+        return memory._reopened(self.summary.prose_through if self.floor else 0)
+
+    def _reopened(self, position: int, excluding: int = -1) -> "Memory":
+        cut = max(position, self.floor)
+        summary = self.summary.before(cut, excluding)
+        return self._replace(
+            cut=cut,
+            held=self.held if self.held < cut else -1,
+            cleared=0,
+            covered_tokens=self.covered_tokens * cut // max(self.cut, 1),
+            summary=summary,
+            source=("llm" if summary.prose else "local") if cut else None,
+            reason=None,
+            asked_through=min(self.asked_through, cut),
+        )
+
+    def changes_since(self, earlier: "Memory") -> dict[str, Any]:
+        """The fields that differ, as JSON values."""
+        pairs = zip(self._fields, self, earlier, strict=True)
+        return {name: _as_json(value) for name, value, before in pairs if value is not before and value != before}
+
+    def with_changes(self, changes: Mapping[str, Any]) -> "Memory":
+        """The inverse of `changes_since`."""
+        values = {name: _as_tuples(value) for name, value in changes.items() if name != "summary"}
+        if "summary" in changes:
+            prose, through, *lists = changes["summary"]
+            values["summary"] = Summary(prose, through, *(tuple(map(Item._make, items)) for items in lists))
+        if values.get("pending"):
+            values["pending"] = Pending(*values["pending"])
+        return self._replace(**values)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Summary):  # It has hundreds of items, too many to walk field by field.
+        return [*value[:2], *(list(map(list, items)) for items in value[2:])]
+    return [_as_json(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple([_as_tuples(item) for item in value]) if isinstance(value, list) else value

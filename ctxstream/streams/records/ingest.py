@@ -1,0 +1,167 @@
+"""The first hop: validate a record from `turns` and turn it into a session log event. No state, no I/O."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import orjson
+from pydantic import ValidationError
+
+from ctxstream.processors.formats.schema import MAX_ID_LENGTH
+from ctxstream.processors.settings.validation import describe
+from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id
+from ctxstream.streams.records.refusal import Refusal
+from ctxstream.streams.records.turn import MAX_NESTING, MAX_TURN_BYTES, MAX_TURN_MESSAGES, Turn
+from ctxstream.streams.records.wire import Record
+
+MAX_HEADER_BYTES = 2**20
+_CONTAINERS = (dict, list)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Ingested(NamedTuple):
+    """`event` is None only if the record names no session."""
+
+    event: TurnEvent | RejectedEvent | None
+    dead_letter: DeadLetter | None = None
+
+
+def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = None) -> Ingested:
+    """`reply_partitions` is the number of partitions of `contexts`, if there is such a topic."""
+    try:
+        fields = _validate(record, reply_partitions)
+        session_id = fields.get("session_id") or _key_as_id(record.key)
+        if session_id is None:
+            raise Refusal(
+                "invalid_turn",
+                f"session_id: missing, and the record's key is not 1 to {MAX_ID_LENGTH} characters of UTF-8",
+            )
+    except Refusal as refusal:
+        return _reject(record, topic, refusal, reply_partitions)
+    return Ingested(TurnEvent(session_id, record, fields))
+
+
+def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
+    value = record.value
+    if not value:
+        raise Refusal("invalid_turn", "the record has no value")
+    if len(value) > MAX_TURN_BYTES:
+        raise Refusal("too_large", f"the turn has {len(value)} bytes; the limit is {MAX_TURN_BYTES}")
+    if _oversized_envelope(record):
+        raise Refusal("too_large", f"headers: with the key, more than {MAX_HEADER_BYTES} bytes")
+    try:
+        fields = orjson.loads(value)
+    except orjson.JSONDecodeError as error:
+        raise _explain_bad_json(value, error) from None
+    if not isinstance(fields, dict):
+        raise Refusal("invalid_turn", "a turn must be a JSON object")
+    if value.count(b"{") + value.count(b"[") > MAX_NESTING:
+        _check_size(fields)
+    try:
+        turn = Turn.model_validate(fields)
+    except ValidationError as error:
+        raise Refusal("invalid_turn", "; ".join(describe(error, Turn)[:3])) from None
+    if turn.reply_partition is not None and not _is_partition(turn.reply_partition, reply_partitions):
+        raise Refusal("invalid_turn", f"reply_partition: the contexts topic has no partition {turn.reply_partition}")
+    return fields
+
+
+def _oversized_envelope(record: Record) -> bool:
+    header_bytes = sum(len(name) + len(value or b"") + 8 for name, value in record.headers) if record.headers else 0
+    return len(record.key or b"") + header_bytes > MAX_HEADER_BYTES
+
+
+def _check_size(fields: dict[str, Any]) -> None:
+    messages = fields.get("messages")
+    if isinstance(messages, list) and len(messages) > MAX_TURN_MESSAGES:
+        raise Refusal("too_large", f"messages: {len(messages)} in one turn; the limit is {MAX_TURN_MESSAGES}")
+    for name, value in fields.items():
+        if _too_deep(value):
+            raise Refusal("too_large", f"{name[:100]}: nested deeper than {MAX_NESTING}")
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value] if type(value) in _CONTAINERS else []
+    for _ in range(MAX_NESTING):
+        if not level:
+            return False
+        level = [
+            child
+            for container in level
+            for child in (container.values() if type(container) is dict else container)
+            if type(child) in _CONTAINERS
+        ]
+    return True
+
+
+def _explain_bad_json(value: bytes, error: orjson.JSONDecodeError) -> Refusal:
+    if "depth" in error.msg or "recursion" in error.msg:
+        return Refusal("too_large", f"the turn is nested deeper than {MAX_NESTING}")
+    for path, text in _strings(_salvage(value)):
+        if _SURROGATE.search(text):
+            return Refusal(
+                "invalid_turn", f"{ascii(path)[1:-1][:200]}: holds a lone surrogate, which is not valid Unicode"
+            )
+    return Refusal("invalid_turn", f"not valid JSON: {error.msg} at character {error.pos}")
+
+
+def _strings(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    unvisited: list[tuple[str, Any]] = list(fields.items())
+    while unvisited:
+        path, value = unvisited.pop()
+        if isinstance(value, str):
+            yield path, path + value
+        elif isinstance(value, dict | list):
+            children = value.items() if isinstance(value, dict) else enumerate(value)
+            unvisited.extend((f"{path[:200]}.{name}", child) for name, child in children)
+
+
+def _salvage(value: bytes | None) -> dict[str, Any]:
+    """Whatever a lenient parser makes of a bad turn, so that its sender can still be answered."""
+    try:
+        fields = json.loads((value or b"").decode("utf-8-sig", "surrogateescape"), strict=False)
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _reject(record: Record, topic: str, refusal: Refusal, reply_partitions: int | None) -> Ingested:
+    fields = _salvage(record.value)
+    session_id = _as_id(fields.get("session_id")) or _key_as_id(record.key)
+    letter = DeadLetter.of(topic, record, refusal.code, refusal.reason, session_id)
+    if session_id is None:
+        return Ingested(None, letter)
+    partition = fields.get("reply_partition")
+    event = RejectedEvent(
+        session_id,
+        record._replace(headers=()) if _oversized_envelope(record) else record,
+        _as_id(fields.get("id")) or default_turn_id(record),
+        refusal.code,
+        refusal.reason,
+        _echoable(fields.get("metadata")),
+        partition if _is_partition(partition, reply_partitions) else None,
+    )
+    return Ingested(event, letter)
+
+
+def _is_partition(value: object, count: int | None) -> bool:
+    return type(value) is int and 0 <= value < (2**31 if count is None else count)
+
+
+def _echoable(metadata: Any) -> Any:
+    try:
+        return metadata if not _too_deep(metadata) and len(orjson.dumps(metadata)) <= MAX_TURN_BYTES else None
+    except orjson.JSONEncodeError:
+        return None
+
+
+def _key_as_id(key: bytes | None) -> str | None:
+    return _as_id(key.decode(errors="surrogateescape")) if key else None
+
+
+def _as_id(value: object) -> str | None:
+    return (
+        value if isinstance(value, str) and 0 < len(value) <= MAX_ID_LENGTH and not _SURROGATE.search(value) else None
+    )

@@ -1,0 +1,1 @@
+"""How a session's state is written to the history topic and read back."""

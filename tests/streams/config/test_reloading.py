@@ -1,0 +1,44 @@
+import asyncio
+
+import pytest
+
+from ctxstream.processors.errors import ConfigError
+from ctxstream.streams.config import ConfigSources, Configuration, reloading
+from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from tests.support.summaries import metric
+from tests.support.waiting import wait_until
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ("model = ", "not valid TOML"),
+        ("modle = 'x'", "did you mean model"),
+        ("prefix = 'other'", "prefix: a change needs a restart"),
+        ("model = 'vetoed'", "the worker says no"),
+    ],
+)
+async def test_a_bad_file_is_refused_once_and_the_next_good_one_applied(tmp_path, monkeypatch, caplog, bad, cause):
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.01)
+    file, metrics, applied = tmp_path / "ctxstream.toml", StreamMetrics(), []
+
+    def apply(config):
+        if config.settings().model == "vetoed":
+            raise ConfigError("the worker says no")
+        applied.append(config)
+
+    def reloads(outcome):
+        return metric(metrics.render(ready=True), "config_reloads_total", outcome=outcome)
+
+    file.write_text("model = 'first'")
+    config = Configuration.load(ConfigSources(file, environ={}))
+    watching = asyncio.create_task(reloading.watch_config(config, apply, metrics))
+    for text, outcome in ((bad, "refused"), ("model = 'second'", "applied")):
+        file.write_text(text)
+        await asyncio.to_thread(wait_until, lambda outcome=outcome: reloads(outcome))
+    watching.cancel()
+
+    assert [config.settings().model for config in applied] == ["second"]
+    assert reloads("refused") == 1
+    assert cause in caplog.records[0].cause
+    assert metric(metrics.render(ready=True), "config_info", digest=applied[0].digest) == 1

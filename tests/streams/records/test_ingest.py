@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from ctxstream.processors.testing import user
+from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.events import RejectedEvent, decode_event
+from ctxstream.streams.records.ingest import ingest
+from ctxstream.streams.records.wire import MalformedRecord, Record
+
+
+def turn(**fields):
+    return json.dumps({"message": user("x")} | fields).encode()
+
+
+def record(value, key=b"s"):
+    return Record(2, 7, 1000, key, value, [("trace", b"\xff")])
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+BAD = {
+    "null value": (None, "invalid_turn", "no value"),
+    "empty": (b"", "invalid_turn", "no value"),
+    "broken JSON": (b'{"message": ', "invalid_turn", "not valid JSON"),
+    "not UTF-8": (b"\xff\xfe", "invalid_turn", "not valid JSON"),
+    "not an object": (b"[]", "invalid_turn", "JSON object"),
+    "nothing to do": (b"{}", "invalid_turn", "message:"),
+    "unknown field": (turn(setings={}), "invalid_turn", "setings: unknown field (did you mean settings?)"),
+    "wrong type": (turn(emit="yes"), "invalid_turn", "emit:"),
+    "unknown role": (turn(message={"role": "wizard"}), "invalid_turn", "message.role:"),
+    "wrong content": (turn(message=user(5)), "invalid_turn", "message.content:"),
+    "bad call": (turn(message={"role": "assistant", "tool_calls": [{}]}), "invalid_turn", "tool_calls.0.function:"),
+    "lone surrogate": (turn(message=user("\ud83d")), "invalid_turn", "message.content: holds a lone surrogate"),
+    "edit of nothing": (turn(op="edit"), "invalid_turn", "message_id:"),
+    "rewind to nowhere": (turn(rewind=True), "invalid_turn", "rewind:"),
+    "no such partition": (turn(reply_partition=6), "invalid_turn", "reply_partition:"),
+    "too many bytes": (turn(message=user("x" * 2**23)), "too_large", "the limit is 8388608"),
+    "too many messages": (turn(message=None, messages=[user("x")] * 10_001), "too_large", "messages: 10001"),
+    "too deep": (turn(metadata=nested(64)), "too_large", "metadata: nested deeper than 64"),
+    "far too deep": (b"[" * 100_000 + b"]" * 100_000, "too_large", "nested deeper"),
+}
+
+
+@pytest.mark.parametrize(("value", "code", "reason"), BAD.values(), ids=BAD)
+def test_a_bad_turn_is_dead_lettered_whole_and_its_session_is_told(value, code, reason):
+    event, letter = ingest(record(value), "ctx.turns", reply_partitions=6)
+    letter = DeadLetter.model_validate_json(letter.encode())
+    assert (letter.code, letter.original()) == (code, record(value)) and reason in letter.reason
+    logged = decode_event(record(event.encode()))
+    assert isinstance(logged, RejectedEvent) and (logged.code, logged.reply_partition) == (code, None)
+
+
+@pytest.mark.parametrize(
+    "value", [turn(metadata=nested(63)), turn(message=None, messages=[user("x")] * 10_000)], ids=["deep", "long"]
+)
+def test_a_turn_at_a_limit_is_accepted(value):
+    assert ingest(record(value)).dead_letter is None
+
+
+def test_the_sender_of_a_bad_turn_can_match_the_reply():
+    event = ingest(
+        record(turn(session_id="a", id="t", metadata=[1], reply_partition=1, message=user("\ud83d")), None)
+    ).event
+    assert (event.session_id, event.turn_id, event.metadata, event.reply_partition) == ("a", "t", [1], 1)
+
+
+@pytest.mark.parametrize("key", [None, b"", b"\xff"])
+def test_a_turn_without_a_session_is_only_dead_lettered(key):
+    event, letter = ingest(record(turn(), key))
+    assert event is None and letter.reason.startswith("session_id:")
+
+
+@pytest.mark.parametrize("key", [None, b"other", b"s"])
+def test_the_log_keeps_the_original_record(key):
+    original = record(b" " + turn(session_id="s", metadata={"turn": 1}) + b"\n", key)
+    event = decode_event(record(ingest(original).event.encode()))
+    assert (event.session_id, event.turn_id, event.source) == ("s", "2-7", original)
+
+
+@pytest.mark.parametrize("value", [None, b"x", b"{}", b'{"v":1}', b'{"v":1,"kind":"turn"}', b'{"v":1,"kind":"other"}'])
+def test_foreign_records_on_the_log_are_recognised(value):
+    with pytest.raises(MalformedRecord):
+        decode_event(record(value))
