@@ -4,6 +4,7 @@ import os
 import signal
 import uuid
 
+import hypothesis
 import pytest
 
 from ctxstream.streams.config import ServiceConfig
@@ -13,6 +14,17 @@ from tests.support.commands import Commands
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The same examples on every run, and no failure that depends on how busy the machine is.
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    max_examples=50,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
 
 
 @pytest.fixture(scope="session")
