@@ -94,7 +94,7 @@ def _read(path: Path) -> list[Conversation]:
 
 @cache
 def _words() -> tuple[list[str], list[float]]:
-    tokens = map(load_vocabulary().decode_single_token_bytes, range(256, 30_000))
+    tokens = map(load_vocabulary("o200k_base").decode_single_token_bytes, range(256, 30_000))
     words = [token.decode() for token in tokens if token[:1] == b" " and token[1:].isalpha() and len(token) > 2]
     return words, list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
 

@@ -11,7 +11,8 @@ WORDS += ["陶土", "釉料", "窑温", "🏺", "café", "<|endoftext|>", "</sum
 
 
 def png_url(width, height, padding=0):
-    data = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height) + random.Random(1).randbytes(padding)
+    data = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">IIBB", width, height, 8, 2)
+    data += random.Random(1).randbytes(padding)
     return "data:image/png;base64," + base64.b64encode(data).decode()
 
 

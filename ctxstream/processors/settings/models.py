@@ -15,6 +15,8 @@ _WITHOUT_TOOLS = re.compile(r"o1-(mini|preview)")
 
 
 class ModelFacts(NamedTuple):
+    """What is known about one model."""
+
     name: str
     """In lower case, without a gateway's `vendor/` prefix."""
     is_openai: bool
@@ -25,6 +27,7 @@ class ModelFacts(NamedTuple):
 
 @lru_cache(maxsize=256)
 def facts_about(model: str) -> ModelFacts:
+    """Look up a model by the name that its API takes."""
     name = model.rpartition("/")[2].lower()
     vocabulary = "cl100k_base" if _OLD_VOCABULARY.match(name) else "o200k_base"
     return ModelFacts(
@@ -33,13 +36,16 @@ def facts_about(model: str) -> ModelFacts:
 
 
 def supports_tools(settings: SessionConfig) -> bool:
+    """Whether the session's model can call tools."""
     return facts_about(settings.model).calls_tools if settings.supports_tools is None else settings.supports_tools
 
 
 def supports_vision(settings: SessionConfig) -> bool:
+    """Whether the session's model can see images."""
     return facts_about(settings.model).sees_images if settings.supports_vision is None else settings.supports_vision
 
 
 def safety_factor(settings: SessionConfig) -> float:
+    """What counts are multiplied by, to allow for a model whose tokenizer we do not have."""
     own_tokenizer = facts_about(settings.model).is_openai and settings.target == "openai"
     return settings.token_safety_factor or (1.0 if own_tokenizer else FOREIGN_SAFETY_FACTOR)

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 from zoneinfo import ZoneInfo
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.settings.frozen import frozen
 from ctxstream.processors.settings.texts import Texts
 from ctxstream.processors.settings.validation import StrictModel, describe
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _BUILT_BY_TARGET = {"model", "messages", "system", "tools"}
+_T = TypeVar("_T")
 
 
 def _refuse_boolean(value: object) -> object:
@@ -24,6 +26,7 @@ def _refuse_boolean(value: object) -> object:
 Count = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_refuse_boolean)]
 Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_refuse_boolean)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_boolean)]
+Frozen = Annotated[_T, AfterValidator(frozen), Field(validate_default=True)]
 
 
 class Retention(StrictModel):
@@ -31,7 +34,7 @@ class Retention(StrictModel):
 
     type: Literal["keep_all", "progressive", "remove_after_turns"] = "progressive"
     stages: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field((0, 0.1, 0.2, 0.5, 1.0), min_length=1)
-    """For `progressive`: the shares of results to clear, oldest first, tried until the context is well down."""
+    """For `progressive`: the shares of results to clear, oldest first, tried in turn until enough room is free."""
     turns: Positive = 3
     """For `remove_after_turns`: results of this many latest user turns stay."""
     exempt_tools: tuple[str, ...] = ()
@@ -55,9 +58,11 @@ class Retention(StrictModel):
 
 
 class ManifestFunction(StrictModel):
+    """One function of a `ToolManifest`. `parameters` is a JSON Schema."""
+
     name: str
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: Frozen[dict[str, Any] | None] = None
 
 
 class ToolManifest(StrictModel):
@@ -72,6 +77,8 @@ class ToolManifest(StrictModel):
 
 
 class SessionConfig(StrictModel):
+    """A session's settings. They are read-only at every depth, since sessions with equal settings share them."""
+
     profile: str | None = None
     """A named group of settings from the configuration file."""
     pipeline: str = "default"
@@ -84,7 +91,7 @@ class SessionConfig(StrictModel):
     """Hard limit on the request's input, tool definitions included."""
     max_output_tokens: Positive | None = None
     """Put into the request. Anthropic requires one, and gets 4096 if this is unset."""
-    request_params: dict[str, Any] = {}
+    request_params: Frozen[dict[str, Any]] = {}
     """Passed through into the request."""
     token_safety_factor: float | None = Field(None, ge=1, le=10)
     """Multiplies counts. Unset: 1 for OpenAI's models, 1.25 for any other."""
@@ -111,7 +118,7 @@ class SessionConfig(StrictModel):
     """The most of the budget that recalled text may take."""
 
     system_prompt: str | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Frozen[list[dict[str, Any]] | None] = None
     """OpenAI tool definitions."""
     inbox_guide: str = ""
     is_welcome_question: bool = False
@@ -122,7 +129,7 @@ class SessionConfig(StrictModel):
     history_summary_format: str | None = None
 
     input_template: str | None = None
-    variables: dict[str, str | bool | int | float] = {}
+    variables: Frozen[dict[str, str | bool | int | float]] = {}
     variable_depth: int = Field(2, ge=0, le=8)
     timezone: str = "UTC"
     locale: str = "en-US"
@@ -134,7 +141,7 @@ class SessionConfig(StrictModel):
     """Regular expressions to mask. Only the operator may set them."""
 
     texts: Texts = Texts()
-    plugin_options: dict[str, Any] = {}
+    plugin_options: Frozen[dict[str, Any]] = {}
     """Free for plugins to read."""
     include_context_trace: bool = False
 
@@ -148,6 +155,7 @@ class SessionConfig(StrictModel):
 
     @property
     def message_limit(self) -> int | None:
+        """`history_count`, or None if it is switched off."""
         return self.history_count if self.enable_history_count else None
 
     @field_validator("tools")

@@ -1,4 +1,4 @@
-"""Every piece of wording that ctxstream puts into a request."""
+"""All the wording that ctxstream puts into a request."""
 
 import re
 

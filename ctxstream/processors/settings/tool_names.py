@@ -1,4 +1,4 @@
-"""Function names for LobeChat's plugin calls, in a form that every provider accepts."""
+"""Function names for LobeChat's plugin calls, in a form that every model API accepts."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ _FORBIDDEN = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def tool_name(identifier: str, api_name: str, kind: str | None = None) -> str:
-    """Join the parts. Those with forbidden characters are hashed, and then as many as it takes to be short enough."""
+    """The function name for a plugin's API. Parts that hold forbidden characters, or make it too long, are hashed."""
     parts = [identifier, api_name] if kind in (None, "", "default") else [identifier, api_name, str(kind)]
     shown = [_hashed(part) if _FORBIDDEN.search(part) else part for part in parts]
     for index in (1, 0, 2):
@@ -31,7 +31,7 @@ def resolve_tool_name(name: str, manifests: Iterable[ToolManifest]) -> tuple[str
 
 
 def acceptable_name(name: str) -> str:
-    """For a name that a model made up, or that another provider allowed."""
+    """The nearest tool name that every model API accepts. A valid one is returned unchanged."""
     return name if TOOL_NAME.fullmatch(name) else _FORBIDDEN.sub("_", name)[:64] or "unnamed"
 
 

@@ -1,4 +1,4 @@
-"""Strict models, and validation failures put in words that name the field."""
+"""Strict Pydantic models, and readable messages for their errors."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,10 +10,13 @@ _UNION_LABELS = ("<text>", "<parts>")
 
 
 class StrictModel(BaseModel):
+    """An immutable model that refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A hint to append to an error, or nothing if no known name is close."""
     nearest = difflib.get_close_matches(name[:100], list(known), n=1)
     return f" (did you mean {nearest[0]}?)" if nearest else ""
 

@@ -10,36 +10,43 @@ from ctxstream.processors.tokens.vocabulary import load_vocabulary
 
 _CHUNK = 8192  # tiktoken panics on very long runs of one kind of character.
 _LAST_WORD_BREAK = re.compile(r".*\S(?= \w)", re.DOTALL)
-_SHORT = 256
+_MAX_CACHED_COUNTS = 16_384
 
 
 class TokenCounter:
-    """`count` and `clip` work in the vocabulary's tokens; `scaled` applies the safety factor."""
+    """Counts and shortens text in one vocabulary. It keeps no text, so all sessions can share it."""
 
     def __init__(self, vocabulary: str = "o200k_base", safety_factor: float = 1.0) -> None:
+        self.safety_factor = safety_factor
         self._encoding = load_vocabulary(vocabulary)
         self._encode = self._encoding.encode_ordinary
-        self._count_short = lru_cache(maxsize=8192)(lambda text: len(self._encode(text)))
-        self.count_recent = lru_cache(maxsize=16)(self.count)
-        """For long text that is likely to be counted again soon, such as a system prompt."""
-        self.vocabulary = vocabulary
-        self.safety_factor = safety_factor
+        self._counts: dict[int, int] = {}
 
     @staticmethod
     @lru_cache(maxsize=16)
     def shared(vocabulary: str = "o200k_base", safety_factor: float = 1.0) -> "TokenCounter":
+        """The process's one counter for these arguments."""
         return TokenCounter(vocabulary, safety_factor)
 
     def count(self, text: str) -> int:
+        """The tokens of `text`, without the safety factor."""
         if len(text) <= _CHUNK:
             return len(self._encode(text))
         return sum([len(self._encode(chunk)) for chunk in _chunks(text)])
 
-    def count_word(self, text: str) -> int:
-        """For short text that recurs, such as roles, tool names and the items of a summary."""
-        return self._count_short(text) if len(text) <= _SHORT else self.count(text)
+    def count_cached(self, text: str) -> int:
+        """`count` for text that recurs, such as roles, tool names and system prompts."""
+        key = hash(text) + len(text)  # Python hashes a string's bytes, so "ab" and "\u6261" differ only in length.
+        if (tokens := self._counts.get(key)) is None:
+            if len(self._counts) >= _MAX_CACHED_COUNTS:
+                self._counts.clear()
+            tokens = self._counts[key] = self.count(text)
+        return tokens
+
+    count_word = count_recent = count_cached
 
     def scaled(self, tokens: int) -> int:
+        """A count with the safety factor applied."""
         return tokens if self.safety_factor == 1 else math.ceil(tokens * self.safety_factor)
 
     def clip(self, text: str, tokens: int, mark: str) -> str:
@@ -66,7 +73,7 @@ class TokenCounter:
 
 
 def count_text(text: str) -> int:
-    """Tokens in `o200k_base`."""
+    """The tokens of `text` in `o200k_base`."""
     return TokenCounter.shared().count(text)
 
 

@@ -154,7 +154,7 @@ class Worker:
 def _load_engines(config: Configuration) -> None:
     """Before joining the group, so that a wrong plugin disturbs nobody and the first turn is not slow."""
     _ = config.engines
-    load_vocabulary()
+    load_vocabulary("o200k_base")
 
 
 def _settle_memory() -> None:

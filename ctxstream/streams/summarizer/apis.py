@@ -1,6 +1,7 @@
-"""The two wire formats: OpenAI's Chat Completions and Anthropic's Messages."""
+"""The model APIs that can write summaries: how to call each, and how to read its answer."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.summarizer.failure import Reason
@@ -11,7 +12,7 @@ _REFUSALS = {"content_filter", "refusal", "safety", "tool_calls", "function_call
 
 
 class Completion(NamedTuple):
-    """`flaw` is what the provider itself reports as wrong. A count that it does not give is None."""
+    """An LLM's answer. `flaw` is what the API itself reports as wrong. A count that it does not give is None."""
 
     text: str
     flaw: Reason | None
@@ -19,67 +20,44 @@ class Completion(NamedTuple):
     output_tokens: int | None
 
 
-class Api(Protocol):
+class Api(NamedTuple):
+    """One model API. `read` raises `LookupError`, `TypeError` or `AttributeError` for a body of another shape."""
+
     default_url: str
-
-    def path(self, base_path: str) -> str: ...
-
-    def headers(self, key: str | None) -> dict[str, str]: ...
-
-    def body(self, config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]: ...
-
-    def read(self, body: Any) -> Completion:
-        """Raises `LookupError`, `TypeError` or `AttributeError` if the body has another shape."""
+    route: str
+    body: Callable[[SummarizerConfig, Prompt, int], dict[str, Any]]
+    read: Callable[[Any], Completion]
 
 
-class OpenAi:
-    default_url = "https://api.openai.com/v1"
-
-    def path(self, base_path: str) -> str:
-        return base_path.removesuffix("/chat/completions") + "/chat/completions"
-
-    def headers(self, key: str | None) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"} if key else {}
-
-    def body(self, config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
-        messages = [{"role": "system", "content": prompt.instructions}, {"role": "user", "content": prompt.material}]
-        return {"model": config.model, "messages": messages, config.max_tokens_field: cap}
-
-    def read(self, body: Any) -> Completion:
-        choice = body["choices"][0]
-        message = choice["message"]
-        declined = message.get("refusal") or message.get("tool_calls") or message.get("function_call")
-        return Completion(
-            _text_of(message.get("content")),
-            Reason.REFUSED if declined else _flaw_of(choice.get("finish_reason")),
-            _count(body, "prompt_tokens"),
-            _count(body, "completion_tokens"),
-        )
+def _chat_body(config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
+    messages = [{"role": "system", "content": prompt.instructions}, {"role": "user", "content": prompt.material}]
+    return {"model": config.model, "messages": messages, config.max_tokens_field: cap}
 
 
-class Anthropic:
-    default_url = "https://api.anthropic.com"
-
-    def path(self, base_path: str) -> str:
-        return base_path.removesuffix("/v1/messages").removesuffix("/v1") + "/v1/messages"
-
-    def headers(self, key: str | None) -> dict[str, str]:
-        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
-
-    def body(self, config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
-        messages = [{"role": "user", "content": prompt.material}]
-        return {"model": config.model, "system": prompt.instructions, "messages": messages, "max_tokens": cap}
-
-    def read(self, body: Any) -> Completion:
-        return Completion(
-            _text_of(body["content"]),
-            _flaw_of(body.get("stop_reason")),
-            _count(body, "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
-            _count(body, "output_tokens"),
-        )
+def _read_chat(body: Any) -> Completion:
+    choice = body["choices"][0]
+    message = choice["message"]
+    declined = message.get("refusal") or message.get("tool_calls") or message.get("function_call")
+    flaw = Reason.REFUSED if declined else _flaw_of(choice.get("finish_reason"))
+    text = _text_of(message.get("content"))
+    return Completion(text, flaw, _count(body, "prompt_tokens"), _count(body, "completion_tokens"))
 
 
-APIS: dict[str, Api] = {"openai": OpenAi(), "anthropic": Anthropic()}
+def _anthropic_body(config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
+    messages = [{"role": "user", "content": prompt.material}]
+    return {"model": config.model, "system": prompt.instructions, "messages": messages, "max_tokens": cap}
+
+
+def _read_anthropic(body: Any) -> Completion:
+    text, flaw = _text_of(body["content"]), _flaw_of(body.get("stop_reason"))
+    input_tokens = _count(body, "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    return Completion(text, flaw, input_tokens, _count(body, "output_tokens"))
+
+
+APIS = {
+    "openai": Api("https://api.openai.com/v1", "/chat/completions", _chat_body, _read_chat),
+    "anthropic": Api("https://api.anthropic.com", "/v1/messages", _anthropic_body, _read_anthropic),
+}
 
 
 def _text_of(content: Any) -> str:

@@ -1,4 +1,4 @@
-"""Answers that were paid for, on disk, by session and content. Sessions are stored as hashes."""
+"""Answers that were paid for, kept in SQLite. Session ids are stored as hashes."""
 
 import hashlib
 import logging
@@ -32,31 +32,38 @@ CREATE TABLE IF NOT EXISTS forgotten (session BLOB PRIMARY KEY, at INTEGER, expi
 CREATE INDEX IF NOT EXISTS forgotten_by_age ON forgotten (expires);
 CREATE TABLE IF NOT EXISTS positions (topic TEXT, partition INTEGER, next INTEGER, PRIMARY KEY (topic, partition));
 """
-_SHAPES_THE_ANSWER = {"api", "base_url", "model", "prompt", "request_params", "max_output_tokens", "max_input_tokens"}
+_AFFECT_THE_ANSWER = {"api", "base_url", "model", "prompt", "request_params", "max_output_tokens", "max_input_tokens"}
 
 
 class Answer(NamedTuple):
+    """A summary, or the reason why there is none."""
+
     text: str | None
     reason: str | None = None
 
 
 class CacheKey(NamedTuple):
+    """Hashes of the session id and of everything that affects the answer."""
+
     session: bytes
     content: bytes
 
     @classmethod
     def of(cls, request: SummaryRequest, config: SummarizerConfig) -> "CacheKey":
+        """The key for this request to this summarizer."""
         asked = request.model_dump_json(include={"previous", "transcript", "max_tokens"})
-        return cls(_hash(request.session_id), _hash(config.model_dump_json(include=_SHAPES_THE_ANSWER) + asked))
+        return cls(_hash(request.session_id), _hash(config.model_dump_json(include=_AFFECT_THE_ANSWER) + asked))
 
 
 def cache_directory(service: ServiceConfig) -> Path:
+    """`data_dir`, or else a folder in the user's cache."""
     return service.data_dir.expanduser() if service.data_dir else user_cache() / "summarize" / service.prefix
 
 
 class SummaryCache:
+    """The cache in `directory`, or with None in memory."""
+
     def __init__(self, directory: Path | None) -> None:
-        """With no directory, the cache lasts as long as the process."""
         try:
             self._db = _connect(":memory:") if directory is None else _open_file(directory / FILE_NAME)
             self._sizes = self._measure()
@@ -66,10 +73,11 @@ class SummaryCache:
 
     @property
     def size(self) -> int:
+        """Bytes in use. Safe to read from another thread."""
         return sum(self._sizes.copy().values())
 
     def get(self, key: CacheKey, requested_at: int) -> Answer | None:
-        """A failure is the answer only to the very request that met it: a new one gets a new try."""
+        """The cached answer. A failure is returned only to the request that met it, so a new one tries again."""
         row = self._db.execute(
             "SELECT text, reason FROM answers WHERE session = ? AND content = ? AND expires > ?"
             " AND (text IS NOT NULL OR requested_at = ?)",
@@ -78,6 +86,7 @@ class SummaryCache:
         return None if row is None else Answer(*row)
 
     def put(self, key: CacheKey, requested_at: int, answer: Answer, summarizer: str, config: SummarizerConfig) -> None:
+        """Store an answer, evicting this summarizer's oldest ones if it is over `cache_bytes`."""
         size = len((answer.text or "").encode()) + _ROW_OVERHEAD
         if size > config.cache_bytes or not config.cache_seconds:
             return
@@ -92,7 +101,7 @@ class SummaryCache:
             log.warning("cannot write to the summary cache", extra={"cause": str(error)})
 
     def forget(self, requests: Iterable[ForgetRequest]) -> None:
-        """Erase these sessions, and remember when for as long as an earlier request could still be due."""
+        """Erase these sessions, and note the time, so that their earlier requests can be refused."""
         erased = 0
         with self._db:
             for request in requests:
@@ -107,10 +116,12 @@ class SummaryCache:
             self._scrub()
 
     def was_forgotten(self, request: SummaryRequest) -> bool:
+        """Whether the session was forgotten after this request was made."""
         row = self._db.execute("SELECT at FROM forgotten WHERE session = ?", (_hash(request.session_id),)).fetchone()
         return row is not None and request.requested_at <= row[0]
 
     def drop_expired(self) -> None:
+        """Erase what is past its time."""
         with self._db:
             self._db.execute("DELETE FROM forgotten WHERE expires <= ?", (time.time(),))
             erased = self._db.execute("DELETE FROM answers WHERE expires <= ?", (time.time(),)).rowcount
@@ -118,6 +129,7 @@ class SummaryCache:
             self._scrub()
 
     def clear(self) -> None:
+        """Erase every answer."""
         with self._db:
             self._db.execute("DELETE FROM answers")
         self._scrub()
@@ -127,11 +139,13 @@ class SummaryCache:
         return dict(self._db.execute("SELECT partition, next FROM positions WHERE topic = ?", (topic,)))
 
     def save_positions(self, topic: str, positions: Mapping[int, int]) -> None:
+        """Record what `positions` will return."""
         with self._db:
             rows = [(topic, *position) for position in positions.items()]
             self._db.executemany("INSERT OR REPLACE INTO positions VALUES (?, ?, ?)", rows)
 
     def close(self) -> None:
+        """Close the database."""
         self._db.close()
 
     def _evict(self, summarizer: str, keep: int) -> None:

@@ -27,6 +27,8 @@ _MAX_SUMMARIZERS = 80
 
 
 class Handover(BaseModel):
+    """A commit's metadata: what the partition's next owner needs beside the offset."""
+
     finished: list[int] = []
     """As distances from the committed offset."""
     day: int = 0
@@ -35,17 +37,19 @@ class Handover(BaseModel):
 
     @classmethod
     def read(cls, metadata: str | None) -> Self:
+        """Parse the metadata. Anything unreadable counts as empty."""
         try:
             return cls.model_validate_json(metadata or "{}")
         except ValidationError:  # Another tool has set the offset.
             return cls()
 
     def spent_today(self, summarizer: str) -> int:
+        """The tokens that this summarizer has used today."""
         return self.spent.get(_checksum(summarizer), 0) if self.day == today() else 0
 
 
 class Progress:
-    """One owned partition."""
+    """Which records of one assigned partition are finished."""
 
     def __init__(self, start: int, handover: Handover) -> None:
         self._next = start
@@ -53,20 +57,23 @@ class Progress:
         self._finished = {start + distance for distance in handover.finished}
 
     def begin(self, offset: int) -> bool:
-        """Returns False if an earlier owner has finished this record."""
+        """Mark a record as started. Returns False if an earlier owner has finished it."""
         self._next = offset + 1
         if offset not in self._finished:
             self._open.add(offset)
         return offset in self._open
 
     def finish(self, offset: int) -> None:
+        """Mark a record as finished."""
         self._open.discard(offset)
         self._finished.add(offset)
 
     def lag(self, end: int) -> int:
+        """How many records before offset `end` are unread or unfinished."""
         return max(end - self._next, 0) + len(self._open)
 
     def checkpoint(self, spent_today: Mapping[str, float]) -> OffsetAndMetadata:
+        """What to commit now: the oldest unfinished offset, with a `Handover`."""
         offset = min(self._open, default=self._next)
         self._finished = {each for each in self._finished if each >= offset}
         largest = sorted(spent_today.items(), key=lambda item: -item[1])[:_MAX_SUMMARIZERS]
@@ -81,7 +88,7 @@ class Progress:
 async def read_checkpoints(
     service: ServiceConfig, partitions: Collection[TopicPartition]
 ) -> dict[TopicPartition, OffsetAndMetadata]:
-    """The offset is -1 where nothing is committed. Waits for the cluster."""
+    """The group's commits, with offset -1 where there is none. Waits until Kafka answers."""
     group = Names.of(service).summarize_group
     while partitions:
         with suppress(BrokerUnreachable):

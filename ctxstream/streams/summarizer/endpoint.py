@@ -1,8 +1,9 @@
-"""One HTTP call to one LLM."""
+"""HTTP calls to one LLM."""
 
 import asyncio
 import os
 import re
+import time
 from typing import Any
 
 import httpx
@@ -11,22 +12,32 @@ import orjson
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.summarizer.apis import APIS, Completion
-from ctxstream.streams.summarizer.failure import NoSummary, Reason
-from ctxstream.streams.summarizer.http_errors import classify
+from ctxstream.streams.summarizer.failure import NoSummary, Reason, classify
 from ctxstream.streams.summarizer.prompt import Prompt
 
 _MAX_RESPONSE_BYTES = 8 * 2**20
 _SHORTEST_SECRET = 8  # Local servers take any key, and masking "x" would ruin a summary.
+_CHECK_TOKENS, _CHECK_SECONDS = 16, 20
+_CHECK_PROMPT = Prompt("Be brief.", "Say OK.")
+_MEANINGS = {
+    Reason.AUTH: "refused the key",
+    Reason.QUOTA: "says that the account is out of credit",
+    Reason.RATE_LIMITED: "is limiting the rate of calls",
+    Reason.UNAVAILABLE: "is not available",
+    Reason.TIMEOUT: "is too slow",
+    Reason.BAD_RESPONSE: "cannot be understood",
+}
 
 
 def new_http_client() -> httpx.AsyncClient:
-    """Redirects are not followed, so a key goes only where it was configured to go."""
+    """A client that follows no redirect, so a key goes only where it was configured to go."""
     return httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10), limits=httpx.Limits(max_connections=None))
 
 
 class Endpoint:
+    """One LLM's URL and key. Raises `ConfigError`, naming the configuration's section `place`, if either is bad."""
+
     def __init__(self, config: SummarizerConfig, client: httpx.AsyncClient, place: str = "summarizer") -> None:
-        """Raises `ConfigError`, naming `place`, if the key or the URL is unusable."""
         self._config, self._client = config, client
         self._api = APIS[config.api]
         self._key = _read_key(config.api_key_env, place)
@@ -34,12 +45,14 @@ class Endpoint:
             base = httpx.URL(config.base_url or self._api.default_url)
         except httpx.InvalidURL:
             raise ConfigError(f"{place}.base_url: not a valid URL") from None
-        self._url = base.copy_with(path=self._api.path(base.path.rstrip("/")))
+        path = base.path.rstrip("/").removesuffix(self._api.route)
+        path = path.removesuffix("/v1") if self._api.route.startswith("/v1/") else path
+        self._url = base.copy_with(path=path + self._api.route)
         self.address = str(self._url.copy_with(query=None, fragment=None))
-        """Fit to show: some services take a key in the query."""
+        """The URL without its query, where some services take a key."""
 
     async def complete(self, prompt: Prompt, cap: int, seconds: float) -> Completion:
-        """Raises `NoSummary`."""
+        """Make one call, with at most `cap` output tokens and `seconds` of time. Raises `NoSummary`."""
         body = self._config.request_params | self._api.body(self._config, prompt, cap)
         try:
             async with asyncio.timeout(seconds):
@@ -59,7 +72,7 @@ class Endpoint:
         return completion._replace(text=self._mask(completion.text))
 
     async def _post(self, content: bytes) -> tuple[httpx.Response, Any]:
-        headers = {"content-type": "application/json", **self._api.headers(self._key)}
+        headers = {"content-type": "application/json", **self._api_headers()}
         data = bytearray()
         async with self._client.stream("POST", self._url, content=content, headers=headers) as response:
             async for chunk in response.aiter_bytes():
@@ -70,6 +83,11 @@ class Endpoint:
             return response, orjson.loads(data)
         except orjson.JSONDecodeError:
             return response, data[:2000].decode(errors="replace")
+
+    def _api_headers(self) -> dict[str, str]:
+        if self._config.api == "anthropic":
+            return {"anthropic-version": "2023-06-01"} | ({"x-api-key": self._key} if self._key else {})
+        return {"authorization": f"Bearer {self._key}"} if self._key else {}
 
     def _mask(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key and len(self._key) >= _SHORTEST_SECRET else text
@@ -86,3 +104,21 @@ def _read_key(variable: str | None, place: str) -> str | None:
     if not re.fullmatch(r"[!-~]+", key):
         raise ConfigError(f"{place}.api_key_env: the key in {variable} holds spaces or characters that are not ASCII")
     return key
+
+
+async def check_summarizer(config: SummarizerConfig, place: str = "summarizer") -> str:
+    """Try the endpoint with a call of a few tokens. Returns a line saying what answered, or raises `ConfigError`."""
+    # Anthropic refuses a thinking budget that is above the cap.
+    params = {name: value for name, value in config.request_params.items() if name != "thinking"}
+    async with new_http_client() as client:
+        endpoint = Endpoint(config.model_copy(update={"request_params": params}), client, place)
+        started = time.monotonic()
+        try:
+            await endpoint.complete(_CHECK_PROMPT, _CHECK_TOKENS, config.timeout_seconds or _CHECK_SECONDS)
+        except NoSummary as failure:
+            meaning = _MEANINGS.get(failure.reason, "rejected the call")
+            line = f"{place}: {endpoint.address} {meaning} ({failure.detail})"
+            if failure.said and failure.reason is not Reason.AUTH:  # Model APIs quote part of a wrong key.
+                line += ": " + "".join(letter if letter.isprintable() else " " for letter in failure.said[:200])
+            raise ConfigError(line) from None
+    return f"{config.model} answered at {endpoint.address} in {time.monotonic() - started:.1f} s"

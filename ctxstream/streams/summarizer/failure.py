@@ -1,10 +1,23 @@
 """Why a request got no summary."""
 
+import math
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from enum import StrEnum
+from typing import Any
+
+_QUOTA = re.compile(r"insufficient_quota|enforced_spend_limit_reached|credit balance is too low")
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size_error|prompt is too long|exceed context limit"
+    r"|exceeds the maximum number of tokens allowed|maximum context length|exceeds the available context size"
+)
 
 
 class Reason(StrEnum):
-    """These words reach records, logs and metric labels. Nothing that a server said does."""
+    """Why there is no summary. Records, logs and metric labels hold these words, and never a server's own."""
 
     # No call was made.
     NOT_CONFIGURED = "not_configured"
@@ -34,16 +47,59 @@ class Reason(StrEnum):
 UNUSABLE_ANSWERS = frozenset({Reason.BLANK, Reason.CUT_OFF, Reason.REFUSED, Reason.TOO_LONG})
 
 
+@dataclass(eq=False, repr=False)
 class NoSummary(Exception):
-    def __init__(
-        self, reason: Reason, detail: str = "", *, retry: bool = False, wait: float | None = None, said: str = ""
-    ) -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.detail = detail
-        """In our own words, so fit for a log."""
-        self.retry = retry
-        self.wait = wait
-        """Seconds, if the server asked for a pause."""
-        self.said = said
-        """The server's message. It may quote the conversation, so it is never logged."""
+    """A request, or one call for it, gave no summary."""
+
+    reason: Reason
+    detail: str = ""
+    """In our own words, so it is safe to log."""
+    retry: bool = False
+    wait: float | None = None
+    """Seconds, if the server asked for a pause."""
+    said: str = ""
+    """The server's message. It may quote the conversation, so it is never logged."""
+
+
+def classify(status: int, headers: Mapping[str, str], body: Any) -> NoSummary:
+    """What a failed HTTP response means, and whether to try again."""
+    reason = _reason(status, str(body).lower())
+    retry = reason in (Reason.UNAVAILABLE, Reason.RATE_LIMITED)
+    if (advice := headers.get("x-should-retry")) and (retry or reason is Reason.BAD_REQUEST):
+        retry = {"true": True, "false": False}.get(advice, retry)
+    return NoSummary(reason, f"HTTP {status}", retry=retry, wait=_requested_wait(headers), said=_message_in(body))
+
+
+def _reason(status: int, words: str) -> Reason:
+    if status in (401, 403):
+        return Reason.AUTH
+    if status == 402 or _QUOTA.search(words):
+        return Reason.QUOTA
+    if status == 429:
+        return Reason.RATE_LIMITED
+    if status == 413 or (_OVERFLOW.search(words) and "string_above_max_length" not in words):
+        return Reason.OVERFLOW
+    # Some gateways report a failure upstream in a body with status 200.
+    return Reason.UNAVAILABLE if status in (200, 408, 409) or status >= 500 else Reason.BAD_REQUEST
+
+
+def _message_in(body: Any) -> str:
+    if isinstance(body, list) and body:  # Gemini wraps it in a list.
+        body = body[0]
+    error = body.get("error", body) if isinstance(body, dict) else body
+    return str((error.get("message") if isinstance(error, dict) else error) or "")
+
+
+def _requested_wait(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        try:
+            seconds = float(headers[name]) * unit
+        except (KeyError, ValueError):
+            continue
+        if math.isfinite(seconds) and seconds >= 0:
+            return seconds
+    try:
+        date = parsedate_tz(headers.get("retry-after", ""))
+        return None if date is None else max(mktime_tz(date) - time.time(), 0)
+    except (ValueError, OverflowError):
+        return None

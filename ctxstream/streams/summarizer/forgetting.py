@@ -29,6 +29,8 @@ _POLL_MS = 1000
 
 
 class ForgetFollower:
+    """Reads every partition, outside the group. Start `consumer`, then call `find_place` and `follow`."""
+
     def __init__(self, service: ServiceConfig, summaries: Summaries, partition_count: int) -> None:
         self._service, self._summaries = service, summaries
         self._topic = Names.of(service).summary_requests
@@ -54,6 +56,7 @@ class ForgetFollower:
             self.consumer.seek(partition, saved[partition.partition])
 
     async def follow(self) -> None:
+        """Apply each `ForgetRequest` as it arrives, until cancelled."""
         while True:
             try:
                 with explained(self._service):
@@ -78,8 +81,7 @@ class ForgetFollower:
 
 def _forgets(values: Iterable[bytes | None]) -> Iterator[ForgetRequest]:
     for value in values:
-        with suppress(MalformedRecord):  # The partition's owner sets it aside.
-            if len(value or b"") <= _LARGEST_FORGET_BYTES:
-                content = decode_summary_record(value)
-                if isinstance(content, ForgetRequest):
-                    yield content
+        with suppress(MalformedRecord):  # The partition's owner sends it to the dead letters.
+            content = decode_summary_record(value) if len(value or b"") <= _LARGEST_FORGET_BYTES else None
+            if isinstance(content, ForgetRequest):
+                yield content

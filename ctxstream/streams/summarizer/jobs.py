@@ -20,6 +20,8 @@ DRAIN_SECONDS = 20
 
 
 class Jobs:
+    """Runs one task for each record."""
+
     def __init__(
         self, service: ServiceConfig, summaries: Summaries, session_log: TopicWriter, dead_letters: TopicWriter
     ) -> None:
@@ -31,10 +33,11 @@ class Jobs:
 
     @property
     def full(self) -> bool:
+        """Whether fetching should pause."""
         return len(self._sizes) >= MAX_JOBS or sum(self._sizes.values()) >= MAX_JOB_BYTES
 
     def take(self, records: Sequence[Record], progress: Progress) -> None:
-        """Start on a fetch from one partition. Raises `NewerFormat`, leaving the whole fetch unread."""
+        """Start on a batch from one partition. Raises `NewerFormat` before starting on any of it."""
         decoded = [(record, _decode(record)) for record in records]
         # First, so that a request which is followed by the order to forget it is never sent.
         self._summaries.forget([content for _, content in decoded if isinstance(content, ForgetRequest)])
@@ -45,16 +48,17 @@ class Jobs:
             if isinstance(content, SummaryRequest):
                 self._start(self._answer(content), record, finish)
             elif isinstance(content, MalformedRecord):
-                self._start(self._set_aside(record, str(content)), record, finish)
+                self._start(self._dead_letter(record, str(content)), record, finish)
             else:
                 finish()
 
     def raise_failure(self) -> None:
+        """Raise the first error that a task ended with, if any."""
         if self._failure:
             raise self._failure
 
     async def drain(self) -> None:
-        """Give what is being paid for a while to finish. The rest stays uncommitted, for the next owner."""
+        """Give calls in progress time to finish. Queued requests stay uncommitted, for the next owner."""
         for task in self._sizes.keys() - self._under_way:
             task.cancel()
         if self._sizes:
@@ -62,6 +66,7 @@ class Jobs:
         await self.cancel()
 
     async def cancel(self) -> None:
+        """End every task now."""
         for task in self._sizes:
             task.cancel()
         await asyncio.gather(*self._sizes, return_exceptions=True)
@@ -89,7 +94,7 @@ class Jobs:
         self._mark_under_way()
         await self._session_log.deliver(request.session_id.encode(), event.encode())
 
-    async def _set_aside(self, record: Record, reason: str) -> None:
+    async def _dead_letter(self, record: Record, reason: str) -> None:
         letter = DeadLetter.of(self._names.summary_requests, record, MALFORMED, reason)
         self._mark_under_way()
         await self._dead_letters.deliver(None, letter.encode())

@@ -1,33 +1,39 @@
-"""Cost control for one summarizer: requests at once, tokens a minute and tokens a day.
-
-The configured limits are for all workers together. Each takes the `share` of them that it has of the partitions.
-"""
+"""What holds a summarizer's calls back: limits on concurrency and tokens, and a circuit breaker."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from enum import IntEnum
 
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.summarizer.failure import NoSummary, Reason
+
+log = logging.getLogger(__name__)
 
 _MINUTE = 60
 
 
 def today() -> int:
+    """The UTC day, counted from 1970."""
     return int(time.time() // (24 * 3600))
 
 
 @dataclass
 class Reservation:
+    """The tokens set aside for one call. `at` is on the monotonic clock."""
+
     at: float
     day: int
     tokens: int
 
 
 class Limits:
+    """The configured limits are for all workers together. Each takes the `share` that it has of the partitions."""
+
     def __init__(self, config: SummarizerConfig, share: float = 1) -> None:
         self.config = config
         self.running = 0
@@ -39,19 +45,22 @@ class Limits:
 
     @property
     def spent_today(self) -> float:
-        """Scaled up from this worker's share, so that it compares with `tokens_per_day`."""
+        """Today's tokens, scaled up from this worker's share to compare with `tokens_per_day`."""
         return self._spent if self._day == today() else 0
 
     @property
     def daily_use(self) -> float:
+        """The fraction of `tokens_per_day` that is spent."""
         limit = self.config.tokens_per_day
         return 0 if limit is None else self.spent_today / limit if limit else 1
 
-    def take_over(self, share: float, spent_today: float) -> None:
+    def set_share(self, share: float, spent_today: float) -> None:
+        """After a rebalance: continue from what the partitions' previous owners spent today."""
         self._share, self._day, self._spent = share, today(), spent_today
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
+        """Wait until `concurrency` allows one more request, and count it as running."""
         async with self._queue:
             while self.running >= max(int(self.config.concurrency * self._share), 1):
                 self._slot_freed.clear()
@@ -66,7 +75,9 @@ class Limits:
     async def reserve(self, tokens: int, deadline: float) -> Reservation:
         """Wait until a call of about this size may be made. `deadline` is on the monotonic clock."""
         while True:
-            self._check_day(tokens)
+            daily_limit = self.config.tokens_per_day
+            if daily_limit is not None and self.spent_today + tokens / self._share > daily_limit:
+                raise NoSummary(Reason.DAILY_LIMIT)
             now = time.monotonic()
             if (room_at := self._room_at(tokens, now)) <= now:
                 break
@@ -89,11 +100,6 @@ class Limits:
             self._tokens_freed.set()
         reservation.tokens = tokens
 
-    def _check_day(self, tokens: int) -> None:
-        limit = self.config.tokens_per_day
-        if limit is not None and self.spent_today + tokens / self._share > limit:
-            raise NoSummary(Reason.DAILY_LIMIT)
-
     def _room_at(self, tokens: int, now: float) -> float:
         """When the oldest call leaves the minute, or `now` if there is room."""
         while self._last_minute and self._last_minute[0].at <= now - _MINUTE:
@@ -105,3 +111,46 @@ class Limits:
         used = sum(reservation.tokens for reservation in self._last_minute)
         # A call that is larger than this worker's share has the minute to itself.
         return now if not used or used + tokens <= limit * self._share else self._last_minute[0].at + _MINUTE
+
+
+class BreakerState(IntEnum):
+    """Closed admits every request, half open one, and open none. The numbers are a metric's values."""
+
+    CLOSED = 0
+    HALF_OPEN = 1
+    OPEN = 2
+
+
+class Breaker:
+    """A circuit breaker: while an endpoint keeps failing, requests fall back at once instead of waiting on it."""
+
+    def __init__(self, summarizer: str, failures: int, seconds: float) -> None:
+        self._summarizer, self._threshold, self._seconds = summarizer, failures, seconds
+        self._failures, self._next_trial = 0, 0.0
+
+    @property
+    def state(self) -> BreakerState:
+        """The state at this moment."""
+        if self._failures < self._threshold:
+            return BreakerState.CLOSED
+        return BreakerState.HALF_OPEN if time.monotonic() >= self._next_trial else BreakerState.OPEN
+
+    def admit(self) -> bool:
+        """Whether a request may go ahead. Once open, it admits one in each period, until a call succeeds."""
+        state = self.state
+        if state is BreakerState.HALF_OPEN:
+            self._next_trial = time.monotonic() + self._seconds
+        return state is not BreakerState.OPEN
+
+    def succeeded(self) -> None:
+        """Record a call that worked, which closes the breaker."""
+        if self._failures >= self._threshold:
+            log.info("circuit breaker closed", extra={"summarizer": self._summarizer})
+        self._failures = 0
+
+    def failed(self, reason: Reason) -> None:
+        """Record a call that failed through the endpoint's fault."""
+        self._failures += 1
+        self._next_trial = time.monotonic() + self._seconds
+        if self._failures == self._threshold:
+            log.error("circuit breaker opened", extra={"summarizer": self._summarizer, "reason": reason})

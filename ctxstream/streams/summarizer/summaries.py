@@ -1,4 +1,4 @@
-"""A request in, its answer out, with the cache and every configured summarizer. No Kafka."""
+"""Answers summary requests, from the cache or from the right summarizer. Needs no Kafka."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT = "default"
 _NEEDS_A_PERSON = {Reason.AUTH, Reason.QUOTA, Reason.INTERNAL}
-_REPEAT_SECONDS = 10
+_LOG_EVERY_SECONDS = 10
 
 
 class Summaries:
@@ -36,7 +36,7 @@ class Summaries:
         self._share = 1.0
         self._same_content: WeakValueDictionary[CacheKey, asyncio.Lock] = WeakValueDictionary()
         self._running: dict[asyncio.Timeout, SummaryRequest] = {}
-        self._logged_at: dict[tuple[str, Reason], float] = {}
+        self._quiet_until: dict[tuple[str, Reason], float] = {}
         self.configure(service)
         self.cache = SummaryCache(directory)
         self.cache.drop_expired()
@@ -51,10 +51,11 @@ class Summaries:
 
     @property
     def names(self) -> list[str]:
+        """The configured summarizers: `default`, and `profile:NAME`."""
         return list(self._summarizers)
 
     def configure(self, service: ServiceConfig) -> None:
-        """Requests under way keep their settings, and what was spent stays spent. On `ConfigError` nothing changes."""
+        """Apply a new configuration. Spending carries over. On `ConfigError` nothing changes."""
         places = {DEFAULT: ("summarizer", service.summarizer)}
         for profile, table in service.profiles.items():
             places[f"profile:{profile}"] = (f"profiles.{profile}.summarizer", table.summarizer)
@@ -64,9 +65,8 @@ class Summaries:
                 summarizers[name] = old
             elif config is not None:
                 limits = old.limits if old else Limits(config, self._share)
-                summarizers[name] = Summarizer(
-                    name, config, Endpoint(config, self._client, place), limits, self.metrics
-                )
+                endpoint = Endpoint(config, self._client, place)
+                summarizers[name] = Summarizer(name, config, endpoint, limits, self.metrics)
         for summarizer in summarizers.values():
             summarizer.limits.config = summarizer.config
             self.metrics.declare(summarizer.name, [reason.value for reason in Reason])
@@ -105,15 +105,15 @@ class Summaries:
                 scope.reschedule(0)
 
     def spent_today(self) -> dict[str, float]:
-        """Tokens, for each summarizer with a daily limit."""
+        """The tokens used today by each summarizer that has a daily limit."""
         limited = (each for each in self._summarizers.values() if each.config.tokens_per_day is not None)
         return {each.name: each.limits.spent_today for each in limited}
 
-    def take_over(self, share: float, spent_today: Mapping[str, float]) -> None:
-        """Work within this share of each limit, going on from what the last owners of the share had spent."""
+    def set_share(self, share: float, spent_today: Mapping[str, float]) -> None:
+        """Use this share of each limit, continuing from what the partitions' previous owners spent today."""
         self._share = share
         for name, summarizer in self._summarizers.items():
-            summarizer.limits.take_over(share, spent_today.get(name, 0))
+            summarizer.limits.set_share(share, spent_today.get(name, 0))
 
     async def _unless_forgotten(
         self, summarizer: Summarizer, request: SummaryRequest, deadline: float, on_start: Callable[[], None]
@@ -124,13 +124,13 @@ class Summaries:
             async with asyncio.timeout(None) as scope:  # `forget` ends it.
                 self._running[scope] = request
                 try:
-                    return await self._once(summarizer, request, deadline, on_start)
+                    return await self._cached_or_new(summarizer, request, deadline, on_start)
                 finally:
                     del self._running[scope]
         except TimeoutError:
             raise NoSummary(Reason.FORGOTTEN) from None
 
-    async def _once(
+    async def _cached_or_new(
         self, summarizer: Summarizer, request: SummaryRequest, deadline: float, on_start: Callable[[], None]
     ) -> Answer:
         key = CacheKey.of(request, summarizer.config)
@@ -147,18 +147,15 @@ class Summaries:
                 if failure.reason not in UNUSABLE_ANSWERS | {Reason.OVERFLOW}:
                     raise
                 answer = self._fall_back(summarizer.name, failure)
-            if self.cache.was_forgotten(request):  # The answer and the order to forget came in the same moment.
+            if self.cache.was_forgotten(request):  # The answer and the `forget` came in the same moment.
                 raise NoSummary(Reason.FORGOTTEN)
             self.cache.put(key, request.requested_at, answer, summarizer.name, summarizer.config)
             return answer
 
     def _fall_back(self, name: str, failure: NoSummary) -> Answer:
         kind, now = (name, failure.reason), time.monotonic()
-        if (
-            failure.reason is not Reason.FORGOTTEN
-            and now - self._logged_at.get(kind, -_REPEAT_SECONDS) >= _REPEAT_SECONDS
-        ):
-            self._logged_at[kind] = now
+        if failure.reason is not Reason.FORGOTTEN and now >= self._quiet_until.get(kind, 0):
+            self._quiet_until[kind] = now + _LOG_EVERY_SECONDS
             level = logging.ERROR if failure.reason in _NEEDS_A_PERSON else logging.WARNING
             log.log(level, "no LLM summary", extra={"summarizer": name, "reason": kind[1], "detail": failure.detail})
         return Answer(None, failure.reason.value)

@@ -1,7 +1,6 @@
-"""One configured LLM: admits a request, and makes its calls within the limits, with retries."""
+"""The calls for one summary: admission, limits and retries."""
 
 import asyncio
-import logging
 import random
 import time
 from collections.abc import Callable
@@ -11,16 +10,11 @@ from ctxstream.processors.tokens import count_text
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.observability.summary_metrics import SummaryMetrics
 from ctxstream.streams.records.summary import SummaryRequest
-from ctxstream.streams.summarizer.acceptance import accept
-from ctxstream.streams.summarizer.apis import Completion
-from ctxstream.streams.summarizer.breaker import Breaker, BreakerState
 from ctxstream.streams.summarizer.endpoint import Endpoint
 from ctxstream.streams.summarizer.failure import NoSummary, Reason
-from ctxstream.streams.summarizer.limits import Limits
-from ctxstream.streams.summarizer.prompt import Prompt
-from ctxstream.streams.summarizer.shrinking import Span
-
-log = logging.getLogger(__name__)
+from ctxstream.streams.summarizer.limits import Breaker, BreakerState, Limits
+from ctxstream.streams.summarizer.prompt import Prompt, extract_summary
+from ctxstream.streams.summarizer.shrinking import Shrinker
 
 _ROOM_FOR_REASONING = 2048
 _LONGEST_BACKOFF = 30
@@ -29,18 +23,18 @@ _MAY_BE_BILLED = {Reason.TIMEOUT, Reason.BAD_RESPONSE}
 
 
 class Summarizer:
-    """Deadlines here are on the monotonic clock."""
+    """One configured LLM. Deadlines here are on the monotonic clock."""
 
     def __init__(
         self, name: str, config: SummarizerConfig, endpoint: Endpoint, limits: Limits, metrics: SummaryMetrics
     ) -> None:
         self.name, self.config, self.limits = name, config, limits
-        self.breaker = Breaker(config.breaker_failures, config.breaker_seconds)
+        self.breaker = Breaker(name, config.breaker_failures, config.breaker_seconds)
         self._endpoint, self._metrics = endpoint, metrics
         self._paused_until = 0.0
 
     async def summarize(self, request: SummaryRequest, deadline: float, on_start: Callable[[], None]) -> str:
-        """Raises `NoSummary`. `on_start` is called when the request leaves the queue."""
+        """The summary's text. Raises `NoSummary`. `on_start` is called when the request leaves the queue."""
         if self.breaker.state is BreakerState.OPEN:
             raise NoSummary(Reason.CIRCUIT_OPEN)
         try:
@@ -49,7 +43,8 @@ class Summarizer:
                 if not self.breaker.admit():
                     raise NoSummary(Reason.CIRCUIT_OPEN)
                 on_start()
-                return await Span(request, self.config, partial(self._ask, request.max_tokens, deadline)).summarize()
+                ask = partial(self._ask, request.max_tokens, deadline)
+                return await Shrinker(request, self.config, ask).summarize()
         except TimeoutError:
             raise NoSummary(Reason.OVERDUE, "it waited for a free slot") from None
 
@@ -59,9 +54,9 @@ class Summarizer:
             raise NoSummary(Reason.OVERFLOW)
         attempt = 1
         while True:
-            await self._sit_out_pause(deadline)
+            await self._wait_out_pause(deadline)
             try:
-                return accept(await self._call(prompt, input_tokens, max_tokens, deadline), max_tokens)
+                return extract_summary(await self._call(prompt, input_tokens, max_tokens, deadline), max_tokens)
             except NoSummary as failure:
                 wait = self._backoff(attempt, failure)
                 if not failure.retry or attempt >= self.config.max_attempts or time.monotonic() + wait >= deadline:
@@ -69,7 +64,7 @@ class Summarizer:
             await asyncio.sleep(wait)
             attempt += 1
 
-    async def _call(self, prompt: Prompt, input_tokens: int, max_tokens: int, deadline: float) -> Completion:
+    async def _call(self, prompt: Prompt, input_tokens: int, max_tokens: int, deadline: float) -> str:
         if time.monotonic() >= deadline:
             raise NoSummary(Reason.OVERDUE)
         reservation = await self.limits.reserve(input_tokens + max_tokens, deadline)
@@ -89,15 +84,17 @@ class Summarizer:
         cost = (used_in * self.config.input_price + used_out * self.config.output_price) / 1e6
         self._metrics.called(self.name, "ok", time.monotonic() - started)
         self._metrics.used(self.name, used_in, used_out, cost)
-        self._note_success()
-        return completion
+        self.breaker.succeeded()
+        if completion.flaw:
+            raise NoSummary(completion.flaw)
+        return completion.text
 
     def _backoff(self, attempt: int, failure: NoSummary) -> float:
         if failure.wait is not None:
             return failure.wait + random.uniform(0, min(failure.wait / 10, 1))
         return min(self.config.backoff_seconds * 2.0 ** (attempt - 1), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
 
-    async def _sit_out_pause(self, deadline: float) -> None:
+    async def _wait_out_pause(self, deadline: float) -> None:
         while (pause := self._paused_until - time.monotonic()) > 0:
             if self._paused_until >= deadline:
                 raise NoSummary(Reason.RATE_LIMITED, "the provider asked for a pause")
@@ -105,16 +102,8 @@ class Summarizer:
 
     def _note_failure(self, failure: NoSummary) -> None:
         if failure.reason is Reason.RATE_LIMITED and failure.wait:
-            # The provider limits the key, not the request, so the others hold back too.
+            # The limit is on the key, so other requests must wait too.
             pause = min(failure.wait, self.config.breaker_seconds)
             self._paused_until = max(self._paused_until, time.monotonic() + pause)
         if failure.reason in _ENDPOINT_FAULTS:
-            was_closed = self.breaker.state is BreakerState.CLOSED
-            self.breaker.failed()
-            if was_closed and self.breaker.state is not BreakerState.CLOSED:
-                log.error("circuit breaker opened", extra={"summarizer": self.name, "reason": failure.reason})
-
-    def _note_success(self) -> None:
-        if self.breaker.state is not BreakerState.CLOSED:
-            log.info("circuit breaker closed", extra={"summarizer": self.name})
-        self.breaker.succeeded()
+            self.breaker.failed(failure.reason)

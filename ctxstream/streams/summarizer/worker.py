@@ -88,7 +88,7 @@ class _Worker:
             await _start(member.consumer, stack)
             stack.push_async_callback(jobs.cancel)
             self._member = member
-            await first_of(member.fetch(), member.commit_regularly(), member.survey(), follower.follow())
+            await first_of(member.fetch(), member.commit_regularly(), member.watch_topic(), follower.follow())
 
     async def _sweep(self) -> None:
         while True:

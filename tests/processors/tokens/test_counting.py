@@ -1,8 +1,9 @@
 import base64
+import hashlib
 import lzma
 import random
-import shutil
 import struct
+import sys
 
 import pytest
 import tiktoken
@@ -40,7 +41,7 @@ def test_another_providers_model_gets_a_safety_factor_that_can_be_set():
 
 def test_long_text_is_counted_in_pieces_with_the_same_result():
     text = "Stoneware shrinks by 12.5%,\n  then 陶土 dries.\n\n" * 3000
-    assert count_text(text) == len(load_vocabulary().encode(text))
+    assert count_text(text) == len(load_vocabulary("o200k_base").encode(text))
 
 
 @pytest.mark.parametrize("name", ["o200k_base", "cl100k_base"])
@@ -90,9 +91,29 @@ def test_anthropic_images_cost_by_area():
     assert tokens([user([image])], target="anthropic", token_safety_factor=1) == 100 + 4 + 3
 
 
+def test_the_vocabularies_are_the_published_ones():
+    for line in (vocabulary._FOLDER / "SHA256SUMS").read_text().splitlines():
+        checksum, file = line.split()
+        assert hashlib.sha256(lzma.decompress((vocabulary._FOLDER / f"{file}.xz").read_bytes())).hexdigest() == checksum
+
+
 def test_a_damaged_vocabulary_is_refused(tmp_path, monkeypatch):
-    shutil.copy(vocabulary._FOLDER / "SHA256SUMS", tmp_path)
-    (tmp_path / "damaged.tiktoken.xz").write_bytes(lzma.compress(b"IQ== 0\n"))
+    (tmp_path / "damaged.tiktoken.xz").write_bytes(lzma.compress(b"IQ== 0\n").replace(b"IQ==", b"Ig=="))
     monkeypatch.setattr(vocabulary, "_FOLDER", tmp_path)
-    with pytest.raises(CtxstreamError, match="does not match its SHA-256"):
+    with pytest.raises(CtxstreamError, match=r"cannot be read .* reinstall"):
         load_vocabulary("damaged")
+
+
+@pytest.mark.parametrize("repeats", [1, 1000])
+def test_cached_counts_keep_no_text(repeats):
+    text = " ".join(["zebrafish", "diagnosis"] * repeats)
+    holders = sys.getrefcount(text)
+    assert TokenCounter.shared().count_cached(text) == TokenCounter.shared().count_cached(text) == count_text(text)
+    assert sys.getrefcount(text) == holders
+
+
+def test_cached_counts_tell_apart_texts_with_the_same_bytes():
+    narrow = "information!"
+    wide = narrow.encode().decode("utf-16")
+    assert [TokenCounter.shared().count_cached(text) for text in (narrow, wide)] == [2, count_text(wide)]
+    assert count_text(wide) > 2

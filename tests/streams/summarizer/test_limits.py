@@ -17,7 +17,7 @@ async def reasons(summaries, count, **fields):
 @pytest.mark.parametrize(("share", "at_once"), [(1, 6), (0.5, 3), (0.01, 1)])
 async def test_many_calls_run_at_once_up_to_this_workers_share(open_summaries, llm, share, at_once):
     summaries = await open_summaries(concurrency=6)
-    summaries.take_over(share, {})
+    summaries.set_share(share, {})
     llm.hold()
 
     events = asyncio.gather(*(summaries.answer(summary_request()) for _ in range(12)))
@@ -82,7 +82,7 @@ async def test_a_reload_changes_the_limit_but_not_what_was_spent(open_summaries,
 
 async def test_half_the_partitions_come_with_half_of_what_is_left(open_summaries, llm):
     summaries = await open_summaries(tokens_per_day=10_000)
-    summaries.take_over(0.5, {"default": 6000})
+    summaries.set_share(0.5, {"default": 6000})
     llm.default = Text("Leeks.", usage=(900, 50))
 
     assert await reasons(summaries, 3) == [None, None, "daily_limit"]
