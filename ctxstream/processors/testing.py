@@ -9,7 +9,7 @@ from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.engine.engine import ContextEngine, Settings
 from ctxstream.processors.engine.presets import default_engine
 from ctxstream.processors.engine.result import ContextResult
-from ctxstream.processors.formats import target_for
+from ctxstream.processors.formats import format_for
 from ctxstream.processors.formats.rules import violations
 from ctxstream.processors.plugin.base import BaseProcessor
 from ctxstream.processors.plugin.context import Metadata, PipelineContext, Scope
@@ -58,8 +58,8 @@ def result(call_id: str, content: Any, **fields: Any) -> Fields:
 def make_context(messages: Iterable[Any], config: Settings = None, session_id: str = "test") -> PipelineContext:
     """What the first processor of a pipeline is given."""
     settings = SessionConfig.parse(config)
-    state, target = AgentState(History.of(messages), settings, session_id), target_for(settings)
-    metadata = Metadata(target.piece(state.messages).tokens, settings.max_context_tokens, settings.model)
+    state, target = AgentState(History.of(messages), settings, session_id), format_for(settings)
+    metadata = Metadata(target.rendered(state.messages).tokens, settings.max_context_tokens, settings.model)
     return PipelineContext(state, list(state.messages), metadata, Scope(settings, session_id, target))
 
 

@@ -9,7 +9,7 @@ from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.result import ContextResult, Step, SummaryInfo, TokenCounts
 from ctxstream.processors.errors import CannotFit, InvalidMessage, ProcessorError
 from ctxstream.processors.formats.anthropic import drops_stale_thinking_itself
-from ctxstream.processors.formats.base import Layout, Piece
+from ctxstream.processors.formats.base import Layout, Rendered
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shortening import has_thinking
 from ctxstream.processors.state.agent import AgentState
@@ -66,7 +66,7 @@ def assemble(draft: Draft, plan: Plan, state: AgentState, stored: Memory, cache:
     )
 
 
-def around_conversation(ledger: Ledger) -> tuple[list[Piece], list[Piece], list[Piece]]:
+def around_conversation(ledger: Ledger) -> tuple[list[Rendered], list[Rendered], list[Rendered]]:
     """The pieces that go before the conversation, before its current question, and after it."""
     before = [piece for piece in (ledger.frame.preface, ledger.summary, ledger.opening) if piece.body]
     within = [piece for piece in (ledger.quotation, ledger.tail) if piece.body]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctxstream.processors.engine.result import Step
-from ctxstream.processors.formats.base import Target
+from ctxstream.processors.formats.base import Format
 from ctxstream.processors.ledger.ledger import Frame, Ledger
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import Compactor
@@ -26,13 +26,13 @@ class Draft:
 
 
 def frame_of(
-    head: Iterable[Message], others: Iterable[Message], repairs_ends: bool, target: Target, known: Mapping[bytes, int]
+    head: Iterable[Message], others: Iterable[Message], repairs_ends: bool, target: Format, known: Mapping[bytes, int]
 ) -> Frame:
     """`others` are the messages that processors put between the head and the conversation, or in the tail."""
     others = list(others)
     return Frame(
-        target.piece(tuple(head), known, head=True),
-        target.piece(tuple(message for message in others if message.origin.kind != "tail"), known),
-        target.piece(tuple(message for message in others if message.origin.kind == "tail"), known),
+        target.rendered(tuple(head), known, head=True),
+        target.rendered(tuple(message for message in others if message.origin.kind != "tail"), known),
+        target.rendered(tuple(message for message in others if message.origin.kind == "tail"), known),
         repairs_ends,
     )

@@ -8,7 +8,7 @@ import orjson
 from ctxstream.processors.compaction.words import plain_text
 from ctxstream.processors.engine.assembly import around_conversation
 from ctxstream.processors.engine.result import ContextResult, Explanation, MessageFate
-from ctxstream.processors.formats.base import Piece
+from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.message import Message, Origin
@@ -40,7 +40,7 @@ class Explainer:
         for position, originals in stored.items():
             fate = fates.get(position, "dropped")
             processors = (*self._changers(originals), *_authors_of(fate))
-            tokens = ledger.target.piece(originals, ledger.known).tokens
+            tokens = ledger.target.rendered(originals, ledger.known).tokens
             text = "\n".join(map(plain_text, originals))
             messages.append(MessageFate(originals[0].origin.id, originals[-1].role, tokens, fate, processors, text))
         summary = ledger.summary.messages[0].text if ledger.summary.body else None
@@ -55,7 +55,7 @@ class Explainer:
             return tuple(dict.fromkeys(names))
 
         before, within, after = around_conversation(ledger)
-        shown: list[Piece] = [entry.shown for entry in ledger.live]
+        shown: list[Rendered] = [entry.shown for entry in ledger.live]
         shown[ledger.turn_start : ledger.turn_start] = within
         head = [ledger.frame.head] if ledger.state.settings.target == "openai" else []
         found = []

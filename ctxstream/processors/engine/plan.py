@@ -4,7 +4,7 @@ import zlib
 
 import orjson
 
-from ctxstream.processors.formats import target_for
+from ctxstream.processors.formats import format_for
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform
 from ctxstream.processors.settings.session import SessionConfig
 
@@ -24,7 +24,7 @@ COMPACTION_POLICY = {
 class Plan:
     def __init__(self, pipeline: tuple[BaseProcessor, ...], settings: SessionConfig) -> None:
         self.pipeline = pipeline
-        self.target = target_for(settings)
+        self.target = format_for(settings)
         self.active = [processor for processor in pipeline if applies(processor, settings)]
         self.skipped = tuple(processor.name for processor in pipeline if processor not in self.active)
         self.providers = [processor for processor in self.active if isinstance(processor, BaseProvider)]

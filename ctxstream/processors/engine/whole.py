@@ -9,7 +9,7 @@ from ctxstream.processors.engine.draft import Draft, frame_of
 from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.result import Step
 from ctxstream.processors.errors import ProcessorError
-from ctxstream.processors.formats.base import Target
+from ctxstream.processors.formats.base import Format
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.exchanges import Exchange
@@ -72,7 +72,7 @@ async def run_under_policy(processor: BaseProcessor, context: PipelineContext) -
 class _Tally:
     """Counts messages, each only once however many processors pass it on."""
 
-    def __init__(self, target: Target, earlier: Mapping[bytes, int]) -> None:
+    def __init__(self, target: Format, earlier: Mapping[bytes, int]) -> None:
         self._target = target
         self.counts: dict[bytes, int] = {}
         self._known = dict(earlier)
@@ -82,7 +82,7 @@ class _Tally:
         return sum([(self._seen.get(id(message)) or self._count(message))[1] for message in messages])
 
     def _count(self, message: Message) -> tuple[Message, int]:
-        piece = self._target.piece((message,), self._known, head=opens_request(message))
+        piece = self._target.rendered((message,), self._known, head=opens_request(message))
         self.counts[piece.body] = self._known[piece.body] = piece.tokens
         self._seen[id(message)] = counted = (message, piece.tokens)
         return counted

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from ctxstream.processors.formats.anthropic import AnthropicTarget
-from ctxstream.processors.formats.base import Target
-from ctxstream.processors.formats.openai import OpenAITarget
+from ctxstream.processors.formats.anthropic import Anthropic
+from ctxstream.processors.formats.base import Format
+from ctxstream.processors.formats.openai import OpenAIChat
 from ctxstream.processors.settings.session import SessionConfig
 
-__all__ = ["count_request", "target_for"]
+__all__ = ["count_request", "format_for"]
 
-_TARGETS: dict[str, type[Target]] = {"openai": OpenAITarget, "anthropic": AnthropicTarget}
+_FORMATS: dict[str, type[Format]] = {"openai": OpenAIChat, "anthropic": Anthropic}
 
 
-def target_for(settings: SessionConfig) -> Target:
-    return _TARGETS[settings.target](settings)
+def format_for(settings: SessionConfig) -> Format:
+    return _FORMATS[settings.target](settings)
 
 
 def count_request(request: Mapping[str, Any], target: str = "openai") -> int:
@@ -24,7 +24,7 @@ def count_request(request: Mapping[str, Any], target: str = "openai") -> int:
     if tools and target == "anthropic":
         functions = [{"parameters": tool.get("input_schema"), **tool} for tool in tools]
         tools = [{"type": "function", "function": function} for function in functions]
-    counter = target_for(_plain_settings(target).model_copy(update={"tools": tools}))
+    counter = format_for(_plain_settings(target).model_copy(update={"tools": tools}))
     system = request.get("system") or []
     head = [{"type": "text", "text": system}] if isinstance(system, str) else system
     return counter.overhead + sum(map(counter.count, [*head, *request["messages"]]))

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.formats.base import Layout, Target, Wire, join_request, omitted
+from ctxstream.processors.formats.base import Format, JsonObject, Layout, join_request, omitted
 from ctxstream.processors.messages.markup import element, quoted
 from ctxstream.processors.messages.message import (
     CALL_SLOT,
@@ -29,7 +29,7 @@ _SERVER_TOOL_BLOCKS = ("_tool_use", "_tool_result")
 _BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
 
 
-class AnthropicTarget(Target):
+class Anthropic(Format):
     binds_reasoning = True
 
     def __init__(self, settings: SessionConfig) -> None:
@@ -41,11 +41,11 @@ class AnthropicTarget(Target):
     def conform(self, messages: Sequence[Message]) -> Sequence[Message]:
         return messages  # Rendering is a translation here, and leaves out what has no place.
 
-    def render_head(self, messages: Sequence[Message]) -> list[Wire]:
+    def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
         return [text_part(message.text) for message in messages if not is_blank(message.text)]
 
-    def render(self, messages: Sequence[Message]) -> list[Wire]:
-        wires: list[Wire] = []
+    def render(self, messages: Sequence[Message]) -> list[JsonObject]:
+        items: list[JsonObject] = []
         for message in messages:
             role, blocks = "user", self._blocks(message)
             if message.role == "assistant":
@@ -58,16 +58,16 @@ class AnthropicTarget(Target):
             elif message.role in SYSTEM_ROLES and blocks:
                 # Moving it into `system` would forfeit the prompt cache and every thinking block.
                 blocks = [text_part(element("system", quoted(message.text)))]
-            if wires and wires[-1]["role"] == role:
-                wires[-1]["content"] += blocks
+            if items and items[-1]["role"] == role:
+                items[-1]["content"] += blocks
             elif any(block["type"] not in THINKING_TYPES for block in blocks):
-                wires.append({"role": role, "content": blocks})
-        return wires
+                items.append({"role": role, "content": blocks})
+        return items
 
-    def count(self, wire: Wire) -> int:
-        if "role" not in wire:
-            return PER_MESSAGE + 1 + self._count_block(wire)
-        content = wire["content"]
+    def count(self, item: JsonObject) -> int:
+        if "role" not in item:
+            return PER_MESSAGE + 1 + self._count_block(item)
+        content = item["content"]
         blocks = [text_part(content)] if isinstance(content, str) else content
         return PER_MESSAGE + 1 + sum(map(self._count_block, blocks))
 
@@ -153,10 +153,10 @@ def _turn_lacks_thinking(bodies: list[bytes]) -> bool:
 
 
 def _with_breakpoint(body: bytes) -> bytes:
-    wires = orjson.loads(b"[%b]" % body)
-    last = next(block for block in reversed(wires[-1]["content"]) if block["type"] not in THINKING_TYPES)
+    items = orjson.loads(b"[%b]" % body)
+    last = next(block for block in reversed(items[-1]["content"]) if block["type"] not in THINKING_TYPES)
     last.update(_BREAKPOINT)
-    return orjson.dumps(wires)[1:-1]
+    return orjson.dumps(items)[1:-1]
 
 
 def _tool(function: dict[str, Any]) -> dict[str, Any]:

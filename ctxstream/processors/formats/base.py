@@ -14,11 +14,11 @@ from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.texts import fill
 from ctxstream.processors.tokens import TokenCounter
 
-Wire = dict[str, Any]
+JsonObject = dict[str, Any]
 _HOLD_VALUES = ("default", "const")
 
 
-class Piece(NamedTuple):
+class Rendered(NamedTuple):
     """Some messages as they are sent: JSON objects separated by commas. It may be empty."""
 
     body: bytes = b""
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     """The index of the first body that belongs to the current user turn, its knowledge included."""
 
 
-class Target(ABC):
+class Format(ABC):
     binds_reasoning: ClassVar[bool] = False
     """Whether a thinking block is valid only after the very messages that it first followed."""
 
@@ -58,33 +58,33 @@ class Target(ABC):
         """Rewrite what the provider would refuse. Returns `messages` itself if all is well."""
 
     @abstractmethod
-    def render(self, messages: Sequence[Message]) -> list[Wire]: ...
+    def render(self, messages: Sequence[Message]) -> list[JsonObject]: ...
 
     @abstractmethod
-    def count(self, wire: Wire) -> int:
+    def count(self, item: JsonObject) -> int:
         """Tokens of one rendered object, before the safety factor."""
 
     @abstractmethod
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
         """`settings` may differ from the target's own in `request_params` and `max_output_tokens`."""
 
-    def counts_like(self, other: "Target") -> bool:
+    def counts_like(self, other: "Format") -> bool:
         return type(self) is type(other) and self.counter is other.counter and self.model == other.model
 
     def _count_body(self, body: bytes) -> int:
         return self.counter.scaled(sum(map(self.count, orjson.loads(b"[%b]" % body))))
 
-    def render_head(self, messages: Sequence[Message]) -> list[Wire]:
+    def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
         return self.render(messages)
 
-    def piece(self, messages: Sequence[Message], known: Mapping[bytes, int] = {}, head: bool = False) -> Piece:
+    def rendered(self, messages: Sequence[Message], known: Mapping[bytes, int] = {}, head: bool = False) -> Rendered:
         """`known` holds the tokens of bodies that were counted before."""
-        wires = self.render_head(messages) if head else self.render(messages)
-        body = json_to_keep(wires[0]) if len(wires) == 1 else orjson.dumps(wires)[1:-1]
+        items = self.render_head(messages) if head else self.render(messages)
+        body = json_to_keep(items[0]) if len(items) == 1 else orjson.dumps(items)[1:-1]
         tokens = self._count_head(body) if head else known.get(body) if known else None
         if tokens is None:
-            tokens = self.counter.scaled(sum(map(self.count, wires)))
-        return Piece(body, tokens, messages)
+            tokens = self.counter.scaled(sum(map(self.count, items)))
+        return Rendered(body, tokens, messages)
 
 
 def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:

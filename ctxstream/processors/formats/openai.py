@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.formats.base import Layout, Target, Wire, join_request, omitted
+from ctxstream.processors.formats.base import Format, JsonObject, Layout, join_request, omitted
 from ctxstream.processors.messages.message import CALL_SLOT, THINKING_TYPES, Message, Origin, Part, text_part
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.media import image_tokens, opaque_media_tokens
@@ -22,7 +22,7 @@ _NINE_CHARACTER_IDS = re.compile(r"(open-)?(mi[sx]|mini|code|pix|dev|magi)s?tral
 _FOREIGN_CALL = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
 
 
-class OpenAITarget(Target):
+class OpenAIChat(Format):
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
         as_json = orjson.dumps(self.tools) if self.tools else b""
@@ -52,14 +52,14 @@ class OpenAITarget(Target):
             conformed.append(Message("user", [text_part(self.settings.texts.result_images), *images], origin=origin))
         return conformed
 
-    def render(self, messages: Sequence[Message]) -> list[Wire]:
+    def render(self, messages: Sequence[Message]) -> list[JsonObject]:
         return list(map(Message.to_dict, messages))
 
-    def count(self, wire: Wire) -> int:
+    def count(self, item: JsonObject) -> int:
         """The OpenAI cookbook's rule: a fixed cost, plus every value."""
         count, count_word = self.counter.count, self.counter.count_word
         tokens = PER_MESSAGE
-        for field, value in wire.items():
+        for field, value in item.items():
             if field == "content":
                 tokens += count(value) if type(value) is str else sum(map(self._count_part, value or ()))
             elif field == "tool_calls":

@@ -9,10 +9,10 @@ _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _OPENAI_PARTS = {"user": ("text", "image_url", "input_audio", "file", "video_url"), "assistant": ("text", "refusal")}
 _MOST_BREAKPOINTS = 4
 
-Wire = Mapping[str, Any]
+JsonObject = Mapping[str, Any]
 
 
-def violations(request: Wire, target: str = "openai") -> list[str]:
+def violations(request: JsonObject, target: str = "openai") -> list[str]:
     """One line for each rule that the request breaks. Empty if it is valid."""
     messages = request["messages"]
     found = list(_in_anthropic(request) if target == "anthropic" else _in_openai(messages))
@@ -50,7 +50,7 @@ class _Calls:
         self._open = set()
 
 
-def _in_openai(messages: Sequence[Wire]) -> Iterator[str]:
+def _in_openai(messages: Sequence[JsonObject]) -> Iterator[str]:
     calls = _Calls()
     for index, message in enumerate(messages):
         place, role, content = f"message {index}", message["role"], message.get("content")
@@ -67,7 +67,7 @@ def _in_openai(messages: Sequence[Wire]) -> Iterator[str]:
     yield from calls.closed("the end")
 
 
-def _in_anthropic(request: Wire) -> Iterator[str]:
+def _in_anthropic(request: JsonObject) -> Iterator[str]:
     calls, previous_role = _Calls(), None
     system = request.get("system")
     marked = [block for block in system if "cache_control" in block] if isinstance(system, list) else []

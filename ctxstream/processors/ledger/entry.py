@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ctxstream.processors.formats.base import Piece
+from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 
@@ -19,7 +19,7 @@ class Treatment(NamedTuple):
 
 
 WHOLE = Treatment()
-NOTHING = Piece()
+NOTHING = Rendered()
 
 
 class Entry:
@@ -37,6 +37,6 @@ class Entry:
             self.permanent = self.permanent or result.origin.pinned
         self.prepared = messages
         """After the transforms, before compaction."""
-        self.whole: Piece | None = None
+        self.whole: Rendered | None = None
         self.shown = NOTHING
         self.treatment: Treatment | None = None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ctxstream.processors.formats.base import Piece, Target
+from ctxstream.processors.formats.base import Format, Rendered
 from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Treatment
 from ctxstream.processors.ledger.shortening import clipped, treated
 from ctxstream.processors.ledger.summary_text import summary_text
@@ -19,9 +19,9 @@ Prepare = Callable[[Exchange], Sequence[Message]]
 class Frame(NamedTuple):
     """What surrounds the conversation."""
 
-    head: Piece = NOTHING
-    preface: Piece = NOTHING
-    tail: Piece = NOTHING
+    head: Rendered = NOTHING
+    preface: Rendered = NOTHING
+    tail: Rendered = NOTHING
     repairs_ends: bool = False
 
 
@@ -30,7 +30,7 @@ class Ledger:
 
     state: AgentState
 
-    def __init__(self, target: Target, prepare: Prepare, earlier: "Ledger | None") -> None:
+    def __init__(self, target: Format, prepare: Prepare, earlier: "Ledger | None") -> None:
         """What `earlier` counted and derived is taken over, so that starting afresh costs little."""
         self.target = target
         self.known: dict[bytes, int] = {}
@@ -71,7 +71,7 @@ class Ledger:
         self._view: object = None
         self._clips: dict[int, int] = {}
         self._summary_view: object = None
-        self._fillers: dict[str, Piece] = {}
+        self._fillers: dict[str, Rendered] = {}
 
         self.actions: dict[str, int] = {}
         self.summary_task: SummaryTask | None = None
@@ -114,7 +114,7 @@ class Ledger:
             self._summary_view = summary_view
         self.tail = self.frame.tail
         if memory.tail_clip and memory.tail_clip[0] == self.question_position:
-            self.tail = self.target.piece(clipped(self.tail.messages, memory.tail_clip[1], self.target))
+            self.tail = self.target.rendered(clipped(self.tail.messages, memory.tail_clip[1], self.target))
         self.opening, self.closing = (self._opening(), self._closing()) if self.frame.repairs_ends else (NOTHING,) * 2
         around = self.summary.tokens + self.tail.tokens + self.opening.tokens + self.closing.tokens
         self.tokens = self.fixed_tokens + around + self._shown_tokens
@@ -143,20 +143,20 @@ class Ledger:
         is_kept_question = entry is self.question or (entry.is_question and entry.end == self.memory.held)
         return entry.end >= self.memory.cut or entry.permanent or is_kept_question
 
-    def whole(self, entry: Entry) -> Piece:
+    def whole(self, entry: Entry) -> Rendered:
         if entry.whole is None:
-            entry.whole = self.target.piece(self.messages(entry), self.known)
+            entry.whole = self.target.rendered(self.messages(entry), self.known)
         return entry.whole
 
-    def note(self, text: str | None, kind: str) -> Piece:
+    def note(self, text: str | None, kind: str) -> Rendered:
         """A user message of ctxstream's own."""
-        return self.target.piece([Message("user", text, origin=Origin(kind))], self.known) if text else NOTHING
+        return self.target.rendered([Message("user", text, origin=Origin(kind))], self.known) if text else NOTHING
 
     def count(self, action: str, times: int = 1) -> None:
         if times:
             self.actions[action] = self.actions.get(action, 0) + times
 
-    def _pieces(self) -> Iterable[Piece]:
+    def _pieces(self) -> Iterable[Rendered]:
         """Every piece that is worth remembering the count of."""
         yield from (self.frame.head, self.frame.preface, self.frame.tail, self.summary)
         for entry in self.live:
@@ -176,7 +176,7 @@ class Ledger:
             treatment = Treatment(cleared, None if entry.permanent else self._clips.get(entry.position), stale)
         if treatment != entry.treatment:
             messages = whole.messages if treatment == WHOLE else treated(whole.messages, treatment, self.target)
-            entry.shown = whole if messages == whole.messages else self.target.piece(messages, self.known)
+            entry.shown = whole if messages == whole.messages else self.target.rendered(messages, self.known)
             entry.treatment = treatment
         if entry.shown.body:
             self.live.append(entry)
@@ -190,7 +190,7 @@ class Ledger:
         self._shown_tokens -= self.sizes.pop()
         self._whole_tokens -= self.whole(self.live.pop()).tokens
 
-    def _opening(self) -> Piece:
+    def _opening(self) -> Rendered:
         if self.summary.body or self.frame.preface.body:
             return NOTHING
         for entry in self.live:
@@ -199,11 +199,11 @@ class Ledger:
                 return NOTHING if role == "user" else self._filler("opening")
         return NOTHING
 
-    def _closing(self) -> Piece:
+    def _closing(self) -> Rendered:
         gives_turn = self.live and self.live[-1].shown.messages[-1].role in ("user", "tool")
         return NOTHING if gives_turn else self._filler("closing")
 
-    def _filler(self, kind: str) -> Piece:
+    def _filler(self, kind: str) -> Rendered:
         if kind not in self._fillers:
             self._fillers[kind] = self.note(getattr(self.target.settings.texts, kind), kind)
         return self._fillers[kind]

@@ -5,13 +5,13 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.formats.base import Target
+from ctxstream.processors.formats.base import Format
 from ctxstream.processors.ledger.entry import Treatment
 from ctxstream.processors.messages.message import THINKING_TYPES, Message, ToolCall
 from ctxstream.processors.settings.texts import fill
 
 
-def treated(messages: Sequence[Message], treatment: Treatment, target: Target) -> Sequence[Message]:
+def treated(messages: Sequence[Message], treatment: Treatment, target: Format) -> Sequence[Message]:
     if treatment.drops_thinking:
         messages = tuple(map(_without_thinking, messages))
     if treatment.cleared:
@@ -23,7 +23,7 @@ def has_thinking(message: Message) -> bool:
     return isinstance(message.content, list) and any(part["type"] in THINKING_TYPES for part in message.content)
 
 
-def clipped(messages: Sequence[Message], tokens: int, target: Target) -> Sequence[Message]:
+def clipped(messages: Sequence[Message], tokens: int, target: Format) -> Sequence[Message]:
     """Cut the middle out of every text longer than `tokens`."""
 
     def clip(text: str) -> str:
@@ -44,7 +44,7 @@ def _without_thinking(message: Message) -> Message:
     return message.replace(content=[part for part in message.parts if part["type"] not in THINKING_TYPES])
 
 
-def _cleared(messages: Sequence[Message], target: Target) -> Sequence[Message]:
+def _cleared(messages: Sequence[Message], target: Format) -> Sequence[Message]:
     exempt = target.settings.tool_response_retention_strategy.exempt_tools
     spared = {call.id for message in messages for call in message.tool_calls if call.name in exempt}
     shown = []
@@ -56,7 +56,7 @@ def _cleared(messages: Sequence[Message], target: Target) -> Sequence[Message]:
     return tuple(shown)
 
 
-def _placeholder(result: Message, target: Target) -> Message:
+def _placeholder(result: Message, target: Format) -> Message:
     texts, text = target.settings.texts, result.text
     placeholder = fill(texts.cleared_result, characters=len(text))
     has_media = any(part["type"] != "text" or part["text"] == texts.image_follows for part in result.parts)

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ctxstream.processors.formats.base import Target
+from ctxstream.processors.formats.base import Format
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
@@ -35,7 +35,7 @@ class Scope:
 
     __slots__ = ("counters", "session_id", "settings", "target")
 
-    def __init__(self, settings: SessionConfig, session_id: str, target: Target) -> None:
+    def __init__(self, settings: SessionConfig, session_id: str, target: Format) -> None:
         self.settings = settings
         self.session_id = session_id
         self.target = target

@@ -6,7 +6,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from ctxstream.processors.compaction.words import sentences
-from ctxstream.processors.formats.base import Piece
+from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.markup import element, quoted
 from ctxstream.processors.plugin.base import Compactor
@@ -57,7 +57,7 @@ class _Search:
         self.index = Index()
         self._asked: object = None
         self._chosen: list[int] = []
-        self._quoted: tuple[list[int], Piece] = ([], Piece())
+        self._quoted: tuple[list[int], Rendered] = ([], Rendered())
 
     @property
     def weight(self) -> int:
@@ -70,10 +70,10 @@ class _Search:
         question = "\n".join(message.text for message in ledger.messages(ledger.question))
         asked = (weakref.ref(ledger), self.index, len(self.index.exchanges), question, ledger.memory[:3], allowance)
         if asked != self._asked:
-            self._asked, self._chosen, self._quoted = asked, self._search(ledger, question, allowance), ([], Piece())
+            self._asked, self._chosen, self._quoted = asked, self._search(ledger, question, allowance), ([], Rendered())
         return self._chosen
 
-    def quote(self, ledger: Ledger, chosen: list[int]) -> Piece:
+    def quote(self, ledger: Ledger, chosen: list[int]) -> Rendered:
         if chosen != self._quoted[0]:
             passages = [self.index.passages[index] for index in sorted(chosen)]
             self._quoted = (chosen, ledger.note(_quotation(passages, ledger.state.settings), "recall"))
