@@ -59,7 +59,7 @@ def make_context(messages: Iterable[Any], config: Settings = None, session_id: s
     """What the first processor of a pipeline is given."""
     settings = SessionConfig.parse(config)
     state, target = AgentState(History.of(messages), settings, session_id), format_for(settings)
-    metadata = Metadata(target.rendered(state.messages).tokens, settings.max_context_tokens, settings.model)
+    metadata = Metadata(lambda: target.rendered(state.messages).tokens, settings.max_context_tokens, settings.model)
     return PipelineContext(state, list(state.messages), metadata, Scope(settings, session_id, target))
 
 

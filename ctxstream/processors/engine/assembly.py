@@ -1,23 +1,24 @@
 """The last stage of a run: compact, drop stale reasoning, and join the pieces into the request."""
 
 import zlib
+from collections.abc import Iterable
 from time import perf_counter
 
 from ctxstream.processors.engine.cache import RenderCache
-from ctxstream.processors.engine.draft import Draft
 from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.result import ContextResult, Step, SummaryInfo, TokenCounts
+from ctxstream.processors.engine.runner import Processed
 from ctxstream.processors.errors import CannotFit, InvalidMessage, ProcessorError
 from ctxstream.processors.formats.anthropic import drops_stale_thinking_itself
 from ctxstream.processors.formats.base import Layout, Rendered
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shortening import has_thinking
+from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import Memory
 
 
-def under_current_policy(memory: Memory, plan: Plan) -> Memory:
-    """Decisions that were made under tighter or other settings are made again."""
+def undo_compaction_if_settings_changed(memory: Memory, plan: Plan) -> Memory:
     budget = plan.target.settings.max_context_tokens
     if memory.budget and (budget > memory.budget or plan.policy != memory.policy):
         return memory.reopened()._replace(budget=budget, policy=plan.policy)
@@ -28,41 +29,43 @@ def stamped(memory: Memory, plan: Plan) -> Memory:
     return memory._replace(budget=plan.target.settings.max_context_tokens, policy=plan.policy)
 
 
-def assemble(draft: Draft, plan: Plan, state: AgentState, stored: Memory, cache: RenderCache) -> ContextResult:
-    ledger, settings = draft.ledger, state.settings
+def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory, cache: RenderCache) -> ContextResult:
+    (ledger, frame, context, steps), settings = processed, state.settings
+    compactors = context.compactors if context.abort_reason is None else ()
     # A pipeline without a compactor shows everything, whatever an earlier pipeline decided.
-    shown = stored if draft.compactors else Memory(reasoning_floor=stored.reasoning_floor, sent=stored.sent)
-    ledger.begin(state, draft.frame, shown)
-    _compact(draft)
+    shown = stored if compactors else Memory(reasoning_floor=stored.reasoning_floor, sent=stored.sent)
+    ledger.begin(state, frame, shown)
+    _compact(ledger, compactors, steps)
     if ledger.memory is not shown:
         ledger.memory = stamped(ledger.memory, plan)
     layout = _layout(ledger)
     if plan.target.binds_reasoning and not drops_stale_thinking_itself(settings):
         layout = _without_stale_thinking(ledger, layout)
     tokens = ledger.tokens + ledger.quotation.tokens
-    if draft.abort_reason is None:
+    if context.abort_reason is None:
         if tokens > ledger.limit:
             raise CannotFit(tokens + plan.target.reserve, settings.max_context_tokens)
         if not layout.head and not (layout.bodies and state.history):
             raise InvalidMessage("messages: there is nothing to send")
     reused = _reused_tokens(ledger, layout, tokens, cache)
     memory = ledger.memory
-    history_tokens = ledger.fixed_tokens + draft.frame.tail.tokens + ledger.history_tokens
+    history_tokens = ledger.fixed_tokens + frame.tail.tokens + ledger.history_tokens
+    context.metadata.token_count, ledger.known = history_tokens - plan.target.overhead, {}
     return ContextResult(
         plan.target.request(layout, settings),
         TokenCounts(
             tokens, history_tokens + ledger.opening.tokens + ledger.closing.tokens, settings.max_context_tokens
         ),
         settings,
-        memory if draft.compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent),
+        memory if compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent),
         SummaryInfo(memory.source, memory.reason) if memory.source else None,
         ledger.summary_task,
         ledger.actions,
         reused,
-        list(draft.steps.values()),
+        steps,
         plan.skipped,
-        draft.metadata,
-        draft.abort_reason,
+        context.metadata,
+        context.abort_reason,
     )
 
 
@@ -73,12 +76,12 @@ def around_conversation(ledger: Ledger) -> tuple[list[Rendered], list[Rendered],
     return before, within, [ledger.closing] if ledger.closing.body else []
 
 
-def _compact(draft: Draft) -> None:
-    ledger = draft.ledger
-    tokens = ledger.tokens if draft.counted_tokens is None else draft.counted_tokens
-    for compactor in draft.compactors:
+def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step]) -> None:
+    tokens = ledger.tokens
+    for compactor in compactors:
         started, before, actions = perf_counter(), ledger.memory, ledger.actions
-        step = draft.steps[compactor.name] = Step(compactor.name, 0.0, 0, {})
+        step = Step(compactor.name, tokens_before=(steps and steps[-1].tokens_after) or tokens)
+        steps.append(step)
         ledger.actions = step.counters
         try:
             memory = compactor.compact(ledger)
@@ -95,6 +98,7 @@ def _compact(draft: Draft) -> None:
             ledger.count(action, times)
         tokens_before, tokens = tokens, ledger.tokens + ledger.quotation.tokens
         step.seconds, step.token_change = perf_counter() - started, tokens - tokens_before
+        step.tokens_after = tokens
 
 
 def _layout(ledger: Ledger) -> Layout:

@@ -1,34 +1,100 @@
 """What one session's runs share. All of it can be made again, and results are the same without it."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
 
 from ctxstream.processors.engine.plan import Plan
+from ctxstream.processors.engine.stages import Counters, Stage, Stored
+from ctxstream.processors.engine.surroundings import Surroundings
+from ctxstream.processors.engine.transforming import Transformer
 from ctxstream.processors.formats.reading import read
-from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.ledger import Frame, Ledger
 from ctxstream.processors.messages.exchanges import Grouping
+from ctxstream.processors.plugin.base import BaseProcessor, Transform
+from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.history import History
 
-if TYPE_CHECKING:
-    from ctxstream.processors.engine.incremental import IncrementalRun
+
+class SurroundingsStep(NamedTuple):
+    """What a processor last did to the messages around the conversation, and all that this depended on."""
+
+    given: Surroundings
+    text: str | None
+    reads_time: bool
+    now: int | None
+    output: Surroundings
+    counters: Counters
+
+
+class PipelineCache:
+    """Each step's output. It lasts as long as the history only grows and the transforms' settings stay."""
+
+    def __init__(self, key: object, grouping: Grouping, scope: Scope, earlier: Ledger | None) -> None:
+        self.key = key
+        self.history = Stored(grouping)
+        self.transformer = Transformer(scope)
+        self.surroundings_steps: dict[BaseProcessor, SurroundingsStep] = {}
+        self.ledger = Ledger(scope.target, lambda exchange: exchange.messages, earlier)
+        self._route: object = None
+        self._frames: list[tuple[Surroundings, Frame]] = []
+        self._earlier_frames: list[tuple[Surroundings, Frame]] = []
+
+    def begin_run(self) -> None:
+        self.history.update()
+        self._earlier_frames, self._frames = self._frames, []
+
+    def ledger_after(self, stage: Stage, transforms: tuple[Transform, ...]) -> Ledger:
+        """The ledger of the stage's exchanges. It applies the transforms to those that it needs."""
+        start = stage.first_change("ledger")
+        if self._route != (stage, transforms):
+            self._route, start = (stage, transforms), 0
+            self.ledger = Ledger(self.ledger.target, partial(self.transformer.messages, transforms), self.ledger)
+        entries = list(map(Entry, stage.stored[start:], stage.exchanges[start:]))
+        if start < len(self.ledger.entries):
+            earlier = {(id(entry.exchange), id(entry.source)): entry for entry in self.ledger.entries[start:]}
+            entries = [earlier.get((id(entry.exchange), id(entry.source)), entry) for entry in entries]
+        self.ledger.splice(start, entries)
+        return self.ledger
+
+    def frame(self, surroundings: Surroundings) -> Frame:
+        """The surroundings as rendered in this run or the last, or else anew."""
+        for known, frame in self._frames:
+            if known == surroundings:
+                return frame
+        for known, frame in self._earlier_frames:
+            if known == surroundings:
+                break
+            self.ledger.known |= {rendered.body: rendered.tokens for rendered in frame[:3]}
+        else:
+            frame = surroundings.rendered(self.ledger.target, self.ledger.known)
+        self._frames.append((surroundings, frame))
+        return frame
 
 
 class RenderCache:
-    """Keep one for each session, and pass it to every run."""
+    """Makes a run cost only what is new in the history. Keep one for each session, and pass it to every run."""
 
-    __slots__ = ("_grouping", "_history", "counts", "incremental", "ledger", "plan", "sent", "settings")
+    __slots__ = ("_grouping", "_history", "incremental", "ledger", "plan", "sent", "settings")
 
     def __init__(self) -> None:
         self._history = History()
         self._grouping = Grouping()
         self.settings: SessionConfig | None = None
         self.plan: Plan | None = None
-        self.incremental: IncrementalRun | None = None
+        self.incremental: PipelineCache | None = None
         self.ledger: Ledger | None = None
-        self.counts: dict[bytes, int] = {}
-        """Tokens of single messages, for the whole-context path."""
+        """The last run's. Its token counts outlive `incremental`."""
         self.sent: tuple[bytes, bytes, list[bytes], int] | None = None
         """The last request's tools, head, bodies and tokens."""
+
+    @property
+    def counts(self) -> Mapping[bytes, int]:
+        """The token count of each rendered message that the cache holds."""
+        return self.ledger.counts() if self.ledger else {}
 
     @property
     def weight(self) -> int:
@@ -47,3 +113,13 @@ class RenderCache:
                 for message in read(stored):
                     self._grouping.add(message)
         return self._grouping
+
+    def begin_run(self, plan: Plan, state: AgentState) -> PipelineCache:
+        """The steps' cached output, brought up to date with the history."""
+        grouping = self.grouping(state.history)
+        key = (plan.key, grouping, state.session_id)
+        if self.incremental is None or self.incremental.key != key:
+            scope = Scope(state.settings, state.session_id, plan.target)
+            self.incremental = PipelineCache(key, grouping, scope, self.ledger)
+        self.incremental.begin_run()
+        return self.incremental

@@ -2,28 +2,27 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
+from weakref import WeakValueDictionary
 
 from ctxstream.processors.compaction.summaries import cover
-from ctxstream.processors.engine.assembly import assemble, stamped, under_current_policy
+from ctxstream.processors.engine.assembly import assemble, stamped, undo_compaction_if_settings_changed
 from ctxstream.processors.engine.blocking import run_blocking
 from ctxstream.processors.engine.cache import RenderCache
-from ctxstream.processors.engine.draft import Draft
 from ctxstream.processors.engine.explaining import Explainer
-from ctxstream.processors.engine.incremental import run_incrementally
-from ctxstream.processors.engine.plan import Plan, plan_key
+from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.engine.review import Review, review
-from ctxstream.processors.engine.whole import run_whole
+from ctxstream.processors.engine.runner import Processed, Runner
 from ctxstream.processors.errors import ConfigError, CtxstreamError, ProcessorError
 from ctxstream.processors.plugin.base import BaseProcessor
 from ctxstream.processors.plugin.composition import Sequential
+from ctxstream.processors.settings.frozen import read_only
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState, Snippet
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
 
 Settings = SessionConfig | Mapping[str, Any] | None
-_MOST_PLANS = 256
 
 
 class RunOptions(TypedDict, total=False):
@@ -47,16 +46,20 @@ class Release(NamedTuple):
 
 
 class ContextEngine:
+    """An ordered list of processors that turns a history into a request. One engine serves any number of sessions."""
+
     def __init__(self, pipeline: Iterable["BaseProcessor | ContextEngine"] = (), incremental: bool = True) -> None:
         """With `incremental` off, every processor gets the whole context even where less would do."""
         self._pipeline: tuple[BaseProcessor, ...] = ()
-        self._plans: dict[str, Plan] = {}
+        self._plans: WeakValueDictionary[int, Plan] = WeakValueDictionary()
+        """By the identity of their settings. A plan goes with the last session that uses it."""
         self.incremental = incremental
         for processor in pipeline:
             self.add(processor)
 
     @property
     def processors(self) -> list[BaseProcessor]:
+        """A copy of the pipeline."""
         return list(self._pipeline)
 
     def add(self, processor: "BaseProcessor | ContextEngine", before: str | None = None) -> Self:
@@ -72,9 +75,11 @@ class ContextEngine:
         return self._become((*self._pipeline[:index], processor, *self._pipeline[index:]))
 
     def remove(self, name: str) -> Self:
+        """Take out the processor of that name, if there is one."""
         return self._become(tuple(processor for processor in self._pipeline if processor.name != name))
 
     def clear(self) -> Self:
+        """Take out all processors."""
         return self._become(())
 
     def clone(self) -> "ContextEngine":
@@ -82,6 +87,7 @@ class ContextEngine:
         return ContextEngine(self._pipeline, self.incremental)
 
     def validate(self, config: Settings = None) -> Review:
+        """Find errors in the pipeline, and warnings about it under these settings, without running it."""
         return review(self._pipeline, None if config is None else SessionConfig.parse(config))
 
     def process(self, messages: Iterable[Any], config: Settings = None, **options: Unpack[RunOptions]) -> ContextResult:
@@ -92,6 +98,9 @@ class ContextEngine:
     async def aprocess(
         self, messages: Iterable[Any], config: Settings = None, **options: Unpack[RunOptions]
     ) -> ContextResult:
+        """`process` for async code."""
+        if unknown := sorted(options.keys() - RunOptions.__annotations__):
+            raise TypeError(f"{unknown[0]} is not an option; settings go in the second argument, `config`")
         state = AgentState(
             messages if isinstance(messages, History) else History.of(messages),
             SessionConfig.parse(config),
@@ -108,23 +117,22 @@ class ContextEngine:
         """`aprocess` for a caller that has already validated its input."""
         explainer = Explainer() if explain else None
         with _Guard(cache):
-            plan = self._plan(state.settings, cache)
-            memory = under_current_policy(memory, plan)
-            draft = await self._draft(plan, state, memory, cache, explainer)
-            result = assemble(draft, plan, state, memory, cache)
+            plan, state = self._plan(state, cache)
+            memory = undo_compaction_if_settings_changed(memory, plan)
+            processed = await _process(plan, state, cache, explainer)
+            result = assemble(processed, plan, state, memory, cache)
             if explainer:
-                result.explanation = explainer.explain(result, draft.ledger)
+                result.explanation = explainer.explain(result, processed.ledger)
         return result
 
     async def release(self, state: AgentState, memory: Memory, cache: RenderCache, boundary: int) -> Release:
         """Prepare for the messages below position `boundary` to leave the history: summarize any that still show."""
         with _Guard(cache):
-            plan = self._plan(state.settings, cache)
-            memory = under_current_policy(memory, plan)
-            draft = await self._draft(plan, state, memory, cache, None)
-            ledger = draft.ledger
-            ledger.begin(state, draft.frame, memory)
-            if draft.compactors:
+            plan, state = self._plan(state, cache)
+            memory = undo_compaction_if_settings_changed(memory, plan)
+            ledger, frame, context, _ = await _process(plan, state, cache)
+            ledger.begin(state, frame, memory)
+            if context.compactors:
                 cover(ledger, boundary)
         memory = stamped(ledger.memory, plan)._replace(floor=boundary, cut=max(ledger.memory.cut, boundary))
         needed = [
@@ -135,28 +143,26 @@ class ContextEngine:
         positions = {message.origin.position for entry in needed for message in entry.exchange.messages}
         return Release(memory, frozenset(positions | {stored.position for stored in state.history if stored.permanent}))
 
-    async def _draft(
-        self, plan: Plan, state: AgentState, memory: Memory, cache: RenderCache, explainer: Explainer | None
-    ) -> Draft:
-        # A trace reports whole-context token counts, which only the whole-context path has.
-        if self.incremental and plan.is_incremental and not explainer and not state.settings.include_context_trace:
-            return run_incrementally(plan, state, memory, cache)
-        return await run_whole(plan, state, cache, explainer.observe if explainer else None)
-
-    def _plan(self, settings: SessionConfig, cache: RenderCache) -> Plan:
-        plan = cache.plan
-        if plan is None or plan.pipeline is not self._pipeline or cache.settings is not settings:
-            key = plan_key(settings)
-            plan = self._plans.pop(key, None) or Plan(self._pipeline, settings)
-            self._plans[key] = cache.plan = plan
+    def _plan(self, state: AgentState, cache: RenderCache) -> tuple[Plan, AgentState]:
+        """The plan, and the state with the plan's read-only settings."""
+        settings, plan = state.settings, cache.plan
+        # The caller's own settings may have changed in place.
+        is_current = plan and cache.settings is settings and (plan.settings is settings or plan.settings == settings)
+        if not (plan and is_current and plan.pipeline is self._pipeline):
+            plan = self._plans.get(id(settings)) or Plan(self._pipeline, self.incremental, read_only(settings))
+            self._plans[id(plan.settings)] = cache.plan = plan
             cache.settings = settings
-            if len(self._plans) > _MOST_PLANS:
-                self._plans.pop(next(iter(self._plans)), None)
-        return plan
+        return plan, state if plan.settings is settings else state._replace(settings=plan.settings)
 
     def _become(self, pipeline: tuple[BaseProcessor, ...]) -> Self:
-        self._pipeline, self._plans = pipeline, {}
+        self._pipeline, self._plans = pipeline, WeakValueDictionary()
         return self
+
+
+async def _process(plan: Plan, state: AgentState, cache: RenderCache, explainer: Explainer | None = None) -> Processed:
+    processed = await Runner(plan, state, cache.begin_run(plan, state), explainer.observe if explainer else None).run()
+    cache.ledger = processed.ledger
+    return processed
 
 
 def snippets(items: Iterable[str | Mapping[str, Any]]) -> tuple[Snippet, ...]:

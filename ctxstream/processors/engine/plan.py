@@ -1,14 +1,19 @@
-"""A pipeline under one set of settings: what runs, in which way, and for which target."""
+"""A pipeline under one set of settings: what runs, and for which target."""
 
+import hashlib
 import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple, cast
+from weakref import WeakValueDictionary
 
 import orjson
 
 from ctxstream.processors.formats import format_for
-from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform
+from ctxstream.processors.formats.base import Format
+from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform, applies
+from ctxstream.processors.plugin.composition import Sequential, flattened
 from ctxstream.processors.settings.session import SessionConfig
 
-_ONLY_IN_THE_ENVELOPE = {"request_params", "max_output_tokens", "include_context_trace", "cache_breakpoints"}
 COMPACTION_POLICY = {
     "context_compression_threshold",
     "tool_response_retention_strategy",
@@ -19,42 +24,54 @@ COMPACTION_POLICY = {
     "redact_patterns",
 }
 """A change to one of these undoes earlier compaction, as a larger budget does."""
+_ENVELOPE = {"request_params", "max_output_tokens", "include_context_trace", "cache_breakpoints"}
+"""Settings that change no rendered message."""
+_ENVELOPE_DEFAULTS = {name: SessionConfig.model_fields[name].default for name in _ENVELOPE}
+_targets: WeakValueDictionary[bytes, Format] = WeakValueDictionary()
+"""Shared by the sessions that use them, and gone with the last of those, since a target holds the system prompt."""
+
+
+class Planned(NamedTuple):
+    processor: Any
+    kind: type[BaseProcessor]
+    """The base class whose contract it keeps. The narrower that is, the more of its work can be cached."""
 
 
 class Plan:
-    def __init__(self, pipeline: tuple[BaseProcessor, ...], settings: SessionConfig) -> None:
-        self.pipeline = pipeline
-        self.target = format_for(settings)
-        self.active = [processor for processor in pipeline if applies(processor, settings)]
-        self.skipped = tuple(processor.name for processor in pipeline if processor not in self.active)
-        self.providers = [processor for processor in self.active if isinstance(processor, BaseProvider)]
-        self.transforms = [processor for processor in self.active if isinstance(processor, Transform)]
-        self.compactors = tuple(processor for processor in self.active if isinstance(processor, Compactor))
-        self.is_incremental = all(map(_is_incremental, self.active))
+    def __init__(self, pipeline: tuple[BaseProcessor, ...], incremental: bool, settings: SessionConfig) -> None:
+        self.pipeline, self.incremental, self.settings = pipeline, incremental, settings
+        self.target = _shared_target(settings)
+        self.active = self.planned(pipeline)
+        running = [processor for processor, _ in self.active]
+        self.skipped = tuple(processor.name for processor in pipeline if processor not in running)
+        has_plugin = any(not is_built_in(one) and isinstance(one, Transform) for one in flattened(running))
+        self.key = (pipeline, self.target, settings.model_dump_json(include=_ENVELOPE) if has_plugin else None)
+        """Equal for plans under which every transform gives the same output."""
         policy = settings.model_dump(mode="json", include=COMPACTION_POLICY, exclude_defaults=True)
         self.policy = f"{zlib.crc32(orjson.dumps(policy, option=orjson.OPT_SORT_KEYS)):08x}" if policy else ""
 
-
-def plan_key(settings: SessionConfig) -> str:
-    """Equal for settings under which every message renders the same."""
-    return settings.model_dump_json(exclude=_ONLY_IN_THE_ENVELOPE, exclude_defaults=True)
-
-
-def applies(processor: BaseProcessor, settings: SessionConfig) -> bool:
-    try:
-        return processor.applies(settings)
-    except Exception as error:
-        raise processor.failure(error) from error
+    def planned(self, processors: Iterable[BaseProcessor]) -> list[Planned]:
+        """Those that apply under the plan's settings."""
+        return [Planned(one, _kind(one, self.incremental)) for one in processors if applies(one, self.settings)]
 
 
-def _is_incremental(processor: BaseProcessor) -> bool:
+def is_built_in(processor: BaseProcessor) -> bool:
+    """Of any other processor, nothing is known about which settings it reads."""
+    return type(processor).__module__.startswith("ctxstream.processors.")
+
+
+def _kind(processor: BaseProcessor, incremental: bool) -> type[BaseProcessor]:
+    process = type(processor).process
     if isinstance(processor, Compactor):
-        return True
-    if processor.on_error == "skip":
-        return False  # Skipping must undo the processor's work on every message, not only on the new ones.
-    if isinstance(processor, BaseProvider):
-        overrides_process = type(processor).process is not BaseProvider.process
-        return not (
-            processor.reads_messages or processor.joins_any_system_message or processor.is_async or overrides_process
-        )
-    return isinstance(processor, Transform)
+        return Compactor
+    if process is Sequential.process:
+        return Sequential
+    if incremental and isinstance(processor, Transform):
+        return Transform
+    only_builds = process is BaseProvider.process and not cast(BaseProvider, processor).joins_any_system_message
+    return BaseProvider if incremental and only_builds else BaseProcessor
+
+
+def _shared_target(settings: SessionConfig) -> Format:
+    key = hashlib.sha256(settings.model_dump_json(exclude=_ENVELOPE, exclude_defaults=True).encode()).digest()
+    return _targets.get(key) or _targets.setdefault(key, format_for(settings.model_copy(update=_ENVELOPE_DEFAULTS)))

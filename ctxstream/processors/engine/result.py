@@ -31,6 +31,13 @@ class Step:
     token_change: int = 0
     counters: dict[str, int] = field(default_factory=dict)
     error: str | None = None
+    tokens_before: int = 0
+    tokens_after: int | None = None
+    """Of the whole request. Set only for a trace, since they need every message to be counted."""
+
+    def add(self, counters: Mapping[str, int]) -> None:
+        for name, times in counters.items():
+            self.counters[name] = self.counters.get(name, 0) + times
 
 
 class MessageFate(NamedTuple):
@@ -89,11 +96,14 @@ class ContextResult:
         """With `include_context_trace`: each processor's time, tokens before and after, and counters."""
         if not self.settings.include_context_trace:
             return None
-        entries = []
-        tokens = self.tokens.context - sum(step.token_change for step in self.steps)
-        for step in self.steps:
-            before, tokens = tokens, tokens + step.token_change
-            entry = {"processor": step.name, "duration_ms": round(step.seconds * 1000, 3)}
-            entry |= {"tokens_before": before, "tokens_after": tokens, "counters": step.counters}
-            entries.append(entry | {"error": step.error} if step.error else entry)
-        return entries
+        return [
+            {
+                "processor": step.name,
+                "duration_ms": round(step.seconds * 1000, 3),
+                "tokens_before": step.tokens_before,
+                "tokens_after": step.tokens_before if step.tokens_after is None else step.tokens_after,
+                "counters": step.counters,
+                **({"error": step.error} if step.error else {}),
+            }
+            for step in self.steps
+        ]

@@ -23,11 +23,24 @@ NOTHING = Rendered()
 
 
 class Entry:
-    __slots__ = ("end", "exchange", "is_question", "permanent", "position", "prepared", "shown", "treatment", "whole")
+    __slots__ = (
+        "end",
+        "exchange",
+        "is_question",
+        "permanent",
+        "position",
+        "prepared",
+        "shown",
+        "source",
+        "treatment",
+        "whole",
+    )
 
-    def __init__(self, exchange: Exchange, messages: Sequence[Message] | None = None) -> None:
+    def __init__(self, exchange: Exchange, source: Exchange) -> None:
         self.exchange = exchange
         """As stored."""
+        self.source = source
+        """As far as the pipeline has taken it. The ledger applies the remaining transforms."""
         origin = exchange.messages[0].origin
         self.position = self.end = origin.position
         self.is_question = origin.kind == "user"
@@ -35,7 +48,7 @@ class Entry:
         for result in exchange.messages[1:]:
             self.end = max(self.end, result.origin.position)
             self.permanent = self.permanent or result.origin.pinned
-        self.prepared = messages
+        self.prepared: Sequence[Message] | None = None
         """After the transforms, before compaction."""
         self.whole: Rendered | None = None
         self.shown = NOTHING

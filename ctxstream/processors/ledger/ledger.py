@@ -1,7 +1,7 @@
 """The running account of a request: which exchanges it shows, their bytes, and what they cost."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from ctxstream.processors.formats.base import Format, Rendered
@@ -24,6 +24,10 @@ class Frame(NamedTuple):
     tail: Rendered = NOTHING
     repairs_ends: bool = False
 
+    @property
+    def tokens(self) -> int:
+        return self.head.tokens + self.preface.tokens + self.tail.tokens
+
 
 class Ledger:
     """Appending costs only the new exchanges. Adopting a memory that shows other things walks all of them."""
@@ -36,7 +40,7 @@ class Ledger:
         self.known: dict[bytes, int] = {}
         """The token counts of bodies."""
         if earlier and earlier.target.counts_like(target):
-            self.known = {piece.body: piece.tokens for piece in earlier._pieces()}
+            self.known = earlier.counts()
         settings = target.settings
         self.limit = settings.max_context_tokens - target.reserve
         self.threshold = min(
@@ -131,7 +135,7 @@ class Ledger:
     def messages(self, entry: Entry) -> Sequence[Message]:
         """An entry's messages after the transforms, before compaction."""
         if entry.prepared is None:
-            entry.prepared = self._prepare(entry.exchange)
+            entry.prepared = self._prepare(entry.source)
         return entry.prepared
 
     def before_question(self) -> list[Sequence[Message]]:
@@ -156,11 +160,11 @@ class Ledger:
         if times:
             self.actions[action] = self.actions.get(action, 0) + times
 
-    def _pieces(self) -> Iterable[Rendered]:
-        """Every piece that is worth remembering the count of."""
-        yield from (self.frame.head, self.frame.preface, self.frame.tail, self.summary)
-        for entry in self.live:
-            yield from (entry.shown, entry.whole or NOTHING)
+    def counts(self) -> dict[bytes, int]:
+        """The token count of every body that is worth remembering."""
+        rendered = [*self.frame[:3], self.summary]
+        rendered += [one for entry in self.live for one in (entry.shown, entry.whole or NOTHING)]
+        return self.known | {one.body: one.tokens for one in rendered}
 
     def _list(self, entry: Entry) -> None:
         memory = self.memory

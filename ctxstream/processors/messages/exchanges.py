@@ -20,6 +20,21 @@ class Exchange(NamedTuple):
     def with_messages(self, messages: Iterable[Message]) -> "Exchange":
         return Exchange(tuple(messages), self.portable_ids)
 
+    def is_plain(self) -> bool:
+        """False once a processor has added messages of its own, or changed the number of calls."""
+        messages, ids = self
+        if not messages or len(messages[0].tool_calls) != len(ids):
+            return False
+        return len(messages) == 1 or (bool(ids) and {message.role for message in messages[1:]} == {"tool"})
+
+    def split(self) -> list["Exchange"]:
+        """As plain exchanges. The stored calls keep their portable ids."""
+        parts, ids = Grouping(self.messages).exchanges, self.portable_ids
+        return [
+            Exchange(messages, ids if messages[0].origin.kind == "assistant" and len(own) == len(ids) else own)
+            for messages, own in parts
+        ]
+
     def results_by_call(self) -> list[list[Message]]:
         """For each call, its results in order of arrival. Calls that share an id take results in turn."""
         calls = self.messages[0].tool_calls
@@ -46,7 +61,7 @@ class Grouping:
         self.exchanges: list[Exchange] = []
         self.unchanged = 0
         """How many leading exchanges are as they were when the reader last set this."""
-        self._arrived: list[Message] = []
+        self.arrived: list[Message] = []
         self._newest = -1
         self._callers: dict[str | None, int] = {}
         self._uses: dict[str, int] = {}
@@ -54,7 +69,7 @@ class Grouping:
             self.add(message)
 
     def add(self, message: Message) -> None:
-        self._arrived.append(message)
+        self.arrived.append(message)
         exchanges = self.exchanges
         if message.role == "tool" and (index := self._callers.get(message.tool_call_id)) is not None:
             exchanges[index] = Exchange((*exchanges[index].messages, message), exchanges[index].portable_ids)
@@ -69,9 +84,6 @@ class Grouping:
             exchanges.append(Exchange((message,)))
         self._newest = index
         self.unchanged = min(self.unchanged, index)
-
-    def in_stored_order(self) -> list[Message]:
-        return list(self._arrived)
 
     def awaited(self) -> list[str]:
         """The calls whose results the next request should wait for."""

@@ -1,31 +1,28 @@
-"""The kinds of processor.
-
-Any of them can run over the whole context. `Transform`, `BaseProvider` and `Compactor` see less, and a pipeline made
-only of those costs a turn no more than its new messages do.
-"""
+"""The kinds of processor. Those that see less of the context cost a turn less."""
 
 import asyncio
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self, TypeVar
 
 from ctxstream.processors.errors import ProcessorError
+from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.exchanges import Exchange, Grouping
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, is_blank
 from ctxstream.processors.plugin.context import PipelineContext, Scope
+from ctxstream.processors.plugin.view import MessageView, common_prefix, raw
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.memory import Memory
 
-if TYPE_CHECKING:
-    from ctxstream.processors.ledger.ledger import Ledger
-
+T = TypeVar("T")
 ErrorPolicy = Literal["fail", "skip"]
 Placement = Literal["head", "preface", "tail"]
+_NEW = Origin()
 
 
 class BaseProcessor(ABC):
-    """Override `process`, with `def` or `async def`."""
+    """A step of a pipeline that may change anything. Override `process`, with `def` or `async def`."""
 
     on_error: ErrorPolicy = "fail"
     """`skip` continues with the context as it was before this processor."""
@@ -59,41 +56,28 @@ class BaseProcessor(ABC):
 
     @property
     def is_async(self) -> bool:
+        """Whether running it needs an event loop."""
         return inspect.iscoroutinefunction(self.process)
 
     async def run(self, context: PipelineContext) -> PipelineContext:
         """`process` on a copy, with input and output checked. Any failure becomes a `ProcessorError`."""
-        self._check(context, "was given")
+        if not (isinstance(context, PipelineContext) and isinstance(context.messages, MessageView)):
+            _check(self, context, "was given", [])
         try:
-            result = self.process(context.clone())
-            if inspect.isawaitable(result):
-                result = await self._within_timeout(result)
+            result = await awaited(self, self.process(context.clone()))
+        except ProcessorError:
+            raise  # It already names a step inside this one.
         except Exception as error:
             raise self.failure(error) from error
-        self._check(result, "returned")
+        _check(self, result, "returned", context.messages)
         return result
 
     def failure(self, error: Exception) -> ProcessorError:
+        """The error to raise for an exception of this processor."""
         if isinstance(error, ProcessorError):
             return ProcessorError(error.processor, error.reason)
-        return ProcessorError(
-            self.name, f"{type(error).__name__}: {str(error)[:500]}".encode(errors="replace").decode()
-        )
-
-    async def _within_timeout(self, result: Awaitable[PipelineContext]) -> PipelineContext:
-        try:
-            async with asyncio.timeout(self.timeout) as deadline:
-                return await result
-        except TimeoutError:
-            if deadline.expired():
-                raise ProcessorError(self.name, f"no result after {self.timeout:g} s") from None
-            raise
-
-    def _check(self, context: object, verb: str) -> None:
-        if not isinstance(context, PipelineContext):
-            raise ProcessorError(self.name, f"{verb} {type(context).__name__}, not a PipelineContext")
-        if not isinstance(context.messages, list) or not all(map(is_message, context.messages)):
-            raise ProcessorError(self.name, f"{verb} messages that are not a list of well-formed Message")
+        reason = f"{type(error).__name__}: {str(error)[:500]}"
+        return ProcessorError(self.name, reason.encode(errors="replace").decode())
 
 
 class Transform(BaseProcessor):
@@ -104,8 +88,10 @@ class Transform(BaseProcessor):
         """Return a changed exchange, or the same one. Never change a message's parts in place."""
 
     def process(self, context: PipelineContext) -> PipelineContext:
-        exchanges = Grouping(context.messages).exchanges
-        context.messages = [message for one in exchanges for message in self.transform(one, context.scope).messages]
+        outputs = [
+            checked(self.transform(one, context.scope), one, self) for one in Grouping(context.messages).exchanges
+        ]
+        context.messages = [message for output in outputs for message in output.messages]
         return context
 
 
@@ -113,16 +99,20 @@ class MessageTransform(Transform):
     """A transform that needs only one message at a time."""
 
     @abstractmethod
-    def transform_message(self, message: Message, scope: Scope) -> Message: ...
+    def transform_message(self, message: Message, scope: Scope) -> Message:
+        """Return a changed message, or the same one."""
 
     def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
-        messages = []
-        for message in exchange.messages:  # Before Python 3.12 a comprehension costs a call, and this path is hot.
-            messages.append(self.transform_message(message, scope))
-        return exchange if tuple(messages) == exchange.messages else exchange.with_messages(messages)
+        messages: tuple[Message, ...] | list[Message] = exchange.messages
+        for index, message in enumerate(exchange.messages):
+            if (changed := self.transform_message(message, scope)) is not message:
+                messages = messages if isinstance(messages, list) else list(messages)
+                messages[index] = _in_place_of(message, changed)
+        return exchange if messages is exchange.messages else exchange.with_messages(messages)
 
     def process(self, context: PipelineContext) -> PipelineContext:
-        context.messages = [self.transform_message(message, context.scope) for message in context.messages]
+        scope = context.scope
+        context.messages = [_in_place_of(one, self.transform_message(one, scope)) for one in context.messages]
         return context
 
 
@@ -133,12 +123,13 @@ class BaseProvider(BaseProcessor):
     """`head` joins the system prompt. `preface` is a user message after it, for stable text that deserves no
     authority. `tail` is a user message before the current question, for text that changes with each question."""
     reads_messages = True
-    """Set to False if the hooks use only `context.state` and `context.metadata`. That keeps the pipeline incremental;
-    `context.messages` is then empty."""
+    """Set to False if the hooks use only `context.state` and `context.metadata`. `context.messages` is then empty,
+    which saves a little time."""
     joins_any_system_message = False
     """Whether `head` text may join a system message in the middle of the history."""
 
     def should_inject(self, context: PipelineContext) -> bool:
+        """False adds nothing to this request, and `build` is not called."""
         return True
 
     @abstractmethod
@@ -161,11 +152,11 @@ class BaseProvider(BaseProcessor):
             if exists:
                 messages[index] = messages[index].append_text(text)
             else:
-                messages.insert(index, self.new_message(context, text))
+                messages.insert(index, self._new_message(context, text))
             context.count("injected")
         return context
 
-    def new_message(self, context: PipelineContext, text: str) -> Message:
+    def _new_message(self, context: PipelineContext, text: str) -> Message:
         origin = Origin(self.placement, id=self.placement, at=context.state.now)
         return Message("system" if self.placement == "head" else "user", text, origin=origin)
 
@@ -190,12 +181,28 @@ class Compactor(BaseProcessor):
     """Decides what to leave out. It runs after every other kind, wherever it stands in the pipeline."""
 
     @abstractmethod
-    def compact(self, ledger: "Ledger") -> Memory:
+    def compact(self, ledger: Ledger) -> Memory:
         """Return the session's new memory. `ledger.adopt(memory)` shows what a candidate would cost."""
 
     def process(self, context: PipelineContext) -> PipelineContext:
         context.compactors += (self,)
         return context
+
+
+def applies(processor: BaseProcessor, settings: SessionConfig) -> bool:
+    try:
+        return processor.applies(settings)
+    except Exception as error:
+        raise processor.failure(error) from error
+
+
+def checked(output: Exchange, given: Exchange, transform: Transform) -> Exchange:
+    """A transform's output. Messages that it added get the exchange's position, and so stay with it."""
+    if not isinstance(output, Exchange) or not all(map(is_message, output.messages)):
+        raise ProcessorError(transform.name, "returned something other than an Exchange of Messages")
+    origin = given.messages[0].origin
+    added = Origin("added", -1 if origin.kind == "head" else origin.position)
+    return output.with_messages([m.replace(origin=added) if m.origin.kind == "added" else m for m in output.messages])
 
 
 def opens_request(message: Message) -> bool:
@@ -216,3 +223,27 @@ def is_message(value: object) -> bool:
         isinstance(part, dict) and "type" in part and (part["type"] != "text" or isinstance(part.get("text"), str))
         for part in value.content
     )
+
+
+def _in_place_of(old: Message, new: Message) -> Message:
+    return new.replace(origin=old.origin) if isinstance(new, Message) and new.origin == _NEW else new
+
+
+async def awaited(processor: BaseProcessor, result: T | Awaitable[T]) -> T:
+    if not inspect.isawaitable(result):
+        return result
+    try:
+        async with asyncio.timeout(processor.timeout) as deadline:
+            return await result
+    except TimeoutError:
+        if deadline.expired():
+            raise ProcessorError(processor.name, f"no result after {processor.timeout:g} s") from None
+        raise
+
+
+def _check(processor: BaseProcessor, context: object, verb: str, checked: list[Message]) -> None:
+    if not isinstance(context, PipelineContext):
+        raise ProcessorError(processor.name, f"{verb} {type(context).__name__}, not a PipelineContext")
+    messages = raw(context.messages) if isinstance(context.messages, list) else None
+    if messages is None or not all(map(is_message, messages[common_prefix(raw(checked), messages) :])):
+        raise ProcessorError(processor.name, f"{verb} messages that are not a list of well-formed Message")

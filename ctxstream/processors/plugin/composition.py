@@ -2,21 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from ctxstream.processors.engine.plan import applies
-from ctxstream.processors.engine.whole import run_under_policy
 from ctxstream.processors.errors import ProcessorError
-from ctxstream.processors.plugin.base import BaseProcessor
+from ctxstream.processors.plugin.base import BaseProcessor, applies
 from ctxstream.processors.plugin.context import PipelineContext
 
 
 class Sequential(BaseProcessor):
-    """Runs its processors in order, as one step. Each keeps its own error policy and time-out."""
+    """Runs its processors in order. Each keeps its own error policy and time-out."""
 
     def __init__(self, processors: Iterable[BaseProcessor], name: str | None = None) -> None:
         self.processors = tuple(processors)
         self.configured(name=name)
 
     def choose(self, context: PipelineContext) -> Iterable[BaseProcessor]:
+        """The processors to run for this request."""
         return self.processors
 
     @property
@@ -26,17 +25,13 @@ class Sequential(BaseProcessor):
     async def process(self, context: PipelineContext) -> PipelineContext:
         for processor in self.choose(context):
             if applies(processor, context.settings) and not context.is_aborted:
-                context, error = await run_under_policy(processor, context)
-                context.count(f"{processor.name}.skipped", error is not None)
+                try:
+                    context = await processor.run(context)
+                except ProcessorError:
+                    if processor.on_error != "skip":
+                        raise
+                    context.count(f"{processor.name}.skipped")
         return context
-
-    async def run(self, context: PipelineContext) -> PipelineContext:
-        try:
-            return await self.process(context.clone())
-        except ProcessorError:
-            raise  # It already names the step inside.
-        except Exception as error:
-            raise self.failure(error) from error
 
 
 class Conditional(Sequential):

@@ -1,31 +1,35 @@
 """What a processor is given."""
 
-import copy
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ctxstream.processors.formats.base import Format
 from ctxstream.processors.messages.message import Message
+from ctxstream.processors.plugin.view import independent_copy
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
-
-if TYPE_CHECKING:
-    from ctxstream.processors.plugin.base import Compactor
 
 
 class Metadata(dict[str, Any]):
     """Three facts as attributes, and open keys through which processors talk."""
 
-    __slots__ = ("budget", "model", "token_count")
+    __slots__ = ("budget", "count_tokens", "model")
 
-    def __init__(self, token_count: int, budget: int, model: str) -> None:
-        self.token_count = token_count
-        """Of the messages as they stand, before compaction."""
-        self.budget = budget
-        self.model = model
+    def __init__(self, count_tokens: Callable[[], int], budget: int, model: str) -> None:
+        self.count_tokens, self.budget, self.model = count_tokens, budget, model
+
+    @property
+    def token_count(self) -> int:
+        """Of all messages as the earlier processors left them, before compaction."""
+        return self.count_tokens()
+
+    @token_count.setter
+    def token_count(self, tokens: int) -> None:
+        self.count_tokens = lambda: tokens
 
     def clone(self) -> "Metadata":
-        clone = Metadata(self.token_count, self.budget, self.model)
+        clone = Metadata(self.count_tokens, self.budget, self.model)
         clone.update(self)
         return clone
 
@@ -49,26 +53,30 @@ class Scope:
 
 @dataclass(slots=True)
 class PipelineContext:
+    """What `BaseProcessor.process` and a provider's hooks are given: the run's input, and the request so far."""
+
     state: AgentState
     messages: list[Message]
     metadata: Metadata
     scope: Scope
     abort_reason: str | None = None
-    compactors: tuple["Compactor", ...] = field(default=(), repr=False)
+    compactors: tuple[Any, ...] = field(default=(), repr=False)
     """Those met so far. They run when all other processors have, so that the budget holds for the final text."""
     repairs_ends: bool = field(default=False, repr=False)
     """Whether the finished request is made to start and end on the user's side."""
 
     @property
     def settings(self) -> SessionConfig:
+        """The session's settings, with the turn's overrides."""
         return self.state.settings
 
     @property
     def is_aborted(self) -> bool:
+        """Whether a processor has called `abort`."""
         return self.abort_reason is not None
 
     def abort(self, reason: str) -> "PipelineContext":
-        """Skip the remaining processors."""
+        """Skip the remaining processors, and compaction."""
         self.abort_reason = reason
         return self
 
@@ -78,13 +86,4 @@ class PipelineContext:
 
     def clone(self) -> "PipelineContext":
         """A copy that may be changed freely, down to the parts of its messages."""
-        clone = copy.copy(self)
-        clone.messages = [_own_copy(message) for message in self.messages]
-        clone.metadata = self.metadata.clone()
-        return clone
-
-
-def _own_copy(message: Message) -> Message:
-    if not message.extra and not isinstance(message.content, list):
-        return message
-    return message.replace(content=copy.deepcopy(message.content), extra=copy.deepcopy(message.extra))
+        return replace(self, messages=independent_copy(self.messages), metadata=self.metadata.clone())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from ctxstream.processors.compaction.words import sentences
+from ctxstream.processors.compaction.words import plain_text, sentences
 from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.markup import element, quoted
@@ -68,7 +68,7 @@ class _Search:
         assert ledger.question is not None
         self._catch_up(ledger)
         question = "\n".join(message.text for message in ledger.messages(ledger.question))
-        asked = (weakref.ref(ledger), self.index, len(self.index.exchanges), question, ledger.memory[:3], allowance)
+        asked = (weakref.ref(ledger), self.index, len(self.index.exchanges), question, ledger.memory[:4], allowance)
         if asked != self._asked:
             self._asked, self._chosen, self._quoted = asked, self._search(ledger, question, allowance), ([], Rendered())
         return self._chosen
@@ -126,7 +126,7 @@ def _is_visible(ledger: Ledger, passage: Passage) -> bool:
     entry = ledger.entries[passage.entry]
     if not ledger.shows(entry):
         return False
-    return passage.message in entry.shown.messages or any(passage.text in one.text for one in entry.shown.messages)
+    return any(one is passage.message or passage.text in plain_text(one) for one in entry.shown.messages)
 
 
 def _quotation(passages: Sequence[Passage], settings: SessionConfig) -> str | None:

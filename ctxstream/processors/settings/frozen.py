@@ -2,6 +2,9 @@
 
 from typing import Any, NoReturn
 
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.validation import StrictModel
+
 
 def _refuse(*_: object, **__: object) -> NoReturn:
     raise TypeError("settings are read-only: change a copy")
@@ -22,10 +25,17 @@ class _FrozenList(list[Any]):
         return list, (list(self),)
 
 
-def frozen(value: Any) -> Any:
-    """An equal value whose dicts and lists, at any depth, are read-only. Objects of other classes stay as they are."""
+def read_only(settings: SessionConfig) -> SessionConfig:
+    """Equal settings that no plugin can change, at any depth. The caller's own stay as they are."""
+    return settings if isinstance(settings.request_params, _FrozenDict) else _frozen(settings)
+
+
+def _frozen(value: Any) -> Any:
     if type(value) is dict:
-        return _FrozenDict({key: frozen(item) for key, item in value.items()})
+        return _FrozenDict({key: _frozen(item) for key, item in value.items()})
     if type(value) is list:
-        return _FrozenList(map(frozen, value))
-    return tuple(map(frozen, value)) if type(value) is tuple else value
+        return _FrozenList(map(_frozen, value))
+    if isinstance(value, StrictModel):
+        value = value.model_copy()
+        vars(value).update(_frozen(vars(value)))
+    return tuple(map(_frozen, value)) if type(value) is tuple else value

@@ -2,19 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.settings.frozen import frozen
 from ctxstream.processors.settings.texts import Texts
 from ctxstream.processors.settings.validation import StrictModel, describe
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _BUILT_BY_TARGET = {"model", "messages", "system", "tools"}
-_T = TypeVar("_T")
 
 
 def _refuse_boolean(value: object) -> object:
@@ -26,7 +24,6 @@ def _refuse_boolean(value: object) -> object:
 Count = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_refuse_boolean)]
 Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_refuse_boolean)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_boolean)]
-Frozen = Annotated[_T, AfterValidator(frozen), Field(validate_default=True)]
 
 
 class Retention(StrictModel):
@@ -62,7 +59,7 @@ class ManifestFunction(StrictModel):
 
     name: str
     description: str = ""
-    parameters: Frozen[dict[str, Any] | None] = None
+    parameters: dict[str, Any] | None = None
 
 
 class ToolManifest(StrictModel):
@@ -91,7 +88,7 @@ class SessionConfig(StrictModel):
     """Hard limit on the request's input, tool definitions included."""
     max_output_tokens: Positive | None = None
     """Put into the request. Anthropic requires one, and gets 4096 if this is unset."""
-    request_params: Frozen[dict[str, Any]] = {}
+    request_params: dict[str, Any] = {}
     """Passed through into the request."""
     token_safety_factor: float | None = Field(None, ge=1, le=10)
     """Multiplies counts. Unset: 1 for OpenAI's models, 1.25 for any other."""
@@ -118,7 +115,7 @@ class SessionConfig(StrictModel):
     """The most of the budget that recalled text may take."""
 
     system_prompt: str | None = None
-    tools: Frozen[list[dict[str, Any]] | None] = None
+    tools: list[dict[str, Any]] | None = None
     """OpenAI tool definitions."""
     inbox_guide: str = ""
     is_welcome_question: bool = False
@@ -129,7 +126,7 @@ class SessionConfig(StrictModel):
     history_summary_format: str | None = None
 
     input_template: str | None = None
-    variables: Frozen[dict[str, str | bool | int | float]] = {}
+    variables: dict[str, str | bool | int | float] = {}
     variable_depth: int = Field(2, ge=0, le=8)
     timezone: str = "UTC"
     locale: str = "en-US"
@@ -141,7 +138,7 @@ class SessionConfig(StrictModel):
     """Regular expressions to mask. Only the operator may set them."""
 
     texts: Texts = Texts()
-    plugin_options: Frozen[dict[str, Any]] = {}
+    plugin_options: dict[str, Any] = {}
     """Free for plugins to read."""
     include_context_trace: bool = False
 

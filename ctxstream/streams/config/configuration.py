@@ -9,6 +9,7 @@ import orjson
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.settings.frozen import read_only
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.validation import describe, did_you_mean
 from ctxstream.streams.config.service import Profile, ServiceConfig
@@ -105,7 +106,7 @@ class Configuration:
         # What a session stored before a lock came into force gives way to it.
         locked = {*self.service.locked, *profile.locked} - {"profile"}
         allowed = {key: value for key, value in chosen.items() if key not in locked}
-        settings = SessionConfig.parse(self._defaults | profile.settings | allowed)
+        settings = read_only(SessionConfig.parse(self._defaults | profile.settings | allowed))
         pipelines = (*BUILT_IN_PIPELINES, *self.service.pipelines)
         if settings.pipeline not in pipelines:
             raise ConfigError(f"pipeline: no such pipeline{did_you_mean(settings.pipeline, pipelines)}")

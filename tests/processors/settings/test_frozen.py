@@ -8,7 +8,7 @@ import pickle
 import orjson
 import pytest
 
-from ctxstream.processors import SessionConfig
+from ctxstream.processors import SessionConfig, build_context
 
 VALUES = {
     "request_params": {"metadata": {"tags": ["kiln"]}},
@@ -17,6 +17,10 @@ VALUES = {
     "plugin_options": {"glazes": [{"name": "celadon"}]},
     "tool_manifests": [{"identifier": "kiln", "api": [{"name": "fire", "parameters": {"type": "object"}}]}],
 }
+
+
+def seen_by_processors(**values):
+    return build_context([{"role": "user", "content": "Hi"}], SessionConfig(**values)).settings
 
 
 @pytest.mark.parametrize(
@@ -30,11 +34,11 @@ VALUES = {
         lambda settings: settings.variables.update(studio="Faro"),
         lambda settings: operator.iadd(settings.plugin_options["glazes"], ["tenmoku"]),
         lambda settings: operator.delitem(settings.tool_manifests[0].api[0].parameters, "type"),
-        lambda _: SessionConfig().request_params.setdefault("user", "ann"),
+        lambda _: seen_by_processors().request_params.setdefault("user", "ann"),
     ],
 )
 def test_settings_cannot_be_changed_at_any_depth(change):
-    settings = SessionConfig(**VALUES)
+    settings = seen_by_processors(**VALUES)
     with pytest.raises(TypeError, match="read-only"):
         change(settings)
     assert settings == SessionConfig(**VALUES)
@@ -42,7 +46,7 @@ def test_settings_cannot_be_changed_at_any_depth(change):
 
 def test_the_callers_own_values_stay_apart():
     params = {"metadata": {"tags": ["kiln"]}}
-    settings = SessionConfig(request_params=params)
+    settings = seen_by_processors(request_params=params)
     params["metadata"]["tags"].append("later")
     assert settings.request_params == {"metadata": {"tags": ["kiln"]}}
 

@@ -1,0 +1,202 @@
+"""Run a pipeline's processors in order, doing again only what the turn has changed.
+
+The request is held in two parts: the conversation, as a `Stage`, and the few messages around it. Transforms are put
+off until something reads their output, which is usually the ledger, and then only for the exchanges that it shows.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+from ctxstream.processors.engine.cache import PipelineCache, SurroundingsStep
+from ctxstream.processors.engine.plan import Plan, Planned, is_built_in
+from ctxstream.processors.engine.result import Step
+from ctxstream.processors.engine.stages import Rewritten, Stage, Transformed
+from ctxstream.processors.engine.surroundings import Surroundings, split
+from ctxstream.processors.engine.transforming import text_change
+from ctxstream.processors.errors import ProcessorError
+from ctxstream.processors.ledger.ledger import Frame, Ledger
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform, awaited
+from ctxstream.processors.plugin.composition import Sequential
+from ctxstream.processors.plugin.context import Metadata, PipelineContext, Scope
+from ctxstream.processors.plugin.view import MessageView, raw
+from ctxstream.processors.state.agent import AgentState
+
+Observer = Callable[[str, list[Message], list[Message]], None]
+"""Told each processor's name, with the messages before and after it."""
+
+
+class Processed(NamedTuple):
+    """A pipeline's output, not yet compacted."""
+
+    ledger: Ledger
+    frame: Frame
+    context: PipelineContext
+    steps: list[Step]
+
+
+class Runner:
+    """One run."""
+
+    def __init__(self, plan: Plan, state: AgentState, cache: PipelineCache, observer: Observer | None = None) -> None:
+        self._plan, self._state, self._cache, self._observer = plan, state, cache, observer
+        self._traces = state.settings.include_context_trace
+        self._stage: Stage = cache.history
+        self._waiting: tuple[Transform, ...] = ()
+        """Transforms that follow `_stage`, and whose output nothing has read yet."""
+        self._around = Surroundings(cache.history.head)
+        self._steps: list[Step] = []
+        self._counted: dict[int, int] = {}
+        metadata = Metadata(self._token_count, state.settings.max_context_tokens, state.settings.model)
+        self._context = PipelineContext(state, [], metadata, Scope(state.settings, state.session_id, plan.target))
+
+    async def run(self) -> Processed:
+        await self._run_all(self._plan.active)
+        ledger = self._cache.ledger_after(self._stage, self._waiting)
+        return Processed(ledger, self._cache.frame(self._around), self._context, self._steps)
+
+    async def _run_all(self, processors: Iterable[Planned]) -> None:
+        for planned in processors:
+            processor, kind = planned
+            if self._context.abort_reason is not None:
+                break
+            if kind is Compactor:
+                self._context.compactors += (processor,)
+                continue
+            self._steps.append(step := Step(processor.name, 0.0, 0, {}))
+            if self._traces or self._observer:
+                await self._run_observed(planned, step)
+            elif processor.on_error == "skip":
+                await self._run_or_skip(planned, step)
+            elif kind is Transform:
+                self._transform(processor, step)  # The commonest kind is spared a coroutine.
+            else:
+                await self._run(planned, step)
+
+    async def _run_observed(self, planned: Planned, step: Step) -> None:
+        overhead, before = self._plan.target.overhead, self._messages(None) if self._observer else []
+        step.tokens_before = overhead + self._token_count()
+        await (self._run_or_skip if planned.processor.on_error == "skip" else self._run)(planned, step)
+        if step is self._steps[-1]:  # Otherwise it is a group, whose members have told what they did.
+            step.tokens_after = overhead + self._token_count()
+            if self._observer:
+                self._observer(step.name, before, self._messages(None))
+
+    async def _run_or_skip(self, planned: Planned, step: Step) -> None:
+        """Skipping undoes the processor's work on every message, so none of that work can be put off."""
+        before, steps = (self._catch_up(), self._around, self._context), len(self._steps)
+        self._context = self._context.clone()
+        try:
+            await self._run(planned, step)
+            self._catch_up()
+        except ProcessorError as error:
+            (self._stage, self._around, self._context), self._waiting = before, ()
+            step.error, step.token_change, step.counters = error.reason, 0, {}
+            del self._steps[steps:]
+
+    async def _run(self, planned: Planned, step: Step) -> None:
+        processor, kind = planned
+        try:
+            if kind is BaseProvider:
+                await self._provide(processor, step)
+            elif kind is Transform:
+                self._transform(processor, step)
+            elif kind is Sequential:
+                chosen = processor.choose(self._open_context(step, with_messages=type(processor) is not Sequential))
+                await self._run_all(self._plan.planned(chosen))
+            else:
+                await self._rewrite(processor, step)
+        except ProcessorError:
+            raise
+        except Exception as error:
+            raise processor.failure(error) from error
+
+    def _transform(self, transform: Transform, step: Step) -> None:
+        self._cache.transformer.steps[transform] = step
+        self._waiting += (transform,)
+        # A stage that was read once stays in use, so that the ledger is not built anew on another.
+        if self._traces or (len(self._waiting) == 1 and transform in self._stage.transformed):
+            stage = self._catch_up()
+            if self._traces and isinstance(stage, Transformed):
+                step.counters = dict(stage.counters)
+        self._change_surroundings(transform, step, None)
+
+    async def _provide(self, provider: BaseProvider, step: Step) -> None:
+        context = self._open_context(step, provider.reads_messages)
+        given, started = raw(context.messages), perf_counter()
+        text: object = provider.build(context) if provider.should_inject(context) else None
+        if text is not None and not isinstance(text := await awaited(provider, text), str | None):
+            raise ProcessorError(provider.name, f"built {type(text).__name__}, not text")
+        step.seconds = perf_counter() - started
+        if given and context.messages != given:
+            self._take_messages(provider)
+        if text:
+            self._change_surroundings(provider, step, text)
+
+    async def _rewrite(self, processor: BaseProcessor, step: Step) -> None:
+        tokens, context, started = self._token_count(), self._open_context(step, with_messages=True), perf_counter()
+        self._context = await processor.run(context)
+        step.seconds = perf_counter() - started
+        self._take_messages(processor)
+        step.token_change = self._token_count() - tokens
+
+    def _open_context(self, step: Step, with_messages: bool) -> PipelineContext:
+        context = self._context
+        context.messages = MessageView(self._messages(self._state.now)) if with_messages else []
+        context.scope.counters, context.metadata.count_tokens = step.counters, self._token_count
+        return context
+
+    def _take_messages(self, processor: BaseProcessor) -> None:
+        """Go on from the list of messages that the processor left in the context."""
+        stage = self._stage.rewritten.get(processor) or self._stage.rewritten.setdefault(processor, Rewritten())
+        around, conversation = split(raw(self._context.messages), stage.messages())
+        stage.update(conversation, self._cache.history)
+        self._stage = stage
+        self._around = Surroundings.of(around, self._around.repairs_ends or self._context.repairs_ends)
+        self._context.messages = []
+
+    def _change_surroundings(self, processor: BaseProcessor, step: Step, text: str | None) -> None:
+        """Inject a provider's text, or run a transform, unless the last turn did so with the same input."""
+        given, now, last = self._around, self._state.now, self._cache.surroundings_steps.get(processor)
+        if last is None or last.given != given or last.text != text or (last.reads_time and last.now != now):
+            scope = Scope(self._state.settings, self._state.session_id, self._plan.target)
+            context = PipelineContext(self._state, given.at(now), self._context.metadata, scope)
+            try:
+                processor.inject(context, text) if isinstance(processor, BaseProvider) else processor.process(context)
+            except Exception as error:
+                raise processor.failure(error) from error
+            output = Surroundings.of(context.messages, given.repairs_ends or context.repairs_ends)
+            # Built-in transforms read the time only to fill placeholders.
+            reads_time = not text and (not is_built_in(processor) or any("{{" in one.text for one in given.messages))
+            if last is None or last.output != output:
+                step.token_change += text_change(given.messages, output.messages, scope.target.counter)
+            last = SurroundingsStep(given, text, reads_time, now, output, scope.counters)
+            self._cache.surroundings_steps[processor] = last
+        self._around = last.output
+        if last.counters:
+            step.add(last.counters)
+
+    def _catch_up(self) -> Stage:
+        """Apply the waiting transforms to all exchanges."""
+        while self._waiting:
+            source, transform = self._stage, self._waiting[0]
+            stage = source.transformed.get(transform) or source.transformed.setdefault(transform, Transformed())
+            stage.update(source, partial(self._cache.transformer.apply_one, transform))
+            self._stage, self._waiting = stage, self._waiting[1:]
+        return self._stage
+
+    def _messages(self, now: int | None) -> list[Message]:
+        return self._around.around(self._catch_up().messages(), now)
+
+    def _token_count(self) -> int:
+        return self._cache.frame(self._around).tokens + self._catch_up().tokens(self._count)
+
+    def _count(self, exchange: Exchange) -> int:
+        if id(exchange) not in self._counted:
+            known = self._cache.ledger.known
+            rendered = self._plan.target.rendered(exchange.messages, known)
+            self._counted[id(exchange)] = known[rendered.body] = rendered.tokens
+        return self._counted[id(exchange)]

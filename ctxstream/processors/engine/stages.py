@@ -1,0 +1,178 @@
+"""The conversation after each step of a pipeline, kept from turn to turn.
+
+Stages form a tree, with the stored exchanges at its root. A pipeline that branches or skips a step reaches other
+stages, so nothing has to be invalidated. A stage redoes only the exchanges that changed in the stage before it.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from ctxstream.processors.messages.exchanges import Exchange, Grouping
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.plugin.view import common_prefix
+
+Counters = Mapping[str, int]
+
+
+class Stage:
+    def __init__(self) -> None:
+        self.exchanges: list[Exchange] = []
+        self.stored: list[Exchange] = []
+        """For each exchange, the stored one that it was made from."""
+        self.transformed: dict[object, Transformed] = {}
+        self.rewritten: dict[object, Rewritten] = {}
+        """The stages that follow this one, by the processor that makes them."""
+        self._unchanged: dict[object, int] = {}
+        self._messages: list[Message] = []
+        self._message_totals = [0]
+        self._token_totals = [0]
+
+    def first_change(self, reader: object) -> int:
+        """The index of the first exchange that is new or changed since this reader last asked."""
+        start = self._unchanged.get(reader, 0)
+        self._unchanged[reader] = len(self.exchanges)
+        return start
+
+    def messages(self) -> list[Message]:
+        """The messages of all exchanges. The caller must not change the list."""
+        start, totals = self.first_change("messages"), self._message_totals
+        del self._messages[totals[start] :], totals[start + 1 :]
+        for exchange in self.exchanges[start:]:
+            self._messages += exchange.messages
+            totals.append(len(self._messages))
+        return self._messages
+
+    def tokens(self, count: Callable[[Exchange], int]) -> int:
+        totals = self._token_totals
+        del totals[self.first_change("tokens") + 1 :]
+        for exchange in self.exchanges[len(totals) - 1 :]:
+            totals.append(totals[-1] + count(exchange))
+        return totals[-1]
+
+    def _drop_from(self, start: int) -> None:
+        if start < len(self.exchanges):
+            del self.exchanges[start:], self.stored[start:]
+            self._unchanged = {reader: min(count, start) for reader, count in self._unchanged.items()}
+
+
+class Stored(Stage):
+    """The history as it was sent."""
+
+    def __init__(self, grouping: Grouping) -> None:
+        super().__init__()
+        self.grouping = grouping
+        self.head: tuple[Message, ...] = ()
+        """The system messages that open the history. They are no part of the conversation."""
+        self.revision = 0
+        """Rises whenever an exchange changes, as when a late result joins it."""
+        self._owners: dict[tuple[int, str], Exchange] = {}
+        grouping.unchanged = 0
+
+    def update(self) -> None:
+        exchanges = self.grouping.exchanges
+        while len(self.head) < len(exchanges) and exchanges[len(self.head)].messages[0].origin.kind == "head":
+            self.head += exchanges[len(self.head)].messages
+        start = max(self.grouping.unchanged - len(self.head), 0)
+        self.revision += start < len(self.exchanges)
+        self._drop_from(start)
+        added = exchanges[len(self.head) + start :]
+        self.exchanges += added
+        self.stored += added
+        self.grouping.unchanged = len(exchanges)
+
+    def messages(self) -> list[Message]:
+        """In the order of arrival, in which a late result does not yet stand beside its call."""
+        self._messages += self.grouping.arrived[len(self.head) + len(self._messages) :]
+        return self._messages
+
+    def owners(self) -> Mapping[tuple[int, str], Exchange]:
+        """The exchange that each message belongs to, by its position and kind."""
+        for exchange in self.exchanges[self.first_change("owners") :]:
+            self._owners[exchange.messages[0].origin.position, "added"] = exchange
+            for message in exchange.messages:
+                self._owners[message.origin.position, message.origin.kind] = exchange
+        return self._owners
+
+
+class Transformed(Stage):
+    """The output of one transform."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counters: Counter[str] = Counter()
+        """What the transform counted, over all exchanges."""
+        self._work: list[tuple[Exchange, Counters]] = []
+        """For each exchange, the transform's input and its counters."""
+
+    def update(self, source: Stage, transform: Callable[[Exchange], tuple[Exchange, Counters]]) -> None:
+        """If `transform` raises, the next call goes on from the exchange on which it failed."""
+        start = min(source.first_change(self), len(self.exchanges))
+        earlier = {}
+        for (given, counters), output in zip(self._work[start:], self.exchanges[start:], strict=True):
+            earlier[id(given)] = output, counters
+            self.counters -= Counter(counters)
+        self._drop_from(start)
+        del self._work[start:]
+        for index in range(start, len(source.exchanges)):
+            given = source.exchanges[index]
+            output, counters = earlier.get(id(given)) or transform(given)
+            self.exchanges.append(output)
+            self.stored.append(source.stored[index])
+            self._work.append((given, counters))
+            if counters:
+                self.counters.update(counters)
+
+
+class Rewritten(Stage):
+    """What a processor returned that was given the whole conversation, sorted back into exchanges by origin."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._starts: list[int] = []
+        """The index of each exchange's first message."""
+        self._revision: int | None = None
+        """The history's revision at the last update, or None if a result stood apart from its call."""
+
+    def update(self, messages: list[Message], history: Stored) -> None:
+        same = common_prefix(self._messages, messages) if self._revision == history.revision else 0
+        start = max(bisect_right(self._starts, same - 1) - 1, 0)
+        groups, is_contiguous = _group(messages, self._starts[start] if start else 0, history.owners())
+        if start and not is_contiguous:
+            start, (groups, is_contiguous) = 0, _group(messages, 0, history.owners())
+        self._messages, self._revision = messages, history.revision if is_contiguous else None
+        earlier = dict(zip(map(id, self.stored[start:]), self.exchanges[start:], strict=True))
+        self._drop_from(start)
+        del self._starts[start:]
+        for first, stored, members in groups:
+            exchange = stored.with_messages(members)
+            self.exchanges.append(earlier[id(stored)] if earlier.get(id(stored)) == exchange else exchange)
+            self.stored.append(stored)
+            self._starts.append(first)
+
+    def messages(self) -> list[Message]:
+        return self._messages
+
+
+def _group(
+    messages: list[Message], first: int, owners: Mapping[tuple[int, str], Exchange]
+) -> tuple[Iterable[tuple[int, Exchange, list[Message]]], bool]:
+    """Each stored exchange's messages from `first` on, and whether every result directly followed its exchange.
+
+    A message that has no stored exchange stays with the message before it.
+    """
+    groups: list[tuple[int, Exchange, list[Message]]] = []
+    members_of: dict[int, list[Message]] = {}
+    is_contiguous = True
+    for index, message in enumerate(messages[first:], first):
+        stored = owners.get((message.origin.position, message.origin.kind))
+        if groups and (stored is None or stored is groups[-1][1]):
+            groups[-1][2].append(message)
+            continue
+        is_contiguous = is_contiguous and message.role != "tool"
+        if message.role == "tool" and id(stored) in members_of:
+            members_of[id(stored)].append(message)
+        else:
+            groups.append((index, stored or Exchange((message,)), [message]))
+            members_of[id(groups[-1][1])] = groups[-1][2]
+    return groups, is_contiguous

@@ -1,0 +1,65 @@
+"""The messages around the conversation: the head, the preface and the tail."""
+
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+from typing import NamedTuple
+
+from ctxstream.processors.formats.base import Format
+from ctxstream.processors.ledger.ledger import Frame
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.plugin.base import opens_request
+from ctxstream.processors.plugin.view import common_prefix
+
+_PLACES = ("head", "preface", "tail")
+
+
+class Surroundings(NamedTuple):
+    """What providers wrote is held without the turn's time, so that it compares equal from turn to turn."""
+
+    messages: tuple[Message, ...]
+    repairs_ends: bool = False
+
+    @classmethod
+    def of(cls, messages: Iterable[Message], repairs_ends: bool) -> "Surroundings":
+        return cls(tuple(_dated(messages, None)), repairs_ends)
+
+    def at(self, now: int | None) -> list[Message]:
+        return _dated(self.messages, now)
+
+    def around(self, conversation: list[Message], now: int | None) -> list[Message]:
+        """All messages, in the order of the request."""
+        before, tail = _without_tail(self.at(now))
+        messages = before + conversation
+        if tail:
+            questions = (index for index in reversed(range(len(messages))) if messages[index].origin.kind == "user")
+            place = next(questions, len(messages))
+            messages[place:place] = tail
+        return messages
+
+    def rendered(self, target: Format, known: Mapping[bytes, int]) -> Frame:
+        head = tuple(takewhile(opens_request, self.messages))
+        preface, tail = (target.rendered(tuple(part), known) for part in _without_tail(self.messages[len(head) :]))
+        return Frame(target.rendered(head, known, head=True), preface, tail, self.repairs_ends)
+
+
+def split(messages: list[Message], earlier: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Undo `around`: the surroundings, and the conversation. What matches the `earlier` conversation has no tail."""
+    before = list(takewhile(lambda message: message.origin.position < 0 or message.origin.kind == "head", messages))
+    del messages[: len(before)]
+    same = common_prefix(earlier, messages)
+    messages[same:], tail = _without_tail(messages[same:])
+    return before + tail, messages
+
+
+def _without_tail(messages: Iterable[Message]) -> tuple[list[Message], list[Message]]:
+    parts: tuple[list[Message], list[Message]] = [], []
+    for message in messages:
+        parts[message.origin.kind == "tail"].append(message)
+    return parts
+
+
+def _dated(messages: Iterable[Message], at: int | None) -> list[Message]:
+    return [
+        one.replace(origin=one.origin._replace(at=at)) if one.origin.id in _PLACES and one.origin.position < 0 else one
+        for one in messages
+    ]

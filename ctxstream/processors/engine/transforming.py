@@ -1,0 +1,68 @@
+"""Take one exchange through transforms, recording what each did."""
+
+from collections.abc import Iterable, Sequence
+from time import perf_counter
+
+from ctxstream.processors.engine.result import Step
+from ctxstream.processors.engine.stages import Counters
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.plugin.base import MessageTransform, Transform, checked
+from ctxstream.processors.plugin.context import Scope
+from ctxstream.processors.tokens import TokenCounter
+
+
+class Transformer:
+    """Outlives a run, because the ledger transforms an exchange only when it first needs it."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.steps: dict[Transform, Step] = {}
+        """The current run's record of each transform."""
+
+    def apply(self, transforms: Iterable[Transform], exchange: Exchange) -> Exchange:
+        scope, is_plain, started = self.scope, exchange.is_plain(), perf_counter()
+        for transform in transforms:
+            if not exchange.messages:
+                break
+            step = self.steps[transform]
+            scope.counters = step.counters
+            try:
+                changed = transform.transform(exchange, scope) if is_plain else _in_parts(transform, exchange, scope)
+            except Exception as error:
+                raise transform.failure(error) from error
+            if changed is not exchange:
+                changed = checked(changed, exchange, transform)
+                step.token_change += text_change(exchange.messages, changed.messages, scope.target.counter)
+                exchange, is_plain = changed, changed.is_plain()
+            finished = perf_counter()
+            step.seconds += finished - started
+            started = finished
+        return exchange
+
+    def messages(self, transforms: Iterable[Transform], exchange: Exchange) -> Sequence[Message]:
+        return self.apply(transforms, exchange).messages
+
+    def apply_one(self, transform: Transform, exchange: Exchange) -> tuple[Exchange, Counters]:
+        """The transform's output, and what it counted on this exchange alone."""
+        step = self.steps[transform]
+        total, step.counters = step.counters, {}
+        try:
+            return self.apply((transform,), exchange), step.counters
+        finally:
+            counted, step.counters = step.counters, total
+            step.add(counted)
+
+
+def text_change(before: Sequence[Message], after: Sequence[Message], counter: TokenCounter) -> int:
+    """Tokens of text added, less those removed. Text that stayed is not counted."""
+    if [message.content for message in before] == [message.content for message in after]:
+        return 0
+    old, new = {message.text for message in before}, {message.text for message in after}
+    return sum(map(counter.count_recent, new - old)) - sum(map(counter.count_recent, old - new))
+
+
+def _in_parts(transform: Transform, exchange: Exchange, scope: Scope) -> Exchange:
+    """What an earlier processor added travels with the exchange, but a transform expects one exchange at a time."""
+    parts = [exchange] if isinstance(transform, MessageTransform) else exchange.split()
+    return exchange.with_messages([message for part in parts for message in transform.transform(part, scope).messages])
