@@ -1,11 +1,4 @@
-"""The exception tree.
-
-CtxstreamError
-├── ConfigError       settings, a pipeline or a plugin reference is wrong
-├── InvalidMessage    the input is not a chat history
-├── CannotFit         even the smallest request exceeds the budget
-└── ProcessorError    a processor raised, timed out or returned nonsense
-"""
+"""The exceptions. Each is a `CtxstreamError`."""
 
 
 class CtxstreamError(Exception):
@@ -13,16 +6,20 @@ class CtxstreamError(Exception):
 
 
 class ConfigError(CtxstreamError):
+    """Settings, a pipeline or a plugin reference is wrong. `problems` has a line for each fault."""
+
     def __init__(self, *problems: str) -> None:
         super().__init__("; ".join(problems))
         self.problems = problems
 
 
 class InvalidMessage(CtxstreamError):
-    pass
+    """The input is not a chat history."""
 
 
 class CannotFit(CtxstreamError):
+    """Even the smallest request exceeds the budget."""
+
     def __init__(self, needed: int, budget: int) -> None:
         super().__init__(needed, budget)
         self.needed = needed
@@ -33,6 +30,8 @@ class CannotFit(CtxstreamError):
 
 
 class ProcessorError(CtxstreamError):
+    """A processor raised, timed out or returned something malformed."""
+
     def __init__(self, processor: str, reason: str) -> None:
         super().__init__(processor, reason)
         self.processor = processor

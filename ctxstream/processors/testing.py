@@ -36,22 +36,27 @@ _SUMMARY_WAIT_MS = 60_000
 
 
 def system(content: Any, **fields: Any) -> Fields:
+    """A system message."""
     return {"role": "system", "content": content, **fields}
 
 
 def user(content: Any, **fields: Any) -> Fields:
+    """A user message."""
     return {"role": "user", "content": content, **fields}
 
 
 def assistant(content: Any = None, *calls: Fields, **fields: Any) -> Fields:
+    """An assistant message, with the tool calls made by `call`."""
     return {"role": "assistant", "content": content, **({"tool_calls": list(calls)} if calls else {}), **fields}
 
 
 def call(call_id: str, name: str = "lookup", /, **arguments: Any) -> Fields:
+    """A tool call with these arguments."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
 
 
 def result(call_id: str, content: Any, **fields: Any) -> Fields:
+    """The result of the call with this id."""
     return {"role": "tool", "tool_call_id": call_id, "content": content, **fields}
 
 

@@ -2,7 +2,14 @@
 
 from ctxstream.processors.compaction.oversized import cut_hopeless, squeeze
 from ctxstream.processors.compaction.retention import clear_results
-from ctxstream.processors.compaction.summaries import ask, can_ask, cover, rewrite_summary, summary_cap, take_answer
+from ctxstream.processors.compaction.summaries import (
+    ask,
+    can_ask,
+    rewrite_summary,
+    summarize_before,
+    summary_cap,
+    take_answer,
+)
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.plugin.base import Compactor
@@ -50,14 +57,14 @@ def _bring_down(ledger: Ledger) -> None:
     index = clear_results(ledger, goal, old)
     # Writing the summary is the dear part, so it is done once even if a local summary follows.
     if index and not (ledger.tokens > near_enough and _cannot_wait(ledger)):
-        rewrite_summary(ledger, ledger.memory, index, ledger.live)
+        rewrite_summary(ledger, ledger.memory, index, ledger.shown)
         index = None
     if old and ledger.tokens > near_enough:
         cut = _choose_cut(ledger, old, goal)
         if _cannot_wait(ledger):
-            cover(ledger, cut, unwritten=index)
+            summarize_before(ledger, cut, unwritten=index)
             if ledger.tokens > ledger.limit:
-                cover(ledger, old[-1].end + 1)
+                summarize_before(ledger, old[-1].end + 1)
         if can_ask(ledger):
             ask(ledger, max(cut, ledger.memory.cut))
     if ledger.tokens > ledger.limit:
@@ -89,14 +96,16 @@ def _choose_cut(ledger: Ledger, old: list[Entry], goal: int) -> int:
 def _newest(ledger: Ledger) -> list[Entry]:
     """What the model has not seen yet, other than the question."""
     end = _last_position(ledger)
-    return [entry for entry in ledger.live if entry.end == end and entry is not ledger.question and not entry.permanent]
+    return [
+        entry for entry in ledger.shown if entry.end == end and entry is not ledger.question and not entry.permanent
+    ]
 
 
 def _removable(ledger: Ledger) -> list[Entry]:
     end = _last_position(ledger)
-    old = [entry for entry in ledger.live if entry.end < end and entry is not ledger.question and not entry.permanent]
+    old = [entry for entry in ledger.shown if entry.end < end and entry is not ledger.question and not entry.permanent]
     return sorted(old, key=lambda entry: entry.end)
 
 
 def _last_position(ledger: Ledger) -> int:
-    return max((entry.end for entry in ledger.live), default=-1)
+    return max((entry.end for entry in ledger.shown), default=-1)

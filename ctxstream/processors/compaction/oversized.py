@@ -23,8 +23,8 @@ def cut_hopeless(ledger: Ledger, newest: list[Entry]) -> None:
 
 def squeeze(ledger: Ledger) -> None:
     """Get under the limit, if anything can, once all that may be summarized has been."""
-    question = [entry for entry in ledger.live if entry is ledger.question and not entry.permanent]
-    others = [entry for entry in ledger.live if entry is not ledger.question and not entry.permanent]
+    question = [entry for entry in ledger.shown if entry is ledger.question and not entry.permanent]
+    others = [entry for entry in ledger.shown if entry is not ledger.question and not entry.permanent]
     for shortest in (_WORTHWHILE_CLIP, _SHORTEST_CLIP):
         if ledger.tokens > ledger.limit:
             _cut_entries(ledger, others, ledger.limit, shortest)

@@ -34,10 +34,10 @@ def summary_cap(ledger: Ledger) -> int:
 
 def leaves_at(ledger: Ledger, cut: int) -> list[Entry]:
     """The shown entries that a cut here would remove."""
-    return [entry for entry in ledger.live if entry.end < cut and not entry.permanent and entry is not ledger.question]
+    return [entry for entry in ledger.shown if entry.end < cut and not entry.permanent and entry is not ledger.question]
 
 
-def cover(ledger: Ledger, cut: int, prose: str | None = None, unwritten: Rewrite | None = None) -> None:
+def summarize_before(ledger: Ledger, cut: int, prose: str | None = None, unwritten: Rewrite | None = None) -> None:
     """Summarize everything below `cut` locally. `prose`, if given, is an LLM's account of the same span.
 
     It adds to `unwritten`, or else to the summary that is shown.
@@ -67,7 +67,9 @@ def cover(ledger: Ledger, cut: int, prose: str | None = None, unwritten: Rewrite
         reason=before.reason if prose is None else None,
     )
     ledger.count("summarized", sum(len(entry.exchange.messages) for entry in leaving))
-    rewrite_summary(ledger, memory, Rewrite(summary, tokens), [entry for entry in ledger.live if id(entry) not in gone])
+    rewrite_summary(
+        ledger, memory, Rewrite(summary, tokens), [entry for entry in ledger.shown if id(entry) not in gone]
+    )
 
 
 def rewrite_summary(ledger: Ledger, memory: Memory, rewrite: Rewrite, shown: Iterable[Entry]) -> None:
@@ -109,11 +111,11 @@ def take_answer(ledger: Ledger) -> None:
         return
     if pending.text is not None:
         ledger.adopt(memory._replace(pending=None))
-        cover(ledger, pending.through, pending.text)
+        summarize_before(ledger, pending.through, pending.text)
         ledger.count("summary_applied")
     elif pending.failure or (ledger.state.now or 0) > pending.deadline:
         ledger.adopt(memory._replace(pending=None, reason=pending.failure or "no_answer"))
-        cover(ledger, pending.through)
+        summarize_before(ledger, pending.through)
 
 
 def _span(ledger: Ledger, entries: Iterable[Entry]) -> Span:

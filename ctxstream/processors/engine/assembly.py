@@ -30,11 +30,11 @@ def stamped(memory: Memory, plan: Plan) -> Memory:
 
 
 def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory, cache: RenderCache) -> ContextResult:
-    (ledger, frame, context, steps), settings = processed, state.settings
+    (ledger, surroundings, context, steps), settings = processed, state.settings
     compactors = context.compactors if context.abort_reason is None else ()
     # A pipeline without a compactor shows everything, whatever an earlier pipeline decided.
     shown = stored if compactors else Memory(reasoning_floor=stored.reasoning_floor, sent=stored.sent)
-    ledger.begin(state, frame, shown)
+    ledger.begin(state, surroundings, shown)
     _compact(ledger, compactors, steps)
     if ledger.memory is not shown:
         ledger.memory = stamped(ledger.memory, plan)
@@ -49,7 +49,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
             raise InvalidMessage("messages: there is nothing to send")
     reused = _reused_tokens(ledger, layout, tokens, cache)
     memory = ledger.memory
-    history_tokens = ledger.fixed_tokens + frame.tail.tokens + ledger.history_tokens
+    history_tokens = ledger.fixed_tokens + surroundings.tail.tokens + ledger.history_tokens
     context.metadata.token_count, ledger.known = history_tokens - plan.target.overhead, {}
     return ContextResult(
         plan.target.request(layout, settings),
@@ -71,7 +71,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
 
 def around_conversation(ledger: Ledger) -> tuple[list[Rendered], list[Rendered], list[Rendered]]:
     """The pieces that go before the conversation, before its current question, and after it."""
-    before = [piece for piece in (ledger.frame.preface, ledger.summary, ledger.opening) if piece.body]
+    before = [piece for piece in (ledger.surroundings.preface, ledger.summary, ledger.opening) if piece.body]
     within = [piece for piece in (ledger.quotation, ledger.tail) if piece.body]
     return before, within, [ledger.closing] if ledger.closing.body else []
 
@@ -110,7 +110,7 @@ def _layout(ledger: Ledger) -> Layout:
         bodies[:0] = [piece.body for piece in before]
     if after:
         bodies.append(after[0].body)
-    return Layout(ledger.frame.head.body, bodies, len(before) + ledger.turn_start)
+    return Layout(ledger.surroundings.head.body, bodies, len(before) + ledger.turn_start)
 
 
 def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
@@ -124,8 +124,8 @@ def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
         intact = not (memory.cut or memory.cleared or memory.clips or ledger.quotation.body)
     else:
         intact = zlib.crc32(memoryview(stream)[: memory.sent[0]]) == memory.sent[1]
-    if not intact and any(has_thinking(message) for entry in ledger.live for message in entry.shown.messages):
-        memory = memory._replace(reasoning_floor=max(entry.end for entry in ledger.live) + 1)
+    if not intact and any(has_thinking(message) for entry in ledger.shown for message in entry.shown.messages):
+        memory = memory._replace(reasoning_floor=max(entry.end for entry in ledger.shown) + 1)
         ledger.adopt(memory)
         layout = _layout(ledger)
         stream = _stream(ledger, layout)
@@ -151,4 +151,4 @@ def _reused_tokens(ledger: Ledger, layout: Layout, tokens: int, cache: RenderCac
     # Usually only the previous turn's tail differs, so try a long prefix before going one by one.
     start = max(same - 16, 0) if layout.bodies[: max(same - 16, 0)] == last[2][: max(same - 16, 0)] else 0
     same = next((index for index in range(start, same) if layout.bodies[index] != last[2][index]), same)
-    return ledger.target.overhead + ledger.frame.head.tokens + sum(sizes[:same])
+    return ledger.target.overhead + ledger.surroundings.head.tokens + sum(sizes[:same])

@@ -10,7 +10,7 @@ from ctxstream.processors.engine.surroundings import Surroundings
 from ctxstream.processors.engine.transforming import Transformer
 from ctxstream.processors.formats.reading import read
 from ctxstream.processors.ledger.entry import Entry
-from ctxstream.processors.ledger.ledger import Frame, Ledger
+from ctxstream.processors.ledger.ledger import Ledger, RenderedSurroundings
 from ctxstream.processors.messages.exchanges import Grouping
 from ctxstream.processors.plugin.base import BaseProcessor, Transform
 from ctxstream.processors.plugin.context import Scope
@@ -40,12 +40,12 @@ class PipelineCache:
         self.surroundings_steps: dict[BaseProcessor, SurroundingsStep] = {}
         self.ledger = Ledger(scope.target, lambda exchange: exchange.messages, earlier)
         self._route: object = None
-        self._frames: list[tuple[Surroundings, Frame]] = []
-        self._earlier_frames: list[tuple[Surroundings, Frame]] = []
+        self._rendered: list[tuple[Surroundings, RenderedSurroundings]] = []
+        self._rendered_earlier: list[tuple[Surroundings, RenderedSurroundings]] = []
 
     def begin_run(self) -> None:
         self.history.update()
-        self._earlier_frames, self._frames = self._frames, []
+        self._rendered_earlier, self._rendered = self._rendered, []
 
     def ledger_after(self, stage: Stage, transforms: tuple[Transform, ...]) -> Ledger:
         """The ledger of the stage's exchanges. It applies the transforms to those that it needs."""
@@ -60,19 +60,19 @@ class PipelineCache:
         self.ledger.splice(start, entries)
         return self.ledger
 
-    def frame(self, surroundings: Surroundings) -> Frame:
-        """The surroundings as rendered in this run or the last, or else anew."""
-        for known, frame in self._frames:
+    def rendered(self, surroundings: Surroundings) -> RenderedSurroundings:
+        """As rendered in this run or the last, or else anew."""
+        for known, rendered in self._rendered:
             if known == surroundings:
-                return frame
-        for known, frame in self._earlier_frames:
+                return rendered
+        for known, rendered in self._rendered_earlier:
             if known == surroundings:
                 break
-            self.ledger.known |= {rendered.body: rendered.tokens for rendered in frame[:3]}
+            self.ledger.known |= {part.body: part.tokens for part in rendered[:3]}
         else:
-            frame = surroundings.rendered(self.ledger.target, self.ledger.known)
-        self._frames.append((surroundings, frame))
-        return frame
+            rendered = surroundings.rendered(self.ledger.target, self.ledger.known)
+        self._rendered.append((surroundings, rendered))
+        return rendered
 
 
 class RenderCache:

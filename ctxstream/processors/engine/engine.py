@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 from weakref import WeakValueDictionary
 
-from ctxstream.processors.compaction.summaries import cover
+from ctxstream.processors.compaction.summaries import summarize_before
 from ctxstream.processors.engine.assembly import assemble, stamped, undo_compaction_if_settings_changed
 from ctxstream.processors.engine.blocking import run_blocking
 from ctxstream.processors.engine.cache import RenderCache
@@ -130,10 +130,10 @@ class ContextEngine:
         with _Guard(cache):
             plan, state = self._plan(state, cache)
             memory = undo_compaction_if_settings_changed(memory, plan)
-            ledger, frame, context, _ = await _process(plan, state, cache)
-            ledger.begin(state, frame, memory)
+            ledger, surroundings, context, _ = await _process(plan, state, cache)
+            ledger.begin(state, surroundings, memory)
             if context.compactors:
-                cover(ledger, boundary)
+                summarize_before(ledger, boundary)
         memory = stamped(ledger.memory, plan)._replace(floor=boundary, cut=max(ledger.memory.cut, boundary))
         needed = [
             entry

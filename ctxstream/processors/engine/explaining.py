@@ -55,9 +55,9 @@ class Explainer:
             return tuple(dict.fromkeys(names))
 
         before, within, after = around_conversation(ledger)
-        shown: list[Rendered] = [entry.shown for entry in ledger.live]
+        shown: list[Rendered] = [entry.shown for entry in ledger.shown]
         shown[ledger.turn_start : ledger.turn_start] = within
-        head = [ledger.frame.head] if ledger.state.settings.target == "openai" else []
+        head = [ledger.surroundings.head] if ledger.state.settings.target == "openai" else []
         found = []
         for piece in (*head, *before, *shown, *after):
             count = len(orjson.loads(b"[%b]" % piece.body))
@@ -71,7 +71,7 @@ class Explainer:
 
 def _fates(ledger: Ledger) -> dict[int, str]:
     """By position. A stored message that was read as several takes the fate that shows least of it."""
-    fates = dict.fromkeys(_by_position(ledger.frame.head.messages), "sent")
+    fates = dict.fromkeys(_by_position(ledger.surroundings.head.messages), "sent")
     for entry in ledger.entries:
         for message in entry.exchange.messages:
             position, fate = message.origin.position, _fate(ledger, entry, message)
@@ -92,7 +92,7 @@ def _fate(ledger: Ledger, entry: Entry, stored: Message) -> str:
     shown = list(map(plain_text, entry.shown.messages))
     if all(plain_text(one) in shown for one in carriers):
         return "sent"
-    return "cleared" if entry.treatment and entry.treatment.cleared and stored.role == "tool" else "cut"
+    return "cleared" if entry.shortening and entry.shortening.cleared and stored.role == "tool" else "cut"
 
 
 def _authors_of(fate_or_kind: str) -> list[str]:

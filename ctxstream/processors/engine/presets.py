@@ -69,7 +69,7 @@ def lobechat_engine() -> ContextEngine:
             ToolMessageReorder(keep_strays=False),
             MessageCleanupProcessor(keep=("reasoning",)),
         ],
-        incremental=False,  # Some of its steps depend on the stored order of results, which exchanges do not keep.
+        incremental=False,  # Some of its steps depend on the order in which results arrived.
     )
 
 

@@ -62,6 +62,8 @@ class Explanation(NamedTuple):
 
 @dataclass(slots=True)
 class ContextResult:
+    """A request, and an account of how it was made."""
+
     request_json: bytes
     tokens: TokenCounts
     settings: SessionConfig
@@ -89,6 +91,7 @@ class ContextResult:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
+        """The request's list of messages."""
         return list(self.request["messages"])
 
     @property

@@ -16,7 +16,7 @@ from ctxstream.processors.engine.stages import Rewritten, Stage, Transformed
 from ctxstream.processors.engine.surroundings import Surroundings, split
 from ctxstream.processors.engine.transforming import text_change
 from ctxstream.processors.errors import ProcessorError
-from ctxstream.processors.ledger.ledger import Frame, Ledger
+from ctxstream.processors.ledger.ledger import Ledger, RenderedSurroundings
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform, awaited
@@ -33,7 +33,7 @@ class Processed(NamedTuple):
     """A pipeline's output, not yet compacted."""
 
     ledger: Ledger
-    frame: Frame
+    surroundings: RenderedSurroundings
     context: PipelineContext
     steps: list[Step]
 
@@ -56,7 +56,7 @@ class Runner:
     async def run(self) -> Processed:
         await self._run_all(self._plan.active)
         ledger = self._cache.ledger_after(self._stage, self._waiting)
-        return Processed(ledger, self._cache.frame(self._around), self._context, self._steps)
+        return Processed(ledger, self._cache.rendered(self._around), self._context, self._steps)
 
     async def _run_all(self, processors: Iterable[Planned]) -> None:
         for planned in processors:
@@ -192,7 +192,7 @@ class Runner:
         return self._around.around(self._catch_up().messages(), now)
 
     def _token_count(self) -> int:
-        return self._cache.frame(self._around).tokens + self._catch_up().tokens(self._count)
+        return self._cache.rendered(self._around).tokens + self._catch_up().tokens(self._count)
 
     def _count(self, exchange: Exchange) -> int:
         if id(exchange) not in self._counted:

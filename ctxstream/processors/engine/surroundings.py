@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ctxstream.processors.formats.base import Format
-from ctxstream.processors.ledger.ledger import Frame
+from ctxstream.processors.ledger.ledger import RenderedSurroundings
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import opens_request
 from ctxstream.processors.plugin.view import common_prefix
@@ -36,10 +36,10 @@ class Surroundings(NamedTuple):
             messages[place:place] = tail
         return messages
 
-    def rendered(self, target: Format, known: Mapping[bytes, int]) -> Frame:
+    def rendered(self, target: Format, known: Mapping[bytes, int]) -> RenderedSurroundings:
         head = tuple(takewhile(opens_request, self.messages))
         preface, tail = (target.rendered(tuple(part), known) for part in _without_tail(self.messages[len(head) :]))
-        return Frame(target.rendered(head, known, head=True), preface, tail, self.repairs_ends)
+        return RenderedSurroundings(target.rendered(head, known, head=True), preface, tail, self.repairs_ends)
 
 
 def split(messages: list[Message], earlier: list[Message]) -> tuple[list[Message], list[Message]]:

@@ -10,7 +10,7 @@ from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 _PERMANENT_KINDS = ("head", *SYSTEM_ROLES)
 
 
-class Treatment(NamedTuple):
+class Shortening(NamedTuple):
     """How the memory has an exchange shown."""
 
     cleared: bool = False
@@ -18,7 +18,7 @@ class Treatment(NamedTuple):
     drops_thinking: bool = False
 
 
-WHOLE = Treatment()
+WHOLE = Shortening()
 NOTHING = Rendered()
 
 
@@ -30,9 +30,9 @@ class Entry:
         "permanent",
         "position",
         "prepared",
+        "shortening",
         "shown",
         "source",
-        "treatment",
         "whole",
     )
 
@@ -52,4 +52,4 @@ class Entry:
         """After the transforms, before compaction."""
         self.whole: Rendered | None = None
         self.shown = NOTHING
-        self.treatment: Treatment | None = None
+        self.shortening: Shortening | None = None

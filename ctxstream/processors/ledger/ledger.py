@@ -1,12 +1,12 @@
-"""The running account of a request: which exchanges it shows, their bytes, and what they cost."""
+"""The exchanges that a request shows, with their rendered bytes and token counts."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from ctxstream.processors.formats.base import Format, Rendered
-from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Treatment
-from ctxstream.processors.ledger.shortening import clipped, treated
+from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Shortening
+from ctxstream.processors.ledger.shortening import clipped, shortened
 from ctxstream.processors.ledger.summary_text import summary_text
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
@@ -16,7 +16,7 @@ from ctxstream.processors.state.memory import Memory, SummaryTask
 Prepare = Callable[[Exchange], Sequence[Message]]
 
 
-class Frame(NamedTuple):
+class RenderedSurroundings(NamedTuple):
     """What surrounds the conversation."""
 
     head: Rendered = NOTHING
@@ -30,7 +30,10 @@ class Frame(NamedTuple):
 
 
 class Ledger:
-    """Appending costs only the new exchanges. Adopting a memory that shows other things walks all of them."""
+    """What a compactor works on: the request as a given `Memory` would have it, and its size in `tokens`.
+
+    Appending costs only the new exchanges. Adopting a memory that shows other things walks all of them.
+    """
 
     state: AgentState
 
@@ -49,17 +52,17 @@ class Ledger:
         self.entries: list[Entry] = []
         self.question: Entry | None = None
         """The current user request."""
-        self.frame = Frame()
+        self.surroundings = RenderedSurroundings()
         self.memory = Memory()
         self.derived: dict[str, Any] = earlier.derived if earlier else {}
         """For compactors to keep what they can make again, such as a search index. It outlives edits."""
 
-        self.live: list[Entry] = []
+        self.shown: list[Entry] = []
         """The entries that are shown, in order. `bodies` and `sizes` run parallel to it."""
         self.bodies: list[bytes] = []
         self.sizes: list[int] = []
         self.turn_start = 0
-        """The index of `question` in `live`."""
+        """The index of `question` in `shown`."""
         self.summary = self.tail = self.quotation = NOTHING
         self.opening = self.closing = NOTHING
         """User messages for a request that would start with the assistant's, or not give the model its turn."""
@@ -80,9 +83,9 @@ class Ledger:
         self.actions: dict[str, int] = {}
         self.summary_task: SummaryTask | None = None
 
-    def begin(self, state: AgentState, frame: Frame, memory: Memory) -> None:
-        self.state, self.frame = state, frame
-        self.fixed_tokens = self.target.overhead + frame.head.tokens + frame.preface.tokens
+    def begin(self, state: AgentState, surroundings: RenderedSurroundings, memory: Memory) -> None:
+        self.state, self.surroundings = state, surroundings
+        self.fixed_tokens = self.target.overhead + surroundings.head.tokens + surroundings.preface.tokens
         self.actions, self.summary_task, self.quotation, self.quoted = {}, None, NOTHING, ()
         self.adopt(memory)
 
@@ -91,7 +94,7 @@ class Ledger:
         for entry in reversed(self.entries[start : self._listed]):
             if entry.is_question:
                 self._view = None
-            elif self.live and self.live[-1] is entry:
+            elif self.shown and self.shown[-1] is entry:
                 self._unlist()
         self.entries[start:] = entries
         self._listed = min(self._listed, start)
@@ -107,7 +110,7 @@ class Ledger:
         view = (memory.cut, memory.held, memory.cleared, memory.clips, memory.reasoning_floor)
         if view != self._view:
             self._view, self._clips = view, dict(memory.clips)
-            self.live, self.bodies, self.sizes = [], [], []
+            self.shown, self.bodies, self.sizes = [], [], []
             self._shown_tokens = self._whole_tokens = self._listed = self.turn_start = 0
         for index in range(self._listed, len(self.entries)):
             self._list(self.entries[index])
@@ -116,15 +119,18 @@ class Ledger:
         if summary_view != self._summary_view:
             self.summary = self.note(summary_text(memory, self.target.settings.texts, self.target.counter), "summary")
             self._summary_view = summary_view
-        self.tail = self.frame.tail
+        self.tail = self.surroundings.tail
         if memory.tail_clip and memory.tail_clip[0] == self.question_position:
             self.tail = self.target.rendered(clipped(self.tail.messages, memory.tail_clip[1], self.target))
-        self.opening, self.closing = (self._opening(), self._closing()) if self.frame.repairs_ends else (NOTHING,) * 2
+        self.opening, self.closing = (
+            (self._opening(), self._closing()) if self.surroundings.repairs_ends else (NOTHING,) * 2
+        )
         around = self.summary.tokens + self.tail.tokens + self.opening.tokens + self.closing.tokens
         self.tokens = self.fixed_tokens + around + self._shown_tokens
 
     @property
     def question_position(self) -> int:
+        """The position of the latest user message, or -1."""
         return self.question.position if self.question else -1
 
     @property
@@ -144,10 +150,12 @@ class Ledger:
         return [entry.prepared or self.messages(entry) for entry in self.entries[:end]]
 
     def shows(self, entry: Entry) -> bool:
+        """Whether the entry is in the request, and not only in the summary."""
         is_kept_question = entry is self.question or (entry.is_question and entry.end == self.memory.held)
         return entry.end >= self.memory.cut or entry.permanent or is_kept_question
 
     def whole(self, entry: Entry) -> Rendered:
+        """The entry as rendered with nothing shortened."""
         if entry.whole is None:
             entry.whole = self.target.rendered(self.messages(entry), self.known)
         return entry.whole
@@ -157,13 +165,14 @@ class Ledger:
         return self.target.rendered([Message("user", text, origin=Origin(kind))], self.known) if text else NOTHING
 
     def count(self, action: str, times: int = 1) -> None:
+        """Note something for the trace and the result's `actions`."""
         if times:
             self.actions[action] = self.actions.get(action, 0) + times
 
     def counts(self) -> dict[bytes, int]:
         """The token count of every body that is worth remembering."""
-        rendered = [*self.frame[:3], self.summary]
-        rendered += [one for entry in self.live for one in (entry.shown, entry.whole or NOTHING)]
+        rendered = [*self.surroundings[:3], self.summary]
+        rendered += [one for entry in self.shown for one in (entry.shown, entry.whole or NOTHING)]
         return self.known | {one.body: one.tokens for one in rendered}
 
     def _list(self, entry: Entry) -> None:
@@ -171,19 +180,19 @@ class Ledger:
         if not self.shows(entry):
             return
         if entry is self.question:
-            self.turn_start = len(self.live)
+            self.turn_start = len(self.shown)
         whole = self.whole(entry)
-        treatment = WHOLE
+        shortening = WHOLE
         if entry.position < memory.cleared or entry.position < memory.reasoning_floor or self._clips:
             cleared = entry.end < memory.cleared and not entry.permanent
             stale = entry.position < memory.reasoning_floor and self.target.binds_reasoning
-            treatment = Treatment(cleared, None if entry.permanent else self._clips.get(entry.position), stale)
-        if treatment != entry.treatment:
-            messages = whole.messages if treatment == WHOLE else treated(whole.messages, treatment, self.target)
+            shortening = Shortening(cleared, None if entry.permanent else self._clips.get(entry.position), stale)
+        if shortening != entry.shortening:
+            messages = whole.messages if shortening == WHOLE else shortened(whole.messages, shortening, self.target)
             entry.shown = whole if messages == whole.messages else self.target.rendered(messages, self.known)
-            entry.treatment = treatment
+            entry.shortening = shortening
         if entry.shown.body:
-            self.live.append(entry)
+            self.shown.append(entry)
             self.bodies.append(entry.shown.body)
             self.sizes.append(entry.shown.tokens)
             self._shown_tokens += entry.shown.tokens
@@ -192,19 +201,19 @@ class Ledger:
     def _unlist(self) -> None:
         self.bodies.pop()
         self._shown_tokens -= self.sizes.pop()
-        self._whole_tokens -= self.whole(self.live.pop()).tokens
+        self._whole_tokens -= self.whole(self.shown.pop()).tokens
 
     def _opening(self) -> Rendered:
-        if self.summary.body or self.frame.preface.body:
+        if self.summary.body or self.surroundings.preface.body:
             return NOTHING
-        for entry in self.live:
+        for entry in self.shown:
             role = entry.shown.messages[0].role
             if role not in SYSTEM_ROLES:
                 return NOTHING if role == "user" else self._filler("opening")
         return NOTHING
 
     def _closing(self) -> Rendered:
-        gives_turn = self.live and self.live[-1].shown.messages[-1].role in ("user", "tool")
+        gives_turn = self.shown and self.shown[-1].shown.messages[-1].role in ("user", "tool")
         return NOTHING if gives_turn else self._filler("closing")
 
     def _filler(self, kind: str) -> Rendered:

@@ -6,17 +6,17 @@ from typing import Any
 import orjson
 
 from ctxstream.processors.formats.base import Format
-from ctxstream.processors.ledger.entry import Treatment
+from ctxstream.processors.ledger.entry import Shortening
 from ctxstream.processors.messages.message import THINKING_TYPES, Message, ToolCall
 from ctxstream.processors.settings.texts import fill
 
 
-def treated(messages: Sequence[Message], treatment: Treatment, target: Format) -> Sequence[Message]:
-    if treatment.drops_thinking:
+def shortened(messages: Sequence[Message], shortening: Shortening, target: Format) -> Sequence[Message]:
+    if shortening.drops_thinking:
         messages = tuple(map(_without_thinking, messages))
-    if treatment.cleared:
+    if shortening.cleared:
         messages = _cleared(messages, target)
-    return messages if treatment.clip is None else clipped(messages, treatment.clip, target)
+    return messages if shortening.clip is None else clipped(messages, shortening.clip, target)
 
 
 def has_thinking(message: Message) -> bool:

@@ -6,6 +6,8 @@ from ctxstream.processors.settings.session import SessionConfig
 
 
 class InboxGuideProvider(BaseProvider):
+    """Adds `inbox_guide` to the system prompt of the inbox session, while `is_welcome_question` is set."""
+
     reads_messages = False
 
     def __init__(self, inbox_session_id: str = "inbox", joins_any_system_message: bool = False) -> None:

@@ -10,6 +10,8 @@ from ctxstream.processors.state.agent import Snippet
 
 
 class KnowledgeProvider(BaseProvider):
+    """Adds the turn's `knowledge` before the current question."""
+
     placement = "tail"
     reads_messages = False
 
@@ -19,6 +21,8 @@ class KnowledgeProvider(BaseProvider):
 
 
 class MemoriesProvider(BaseProvider):
+    """Adds the turn's `memories` before the current question."""
+
     placement = "tail"
     reads_messages = False
 

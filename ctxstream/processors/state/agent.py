@@ -38,16 +38,20 @@ class AgentState(NamedTuple):
 
     @property
     def model(self) -> str:
+        """The `model` setting."""
         return self.settings.model
 
     @property
     def provider(self) -> str:
+        """The `target` setting."""
         return self.settings.target
 
     @property
     def system_role(self) -> str | None:
+        """The `system_prompt` setting."""
         return self.settings.system_prompt
 
     @property
     def tools(self) -> list[dict[str, Any]]:
+        """A copy of the `tools` setting."""
         return copy.deepcopy(self.settings.tools or [])

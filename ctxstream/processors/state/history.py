@@ -27,6 +27,7 @@ class History:
 
     @classmethod
     def of(cls, messages: Iterable[Any]) -> "History":
+        """A history of these messages, in any form that `add` takes."""
         return cls().add(*messages)
 
     def add(self, *messages: Any, at: int | None = None) -> "History":
@@ -67,6 +68,7 @@ class History:
 
     @property
     def last(self) -> StoredMessage | None:
+        """The newest message, as stored."""
         return self._messages[self._length - 1] if self._length else None
 
     def __len__(self) -> int:

@@ -88,6 +88,7 @@ class Memory(NamedTuple):
     """Length and checksum of the last request to a provider that binds thinking blocks to what precedes them."""
 
     def awaits(self, request_id: str) -> bool:
+        """Whether the summary request with this id is still unanswered."""
         pending = self.pending
         return pending is not None and pending.id == request_id and pending.text is None and pending.failure is None
 
