@@ -59,7 +59,7 @@ def text_change(before: Sequence[Message], after: Sequence[Message], counter: To
     if [message.content for message in before] == [message.content for message in after]:
         return 0
     old, new = {message.text for message in before}, {message.text for message in after}
-    return sum(map(counter.count_recent, new - old)) - sum(map(counter.count_recent, old - new))
+    return sum(map(counter.count_cached, new - old)) - sum(map(counter.count_cached, old - new))
 
 
 def _in_parts(transform: Transform, exchange: Exchange, scope: Scope) -> Exchange:

@@ -118,15 +118,15 @@ class Anthropic(Format):
         return omitted(part, self.settings)
 
     def _count_block(self, block: Part) -> int:
-        count, count_word = self.counter.count, self.counter.count_word
+        count, count_cached = self.counter.count, self.counter.count_cached
         match block:
             case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
                 return count(text)
             case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
-                return PER_BLOCK + count_word(call_id) + count_word(name) + count(orjson.dumps(arguments).decode())
+                return PER_BLOCK + count_cached(call_id) + count_cached(name) + count(orjson.dumps(arguments).decode())
             case {"type": "tool_result", "tool_use_id": call_id, "content": content}:
                 inner = count(content) if isinstance(content, str) else sum(map(self._count_block, content))
-                return PER_BLOCK + count_word(call_id) + inner
+                return PER_BLOCK + count_cached(call_id) + inner
             case {"type": "image", "source": source}:
                 data = source.get("data", "") if isinstance(source, dict) else ""
                 return image_tokens(f"data:;base64,{data}", None, "claude")

@@ -57,7 +57,7 @@ class OpenAIChat(Format):
 
     def count(self, item: JsonObject) -> int:
         """The OpenAI cookbook's rule: a fixed cost, plus every value."""
-        count, count_word = self.counter.count, self.counter.count_word
+        count, count_cached = self.counter.count, self.counter.count_cached
         tokens = PER_MESSAGE
         for field, value in item.items():
             if field == "content":
@@ -65,10 +65,12 @@ class OpenAIChat(Format):
             elif field == "tool_calls":
                 for call in value:
                     function = call["function"]
-                    tokens += PER_CALL + count_word(call["id"]) + count_word(function["name"])
+                    tokens += PER_CALL + count_cached(call["id"]) + count_cached(function["name"])
                     tokens += count(function["arguments"])
             elif value is not None:
-                tokens += count_word(value if type(value) is str else orjson.dumps(value).decode()) + (field == "name")
+                tokens += count_cached(value if type(value) is str else orjson.dumps(value).decode()) + (
+                    field == "name"
+                )
         return tokens
 
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:

@@ -60,7 +60,7 @@ def _placeholder(result: Message, target: Format) -> Message:
     texts, text = target.settings.texts, result.text
     placeholder = fill(texts.cleared_result, characters=len(text))
     has_media = any(part["type"] != "text" or part["text"] == texts.image_follows for part in result.parts)
-    count = target.counter.count_word
+    count = target.counter.count_cached
     is_longer = len(text) > 8 * len(placeholder) or count(text) > count(placeholder)  # Only short text is counted.
     return result.replace(content=placeholder) if has_media or is_longer else result
 

@@ -78,7 +78,7 @@ def _best(items: Iterable[Item], tokens: int, half_life: int, counter: TokenCoun
     chosen, cost, misses = [], _LABEL_TOKENS, 0
     for index in sorted(range(len(items)), key=worth.__getitem__, reverse=True):
         text = items[index].text
-        price = counter.count_word(f" {text}") + (" " in text)
+        price = counter.count_cached(f" {text}") + (" " in text)
         if cost + price <= tokens:
             chosen.append(index)
             cost += price

@@ -98,7 +98,7 @@ class _Search:
             if score < _LEAST_SHARE_OF_BEST * ranking.passages[0][0] or room < 10:
                 break
             if not _is_visible(ledger, passage):
-                size = counter.count_word(f"{passage.speaker}: {passage.text}")
+                size = counter.count_cached(f"{passage.speaker}: {passage.text}")
                 if size <= room:
                     chosen.append(index)
                     room -= size

@@ -74,7 +74,7 @@ class ToolManifest(StrictModel):
 
 
 class SessionConfig(StrictModel):
-    """A session's settings. They are read-only at every depth, since sessions with equal settings share them."""
+    """A session's settings. Processors get a copy that is read-only at every depth."""
 
     profile: str | None = None
     """A named group of settings from the configuration file."""

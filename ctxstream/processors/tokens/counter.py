@@ -43,8 +43,6 @@ class TokenCounter:
             tokens = self._counts[key] = self.count(text)
         return tokens
 
-    count_word = count_recent = count_cached
-
     def scaled(self, tokens: int) -> int:
         """A count with the safety factor applied."""
         return tokens if self.safety_factor == 1 else math.ceil(tokens * self.safety_factor)

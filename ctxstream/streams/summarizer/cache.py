@@ -1,4 +1,4 @@
-"""Answers that were paid for, kept in SQLite. Session ids are stored as hashes."""
+"""A cache of the LLM's answers, in SQLite. Session ids are stored as hashes."""
 
 import hashlib
 import logging

@@ -1,7 +1,7 @@
 """Applying every `ForgetRequest` to this worker's cache, whoever owns its partition.
 
 A cache keeps summaries from partitions that have since moved on, so following the group's assignment is not enough.
-Each worker also reads the whole topic by itself, and keeps its place in the cache's own file: one that was stopped
+Each worker also reads the whole topic by itself, and keeps its offsets in the cache's own file: one that was stopped
 catches up when it starts.
 """
 
@@ -29,7 +29,7 @@ _POLL_MS = 1000
 
 
 class ForgetFollower:
-    """Reads every partition, outside the group. Start `consumer`, then call `find_place` and `follow`."""
+    """Reads every partition, outside the group. Start `consumer`, then call `restore_positions` and `follow`."""
 
     def __init__(self, service: ServiceConfig, summaries: Summaries, partition_count: int) -> None:
         self._service, self._summaries = service, summaries
@@ -43,7 +43,7 @@ class ForgetFollower:
             metadata_max_age_ms=5000,
         )
 
-    async def find_place(self) -> None:
+    async def restore_positions(self) -> None:
         """Call before any request is taken. A new cache starts at the group's commits: it will hold nothing older."""
         saved = self._summaries.cache.positions(self._topic)
         if new := [partition for partition in self._partitions if partition.partition not in saved]:

@@ -1,7 +1,7 @@
 """The records being worked on. Each ends with Kafka acknowledging its answer or its dead letter."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,12 +45,13 @@ class Jobs:
             if not progress.begin(record.offset):
                 continue
             finish = partial(progress.finish, record.offset)
-            if isinstance(content, SummaryRequest):
-                self._start(self._answer(content), record, finish)
-            elif isinstance(content, MalformedRecord):
-                self._start(self._dead_letter(record, str(content)), record, finish)
-            else:
+            if isinstance(content, ForgetRequest):
                 finish()
+                continue
+            work = self._answer(content) if isinstance(content, SummaryRequest) else self._dead_letter(record, content)
+            task = asyncio.create_task(work)
+            self._sizes[task] = len(record.value or b"")
+            task.add_done_callback(partial(self._on_done, finish))
 
     def raise_failure(self) -> None:
         """Raise the first error that a task ended with, if any."""
@@ -71,11 +72,6 @@ class Jobs:
             task.cancel()
         await asyncio.gather(*self._sizes, return_exceptions=True)
 
-    def _start(self, work: Coroutine[Any, Any, None], record: Record, finish: Callable[[], None]) -> None:
-        task = asyncio.create_task(work)
-        self._sizes[task] = len(record.value or b"")
-        task.add_done_callback(partial(self._on_done, finish))
-
     def _on_done(self, finish: Callable[[], None], task: asyncio.Task[None]) -> None:
         del self._sizes[task]
         self._under_way.discard(task)
@@ -94,8 +90,8 @@ class Jobs:
         self._mark_under_way()
         await self._session_log.deliver(request.session_id.encode(), event.encode())
 
-    async def _dead_letter(self, record: Record, reason: str) -> None:
-        letter = DeadLetter.of(self._names.summary_requests, record, MALFORMED, reason)
+    async def _dead_letter(self, record: Record, error: MalformedRecord) -> None:
+        letter = DeadLetter.of(self._names.summary_requests, record, MALFORMED, str(error))
         self._mark_under_way()
         await self._dead_letters.deliver(None, letter.encode())
         self._summaries.metrics.dead_lettered(MALFORMED)

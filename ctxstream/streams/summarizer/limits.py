@@ -1,4 +1,4 @@
-"""What holds a summarizer's calls back: limits on concurrency and tokens, and a circuit breaker."""
+"""Limits on a summarizer's concurrency and tokens, and its circuit breaker."""
 
 import asyncio
 import logging
@@ -101,7 +101,7 @@ class Limits:
         reservation.tokens = tokens
 
     def _room_at(self, tokens: int, now: float) -> float:
-        """When the oldest call leaves the minute, or `now` if there is room."""
+        """`now` if `tokens_per_minute` allows the call, or else when the oldest call will be a minute old."""
         while self._last_minute and self._last_minute[0].at <= now - _MINUTE:
             self._last_minute.popleft()
         if (limit := self.config.tokens_per_minute) is None:
@@ -109,7 +109,7 @@ class Limits:
         if tokens > limit:
             raise NoSummary(Reason.RATE_LIMITED, f"one call of {tokens} tokens exceeds tokens_per_minute")
         used = sum(reservation.tokens for reservation in self._last_minute)
-        # A call that is larger than this worker's share has the minute to itself.
+        # A call larger than this worker's share is allowed when no other was made in the last minute.
         return now if not used or used + tokens <= limit * self._share else self._last_minute[0].at + _MINUTE
 
 

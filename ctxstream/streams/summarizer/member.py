@@ -53,8 +53,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             metadata_max_age_ms=5000,  # After a broker's restart, nothing is assigned until the next refresh.
         )
 
-    def unready(self) -> str | None:
-        """Why the worker is not ready, or None."""
+    def why_not_ready(self) -> str | None:
+        """The reason for the readiness probe, or None if the worker is ready."""
         if not self._connected:
             return "Kafka does not answer"
         return None if self._working else "waiting for partitions"
@@ -79,7 +79,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 await self._commit()
 
     async def watch_topic(self) -> None:
-        """Measure the lag, which also shows whether Kafka is there. Retires and returns if the topic has grown."""
+        """Measure the lag, and so whether Kafka answers. Calls `retire` and returns if the topic has grown."""
         while len(self.consumer.partitions_for_topic(self._names.summary_requests) or ()) <= len(self._all):
             try:
                 with explained(self._service):

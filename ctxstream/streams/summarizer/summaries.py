@@ -21,7 +21,7 @@ from ctxstream.streams.summarizer.summarizer import Summarizer
 log = logging.getLogger(__name__)
 
 DEFAULT = "default"
-_NEEDS_A_PERSON = {Reason.AUTH, Reason.QUOTA, Reason.INTERNAL}
+_LOGGED_AS_ERRORS = {Reason.AUTH, Reason.QUOTA, Reason.INTERNAL}
 _LOG_EVERY_SECONDS = 10
 
 
@@ -29,7 +29,7 @@ class Summaries:
     """`async with Summaries(config.service, directory) as summaries: event = await summaries.answer(request)`."""
 
     def __init__(self, service: ServiceConfig, directory: Path | None, metrics: SummaryMetrics | None = None) -> None:
-        """The cache is kept in `directory`, or in memory. Raises `CtxstreamError` if a key or that is unusable."""
+        """The cache is kept in `directory`, or in memory. Raises `CtxstreamError` for a bad key or directory."""
         self.metrics = metrics or SummaryMetrics()
         self._client = new_http_client()
         self._summarizers: dict[str, Summarizer] = {}
@@ -75,7 +75,7 @@ class Summaries:
     async def answer(
         self, request: SummaryRequest, *, from_now: bool = False, on_start: Callable[[], None] = lambda: None
     ) -> SummaryEvent:
-        """Always text or a reason. `from_now` restarts the time allowed, for requests made from recorded traffic.
+        """The summary, or the reason why there is none. `from_now` restarts the deadline, for recorded traffic.
 
         `on_start` is called if the request gets as far as calling the LLM.
         """
@@ -156,7 +156,7 @@ class Summaries:
         kind, now = (name, failure.reason), time.monotonic()
         if failure.reason is not Reason.FORGOTTEN and now >= self._quiet_until.get(kind, 0):
             self._quiet_until[kind] = now + _LOG_EVERY_SECONDS
-            level = logging.ERROR if failure.reason in _NEEDS_A_PERSON else logging.WARNING
+            level = logging.ERROR if failure.reason in _LOGGED_AS_ERRORS else logging.WARNING
             log.log(level, "no LLM summary", extra={"summarizer": name, "reason": kind[1], "detail": failure.detail})
         return Answer(None, failure.reason.value)
 

@@ -50,19 +50,19 @@ class _Worker:
         service, summaries, pulse = self._service, self._summaries, Pulse()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
-        with serve_http(service.http_host, service.http_port, summaries.metrics, pulse, self._unready) as port:
+        with serve_http(service.http_host, service.http_port, summaries.metrics, pulse, self._why_not_ready) as port:
             log.info("LLM worker started", extra={"summarizers": summaries.names, "http_port": port})
             if not summaries.names:
                 log.info("no summarizer is configured, so summaries are local and this worker is idle")
             reloading = watch_config(self._config, lambda new: summaries.configure(new.service), summaries.metrics)
-            await first_of(self._stop_when_told(), self._serve(), reloading, self._sweep(), pulse.beat())
+            await first_of(self._wait_for_stop(), self._serve(), reloading, self._sweep(), pulse.beat())
         log.info("LLM worker stopped")
 
-    def _unready(self) -> str | None:
+    def _why_not_ready(self) -> str | None:
         member = self._member
-        return "stopping" if self._stop.is_set() else member.unready() if member else "waiting for Kafka"
+        return "stopping" if self._stop.is_set() else member.why_not_ready() if member else "waiting for Kafka"
 
-    async def _stop_when_told(self) -> None:
+    async def _wait_for_stop(self) -> None:
         await self._stop.wait()
         if self._member is not None:
             await self._member.retire()
@@ -83,7 +83,7 @@ class _Worker:
             jobs = Jobs(service, summaries, session_log, dead_letters)
             follower = ForgetFollower(service, summaries, count)
             await _start(follower.consumer, stack)
-            await follower.find_place()
+            await follower.restore_positions()
             member = Member(service, summaries, jobs, count)
             await _start(member.consumer, stack)
             stack.push_async_callback(jobs.cancel)
