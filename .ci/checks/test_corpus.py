@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from ctxstream.processors.formats import count_request
 from ctxstream.processors.testing import play, violations
+from tests.support.counting import tokens_of_request
 from tests.support.sdk_types import assert_sdk_accepts
 
 BUDGETS = {
@@ -26,7 +26,7 @@ def test_every_request_is_acceptable_and_within_budget(lines, name, budget, targ
             request = built.request
             assert violations(request, target) == [], conversation["id"]
             assert_sdk_accepts(request, target)
-            assert count_request(request, target) <= built.tokens.context <= budget
+            assert tokens_of_request(request) <= built.tokens.context <= budget
 
 
 @pytest.mark.parametrize(

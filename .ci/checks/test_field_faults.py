@@ -3,8 +3,8 @@
 import pytest
 
 from ctxstream.processors import CannotFit, build_context
-from ctxstream.processors.formats import count_request
 from ctxstream.processors.testing import ScriptedSummarizer, assistant, call, play, result, system, user, violations
+from tests.support.counting import tokens_of_request
 from tests.support.histories import png_url
 
 PROSE = "The customer booked several jobs on a green touring bicycle, and the shop confirmed each for the morning."
@@ -18,7 +18,8 @@ def run(lines):
         messages, settings = messages or cases[name]["messages"], cases[name]["settings"] | settings
         requests = list(play(messages, settings, summarizer=summarizer))
         for built in (*requests, build_context(messages, settings)):
-            assert violations(built.request) == [] and count_request(built.request) <= settings["max_context_tokens"]
+            assert violations(built.request) == []
+            assert tokens_of_request(built.request) <= settings["max_context_tokens"]
         return messages, requests
 
     return run

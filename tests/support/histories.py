@@ -4,6 +4,8 @@ import base64
 import random
 import struct
 
+from hypothesis import strategies as st
+
 from ctxstream.processors.testing import assistant, call, result, system, user
 
 WORDS = ["kiln", "glaze", "clay", "wheel", "firing", "shelf", "cone", "slip", "bisque"]
@@ -34,6 +36,11 @@ def tool_loop(calls, result_words=60):
         report = f"Batch GLZ-{number:04}: " + " ".join(WORDS[(number + word) % 9] for word in range(result_words))
         messages += [assistant(None, call(f"c{number}", "stock", shelf=number)), result(f"c{number}", report)]
     return messages
+
+
+def arbitrary_histories(longest):
+    """A strategy. It draws a seed and a length, so a failure shrinks to the shortest history that shows it."""
+    return st.builds(arbitrary, st.integers(0, 10**6).map(random.Random), st.sampled_from(range(1, longest + 1)))
 
 
 def arbitrary(chance, length):

@@ -1,29 +1,31 @@
 """What holds for any history, at any budget."""
 
 import copy
-import random
 from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ctxstream.processors import CannotFit, ContextEngine, History, Memory, RenderCache, build_context, default_engine
-from ctxstream.processors.formats import count_request
 from ctxstream.processors.testing import ScriptedSummarizer, play, violations
-from tests.support.histories import arbitrary, chat, tool_loop
+from tests.support.counting import tokens_of_request
+from tests.support.histories import arbitrary_histories, chat, tool_loop
 
-SEEDS = range(60)
 
-
-def scenario(seed):
-    chance = random.Random(seed)
+@st.composite
+def scenarios(draw):
+    """A history, settings, and an LLM that is absent, slow or failing."""
     settings = {
-        "target": chance.choice(["openai", "anthropic"]),
-        "max_context_tokens": chance.choice([400, 700, 1500, 4000, 100_000]),
-        "tool_response_retention_strategy": chance.choice(["progressive", "keep_all", {"turns": 1}]),
-        **chance.choice([{}, {}, {"max_turns": 3}, {"history_count": 7}, {"supports_tools": False}, {"recall": True}]),
-        **chance.choice([{}, {}, {"system_prompt": "You help potters."}, {"input_template": "Q: {{text}}"}]),
+        "target": draw(st.sampled_from(["openai", "anthropic"])),
+        "max_context_tokens": draw(st.sampled_from([400, 700, 1500, 4000, 100_000])),
+        "tool_response_retention_strategy": draw(st.sampled_from(["progressive", "keep_all", {"turns": 1}])),
+        **draw(st.sampled_from([{}, {}, {"max_turns": 3}, {"history_count": 7}])),
+        **draw(st.sampled_from([{}, {}, {"supports_tools": False}, {"recall": True}])),
+        **draw(st.sampled_from([{}, {"system_prompt": "You help potters."}, {"input_template": "Q: {{text}}"}])),
     }
-    return chance, arbitrary(chance, chance.randint(1, 70)), settings
+    llm = draw(st.sampled_from([None, ("The potter asked for much.", 2), (None, 0)]))
+    return draw(arbitrary_histories(70)), settings, llm
 
 
 def attempt(engine, history, settings, **options):
@@ -34,10 +36,10 @@ def attempt(engine, history, settings, **options):
         return None
 
 
-def every_step(seed):
-    """A request after each message, due or not, with an LLM that is absent, slow or failing."""
-    chance, messages, settings = scenario(seed)
-    summarizer = chance.choice([None, ScriptedSummarizer("The potter asked for much.", 2), ScriptedSummarizer(None)])
+def every_step(scenario):
+    """A request after each message, due or not."""
+    messages, settings, llm = scenario
+    summarizer = llm and ScriptedSummarizer(*llm)
     engine, history, memory, cache = default_engine(), History(), Memory(), RenderCache()
     for message in messages:
         history = history.add(message)
@@ -49,28 +51,28 @@ def every_step(seed):
             memory = summarizer.answer(built) if summarizer else built.memory
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_every_request_is_valid_and_within_budget(seed):
-    for _, settings, _, built in every_step(seed):
+@given(scenarios())
+def test_every_request_is_valid_and_within_budget(scenario):
+    for _, settings, _, built in every_step(scenario):
         if built:
             assert violations(built.request, settings["target"]) == []
-            assert count_request(built.request, settings["target"]) <= built.tokens.context
+            assert tokens_of_request(built.request) <= built.tokens.context
             assert built.tokens.context <= settings["max_context_tokens"]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_cache_and_the_incremental_path_change_nothing(seed):
+@given(scenarios())
+def test_the_cache_and_the_incremental_path_change_nothing(scenario):
     oracle = ContextEngine(default_engine().processors, incremental=False)
-    for history, settings, options, built in every_step(seed):
+    for history, settings, options, built in every_step(scenario):
         plain = attempt(oracle, history, settings, **options)
         assert (built and (built.request, built.tokens, built.memory)) == (
             plain and (plain.request, plain.tokens, plain.memory)
         )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_no_message_is_lost_silently(seed):
-    for history, settings, options, built in list(every_step(seed))[::-7]:
+@given(scenarios())
+def test_no_message_is_lost_silently(scenario):
+    for history, settings, options, built in list(every_step(scenario))[::-7]:
         if not built:
             continue
         request = built.request_json.decode()
@@ -81,9 +83,9 @@ def test_no_message_is_lost_silently(seed):
                 assert marks[fate.fate] in request
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_input_is_left_alone_and_gives_the_same_bytes_again(seed):
-    _, messages, settings = scenario(seed)
+@given(scenarios())
+def test_the_input_is_left_alone_and_gives_the_same_bytes_again(scenario):
+    messages, settings, _ = scenario
     settings["max_context_tokens"] *= 3
     original = copy.deepcopy(messages)
     first, second = build_context(messages, settings), default_engine().process(messages, settings)

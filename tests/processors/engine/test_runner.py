@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import random
 from collections import Counter
 
 import pytest
@@ -27,7 +26,7 @@ from ctxstream.processors import (
     default_engine,
 )
 from ctxstream.processors.testing import assistant, play, system, user
-from tests.support.histories import arbitrary, chat
+from tests.support.histories import arbitrary_histories, chat
 from tests.support.naive_runner import naive_messages
 
 
@@ -113,7 +112,7 @@ PLUGINS += [
     lambda: Conditional(is_odd, Shout(), [MarkLast(), Stamp()]),
 ]
 plugins = st.lists(st.sampled_from(PLUGINS), max_size=3)
-histories = st.builds(arbitrary, st.integers(0, 10**6).map(random.Random), st.integers(1, 24))
+histories = arbitrary_histories(24)
 
 
 def engine_with(makers, before="RedactionProcessor"):
