@@ -1,19 +1,18 @@
 """The `ctxstream` command.
 
-Each subcommand is a module here with `configure(parser)` and `run(arguments, config) -> exit status`.
-Only the chosen one is imported, so that `apply` starts without Kafka and `send` without Faust.
+Each subcommand is a function in a module of its name, declared with `options.command`. Only the chosen one is imported,
+so that `apply` starts without Kafka and `send` without Faust.
 """
 
-import argparse
 import importlib
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+
+import click
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.cli.options import add_config_options, sources_from
-from ctxstream.streams.config import Configuration
+from ctxstream.streams.system.terminal import warn
 
 COMMANDS = {
     "demo": "play conversations through a local stack and show what happens",
@@ -35,24 +34,39 @@ EXIT_ERROR = 2  # 1 is left for results: a failed `--fail-if`, an error reply.
 EXIT_INTERRUPTED = 130
 
 
+class _LazyGroup(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[str | None, click.Command, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        function = str(name).replace("-", "_")
+        return name, getattr(importlib.import_module(f"{__name__}.{function}"), function), rest
+
+
+@click.group(
+    cls=_LazyGroup,
+    commands=[click.Command(name, short_help=summary) for name, summary in COMMANDS.items()],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+@click.version_option(package_name="ctxstream", message="ctxstream %(version)s")
+def _ctxstream() -> None:
+    """Chat messages in, model-ready requests out."""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser("ctxstream", description="Chat messages in, model-ready requests out.")
-    parser.add_argument("--version", action="version", version=f"ctxstream {version('ctxstream')}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if words[:1] == [name]:
-            module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
-            add_config_options(command)
-            module.configure(command)
-    arguments = parser.parse_args(words)
+    """Run a command line, by default this process's, and return the exit status.
+
+    `--help`, `--version` and a malformed command line raise `SystemExit` instead.
+    """
     try:
-        if hasattr(module, "run_unvalidated"):
-            return int(module.run_unvalidated(arguments, sources_from(arguments)))
-        return int(module.run(arguments, Configuration.load(sources_from(arguments))))
+        # Not click's own `main`, which exits with 1 on Ctrl-C and on a closed pipe.
+        with _ctxstream.make_context("ctxstream", list(sys.argv[1:] if argv is None else argv)) as context:
+            return int(_ctxstream.invoke(context) or 0)
+    except click.exceptions.Exit as done:
+        sys.exit(done.exit_code)
+    except click.UsageError as error:
+        error.show()
+        sys.exit(EXIT_ERROR)
     except CtxstreamError as error:
-        print(f"ctxstream: {error}", file=sys.stderr)
+        warn(str(error))
         return EXIT_ERROR
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED

@@ -1,41 +1,34 @@
-"""`ctxstream apply`: one request for each history in a file, with no broker."""
+"""`ctxstream apply`."""
 
-import asyncio
 import json
-import sys
 import time
-from argparse import ArgumentParser, Namespace
 
+import click
+
+from ctxstream.streams.cli.options import command
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.files import History, read_histories
 from ctxstream.streams.records.events import Event, RejectedEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, step
-from ctxstream.streams.system.terminal import print_json_line, printable
+from ctxstream.streams.system.terminal import print_json_line, warn
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", default="-", help="histories, one a line (default: standard input)")
-
-
-def run(arguments: Namespace, config: Configuration) -> int:
-    return asyncio.run(_apply_all(arguments.file, config))
-
-
-async def _apply_all(file: str, config: Configuration) -> int:
+@command()
+@click.argument("file", default="-")
+async def apply(config: Configuration, file: str) -> None:
+    """Build a request from each history in FILE (by default standard input), with no broker."""
     config.engines  # noqa: B018 - a plugin that cannot be loaded is one error, not one for each line
     for history in read_histories(file):
-        session_id = history.session_id or f"line-{history.line}"
-        event = _as_event(history, session_id)
+        event = _as_event(history, history.session_id or f"line-{history.line}")
         _, outputs = await step(Session(event.session_id), 0, event, config)
         assert outputs.reply is not None
         print_json_line(outputs.reply.value)
         if outputs.reply.status == "error":
             message = json.loads(outputs.reply.value)["error"]["message"]
             place = "" if history.problem else f"line {history.line}: "
-            print(f"ctxstream: {printable(place + message)}", file=sys.stderr)
-    return 0
+            warn(place + message)
 
 
 def _as_event(history: History, session_id: str) -> Event:

@@ -1,30 +1,26 @@
 """`ctxstream broker`."""
 
 import time
-from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
+from ctxstream.streams.cli.options import LOCAL_DATA_DIR, PORT, command
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.local.broker import LocalBroker
+from ctxstream.streams.local.broker import LocalBroker, data_folder
 from ctxstream.streams.local.distribution import KAFKA_VERSION
-from ctxstream.streams.local.folders import data_folder
-from ctxstream.streams.local.options import add_local_options
-from ctxstream.streams.local.stopping import interrupt_on_termination
+from ctxstream.streams.system.tasks import interrupt_on_termination
 
 
-def configure(parser: ArgumentParser) -> None:
-    add_local_options(parser)
-
-
-def run(arguments: Namespace, config: Configuration) -> int:
+@command(LOCAL_DATA_DIR)
+@PORT
+def broker(config: Configuration, port: int) -> None:
+    """Run a local Kafka alone."""
     interrupt_on_termination()
     with (
         data_folder(config.service.data_dir) as folder,
-        LocalBroker(folder, arguments.port, quick_start=False) as broker,
+        LocalBroker(folder, port, quick_start=False) as kafka,
         suppress(KeyboardInterrupt),
     ):
-        print(f"Kafka {KAFKA_VERSION} is ready on {broker.address}. Ctrl-C stops it.", flush=True)
+        print(f"Kafka {KAFKA_VERSION} is ready on {kafka.address}. Ctrl-C stops it.", flush=True)
         while True:
-            broker.check()
+            kafka.check()
             time.sleep(0.5)
-    return 0

@@ -1,16 +1,15 @@
-"""`ctxstream check`: report every problem with the configuration and its connections at once."""
+"""`ctxstream check`."""
 
-import asyncio
-from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
+import click
 import orjson
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import ConfigError, CtxstreamError
-from ctxstream.streams.cli.options import add_kafka_options
+from ctxstream.streams.cli.options import KAFKA, command
 from ctxstream.streams.config import ConfigSources, Configuration, ServiceConfig
 from ctxstream.streams.config.pipelines import build_engines
 from ctxstream.streams.kafka.connection import check_connection
@@ -20,16 +19,10 @@ from ctxstream.streams.system.terminal import printable
 Finding = tuple[Literal["ok", "note", "warning", "error"], str]
 
 
-def configure(parser: ArgumentParser) -> None:
-    add_kafka_options(parser)
-    parser.add_argument("--offline", action="store_true", help="try no connection")
-
-
-def run_unvalidated(arguments: Namespace, sources: ConfigSources) -> int:
-    return asyncio.run(_report(sources, arguments.offline))
-
-
-async def _report(sources: ConfigSources, offline: bool) -> int:
+@command(*KAFKA, validate=False)
+@click.option("--offline", is_flag=True, help="try no connection")
+async def check(sources: ConfigSources, offline: bool) -> int:
+    """Report every problem with the configuration and its connections at once."""
     failed = False
     async for level, text in _findings(sources, offline):
         print(f"{level}: {printable(text)}", flush=True)
@@ -91,9 +84,9 @@ async def _connections(service: ServiceConfig) -> AsyncIterator[Finding]:
             yield await _attempt(check_summarizer(summarizer, place=place), f"{place} answers")
 
 
-async def _attempt(check: Awaitable[object], success: str) -> Finding:
+async def _attempt(connection: Awaitable[object], success: str) -> Finding:
     try:
-        await check
+        await connection
     except CtxstreamError as error:
         return "error", str(error)
     return "ok", success

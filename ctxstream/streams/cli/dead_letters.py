@@ -1,117 +1,96 @@
 """`ctxstream dead-letters`."""
 
-import asyncio
-import sys
-from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
+from typing import Any
 
+import click
 import orjson
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.cli.options import add_kafka_options
+from ctxstream.streams.cli.options import KAFKA, command
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reading import read_topic
 from ctxstream.streams.kafka.writing import open_writer
 from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.system.terminal import print_json_line, printable
+from ctxstream.streams.replay.sources.bounds import parse_time
+from ctxstream.streams.system.terminal import counted, note, print_json_line, printable, warn
 
 
-def configure(parser: ArgumentParser) -> None:
-    add_kafka_options(parser)
-    parser.add_argument(
-        "action",
-        nargs="?",
-        choices=("list", "export", "resend"),
-        default="list",
-        help="list them (the default); print the turns, to be corrected and given to `send`; or resend them unchanged",
-    )
-    parser.add_argument("--json", action="store_true", help="list whole dead letters, one a line")
-    choice = parser.add_argument_group("which ones")
-    choice.add_argument("--session", metavar="ID")
-    choice.add_argument("--code", help="such as invalid_turn or processor_failed")
-    choice.add_argument("--position", metavar="PARTITION:OFFSET", action="append", help="as listed; repeatable")
-    choice.add_argument("--since", metavar="TIME", type=datetime.fromisoformat, help="ISO 8601; UTC unless it says")
-    choice.add_argument("--all", action="store_true", help="lets `resend` run with no other choice")
-
-
-def run(arguments: Namespace, config: Configuration) -> int:
-    chose = arguments.all or arguments.session or arguments.code or arguments.position or arguments.since
-    if arguments.action == "resend" and not chose:
+@command(*KAFKA)
+@click.argument("action", type=click.Choice(["list", "export", "resend"]), default="list")
+@click.option("--json", is_flag=True, help="list whole dead letters, one a line")
+@click.option("--session", metavar="ID", help="only this session's")
+@click.option("--code", metavar="CODE", help="such as invalid_turn or processor_failed")
+@click.option("--position", metavar="PARTITION:OFFSET", multiple=True, help="as listed; repeatable")
+@click.option("--since", metavar="TIME", help="such as 24h or 2026-03-01T09:30; UTC unless it says")
+@click.option("--all", is_flag=True, help="lets `resend` run with no other choice")
+async def dead_letters(config: Configuration, action: str, json: bool, all: bool, **choice: Any) -> int:
+    """List rejected records, export their turns to be corrected and given to `send`, or resend them unchanged."""
+    if action == "resend" and not (all or any(choice.values())):
         raise CtxstreamError("say which to resend: --session, --code, --position, --since or --all")
-    action = {"list": _list, "export": _export, "resend": _resend}[arguments.action]
-    return asyncio.run(action(arguments, config.service))
+    letters, topic = _chosen(config.service, **choice), Names.of(config.service).turns
+    if action == "list":
+        await _list(letters, json)
+        return 0
+    turns, left_out = await _turns(letters, topic)
+    if action == "export":
+        for letter in turns:
+            print_json_line(_as_line(letter))
+    else:
+        async with open_writer(config.service, topic) as writer:
+            for record in map(DeadLetter.original, turns):
+                await (await writer.write(record.key, record.value or b"", record.headers, record.partition))
+        note(f"resent {counted(len(turns), 'turn')} to {topic}")
+    return 1 if left_out else 0
 
 
-async def _list(arguments: Namespace, service: ServiceConfig) -> int:
-    found = False
-    async for letter in _chosen(arguments, service):
-        found = True
-        if arguments.json:
+async def _list(letters: AsyncIterator[DeadLetter], json: bool) -> None:
+    letter = None
+    async for letter in letters:
+        if json:
             print_json_line(letter.encode())
         else:
             time = f"{datetime.fromtimestamp(letter.at / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
             print(printable(f"{time}  {_place(letter)}  {letter.session_id or '-'}  {letter.code}  {letter.reason}"))
-    if not found:
-        print("no dead letters found", file=sys.stderr)
-    return 0
+    if letter is None:
+        note("no dead letters found")
 
 
-async def _export(arguments: Namespace, service: ServiceConfig) -> int:
-    turns, left_out = await _turns(arguments, service)
-    for letter in turns:
-        print_json_line(_as_line(letter))
-    return 1 if left_out else 0
-
-
-async def _resend(arguments: Namespace, service: ServiceConfig) -> int:
-    turns, left_out = await _turns(arguments, service)
-    topic = Names.of(service).turns
-    async with open_writer(service, topic) as writer:
-        for letter in turns:
-            record = letter.original()
-            await (await writer.write(record.key, record.value or b"", record.headers, record.partition))
-    print(f"resent {len(turns):,} turn{'s' * (len(turns) != 1)} to {topic}", file=sys.stderr)
-    return 1 if left_out else 0
-
-
-async def _turns(arguments: Namespace, service: ServiceConfig) -> tuple[list[DeadLetter], int]:
-    """The chosen letters that hold a whole turn, in the order they were first sent, and how many others there are."""
+async def _turns(letters: AsyncIterator[DeadLetter], topic: str) -> tuple[list[DeadLetter], int]:
+    """The letters that hold a whole turn, in the order they were first sent, and how many others there are."""
     turns, left_out = [], 0
-    async for letter in _chosen(arguments, service):
-        if letter.topic == Names.of(service).turns and not letter.truncated:
+    async for letter in letters:
+        if letter.topic == topic and not letter.truncated:
             turns.append(letter)
         else:
             left_out += 1
-            cause = "too large to have been kept" if letter.truncated else "not a turn"
-            print(printable(f"ctxstream: {_place(letter)} is left out: {cause}"), file=sys.stderr)
+            warn(f"{_place(letter)} is left out: {'too large to have been kept' if letter.truncated else 'not a turn'}")
     return sorted(turns, key=lambda letter: (letter.at, letter.partition, letter.offset)), left_out
 
 
-async def _chosen(arguments: Namespace, service: ServiceConfig) -> AsyncIterator[DeadLetter]:
+async def _chosen(
+    service: ServiceConfig, session: str | None, code: str | None, position: tuple[str, ...], since: str | None
+) -> AsyncIterator[DeadLetter]:
     """Each once, although a crash may have written it twice."""
-    seen = set()
+    seen, earliest = set(), parse_time("--since", since)
     async for record in read_topic(service, Names.of(service).dead_letters):
         try:
             letter = DeadLetter.model_validate_json(record.value or b"")
         except ValidationError:
-            print(f"ctxstream: record {record.partition}:{record.offset} is not a dead letter", file=sys.stderr)
+            warn(f"record {record.partition}:{record.offset} is not a dead letter")
             continue
-        if (place := (_place(letter), letter.at)) not in seen and _matches(letter, arguments):
+        if (
+            (place := (_place(letter), letter.at)) not in seen
+            and session in (None, letter.session_id)
+            and code in (None, letter.code)
+            and (not position or f"{letter.partition}:{letter.offset}" in position)
+            and (earliest is None or letter.at >= earliest)
+        ):
             seen.add(place)
             yield letter
-
-
-def _matches(letter: DeadLetter, arguments: Namespace) -> bool:
-    since = arguments.since
-    return (
-        arguments.session in (None, letter.session_id)
-        and arguments.code in (None, letter.code)
-        and (arguments.position is None or f"{letter.partition}:{letter.offset}" in arguments.position)
-        and (since is None or letter.at >= since.replace(tzinfo=since.tzinfo or UTC).timestamp() * 1000)
-    )
 
 
 def _place(letter: DeadLetter) -> str:

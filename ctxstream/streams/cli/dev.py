@@ -2,33 +2,28 @@
 
 import sys
 import time
-from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, suppress
 
-from ctxstream.streams.config import Configuration
+from ctxstream.streams.cli.options import LOCAL_DATA_DIR, PORT, PREFIX, command, shorthand
+from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.local.child import LOOPBACK
-from ctxstream.streams.local.options import DEFAULT_PORT, add_local_options
 from ctxstream.streams.local.stack import Stack, local_stack
-from ctxstream.streams.local.stopping import interrupt_on_termination
+from ctxstream.streams.system.tasks import interrupt_on_termination
 
 
-def configure(parser: ArgumentParser) -> None:
-    add_local_options(parser)
-    parser.add_argument("--prefix", help="the start of topic and group names (default ctx)")
-    parser.add_argument("--http-port", metavar="PORT", type=int, help="of `process`; by default a free one")
-
-
-def run(arguments: Namespace, config: Configuration) -> int:
+@command(LOCAL_DATA_DIR, PREFIX, shorthand("--http-port", "PORT", "of `process`; by default a free one", int))
+@PORT
+def dev(config: Configuration, port: int) -> None:
+    """Run a local Kafka and both workers until stopped."""
     interrupt_on_termination()
-    with local_stack(config, config.service.data_dir, arguments.port) as stack, suppress(KeyboardInterrupt):
+    with local_stack(config, config.service.data_dir, port) as stack, suppress(KeyboardInterrupt):
         _relay_logs(stack)
-    return 0
 
 
 def _greeting(stack: Stack) -> str:
     service, names = stack.config.service, Names.of(stack.config.service)
-    options = f" --brokers {service.brokers}" if stack.broker.port != DEFAULT_PORT else ""
+    options = f" --brokers {service.brokers}" if service.brokers != ServiceConfig().brokers else ""
     options += f" --prefix {service.prefix}" if service.prefix != "ctx" else ""
     turn = '{"session_id": "s1", "message": {"role": "user", "content": "Hello"}}'
     lines = [

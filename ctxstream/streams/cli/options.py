@@ -1,32 +1,68 @@
-"""Options that several commands share. Each is shorthand for `--set`."""
+"""Declaring a command, and the options that several share."""
 
-import os
-from argparse import ArgumentParser, Namespace
+import asyncio
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from ctxstream.streams.config import ConfigSources
+import click
 
-_SHORTHANDS = ("brokers", "prefix", "data_dir", "http_port")
-
-
-def add_config_options(parser: ArgumentParser) -> None:
-    default = os.environ.get("CTXSTREAM_CONFIG") or None
-    parser.add_argument("--config", metavar="FILE", type=Path, default=default, help="a TOML configuration file")
-    parser.add_argument("--set", metavar="NAME=VALUE", action="append", default=[], help="one setting; repeatable")
+from ctxstream.streams.config import ConfigSources, Configuration
 
 
-def add_kafka_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--brokers", metavar="HOST:PORT,...", help="bootstrap servers (default 127.0.0.1:9092)")
-    parser.add_argument("--prefix", help="the start of topic and group names (default ctx)")
+def shorthand(flag: str, metavar: str, help: str, type: type = str) -> click.Option:
+    """An option that stands for `--set` with the setting of its name."""
+    return click.Option([flag], metavar=metavar, help=help, type=type)
 
 
-def add_worker_options(parser: ArgumentParser) -> None:
-    add_kafka_options(parser)
-    parser.add_argument("--data-dir", metavar="DIR", help="where this worker keeps its local state")
-    parser.add_argument("--http-port", metavar="PORT", type=int, help="serves /metrics, /healthz and /readyz")
+PREFIX = shorthand("--prefix", "PREFIX", "the start of topic and group names (default ctx)")
+KAFKA = shorthand("--brokers", "HOST:PORT,...", "bootstrap servers (default 127.0.0.1:9092)"), PREFIX
+WORKER = (
+    *KAFKA,
+    shorthand("--data-dir", "DIR", "where this worker keeps its local state"),
+    shorthand("--http-port", "PORT", "serves /metrics, /healthz and /readyz", int),
+)
+LOCAL_DATA_DIR = shorthand("--data-dir", "DIR", "keep the data here; by default it is deleted on exit")
+PORT = click.option("--port", default=9092, help="Kafka's (default 9092); 0 picks a free one")
+_CONFIGURATION = (
+    click.Option(["--config"], metavar="FILE", type=Path, envvar="CTXSTREAM_CONFIG", help="a TOML configuration file"),
+    click.Option(["--set"], metavar="NAME=VALUE", multiple=True, help="one setting; repeatable"),
+)
 
 
-def sources_from(arguments: Namespace) -> ConfigSources:
-    given = [(name, getattr(arguments, name, None)) for name in _SHORTHANDS]
-    shorthands = [f"{name}={value}" for name, value in given if value is not None]
-    return ConfigSources(arguments.config, (*arguments.set, *shorthands))
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Accept what click does not: the unambiguous start of a flag, and a negative number as an argument."""
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.NoSuchOption as error:
+            short = error.option_name
+            flags = [flag for each in self.get_params(ctx) for flag in each.opts if flag.startswith(short)]
+            if len(flags) == 1:
+                words = [flags[0] + word[len(short) :] if word.partition("=")[0] == short else word for word in args]
+            elif "--" not in args and (ids := [word for word in args if word[1:].isdecimal() and word[:2] == short]):
+                words = [*(word for word in args if word not in ids), "--", *ids]  # A session such as -100123.
+            else:
+                raise
+            return self.parse_args(ctx, words)
+
+
+def command(*shorthands: click.Option, validate: bool = True) -> Callable[[Callable[..., Any]], click.Command]:
+    """Make a command of a function, which may be async and may return an exit status.
+
+    It is called with the `Configuration`, or without `validate` with its sources, and then with its own options.
+    """
+
+    def decorate(function: Callable[..., Any]) -> click.Command:
+        @functools.wraps(function)
+        def run(config: Path | None, set: tuple[str, ...], **options: Any) -> Any:
+            given = {option.name: options.pop(str(option.name)) for option in shorthands}
+            assignments = (f"{name}={value}" for name, value in given.items() if value is not None)
+            sources = ConfigSources(config, (*set, *assignments))
+            result = function(Configuration.load(sources) if validate else sources, **options)
+            return asyncio.run(result) if asyncio.iscoroutine(result) else result
+
+        return click.command(cls=_Command, params=[*_CONFIGURATION, *shorthands])(run)
+
+    return decorate

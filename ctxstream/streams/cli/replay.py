@@ -1,77 +1,72 @@
-"""`ctxstream replay`: run recorded traffic again, or compare two configurations on it."""
+"""`ctxstream replay`."""
 
 import asyncio
-import signal
 import sys
-import threading
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, get_args
 
+import click
 import orjson
+from click import option
 
 from ctxstream.processors.errors import ConfigError, CtxstreamError
-from ctxstream.streams.cli.options import add_kafka_options, sources_from
-from ctxstream.streams.config import Configuration
-from ctxstream.streams.replay import table
+from ctxstream.streams.cli.options import KAFKA, command, shorthand
+from ctxstream.streams.config import ConfigSources, Configuration
+from ctxstream.streams.replay import run, table
 from ctxstream.streams.replay.comparison import summarize
 from ctxstream.streams.replay.conditions import Condition
 from ctxstream.streams.replay.output_file import exporting, open_output
 from ctxstream.streams.replay.plan import Plan, Side, Sink, SummaryMode
 from ctxstream.streams.replay.processes import collect_garbage_rarely
-from ctxstream.streams.replay.progress import progress_bar
 from ctxstream.streams.replay.report.page import build_report
-from ctxstream.streams.replay.run import replay
 from ctxstream.streams.replay.sources.bounds import Bounds
 from ctxstream.streams.replay.sources.file import FileSource
-from ctxstream.streams.replay.sources.selection import Selection
+from ctxstream.streams.replay.sources.selection import Selection, parse_share
 from ctxstream.streams.replay.sources.source import Source
-from ctxstream.streams.system.terminal import printable
+from ctxstream.streams.system.tasks import interrupt_on_termination
+from ctxstream.streams.system.terminal import note, printable, progress
 
-_MODES = get_args(SummaryMode)
-
-
-def configure(parser: ArgumentParser) -> None:
-    add_kafka_options(parser)
-    add = parser.add_argument_group("what to replay").add_argument
-    add("file", metavar="FILE", nargs="?", help="turns, conversations or an export; - for standard input")
-    add("--topic", nargs="?", const="session-log", help="session-log (the default), turns, or a topic's full name")
-    add("--since", metavar="TIME", help="such as 24h, 2026-03-01 or 2026-03-01T09:30+01:00; UTC unless it says")
-    add("--until", metavar="TIME", help="the first moment left out")
-    add("--offsets", metavar="[PARTITION=]START:END", action="append", default=[], help="END is left out; repeatable")
-    add("--session", metavar="ID", action="append", default=[], help="only this session; repeatable")
-    add("--sample", metavar="SHARE", type=_share, default=1.0, help="a fixed share of sessions, such as 0.05 or 5%%")
-    add("--warm-up", action="store_true", help="first play what the sessions did before the range")
-    add("--without-tools", action="store_true", help="leave out the tool definitions of conversations")
-    add = parser.add_argument_group("how").add_argument
-    add("--summaries", choices=_MODES, help="default: recorded for a session log, otherwise local")
-    add("--data-dir", metavar="DIR", help="holds the cache of live summaries (default: the LLM worker's)")
-    add("--jobs", metavar="N", type=_positive, help="processes (default: one for each core)")
-    add = parser.add_argument_group("comparing").add_argument
-    add("--against", metavar="FILE", type=Path, help="the configuration to compare with; --set does not apply to it")
-    add("--against-set", metavar="NAME=VALUE", action="append", default=[], help="a setting for that side; repeatable")
-    add("--against-summaries", choices=_MODES, help="summaries for that side")
-    add("--fail-if", metavar="CONDITION", action="append", default=[], help='exit with 1 if, say, "changed > 0"')
-    add = parser.add_argument_group("results (with none of these: a table of scores)").add_argument
-    add("--output", metavar="FILE", help="every reply, one a line, in order; - for standard output")
-    add("--output-topic", metavar="TOPIC", help="every reply, to a topic that is not in production")
-    add("--export", metavar="FILE", help="the records themselves, to replay or send later")
-    add("--scores", action="store_true", help="print the table as well")
-    add("--json", action="store_true", help="print the figures as JSON")
-    add("--html", metavar="FILE", help="write a report")
+_MODES = click.Choice(get_args(SummaryMode))
 
 
-def run(arguments: Namespace, config: Configuration) -> int:
+@command(*KAFKA, shorthand("--data-dir", "DIR", "holds the cache of live summaries (default: the LLM worker's)"))
+@click.argument("file", required=False)
+@option("--topic", is_flag=False, flag_value="session-log", metavar="[NAME]", help="session-log (default) or turns")
+@option("--since", metavar="TIME", help="such as 24h, 2026-03-01 or 2026-03-01T09:30+01:00; UTC unless it says")
+@option("--until", metavar="TIME", help="the first moment left out")
+@option("--offsets", metavar="[PARTITION=]START:END", multiple=True, help="END is left out; repeatable")
+@option("--session", metavar="ID", multiple=True, help="only this session; repeatable")
+@option("--sample", metavar="SHARE", type=parse_share, default="1", help="a fixed share of sessions: 0.05 or 5%")
+@option("--warm-up", is_flag=True, help="first play what the sessions did before the range")
+@option("--without-tools", is_flag=True, help="leave out the tool definitions of conversations")
+@option("--summaries", type=_MODES, help="default: recorded for a session log, otherwise local")
+@option("--jobs", metavar="N", type=click.IntRange(1), help="processes (default: one for each core)")
+@option("--against", metavar="FILE", type=Path, help="the configuration to compare with; --set does not apply to it")
+@option("--against-set", metavar="NAME=VALUE", multiple=True, help="a setting for that side; repeatable")
+@option("--against-summaries", type=_MODES, help="summaries for that side")
+@option("--fail-if", metavar="CONDITION", multiple=True, help='exit with 1 if, say, "changed > 0"')
+@option("--output", metavar="FILE", help="write every reply, one a line, in order; - for standard output")
+@option("--output-topic", metavar="TOPIC", help="write every reply to a topic that is not in production")
+@option("--export", metavar="FILE", help="write the records themselves, to replay or send later")
+@option("--scores", is_flag=True, help="print the table of scores as well; it is the default result")
+@option("--json", is_flag=True, help="print the figures as JSON")
+@option("--html", metavar="FILE", help="write a report")
+def replay(config: Configuration, **_options: Any) -> int:
+    """Run recorded traffic again, or compare two configurations on it.
+
+    The traffic is a --topic, or a FILE of turns, conversations or exported records; - is standard input.
+    """
+    arguments = SimpleNamespace(**click.get_current_context().params)
     _check(arguments)
-    against = _against(arguments)
+    against = _against(arguments, config)
     conditions = [Condition.parse(text, comparing=against is not None) for text in arguments.fail_if]
     collect_garbage_rarely()
+    interrupt_on_termination()  # Working files hold chat text, and must be removed.
     try:
         summary = asyncio.run(_replay(arguments, config, against, conditions))
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -82,17 +77,16 @@ def run(arguments: Namespace, config: Configuration) -> int:
     elif _is_scored(arguments):
         print(*map(printable, table.as_text(summary)), sep="\n", file=sys.stderr if replies_on_stdout else sys.stdout)
     elif not _only_exports(arguments):
-        print(printable(table.brief(summary)), file=sys.stderr)
+        note(table.brief(summary))
     failed = [each for each in summary["conditions"] if each["failed"]]
     for line in (*summary["notes"], *map(table.failure, failed)):
-        print(printable(line), file=sys.stderr)
+        note(line)
     return 1 if failed else 0
 
 
 async def _replay(
-    arguments: Namespace, config: Configuration, against: Configuration | None, conditions: list[Condition]
+    arguments: SimpleNamespace, config: Configuration, against: Configuration | None, conditions: list[Condition]
 ) -> dict[str, Any]:
-    _unwind_on_termination()
     async with AsyncExitStack() as stack:
         source = await _open_source(arguments, config, stack)
         plan = Plan(_sides(arguments, config, against, source), _is_scored(arguments), bool(arguments.html))
@@ -101,13 +95,13 @@ async def _replay(
         items = source.items()
         if arguments.export:
             items = exporting(items, stack.enter_context(open_output(arguments.export)))
-        stack.enter_context(progress_bar(source))
+        source.advance = stack.enter_context(progress("records read", source.total))
         if _only_exports(arguments):
             count = 0
             async for _ in items:
                 count += 1
             return {"notes": [f"Exported {count:,} records of {source.name}.", *source.notes()], "conditions": []}
-        replayed = await stack.enter_async_context(replay(plan, items, sinks, arguments.jobs))
+        replayed = await stack.enter_async_context(run.replay(plan, items, sinks, arguments.jobs))
         summary = summarize(source, plan, replayed.totals)
         if not summary["turns"]:
             raise CtxstreamError(" ".join([f"{source.name}: found no turn to replay.", *summary["notes"]]))
@@ -117,13 +111,7 @@ async def _replay(
     return summary
 
 
-def _unwind_on_termination() -> None:
-    """Working files hold chat text, so SIGTERM removes them as Ctrl-C does."""
-    if (task := asyncio.current_task()) and threading.current_thread() is threading.main_thread():
-        task.get_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-
-
-async def _open_source(arguments: Namespace, config: Configuration, stack: AsyncExitStack) -> Source:
+async def _open_source(arguments: SimpleNamespace, config: Configuration, stack: AsyncExitStack) -> Source:
     selection = Selection(frozenset(arguments.session), arguments.sample)
     if arguments.file is not None:
         asks = _is_scored(arguments)
@@ -136,7 +124,7 @@ async def _open_source(arguments: Namespace, config: Configuration, stack: Async
     return source
 
 
-async def _open_sinks(arguments: Namespace, plan: Plan, source: Source, stack: AsyncExitStack) -> list[Sink]:
+async def _open_sinks(arguments: SimpleNamespace, plan: Plan, source: Source, stack: AsyncExitStack) -> list[Sink]:
     sinks: list[Sink] = []
     if arguments.output:
         sinks.append(stack.enter_context(open_output(arguments.output)).write_reply)
@@ -148,10 +136,10 @@ async def _open_sinks(arguments: Namespace, plan: Plan, source: Source, stack: A
     return sinks
 
 
-def _against(arguments: Namespace) -> Configuration | None:
+def _against(arguments: SimpleNamespace, config: Configuration) -> Configuration | None:
     if not _is_comparing(arguments):
         return None
-    sources = sources_from(arguments)
+    sources = config.sources or ConfigSources()
     if arguments.against:
         sources = replace(sources, file=arguments.against, assignments=sources.assignments[len(arguments.set) :])
     try:
@@ -161,7 +149,7 @@ def _against(arguments: Namespace) -> Configuration | None:
 
 
 def _sides(
-    arguments: Namespace, config: Configuration, against: Configuration | None, source: Source
+    arguments: SimpleNamespace, config: Configuration, against: Configuration | None, source: Source
 ) -> tuple[Side, ...]:
     mode: SummaryMode = arguments.summaries or ("recorded" if source.is_log else "local")
     name = arguments.config.name if arguments.config else "new" if against else "result"
@@ -180,7 +168,7 @@ def _sides(
     return tuple(sides)
 
 
-def _check(arguments: Namespace) -> None:
+def _check(arguments: SimpleNamespace) -> None:
     if (arguments.file is None) == (arguments.topic is None):
         raise CtxstreamError("replay needs either a FILE or --topic")
     for name in ("since", "until", "offsets", "warm_up") if arguments.topic is None else ("without_tools",):
@@ -197,30 +185,14 @@ def _check(arguments: Namespace) -> None:
         taken.append(Path(path).resolve())
 
 
-def _is_comparing(arguments: Namespace) -> bool:
+def _is_comparing(arguments: SimpleNamespace) -> bool:
     return bool(arguments.against or arguments.against_set or arguments.against_summaries)
 
 
-def _is_scored(arguments: Namespace) -> bool:
+def _is_scored(arguments: SimpleNamespace) -> bool:
     asked = arguments.scores or arguments.json or arguments.html or arguments.fail_if or _is_comparing(arguments)
     return bool(asked) or not (arguments.output or arguments.output_topic or arguments.export)
 
 
-def _only_exports(arguments: Namespace) -> bool:
+def _only_exports(arguments: SimpleNamespace) -> bool:
     return not (_is_scored(arguments) or arguments.output or arguments.output_topic)
-
-
-def _share(text: str) -> float:
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = 0
-    if not 0 < share <= 1:
-        raise ArgumentTypeError("expected a share above 0 and up to 1, such as 0.05 or 5%")
-    return share
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError("expected a whole number above 0")
-    return int(text)

@@ -1,12 +1,13 @@
 """`ctxstream schema`."""
 
 import json
-from argparse import ArgumentParser, Namespace
 from typing import Any
 
+import click
 from pydantic import BaseModel
 
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.streams.cli.options import command
 from ctxstream.streams.config import ConfigSources, ServiceConfig
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.reply import Reply
@@ -22,14 +23,11 @@ MODELS: dict[str, type[BaseModel]] = {
 }
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", choices=MODELS, help="one schema; the default is all of them, by name")
-
-
-def run_unvalidated(arguments: Namespace, _sources: ConfigSources) -> int:
-    wanted = _schema(arguments.name) if arguments.name else {name: _schema(name) for name in MODELS}
-    print(json.dumps(wanted, indent=2))
-    return 0
+@command(validate=False)
+@click.argument("name", type=click.Choice(MODELS), required=False)
+def schema(_sources: ConfigSources, name: str | None) -> None:
+    """Print one JSON Schema, or all of them by name."""
+    print(json.dumps(_schema(name) if name else {each: _schema(each) for each in MODELS}, indent=2))
 
 
 def _schema(name: str) -> dict[str, Any]:

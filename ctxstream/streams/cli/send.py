@@ -1,49 +1,39 @@
 """`ctxstream send FILE`."""
 
-import asyncio
-import sys
-from argparse import ArgumentParser, Namespace
 from contextlib import aclosing
 
+import click
 import orjson
 
-from ctxstream.streams.cli.options import add_kafka_options
+from ctxstream.streams.cli.options import KAFKA, command
 from ctxstream.streams.client.playing import play
-from ctxstream.streams.config import Configuration, ServiceConfig
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.files import read_turns
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.system.terminal import print_json_line
+from ctxstream.streams.system.terminal import counted, note, print_json_line
 
 
-def configure(parser: ArgumentParser) -> None:
-    add_kafka_options(parser)
-    parser.add_argument("file", metavar="FILE", help="turns or conversations; - is standard input")
-    parser.add_argument(
-        "--wait", action="store_true", help="print each reply, in order; exit with 1 if any is an error"
-    )
-    parser.add_argument("--timeout", metavar="SECONDS", type=float, default=60, help="for each turn (default 60)")
-
-
-def run(arguments: Namespace, config: Configuration) -> int:
-    return asyncio.run(_send(arguments, config.service))
-
-
-async def _send(arguments: Namespace, service: ServiceConfig) -> int:
-    names = Names.of(service)
-    await ensure_topics(service, only=[names.turns, names.contexts] if arguments.wait else [names.turns])
+@command(*KAFKA)
+@click.argument("file")
+@click.option("--wait", is_flag=True, help="print each reply, in order; exit with 1 if any is an error")
+@click.option("--timeout", metavar="SECONDS", default=60.0, help="for each turn (default 60)")
+async def send(config: Configuration, file: str, wait: bool, timeout: float) -> int:
+    """Produce the turns or conversations in FILE; - is standard input."""
+    service, names = config.service, Names.of(config.service)
+    await ensure_topics(service, only=[names.turns, names.contexts] if wait else [names.turns])
     sent = rejected = 0
-    playing = play(service, read_turns(arguments.file), replies=arguments.wait, timeout=arguments.timeout)
+    playing = play(service, read_turns(file), replies=wait, timeout=timeout)
     try:
         async with aclosing(playing):
             async for played in playing:
                 sent += 1
                 if played.reply:
                     print_json_line(played.reply)
-                if arguments.wait:
+                if wait:
                     rejected += played.reply is None or orjson.loads(played.reply)["status"] == "error"
     finally:
         if sent:
             refused = f", {rejected:,} with errors" if rejected else ""
-            print(f"sent {sent:,} turn{'s' * (sent != 1)} to {names.turns}{refused}", file=sys.stderr)
+            note(f"sent {counted(sent, 'turn')} to {names.turns}{refused}")
     return 1 if rejected else 0

@@ -1,19 +1,13 @@
 """`ctxstream summarize`: the LLM worker."""
 
-import asyncio
-from argparse import ArgumentParser, Namespace
-
-from ctxstream.streams.cli.options import add_worker_options
+from ctxstream.streams.cli.options import WORKER, command
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.logs import configure_logging
 from ctxstream.streams.summarizer.worker import run_worker
 
 
-def configure(parser: ArgumentParser) -> None:
-    add_worker_options(parser)
-
-
-def run(arguments: Namespace, config: Configuration) -> int:
+@command(*WORKER)
+async def summarize(config: Configuration) -> None:
+    """Run the worker that makes LLM summaries."""
     configure_logging(config.service.log_level)
-    asyncio.run(run_worker(config))
-    return 0
+    await run_worker(config)

@@ -1,14 +1,12 @@
 """`ctxstream tail`."""
 
 import asyncio
-import sys
-from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator
 
+import click
 from pydantic import ValidationError
 
-from ctxstream.processors.errors import ConfigError
-from ctxstream.streams.cli.options import add_kafka_options
+from ctxstream.streams.cli.options import KAFKA, command
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.names import Names
@@ -16,39 +14,32 @@ from ctxstream.streams.kafka.reading import TopicReader, open_reader
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.wire import Record
-from ctxstream.streams.system.terminal import print_json_line, printable
+from ctxstream.streams.system.terminal import note, print_json_line, printable
 
 
-def configure(parser: ArgumentParser) -> None:
-    add_kafka_options(parser)
-    parser.add_argument("--from-beginning", action="store_true", help="start with the replies already on the topic")
-    parser.add_argument("--no-follow", action="store_true", help="print what is on the topic now, and exit")
-    parser.add_argument("--session", metavar="ID", help="only this session's replies")
-    parser.add_argument("--count", "-n", metavar="N", type=int, help="exit after this many")
-    parser.add_argument("--brief", action="store_true", help="a short line for each reply, in place of its JSON")
-
-
-def run(arguments: Namespace, config: Configuration) -> int:
-    if arguments.count is not None and arguments.count < 1:
-        raise ConfigError("--count: must be 1 or more")
-    asyncio.run(_tail(arguments, config.service))
-    return 0
-
-
-async def _tail(arguments: Namespace, service: ServiceConfig) -> None:
-    topic = Names.of(service).contexts
-    is_new = not arguments.no_follow and await _await_topic(service, topic)
-    key = None if arguments.session is None else arguments.session.encode(errors="surrogateescape")
+@command(*KAFKA)
+@click.option("--from-beginning", is_flag=True, help="start with the replies already on the topic")
+@click.option("--no-follow", is_flag=True, help="print what is on the topic now, and exit")
+@click.option("--session", metavar="ID", help="only this session's replies")
+@click.option("--count", "-n", metavar="N", type=click.IntRange(1), help="exit after this many")
+@click.option("--brief", is_flag=True, help="a short line for each reply, in place of its JSON")
+async def tail(
+    config: Configuration, from_beginning: bool, no_follow: bool, session: str | None, count: int | None, brief: bool
+) -> None:
+    """Follow replies."""
+    service, topic = config.service, Names.of(config.service).contexts
+    is_new = not no_follow and await _await_topic(service, topic)
+    key = None if session is None else session.encode(errors="surrogateescape")
     shown = 0
     async with open_reader(service, topic) as reader:
-        if not (arguments.from_beginning or arguments.no_follow or is_new):
+        if not (from_beginning or no_follow or is_new):
             await reader.seek_to_end()
-            print(f"following {topic}; --from-beginning shows earlier replies too", file=sys.stderr)
-        async for record in reader.read_to_end() if arguments.no_follow else _follow(reader):
+            note(f"following {topic}; --from-beginning shows earlier replies too")
+        async for record in reader.read_to_end() if no_follow else _follow(reader):
             if key in (None, record.key):
-                _show(record, arguments.brief)
+                _show(record, brief)
                 shown += 1
-            if shown == arguments.count:
+            if shown == count:
                 return
 
 
@@ -61,7 +52,7 @@ async def _await_topic(service: ServiceConfig, topic: str) -> bool:
             return waited
         except TopicError:
             if not waited:
-                print(f"waiting for the topic {topic}, which `ctxstream process` creates", file=sys.stderr)
+                note(f"waiting for the topic {topic}, which `ctxstream process` creates")
             waited = True
             await asyncio.sleep(0.5)
 

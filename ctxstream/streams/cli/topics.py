@@ -1,58 +1,51 @@
 """`ctxstream topics`."""
 
-import asyncio
 import json
 import shlex
-import sys
-from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
+import click
+
 from ctxstream.processors.errors import ConfigError
-from ctxstream.streams.cli.options import add_kafka_options
+from ctxstream.streams.cli.options import KAFKA, command
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.access import ROLES, grants
 from ctxstream.streams.kafka.layout import topic_specs
 from ctxstream.streams.kafka.topics import survey_topics
+from ctxstream.streams.system.terminal import counted, table, warn
 
 
-def configure(parser: ArgumentParser) -> None:
-    add_kafka_options(parser)
-    parser.add_argument(
-        "action",
-        nargs="?",
-        choices=("create", "verify", "print", "acls"),
-        help="create what is missing and verify (the default, unless kafka.create_topics is false); only verify; "
-        "or, with no broker, print the commands that create the topics or each role's ACLs",
-    )
-    parser.add_argument("--json", action="store_true", help="with print or acls: JSON in place of commands")
+@command(*KAFKA)
+@click.argument("action", type=click.Choice(["create", "verify", "print", "acls"]), required=False)
+@click.option("--json", "as_json", is_flag=True, help="with print or acls: JSON in place of commands")
+async def topics(config: Configuration, action: str | None, as_json: bool) -> int:
+    """Create the missing topics and verify all (the default, unless kafka.create_topics is false), or only verify.
 
-
-def run(arguments: Namespace, config: Configuration) -> int:
+    With no broker, `print` gives the commands that create them, and `acls` those that grant each role its rights.
+    """
     service = config.service
-    action = arguments.action or ("create" if service.kafka.create_topics else "verify")
-    if action in ("create", "verify"):
-        if arguments.json:
-            raise ConfigError("--json goes with `topics print` or `topics acls`")
-        return _survey(service, create=action == "create")
     if action == "print":
         specs = [asdict(spec) for spec in topic_specs(service)]
-        print(json.dumps(specs, indent=2) if arguments.json else _creation_commands(service))
-    else:
+        print(json.dumps(specs, indent=2) if as_json else _creation_commands(service))
+    elif action == "acls":
         needs = {role: [grant._asdict() for grant in grants(service, role)] for role in ROLES}
-        print(json.dumps(needs, indent=2) if arguments.json else _acl_commands(service))
+        print(json.dumps(needs, indent=2) if as_json else _acl_commands(service))
+    elif as_json:
+        raise ConfigError("--json goes with `topics print` or `topics acls`")
+    else:
+        return await _survey(service, create=action == "create" if action else service.kafka.create_topics)
     return 0
 
 
-def _survey(service: ServiceConfig, create: bool) -> int:
-    report = asyncio.run(survey_topics(service, create))
-    width = max(map(len, report.partitions), default=0)
-    for topic, count in report.partitions.items():
-        state = "created" if topic in report.created else "exists"
-        print(f"{topic:<{width}}  {count} partition{'s' * (count != 1)}  {state}")
-    for warning in report.findings.warnings:
-        print(f"ctxstream: warning: {warning}", file=sys.stderr)
-    for problem in report.findings.problems:
-        print(f"ctxstream: {problem}", file=sys.stderr)
+async def _survey(service: ServiceConfig, create: bool) -> int:
+    report = await survey_topics(service, create)
+    for line in table(
+        (topic, counted(count, "partition"), "created" if topic in report.created else "exists")
+        for topic, count in report.partitions.items()
+    ):
+        print(line)
+    for problem in (*(f"warning: {warning}" for warning in report.findings.warnings), *report.findings.problems):
+        warn(problem)
     return 1 if report.findings.problems else 0
 
 

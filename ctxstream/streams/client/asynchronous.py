@@ -83,9 +83,11 @@ class Client:
         await self.close()
 
     async def connect(self) -> None:
+        """Connect now, so that a wrong address or login shows before the first turn."""
         await self._connected()
 
     async def close(self) -> None:
+        """Disconnect for good. Calls that are waiting raise `ClientClosed`."""
         async with self._connecting:
             self._closed = True
             await self._resources.aclose()
@@ -116,9 +118,11 @@ class Client:
     async def edit(
         self, session_id: str, message_id: str, message: MessageLike, **options: Unpack[TurnOptions]
     ) -> Reply:
+        """Replace one stored message, named by its id."""
         return await self._turn(session_id, options, op="edit", message_id=message_id, message=plain_message(message))
 
     async def delete(self, session_id: str, message_id: str, **options: Unpack[TurnOptions]) -> Reply:
+        """Remove one stored message, named by its id."""
         return await self._turn(session_id, options, op="delete", message_id=message_id)
 
     async def forget(self, session_id: str, **options: Unpack[TurnOptions]) -> Reply:

@@ -56,6 +56,7 @@ class BlockingClient:
         self.close()
 
     def close(self) -> None:
+        """Disconnect for good, and end the thread. Calls that are waiting raise `ClientClosed`."""
         with self._lock:
             self._closed = True
             background = self._backgrounds.pop(os.getpid(), None)

@@ -32,10 +32,14 @@ class TurnError(CtxstreamError):
 
 
 class InvalidTurn(TurnError):
+    """A field of the turn is wrong; the message names it."""
+
     code = "invalid_turn"
 
 
 class TooLarge(TurnError):
+    """The turn, or the reply to it, is larger than a record may be."""
+
     code = "too_large"
 
 
@@ -64,6 +68,8 @@ class OverBudget(TurnError):
 
 
 class ProcessorFailed(TurnError):
+    """A processor raised an exception. The turn is among the dead letters."""
+
     code = "processor_failed"
 
 
@@ -77,13 +83,14 @@ class ReplyTimeout(CtxstreamError, TimeoutError):
 
 
 class ClientClosed(CtxstreamError):
-    pass
+    """The client was closed before the call, or while it waited."""
 
 
 _BY_CODE = {kind.code: kind for kind in TurnError.__subclasses__()}
 
 
 def raise_for_error(reply: Reply) -> Reply:
+    """Return the reply, or raise the `TurnError` for its code."""
     if reply.error:
         raise _BY_CODE.get(reply.error.code, TurnError)(reply.error.message, reply)
     return reply

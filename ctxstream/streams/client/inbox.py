@@ -34,6 +34,7 @@ class Inbox:
         return [(CALL_HEADER, call)], reply
 
     async def deliver(self, reader: TopicReader) -> None:
+        """Read replies until cancelled. A failure other than an outage goes to the waiting calls."""
         while True:
             try:
                 records = await reader.poll(timeout_ms=60_000)
@@ -48,6 +49,7 @@ class Inbox:
                     reply.set_result(record.value or b"")
 
     def fail_all(self, error: Exception) -> None:
+        """Raise this in every waiting call."""
         for reply in self._waiting.values():
             if not reply.done():
                 reply.set_exception(error)
@@ -60,6 +62,7 @@ class Inbox:
 
 @asynccontextmanager
 async def open_inbox(service: ServiceConfig, partitions: Collection[int] | None = None) -> AsyncIterator[Inbox]:
+    """Receive the replies written from now on to these partitions, by default all."""
     async with open_reader(service, Names.of(service).contexts, partitions) as reader:
         await reader.seek_to_end()
         inbox = Inbox()

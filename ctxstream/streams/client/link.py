@@ -23,6 +23,8 @@ from ctxstream.streams.records.wire import Headers
 
 @dataclass
 class Link:
+    """A client's open connections."""
+
     service: ServiceConfig
     writer: TopicWriter
     inbox: Inbox
@@ -60,6 +62,7 @@ class Link:
 
 @asynccontextmanager
 async def open_link(service: ServiceConfig, reply_partition: int | None) -> AsyncIterator[Link]:
+    """Connect. Replies come on `reply_partition`, by default one at random."""
     names = Names.of(service)
     counts = await partition_counts(service, names.turns, names.contexts)
     if reply_partition is None:

@@ -13,6 +13,7 @@ _SDK_ADDITIONS = {"parsed", "parsed_arguments", "parsed_output"}
 
 
 def is_one_message(value: MessageLike | Iterable[MessageLike]) -> bool:
+    """False for a list or other iterable of messages."""
     return isinstance(value, str | Mapping | BaseModel) or not isinstance(value, Iterable)
 
 

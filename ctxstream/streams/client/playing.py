@@ -19,19 +19,19 @@ from ctxstream.streams.kafka.writing import TopicWriter, open_writer
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 
-__all__ = ["Played", "play"]
-
 READ_AHEAD = 64
 
 
 class Played(NamedTuple):
+    """A turn, its reply, and how long that took."""
+
     turn: FileTurn
     reply: bytes | None
     """None if replies were not asked for, or the turn names no session."""
     seconds: float
 
 
-class _Flight(NamedTuple):
+class _Sent(NamedTuple):
     turn: FileTurn
     started: float
     acknowledgement: Awaitable[None]
@@ -51,51 +51,51 @@ async def play(
     async with AsyncExitStack() as stack:
         writer = await stack.enter_async_context(open_writer(service, Names.of(service).turns))
         inbox = await stack.enter_async_context(open_inbox(service)) if replies else None
-        flights: asyncio.Queue[_Flight | None] = asyncio.Queue()
+        unanswered: asyncio.Queue[_Sent | None] = asyncio.Queue()
         room = asyncio.Semaphore(in_flight)
 
-        async def launch_all() -> None:
+        async def send_all() -> None:
             try:
                 async for turn in _read_ahead(turns):
                     await room.acquire()
-                    flights.put_nowait(await _launch(turn, writer, inbox, partition))
+                    unanswered.put_nowait(await _send(turn, writer, inbox, partition))
             finally:
-                flights.put_nowait(None)
+                unanswered.put_nowait(None)
 
-        launching = asyncio.create_task(launch_all())
-        stack.callback(launching.cancel)
-        while flight := await flights.get():
-            yield await _land(flight, timeout)
+        sending = asyncio.create_task(send_all())
+        stack.callback(sending.cancel)
+        while sent := await unanswered.get():
+            yield await _await_reply(sent, timeout)
             room.release()
-        await launching
+        await sending
 
 
-async def _launch(turn: FileTurn, writer: TopicWriter, inbox: Inbox | None, partition: int | None) -> _Flight:
+async def _send(turn: FileTurn, writer: TopicWriter, inbox: Inbox | None, partition: int | None) -> _Sent:
     if inbox and ingest(Record(0, 0, 0, turn.key, turn.value)).event:
         headers, reply = inbox.expect()
     else:
         headers, reply = (), None
     try:
-        return _Flight(turn, time.perf_counter(), await writer.write(turn.key, turn.value, headers, partition), reply)
+        return _Sent(turn, time.perf_counter(), await writer.write(turn.key, turn.value, headers, partition), reply)
     except ClusterError as error:
         raise _not_sent(turn, error) from None
 
 
-async def _land(flight: _Flight, timeout: float) -> Played:
+async def _await_reply(sent: _Sent, timeout: float) -> Played:
     try:
         async with asyncio.timeout(timeout):  # Not `wait_for`, which in Python 3.11 can swallow a Ctrl-C.
-            await flight.acknowledgement
+            await sent.acknowledgement
     except TimeoutError:
-        raise BrokerUnreachable(f"Kafka has not acknowledged line {flight.turn.line} in {timeout:g} s") from None
+        raise BrokerUnreachable(f"Kafka has not acknowledged line {sent.turn.line} in {timeout:g} s") from None
     except ClusterError as error:
-        raise _not_sent(flight.turn, error) from None
+        raise _not_sent(sent.turn, error) from None
     try:
         async with asyncio.timeout(timeout):
-            reply = await flight.reply if flight.reply else None
+            reply = await sent.reply if sent.reply else None
     except TimeoutError:
         cause = "is `ctxstream process` running?"
-        raise ReplyTimeout(f"no reply to line {flight.turn.line} in {timeout:g} s: {cause}") from None
-    return Played(flight.turn, reply, time.perf_counter() - flight.started)
+        raise ReplyTimeout(f"no reply to line {sent.turn.line} in {timeout:g} s: {cause}") from None
+    return Played(sent.turn, reply, time.perf_counter() - sent.started)
 
 
 def _not_sent(turn: FileTurn, error: ClusterError) -> CtxstreamError:

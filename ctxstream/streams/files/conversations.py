@@ -20,6 +20,8 @@ class FileTurn(NamedTuple):
 
 
 class Conversation(NamedTuple):
+    """An entry with a list of messages, not yet validated. `line` is where it starts in its file."""
+
     session_id: str
     messages: list[Any]
     settings: Any
@@ -52,6 +54,7 @@ class SessionNames:
         return name
 
     def close(self) -> None:
+        """Delete the names on disk."""
         self._seen.close()
 
     def _use(self, name: str) -> int:
@@ -60,6 +63,7 @@ class SessionNames:
 
 
 def session_id_of(fields: dict[str, Any]) -> str | None:
+    """An entry's `session_id`, or else its `id`, if either can name a session."""
     for name in ("session_id", "id"):
         value = fields.get(name)
         if type(value) in (str, int) and 0 < len(text := str(value)) <= _MAX_ID_LENGTH:
@@ -68,6 +72,7 @@ def session_id_of(fields: dict[str, Any]) -> str | None:
 
 
 def settings_of(fields: dict[str, Any]) -> Any:
+    """An entry's `settings`, with its `tools` among them."""
     settings, tools = fields.get("settings"), fields.get("tools")
     if tools and isinstance(settings, dict | None):
         return {**(settings or {}), "tools": tools}
@@ -85,6 +90,7 @@ def tidy_roles(messages: Any) -> bool:
 
 
 def to_json(value: Any) -> bytes:
+    """Compact JSON, even of a value that ingest will refuse."""
     try:
         return orjson.dumps(value)
     except orjson.JSONEncodeError:

@@ -39,11 +39,13 @@ def read_entries(path: str | Path) -> Iterator[Entry]:
 
 
 def place(path: str | Path, line: int | None = None) -> str:
+    """A file, and perhaps a line, as an error names them."""
     name = "standard input" if str(path) == "-" else str(path)
     return name if line is None else f"{name}, line {line}"
 
 
 def is_message(value: Any) -> bool:
+    """Whether a value is a bare message, and not a turn or a conversation."""
     return isinstance(value, dict) and "role" in value and not {"messages", "message", "session_id"} & value.keys()
 
 

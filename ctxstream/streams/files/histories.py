@@ -9,6 +9,8 @@ from ctxstream.streams.files.entries import Entry, read_entries
 
 
 class History(NamedTuple):
+    """An entry of a file that `apply` reads."""
+
     line: int
     session_id: str | None
     """Its `session_id`, or else its `id`."""

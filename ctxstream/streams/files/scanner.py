@@ -11,11 +11,15 @@ _DECODER = json.JSONDecoder()
 
 
 class NotJson(Exception):
+    """The text is not JSON at this line."""
+
     def __init__(self, line: int, cause: str) -> None:
         self.line, self.cause = line, cause
 
 
 class Scanner:
+    """A position in the text. `line` is its line, from 1."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._text, self._at = "", 0
@@ -31,12 +35,14 @@ class Scanner:
         return ""
 
     def skip(self, count: int) -> str:
+        """Take this many characters, and return them."""
         taken = self._text[self._at : self._at + count]
         self._at += len(taken)
         self.line += taken.count("\n")
         return taken
 
     def skip_trailing_comma(self) -> None:
+        """Take the next character if it is a comma."""
         if self._text.startswith(",", self._at):
             self._at += 1
 
@@ -93,12 +99,12 @@ class Scanner:
 
     def _read(self, at_least: int = 0) -> bool:
         """Callers ask for as much again as they hold, so that a long value is parsed only a few times."""
-        pieces, size = [], 0
-        while size <= at_least and (piece := self._stream.readline(_CHUNK)):
-            pieces.append(piece)
-            size += len(piece)
-            if piece.endswith("\n") and not self._text.endswith("\n"):
+        chunks, size = [], 0
+        while size <= at_least and (chunk := self._stream.readline(_CHUNK)):
+            chunks.append(chunk)
+            size += len(chunk)
+            if chunk.endswith("\n") and not self._text.endswith("\n"):
                 break  # A very long line has ended, and a pipe may have nothing more to give yet.
-        if pieces:
-            self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
-        return bool(pieces)
+        if chunks:
+            self._text, self._at = "".join([self._text[self._at :], *chunks]), 0
+        return bool(chunks)

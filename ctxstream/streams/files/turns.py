@@ -1,7 +1,6 @@
 """The turns in a file, for `send`, `demo` and `replay` alike."""
 
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import groupby
@@ -22,6 +21,7 @@ from ctxstream.streams.files.entries import Entry, is_message, place, read_entri
 from ctxstream.streams.files.recorded import TURNS, Recorded, is_recorded
 from ctxstream.streams.records.events import TurnEvent, decode_event
 from ctxstream.streams.records.wire import MalformedRecord
+from ctxstream.streams.system import terminal
 
 Warn = Callable[[str], None]
 
@@ -29,11 +29,7 @@ _MAX_BAD_FIRST_LINES = 100
 _SESSION_ID = re.compile(r'"session_id"\s*:\s*"([^"\\]{1,512})"')
 
 
-def warn_on_stderr(problem: str) -> None:
-    print(f"ctxstream: {problem}", file=sys.stderr)
-
-
-def read_turns(path: str | Path, warn: Warn = warn_on_stderr) -> Iterator[FileTurn]:
+def read_turns(path: str | Path, warn: Warn = terminal.warn) -> Iterator[FileTurn]:
     """Every turn in a file of turns or conversations, in order. `-` is standard input.
 
     An invalid turn is yielded like any other, to get its error reply or dead letter. So is a line that is not JSON,
@@ -48,7 +44,7 @@ def read_turns(path: str | Path, warn: Warn = warn_on_stderr) -> Iterator[FileTu
             yield turn
 
 
-def read_traffic(path: str | Path, warn: Warn = warn_on_stderr) -> Iterator[FileTurn | Conversation | Recorded]:
+def read_traffic(path: str | Path, warn: Warn = terminal.warn) -> Iterator[FileTurn | Conversation | Recorded]:
     """Like `read_turns`, but conversations and exported records come whole."""
     with closing(SessionNames()) as names:
         for entry in _gather_messages(_from_first_readable(path)):
@@ -68,19 +64,19 @@ def read_traffic(path: str | Path, warn: Warn = warn_on_stderr) -> Iterator[File
 
 def _from_first_readable(path: str | Path) -> Iterator[Entry]:
     """Holds back bad lines at the start, so that a file of another kind is refused whole."""
-    entries, held = read_entries(path), []
+    entries, leading = read_entries(path), []
     for entry in entries:
-        held.append(entry)
+        leading.append(entry)
         if isinstance(entry.value, dict | list):
-            yield from held
+            yield from leading
             yield from entries
             return
-        if len(held) == _MAX_BAD_FIRST_LINES:
+        if len(leading) == _MAX_BAD_FIRST_LINES:
             break
-    if not held:
+    if not leading:
         raise CtxstreamError(f"{place(path)} holds no turns or conversations")
-    cause = held[0].problem or "not a JSON object"
-    raise CtxstreamError(f"{place(path, held[0].line)}: {cause}; expected turns or conversations as JSON")
+    cause = leading[0].problem or "not a JSON object"
+    raise CtxstreamError(f"{place(path, leading[0].line)}: {cause}; expected turns or conversations as JSON")
 
 
 def _gather_messages(entries: Iterator[Entry]) -> Iterator[Entry]:

@@ -14,6 +14,8 @@ ROLES = {
 
 
 class Grant(NamedTuple):
+    """The operations that a role needs on one topic or group."""
+
     kind: Literal["topic", "group"]
     name: str
     operations: tuple[str, ...]
@@ -21,6 +23,7 @@ class Grant(NamedTuple):
 
 
 def grants(service: ServiceConfig, role: str) -> list[Grant]:
+    """The least that one of `ROLES` must be allowed."""
     names = Names.of(service)
     everything = [names.turns, names.session_log, names.contexts, names.summary_requests, names.dead_letters]
     everything.append(names.history)

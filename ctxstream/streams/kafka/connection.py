@@ -116,6 +116,7 @@ async def check_connection(service: ServiceConfig) -> None:
 
 @asynccontextmanager
 async def admin_client(service: ServiceConfig) -> AsyncIterator[AIOKafkaAdminClient]:
+    """A started admin client. Failures inside the block become `ClusterError`."""
     await check_connection(service)
     admin = AIOKafkaAdminClient(**client_options(service))
     try:

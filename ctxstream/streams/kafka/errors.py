@@ -1,26 +1,19 @@
-"""What can go wrong between ctxstream and its cluster.
-
-CtxstreamError
-└── ClusterError
-    ├── BrokerUnreachable   no broker answers; waiting may help
-    ├── AccessRefused       a certificate, a password or an ACL is wrong
-    └── TopicError          a topic is missing or unfit
-"""
+"""What can go wrong between ctxstream and its cluster."""
 
 from ctxstream.processors.errors import CtxstreamError
 
 
 class ClusterError(CtxstreamError):
-    pass
+    """Kafka failed or refused a request."""
 
 
 class BrokerUnreachable(ClusterError):
-    pass
+    """No broker answers. Waiting may help."""
 
 
 class AccessRefused(ClusterError):
-    pass
+    """A certificate, a password or an ACL is wrong."""
 
 
 class TopicError(ClusterError):
-    pass
+    """A topic is missing or wrongly configured."""

@@ -15,6 +15,8 @@ WHY_PARTITIONS_ARE_FIXED = (
 
 @dataclass
 class Findings:
+    """What is wrong with the topics."""
+
     problems: list[str] = field(default_factory=list)
     """Data would be lost. Workers refuse to start."""
     warnings: list[str] = field(default_factory=list)
@@ -27,6 +29,7 @@ def examine(
     partitions: Mapping[str, int],
     configs: Mapping[str, Mapping[str, str]],
 ) -> Findings:
+    """`partitions` and `configs` are what the cluster has, by topic."""
     findings = Findings()
     if missing := [spec.name for spec in specs if spec.name not in partitions]:
         findings.problems.append(

@@ -18,6 +18,8 @@ PREFERRED_REPLICAS = 3
 
 @dataclass(frozen=True)
 class TopicSpec:
+    """A topic as it should be created."""
+
     name: str
     partitions: int
     replication_factor: int

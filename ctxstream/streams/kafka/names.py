@@ -9,6 +9,8 @@ from ctxstream.streams.config import ServiceConfig
 
 @dataclass(frozen=True)
 class Names:
+    """The topics and consumer groups of one prefix."""
+
     turns: str
     session_log: str
     contexts: str
@@ -20,6 +22,7 @@ class Names:
 
     @classmethod
     def of(cls, service: ServiceConfig) -> Self:
+        """The names under the configured prefix."""
         topics = _complete("topics", dict(service.kafka.topics), service.prefix)
         groups = _complete("groups", dict(service.kafka.groups), service.prefix)
         return cls(**topics, process_group=groups["process"], summarize_group=groups["summarize"])

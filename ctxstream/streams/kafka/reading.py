@@ -31,6 +31,7 @@ class TopicReader:
             self._consumer.seek(partition, offset)
 
     async def seek_to_time(self, at: int) -> None:
+        """Start at the first record from this time on, in epoch milliseconds."""
         for partition, offset in (await self._offsets_at(at)).items():
             self._consumer.seek(partition, offset)
 
@@ -70,6 +71,7 @@ class TopicReader:
 async def open_reader(
     service: ServiceConfig, topic: str, partitions: Collection[int] | None = None
 ) -> AsyncIterator[TopicReader]:
+    """A reader of the topic for the length of the block. It joins no group."""
     count = (await partition_counts(service, topic))[topic]
     for number in partitions or ():
         if not 0 <= number < count:

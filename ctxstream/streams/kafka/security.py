@@ -8,6 +8,7 @@ from ctxstream.streams.config.kafka import KafkaConfig, SaslConfig, TlsConfig
 
 
 def security_options(kafka: KafkaConfig) -> dict[str, Any]:
+    """Keyword arguments for any client. Raises `ConfigError` if a certificate or password cannot be loaded."""
     transport = "SSL" if kafka.tls else "PLAINTEXT"
     options: dict[str, Any] = {"security_protocol": f"SASL_{transport}" if kafka.sasl else transport}
     if kafka.tls:

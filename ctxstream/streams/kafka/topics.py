@@ -24,6 +24,8 @@ CREATION_TIMEOUT_SECONDS = 60
 
 @dataclass
 class TopicReport:
+    """The topics that exist, which of them were just created, and what is wrong."""
+
     partitions: dict[str, int]
     configs: dict[str, dict[str, str]]
     """As the cluster has them. Empty for a topic whose configuration this user may not describe."""

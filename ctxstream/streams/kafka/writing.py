@@ -17,6 +17,8 @@ __all__ = ["TopicWriter", "open_writer"]
 
 
 class TopicWriter:
+    """Writes to one topic, and replaces its producer after a failed write."""
+
     def __init__(self, service: ServiceConfig, topic: str) -> None:
         self._service = service
         self._topic = topic
@@ -43,6 +45,7 @@ class TopicWriter:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def connect(self) -> AIOKafkaProducer:
+        """The started producer, which is made anew if a write has failed."""
         async with self._starting:
             if self._producer is None or self._spoiled:
                 await self.close()
@@ -52,6 +55,7 @@ class TopicWriter:
             return self._producer
 
     async def close(self) -> None:
+        """Flush briefly, and fail what is still unsent. A later write connects again."""
         producer, self._producer = self._producer, None
         if producer:
             await stop_producer(producer)
@@ -78,6 +82,7 @@ class _Acknowledgement:
 
 @asynccontextmanager
 async def open_writer(service: ServiceConfig, topic: str) -> AsyncIterator[TopicWriter]:
+    """A connected writer for the length of the block."""
     writer = TopicWriter(service, topic)
     try:
         with explained(service):

@@ -7,9 +7,11 @@ import fcntl
 import socket
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, Self
 
 from ctxstream.processors.errors import CtxstreamError
@@ -18,8 +20,6 @@ from ctxstream.streams.kafka.connection import check_connection
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.local.child import LOOPBACK, Child, free_port
 from ctxstream.streams.local.distribution import java_command
-
-__all__ = ["LocalBroker"]
 
 START_TIMEOUT_SECONDS = 180
 _LOGGING = """\
@@ -89,14 +89,17 @@ class LocalBroker:
 
     @property
     def running(self) -> bool:
+        """Whether its process is alive."""
         return self._child is not None and self._child.running
 
     @property
     def pid(self) -> int | None:
+        """Its process id, once started."""
         return self._child.pid if self._child else None
 
     @property
     def log_file(self) -> Path:
+        """Where Kafka writes its log."""
         return self.data_dir / "kafka.log"
 
     def prepare(self) -> None:
@@ -128,6 +131,7 @@ class LocalBroker:
             raise self._failure(self._child, "has stopped")
 
     def stop(self) -> None:
+        """Shut down cleanly, and release the data folder."""
         if self._child:
             self._child.stop()
         self.kill()
@@ -194,6 +198,13 @@ class LocalBroker:
         causes = [line.strip() for line in child.output().splitlines() if "Exception" in line or "Error" in line]
         cause = causes[-1][:300] if causes else f"exit status {child.kill()}"
         return CtxstreamError(f"the local Kafka {event}: {cause}")
+
+
+@contextmanager
+def data_folder(chosen: Path | None) -> Iterator[Path]:
+    """The chosen folder, which stays, or else a temporary one."""
+    with nullcontext(chosen) if chosen else TemporaryDirectory(prefix="ctxstream-", ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 def _require_free(port: int) -> None:

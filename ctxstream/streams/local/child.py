@@ -32,10 +32,12 @@ class Child:
 
     @property
     def pid(self) -> int:
+        """Its process id."""
         return self._process.pid
 
     @property
     def running(self) -> bool:
+        """Whether it has yet to exit."""
         if self._process.poll() is not None:
             self._release_watchdog()
         return self._process.returncode is None
@@ -45,9 +47,11 @@ class Child:
         return self.log_file.read_bytes()[self._log_start :].decode(errors="replace")
 
     def send_signal(self, number: int) -> None:
+        """Signal this process alone."""
         self._process.send_signal(number)
 
     def wait(self, timeout: float | None = None) -> int:
+        """Wait for its exit status. Raises `subprocess.TimeoutExpired`."""
         status = self._process.wait(timeout)
         self._release_watchdog()
         return status
@@ -63,6 +67,7 @@ class Child:
         return status
 
     def kill(self) -> int:
+        """SIGKILL. Returns the exit status."""
         self._process.kill()
         return self.wait()
 
@@ -72,6 +77,7 @@ class Child:
 
 
 def free_port() -> int:
+    """A loopback port that nothing listens on just now."""
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])

@@ -3,13 +3,13 @@
 import fcntl
 import logging
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.system.terminal import note, progress
 from ctxstream.streams.system.user_cache import user_cache
 
 KAFKA_VERSION = "4.3.2"
@@ -51,39 +51,22 @@ def _download(folder: Path) -> None:
     logging.getLogger("jgo").setLevel(logging.ERROR)
     staging = folder.parent / "download"
     shutil.rmtree(staging, ignore_errors=True)
-    progress = _Progress()
+    note(f"Downloading Apache Kafka {KAFKA_VERSION} (about 45 MB, once) to {folder.parent}")
     try:
-        maven = MavenContext(PythonResolver(progress_callback=progress.file), staging / "repository", timeout=60)
-        builder = EnvironmentBuilder(context=maven, cache_dir=staging / "environments")
-        jars = list(builder.from_endpoint(_KAFKA).all_jars)
-        jars += [jar for jar in builder.from_endpoint(_LOG_BINDING).all_jars if jar.name.startswith("log4j-slf4j")]
+        with progress("files fetched") as advance:
+
+            @contextmanager
+            def count_file(_name: str, _size: int) -> Iterator[Callable[[int], None]]:
+                yield lambda _bytes: None
+                advance()
+
+            maven = MavenContext(PythonResolver(progress_callback=count_file), staging / "repository", timeout=60)
+            builder = EnvironmentBuilder(context=maven, cache_dir=staging / "environments")
+            jars = list(builder.from_endpoint(_KAFKA).all_jars)
+            jars += [jar for jar in builder.from_endpoint(_LOG_BINDING).all_jars if jar.name.startswith("log4j-slf4j")]
         (staging / "jars").mkdir()
         for jar in jars:
             shutil.copyfile(jar, staging / "jars" / jar.name)
         (staging / "jars").rename(folder)
     finally:
-        progress.close()
         shutil.rmtree(staging, ignore_errors=True)
-
-
-class _Progress:
-    """One line that rewrites itself on a terminal, and a line for every 10 MB elsewhere."""
-
-    def __init__(self) -> None:
-        self._files = self._bytes = self._reported = 0
-        self._terminal = sys.stderr.isatty()
-        print(f"Downloading Apache Kafka {KAFKA_VERSION} (about 45 MB, once) to {user_cache()}", file=sys.stderr)
-
-    @contextmanager
-    def file(self, _name: str, size: int) -> Iterator[Callable[[int], None]]:
-        yield lambda _count: None
-        self._files += 1
-        self._bytes += size
-        if self._terminal or self._bytes - self._reported >= 10**7:
-            self._reported = self._bytes
-            line = f"  {self._files} files, {self._bytes / 10**6:.1f} MB"
-            print(line, end="\r" if self._terminal else "\n", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._terminal:
-            print(file=sys.stderr)

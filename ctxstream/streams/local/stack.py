@@ -1,5 +1,6 @@
 """A local Kafka with both workers, each a process of its own as in production."""
 
+import asyncio
 import sys
 import time
 from collections.abc import Iterator
@@ -10,12 +11,9 @@ from pathlib import Path
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ConfigSources, Configuration
-from ctxstream.streams.local.broker import LocalBroker
+from ctxstream.streams.local.broker import LocalBroker, data_folder
 from ctxstream.streams.local.child import LOOPBACK, Child, free_port
-from ctxstream.streams.local.folders import data_folder
-from ctxstream.streams.system.terminal import printable
-
-__all__ = ["LocalWorker", "Stack", "local_stack"]
+from ctxstream.streams.system.terminal import note
 
 READY_TIMEOUT_SECONDS = 180
 # So that a configuration written for a real cluster can be tried as it is.
@@ -29,6 +27,8 @@ _LOCAL = (
 
 
 class LocalWorker(Child):
+    """`ctxstream NAME` as a child process, with its data and log in `folder`."""
+
     def __init__(self, name: str, sources: ConfigSources, folder: Path, http_port: int | None = None) -> None:
         self.name = name
         self.http_port = http_port or free_port()
@@ -38,11 +38,13 @@ class LocalWorker(Child):
         super().__init__([sys.executable, "-m", "ctxstream", name, *options], folder / f"{name}.log", sources.environ)
 
     def check(self) -> None:
+        """Raises, with the last line of its log, if it has exited."""
         if not self.running:
-            last_words = (self.output().strip().splitlines() or [f"exit status {self.wait()}"])[-1]
-            raise CtxstreamError(f"`{self.name}` has stopped: {printable(last_words.removeprefix('ctxstream: '))}")
+            last_line = (self.output().strip().splitlines() or [f"exit status {self.wait()}"])[-1]
+            raise CtxstreamError(f"`{self.name}` has stopped: {last_line.removeprefix('ctxstream: ')}")
 
     def is_ready(self) -> bool:
+        """Whether `/readyz` says so."""
         connection = HTTPConnection(LOOPBACK, self.http_port, timeout=5)
         try:
             connection.request("GET", "/readyz")
@@ -55,6 +57,8 @@ class LocalWorker(Child):
 
 @dataclass
 class Stack:
+    """The running parts."""
+
     config: Configuration
     """The user's, pointed at the local broker."""
     broker: LocalBroker
@@ -66,7 +70,14 @@ class Stack:
         for worker in self.workers:
             worker.check()
 
+    async def watch(self) -> None:
+        """Run until a part dies, and then raise."""
+        while True:
+            self.check()
+            await asyncio.sleep(0.5)
+
     def wait_until_ready(self) -> None:
+        """Raises if a part dies or a worker takes too long."""
         deadline = time.monotonic() + READY_TIMEOUT_SECONDS
         while unready := [worker.name for worker in self.workers if not worker.is_ready()]:
             self.check()
@@ -82,7 +93,7 @@ def local_stack(config: Configuration, chosen_folder: Path | None = None, port: 
     with data_folder(chosen_folder) as folder, ExitStack() as running:
         broker = LocalBroker(folder / "kafka", port)
         broker.prepare()
-        print("Starting Kafka and both workers...", file=sys.stderr)
+        note("Starting Kafka and both workers...")
         broker.start()
         running.callback(broker.stop if chosen_folder else broker.kill)
         given = config.sources or ConfigSources()

@@ -4,15 +4,9 @@ import pickle
 import sqlite3
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
-
-class _Weighable(Protocol):
-    @property
-    def weight(self) -> int: ...
-
-
-State = TypeVar("State", bound=_Weighable)
+State = TypeVar("State")
 
 
 def scratch_database(*tables: str) -> sqlite3.Connection:
@@ -25,28 +19,32 @@ def scratch_database(*tables: str) -> sqlite3.Connection:
 
 
 class SessionCache(Generic[State]):
+    """Sessions by id. Beyond `max_bytes`, the least recently used are pickled to disk."""
+
     def __init__(self, create: Callable[[str], State], max_bytes: int) -> None:
         self._create, self._max_bytes = create, max_bytes
-        self._held: OrderedDict[str, tuple[State, int]] = OrderedDict()
+        self._loaded: OrderedDict[str, tuple[State, int]] = OrderedDict()
         self._bytes = 0
         self._disk = scratch_database("sessions (id TEXT PRIMARY KEY, state BLOB)")
 
     def take(self, session_id: str) -> State:
-        if held := self._held.pop(session_id, None):
-            self._bytes -= held[1]
-            return held[0]
+        """Check a session out, creating it if it is new."""
+        if loaded := self._loaded.pop(session_id, None):
+            self._bytes -= loaded[1]
+            return loaded[0]
         stored = self._disk.execute("SELECT state FROM sessions WHERE id = ?", (session_id,)).fetchone()
         state: State = pickle.loads(stored[0]) if stored else self._create(session_id)
         return state
 
-    def put_back(self, session_id: str, state: State) -> None:
-        weight = state.weight
-        self._held[session_id] = state, weight
+    def put_back(self, session_id: str, state: State, weight: int) -> None:
+        """Check a session in. `weight` is about how many bytes of memory it takes."""
+        self._loaded[session_id] = state, weight
         self._bytes += weight
-        while self._bytes > self._max_bytes and len(self._held) > 1:
-            oldest, (state, weight) = self._held.popitem(last=False)
+        while self._bytes > self._max_bytes and len(self._loaded) > 1:
+            oldest, (state, weight) = self._loaded.popitem(last=False)
             self._bytes -= weight
             self._disk.execute("REPLACE INTO sessions VALUES (?, ?)", (oldest, pickle.dumps(state)))
 
     def close(self) -> None:
+        """Delete what is on disk."""
         self._disk.close()

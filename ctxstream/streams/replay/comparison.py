@@ -13,6 +13,8 @@ _NOT_SHAPING = ("brokers", "prefix", "data_dir", "http_host", "http_port", "log_
 
 
 class Metric(NamedTuple):
+    """A figure of one side: its name in the JSON and in `--fail-if`, and how it is shown and measured."""
+
     name: str
     label: str
     unit: Literal["count", "share", "ratio", "microseconds"]

@@ -44,6 +44,7 @@ class Condition(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, *, comparing: bool) -> "Condition":
+        """Read one `--fail-if`. `comparing` says whether there is a second side to name."""
         if not (match := _CONDITION.fullmatch(" ".join(text.lower().split()))):
             raise _refusal(text, 'expected a condition such as "changed > 0" or "cost > against.cost * 1.05"')
         left, right, factor = match["left"], match["right"], float(match["number"] or match["factor"] or 1)
@@ -60,6 +61,7 @@ class Condition(NamedTuple):
         return cls(text, left, match["sign"], factor, right)
 
     def check(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """The outcome, as `--json` prints it."""
         value = self._figure(summary, self.left)
         limit = self.factor * (self._figure(summary, self.right) if self.right else 1)
         return {"condition": self.text, "value": value, "limit": limit, "failed": _COMPARISONS[self.sign](value, limit)}

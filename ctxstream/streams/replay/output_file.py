@@ -16,18 +16,19 @@ from ctxstream.streams.replay.plan import Item, Purpose
 
 
 class OutputFile:
+    """A stream whose failures name its path."""
+
     def __init__(self, path: str, stream: Any) -> None:
         self._path, self._stream = path, stream
 
     def write(self, data: bytes) -> None:
-        try:
+        """Raises `CtxstreamError` if the bytes cannot be written."""
+        with _explained(self._path):
             self._stream.write(data)
-        except OSError as error:
-            raise _cannot_write(self._path, error) from None
 
     async def write_reply(self, session_id: str, reply: bytes, headers: Headers) -> None:
-        self.write(reply)
-        self.write(b"\n")
+        """A `Sink` that writes one reply a line."""
+        self.write(reply + b"\n")
 
 
 @contextmanager
@@ -39,12 +40,12 @@ def open_output(path: str) -> Iterator[OutputFile]:
         return
     target = Path(path)
     in_place = target.is_symlink() or (target.exists() and not target.is_file())
-    draft = target if in_place else target.with_name(f".{target.name}.{os.getpid()}.part")
+    partial = target if in_place else target.with_name(f".{target.name}.{os.getpid()}.part")
     with ExitStack() as cleanup:
         if not in_place:
-            cleanup.callback(draft.unlink, missing_ok=True)
+            cleanup.callback(partial.unlink, missing_ok=True)
         with _explained(path):
-            stream: Any = cleanup.enter_context(draft.open("wb", buffering=2**18))
+            stream: Any = cleanup.enter_context(partial.open("wb", buffering=2**18))
         files = [gzip.GzipFile("", "wb", 3, stream, mtime=0), stream] if target.suffix == ".gz" else [stream]
         cleanup.callback(files[0].close)
         yield OutputFile(path, files[0])
@@ -52,7 +53,7 @@ def open_output(path: str) -> Iterator[OutputFile]:
             for file in files:
                 file.close()
             if not in_place:
-                draft.replace(target)
+                partial.replace(target)
 
 
 async def exporting(items: AsyncIterator[Item], file: OutputFile) -> AsyncIterator[Item]:
@@ -68,11 +69,7 @@ async def exporting(items: AsyncIterator[Item], file: OutputFile) -> AsyncIterat
 def _explained(path: str) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        raise _cannot_write(path, error) from None
-
-
-def _cannot_write(path: str, error: OSError) -> Exception:
-    if isinstance(error, BrokenPipeError):
-        return error
-    return CtxstreamError(f"cannot write {path}: {error.strerror or error}")
+        raise CtxstreamError(f"cannot write {path}: {error.strerror or error}") from None

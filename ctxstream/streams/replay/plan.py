@@ -13,6 +13,8 @@ Sink = Callable[[str, bytes, Headers], Awaitable[None]]
 
 
 class Purpose(IntEnum):
+    """Why an item is played."""
+
     TRAFFIC = 0
     PROBE = 1
     """A question asked after a conversation. It is scored, but its reply is not written."""
@@ -34,17 +36,22 @@ class Item(NamedTuple):
 
 
 class Side(NamedTuple):
+    """One configuration that the traffic is played under."""
+
     name: str
     config: Configuration
     summaries: SummaryMode = "local"
 
     @property
     def has_llm(self) -> bool:
+        """Whether any profile has a summarizer."""
         service = self.config.service
         return any(service.summarizer_for(profile) for profile in (None, *service.profiles))
 
 
 class Plan(NamedTuple):
+    """What each shard is to do."""
+
     sides: tuple[Side, ...]
     """The configuration under test, then the one that it is compared against, if any."""
     scored: bool = False
@@ -55,4 +62,5 @@ class Plan(NamedTuple):
 
     @property
     def calls_llm(self) -> bool:
+        """Whether any side asks for live summaries."""
         return any(side.summaries == "live" for side in self.sides)

@@ -40,9 +40,8 @@ class Player:
         if self.session.offset != newest:
             self._newest_recorded = offset
         if isinstance(outputs.summary_request, SummaryRequest):
-            self._answered = dict(
-                [*self._answered.items(), (outputs.summary_request.id, False)][-_REMEMBERED_REQUESTS:]
-            )
+            self._answered[outputs.summary_request.id] = False
+            self._answered = dict(list(self._answered.items())[-_REMEMBERED_REQUESTS:])
             notes["requested"] += 1
             if answer := await summaries.answer(outputs.summary_request):
                 notes[f"failed:{answer.reason}" if answer.text is None else "live"] += 1

@@ -22,6 +22,7 @@ _hosted: tuple[asyncio.Runner, Shard]
 
 
 def usable_cores() -> int:
+    """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -46,6 +47,7 @@ class ShardHost:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
+        """Run a method of `Shard` after those called before it."""
         if self._here:
             async with self._turn:
                 return await method(self._here, *args, **kwargs)
@@ -56,6 +58,7 @@ class ShardHost:
         return result
 
     async def close(self) -> None:
+        """Close the shard and end its process."""
         try:
             await self.call(Shard.close)
         finally:

@@ -1,6 +1,6 @@
-"""Deal traffic out to shards in rounds, and gather their replies back into the order of the input.
+"""Deal traffic out to shards in batches, and gather their replies back into the order of the input.
 
-Replies are far larger than turns, so they travel in files and not through pipes. Only a few rounds are in flight,
+Replies are far larger than turns, so they travel in files and not through pipes. Only a few batches are in flight,
 which bounds both memory and disk.
 """
 
@@ -18,17 +18,19 @@ from ctxstream.streams.replay.processes import ShardHost, usable_cores
 from ctxstream.streams.replay.shard import Numbered, Shard, Written
 from ctxstream.streams.replay.totals import Totals
 
-_ROUND_ITEMS, _ROUND_BYTES = 400, 2**20
-_ROUNDS_WORTH_PROCESSES = 8  # Less than this is over before a new process has loaded its vocabulary.
-_ROUNDS_IN_FLIGHT_PER_SHARD = 4
+_BATCH_ITEMS, _BATCH_BYTES = 400, 2**20
+_BATCHES_WORTH_PROCESSES = 8  # Less than this is over before a new process has loaded its vocabulary.
+_BATCHES_IN_FLIGHT_PER_SHARD = 4
 
 
-class _Round(NamedTuple):
+class _Batch(NamedTuple):
     items: list[Item]
     shares: list[tuple[Path | None, asyncio.Task[list[Written]]]]
 
 
 class Replayed(NamedTuple):
+    """What a finished replay leaves."""
+
     totals: Totals
     shards: list[ShardHost]
     """Still running, for the report to ask for details."""
@@ -42,13 +44,13 @@ async def replay(
     jobs: int | None = None,
 ) -> AsyncIterator[Replayed]:
     """`jobs` is the number of processes: by default one for each core, unless the traffic is short."""
-    rounds = _rounds(items)
+    batches = _batches(items)
     ahead: deque[list[Item]] = deque()
-    while len(ahead) < _ROUNDS_WORTH_PROCESSES and (more := await anext(rounds, None)):
+    while len(ahead) < _BATCHES_WORTH_PROCESSES and (more := await anext(batches, None)):
         ahead.append(more)
     if plan.calls_llm:
         jobs = 1  # The summarizer's rate limits are per process.
-    jobs = jobs or (usable_cores() if len(ahead) == _ROUNDS_WORTH_PROCESSES else 1)
+    jobs = jobs or (usable_cores() if len(ahead) == _BATCHES_WORTH_PROCESSES else 1)
     async with AsyncExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="ctxstream-replay-")))
         shards = [ShardHost(plan, own_process=jobs > 1) for _ in range(jobs)]
@@ -56,7 +58,7 @@ async def replay(
             stack.push_async_callback(shard.close)
         dealer = _Dealer(shards, scratch, sinks)
         stack.callback(dealer.cancel)
-        while batch := (ahead.popleft() if ahead else await anext(rounds, None)):
+        while batch := (ahead.popleft() if ahead else await anext(batches, None)):
             if jobs == 1 and sinks and not plan.calls_llm:
                 await shards[0].call(Shard.play_in_order, batch, sinks)
                 await asyncio.sleep(0)  # For the progress bar, and for Ctrl-C.
@@ -72,21 +74,21 @@ async def replay(
 class _Dealer:
     def __init__(self, shards: list[ShardHost], scratch: Path, sinks: Sequence[Sink]) -> None:
         self._shards, self._scratch, self._sinks = shards, scratch, sinks
-        self._in_flight: deque[_Round] = deque()
+        self._in_flight: deque[_Batch] = deque()
         self._dealt = 0
 
     async def deal(self, items: list[Item]) -> None:
         shares: dict[int, list[Numbered]] = {}
         for number, item in enumerate(items):
             shares.setdefault(zlib.crc32(item.session_id.encode()) % len(self._shards), []).append((number, item))
-        started = _Round(items, [])
+        started = _Batch(items, [])
         for index, share in shares.items():
             path = self._scratch / f"{self._dealt}-{index}" if self._sinks else None
             started.shares.append((path, asyncio.create_task(self._shards[index].call(Shard.play, share, path))))
         self._dealt += 1
         self._in_flight.append(started)
         await asyncio.sleep(0)
-        await self.gather(leaving=_ROUNDS_IN_FLIGHT_PER_SHARD * len(self._shards) if len(self._shards) > 1 else 0)
+        await self.gather(leaving=_BATCHES_IN_FLIGHT_PER_SHARD * len(self._shards) if len(self._shards) > 1 else 0)
 
     async def gather(self, leaving: int) -> None:
         while len(self._in_flight) > leaving:
@@ -99,7 +101,7 @@ class _Dealer:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # The first failure is already on its way to the user.
 
-    async def _deliver(self, finished: _Round) -> None:
+    async def _deliver(self, finished: _Batch) -> None:
         with ExitStack() as stack:
             replies = []
             for path, task in finished.shares:
@@ -115,13 +117,13 @@ class _Dealer:
                     await sink(finished.items[where.number].session_id, reply, where.headers)
 
 
-async def _rounds(items: AsyncIterator[Item]) -> AsyncIterator[list[Item]]:
+async def _batches(items: AsyncIterator[Item]) -> AsyncIterator[list[Item]]:
     batch: list[Item] = []
     size = 0
     async for item in items:
         batch.append(item)
         size += len(item.record.value or b"")
-        if len(batch) == _ROUND_ITEMS or size >= _ROUND_BYTES:
+        if len(batch) == _BATCH_ITEMS or size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:

@@ -38,7 +38,7 @@ class Written(NamedTuple):
     headers: Headers
 
 
-class _Track:
+class _SessionRun:
     """All that replay knows about one session."""
 
     def __init__(self, session_id: str, plan: Plan) -> None:
@@ -54,10 +54,12 @@ class _Track:
 
 
 class Shard:
+    """Plays, scores and adds up the sessions that it is given. Its methods are async for `ShardHost.call`."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._totals = Totals([SideTotals() for _ in plan.sides])
-        self._tracks = SessionCache(lambda session_id: _Track(session_id, plan), plan.cache_bytes)
+        self._sessions = SessionCache(lambda session_id: _SessionRun(session_id, plan), plan.cache_bytes)
         self._details = DetailStore()
         self._summaries = [Summaries(side) for side in plan.sides]
 
@@ -88,17 +90,21 @@ class Shard:
                     await sink(session_id, reply.value, reply.headers)
 
     async def totals(self) -> Totals:
+        """The sums so far."""
         return self._totals
 
     async def top_sessions(self, count: int) -> list[dict[str, Any]]:
+        """The figures of the most changed sessions."""
         return self._details.top_sessions(count)
 
     async def session_details(self, session_id: str, max_bytes: int) -> bytes:
+        """One session's lines for the report, gzipped."""
         return self._details.load(session_id, max_bytes)
 
     async def close(self) -> None:
+        """Delete its working files and close its connections."""
         async with AsyncExitStack() as stack:
-            stack.callback(self._tracks.close)
+            stack.callback(self._sessions.close)
             stack.callback(self._details.close)
             for summaries in self._summaries:
                 stack.push_async_callback(summaries.close)
@@ -106,38 +112,38 @@ class Shard:
     async def _play_session(
         self, session_id: str, items: Iterable[Numbered]
     ) -> AsyncIterator[tuple[int, OutgoingReply]]:
-        track = self._tracks.take(session_id)
+        state = self._sessions.take(session_id)
         for number, item in items:
-            outputs = await self._play_item(track, item)
+            outputs = await self._play_item(state, item)
             if outputs and outputs.reply and item.purpose == Purpose.TRAFFIC:
                 yield number, outputs.reply
-        if track.details:
-            self._details.save(session_id, track.details)
-        self._tracks.put_back(session_id, track)
+        if state.details:
+            self._details.save(session_id, state.details)
+        self._sessions.put_back(session_id, state, state.weight)
 
-    async def _play_item(self, track: _Track, item: Item) -> Outputs | None:
+    async def _play_item(self, state: _SessionRun, item: Item) -> Outputs | None:
         event, letter = event_of(item)
         self._note_refusal(item, letter)
         if event is None:
             self._totals.counts["unanswerable"] += item.purpose == Purpose.TRAFFIC
             return None
         counted = item.purpose != Purpose.WARM_UP
-        results = await self._play_sides(track, event, item.record.offset, counted)
+        results = await self._play_sides(state, event, item.record.offset, counted)
         self._note_refusal(item, results[0].dead_letter)
         if isinstance(event, TurnEvent | RejectedEvent) and results[0].reply:
-            sent = self._score(track, item, event, results) if track.scorers else []
+            sent = self._score(state, item, event, results) if state.scorers else []
             if counted:
-                changed = self._count(track, item, results)
-                if track.details:
-                    played = zip(track.players, self._plan.sides, results, sent, strict=True)
+                changed = self._count(state, item, results)
+                if state.details:
+                    played = zip(state.players, self._plan.sides, results, sent, strict=True)
                     sides = [Played(player.session, side.config, out, request) for player, side, out, request in played]
-                    await track.details.add(event, sides, changed)
+                    await state.details.add(event, sides, changed)
         return results[0]
 
-    async def _play_sides(self, track: _Track, event: Event, offset: int, counted: bool) -> list[Outputs]:
+    async def _play_sides(self, state: _SessionRun, event: Event, offset: int, counted: bool) -> list[Outputs]:
         # Whichever side goes second finds the CPU's caches warm, and its processors look faster. So they take turns.
         order = -1 if self._totals.counts["compared"] % 2 else 1
-        sides = list(zip(track.players, self._summaries, self._totals.sides, strict=True))
+        sides = list(zip(state.players, self._summaries, self._totals.sides, strict=True))
         return [
             await player.play(event, offset, summaries, totals.summaries if counted else Counter())
             for player, summaries, totals in sides[::order]
@@ -147,9 +153,9 @@ class Shard:
         if letter and item.line:
             self._totals.add_refusals((item.line, letter.reason))
 
-    def _score(self, track: _Track, item: Item, event: Event, results: list[Outputs]) -> list[SentRequest | None]:
+    def _score(self, state: _SessionRun, item: Item, event: Event, results: list[Outputs]) -> list[SentRequest | None]:
         sent = []
-        for scorer, outputs, side in zip(track.scorers, results, self._totals.sides, strict=True):
+        for scorer, outputs, side in zip(state.scorers, results, self._totals.sides, strict=True):
             totals = SideTotals() if item.purpose == Purpose.WARM_UP else side
             if isinstance(event, TurnEvent) and outputs.dead_letter is None:
                 scorer.add_turn(event.fields, totals.counts)
@@ -160,12 +166,12 @@ class Shard:
                 totals.counts["questions_with_evidence"] += bool(outputs.result) and scorer.holds(item.evidence)
         return sent
 
-    def _count(self, track: _Track, item: Item, results: list[Outputs]) -> bool:
+    def _count(self, state: _SessionRun, item: Item, results: list[Outputs]) -> bool:
         """Returns whether the two sides differ."""
         counts = self._totals.counts
         counts["turns" if item.purpose == Purpose.TRAFFIC else "probes"] += 1
-        if not track.counted:
-            track.counted = True
+        if not state.counted:
+            state.counted = True
             counts["sessions"] += 1
         for outputs, totals in zip(results, self._totals.sides, strict=True):
             if outputs.result:
@@ -177,8 +183,8 @@ class Shard:
         changed = _differ(*results)
         counts["compared"] += changed or results[0].result is not None
         counts["changed"] += changed
-        counts["sessions_changed"] += changed and not track.changed
-        track.changed |= changed
+        counts["sessions_changed"] += changed and not state.changed
+        state.changed |= changed
         return changed
 
 

@@ -14,6 +14,8 @@ logging.getLogger("ctxstream.streams.summarizer").addHandler(logging.NullHandler
 
 
 class Summaries:
+    """Answers one side's summary requests."""
+
     def __init__(self, side: Side) -> None:
         self.config = side.config
         self.are_recorded = side.summaries == "recorded"
@@ -36,4 +38,5 @@ class Summaries:
         return answer._replace(at=request.requested_at)
 
     async def close(self) -> None:
+        """Close the LLM's connections and cache."""
         await self._resources.aclose()

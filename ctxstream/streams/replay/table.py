@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ctxstream.streams.replay.comparison import METRICS, Metric
+from ctxstream.streams.system.terminal import counted, table
 
 _FORMATS = {"count": "{:,.0f}", "share": "{:.1%}", "ratio": "{:.3f}", "microseconds": "{:,.1f} µs"}
 _ALWAYS_SHOWN = {"requests", "errors", "invalid", "over_budget", "compression", "summaries_requested"}
@@ -12,6 +13,8 @@ _MAX_SETTING_LENGTH = 60
 
 
 class Row(NamedTuple):
+    """One figure or setting, formatted."""
+
     name: str
     label: str
     values: list[str]
@@ -22,43 +25,49 @@ class Row(NamedTuple):
 
 
 def sides_of(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """The sides in the order shown: `against` first, if there is one."""
     return [side for side in (summary["against"], summary["new"]) if side]
 
 
 def headline(summary: dict[str, Any]) -> str:
+    """One line on how much was replayed."""
     asked = f", then {summary['questions']:,} questions about them" if summary["questions"] else ""
-    turns, sessions = _counted(summary["turns"], "turn"), _counted(summary["sessions"], "session")
+    turns, sessions = counted(summary["turns"], "turn"), counted(summary["sessions"], "session")
     return f"{summary['source']}: {turns} in {sessions}{asked}"
 
 
 def brief(summary: dict[str, Any]) -> str:
+    """The headline with the numbers of requests and errors, for a replay that is not scored."""
     new = summary["new"]
     codes = ", ".join(f"{code} {count:,}" for code, count in new["errors_by_code"].items())
-    errors = _counted(new["errors"], "error") + (f" ({codes})" if codes else "")
-    return f"{headline(summary)}; {_counted(new['requests'], 'request')}, {errors}"
+    errors = counted(new["errors"], "error") + (f" ({codes})" if codes else "")
+    return f"{headline(summary)}; {counted(new['requests'], 'request')}, {errors}"
 
 
 def failure(check: dict[str, Any]) -> str:
-    return (
-        f"Failed: {check['condition']} (it is {round(check['value'], 4):,}; the limit is {round(check['limit'], 4):,})"
-    )
+    """One line on a `--fail-if` that held."""
+    value, limit = round(check["value"], 4), round(check["limit"], 4)
+    return f"Failed: {check['condition']} (it is {value:,}; the limit is {limit:,})"
 
 
 def changes(summary: dict[str, Any]) -> str:
+    """One line on how many requests differ between the sides."""
     if not summary["changed"]:
         return f"No request changed, of {summary['compared']:,}."
     return (
         f"{summary['changed']:,} of {summary['compared']:,} requests changed "
-        f"({summary['changed'] / summary['compared']:.1%}), in {_counted(summary['sessions_changed'], 'session')}."
+        f"({summary['changed'] / summary['compared']:.1%}), in {counted(summary['sessions_changed'], 'session')}."
     )
 
 
 def setting_rows(summary: dict[str, Any]) -> Iterator[Row]:
+    """The settings in which the sides differ."""
     for name, values in summary.get("settings_changed", {}).items():
         yield Row(name, name, [_setting(values["against"]), _setting(values["new"])])
 
 
 def metric_rows(summary: dict[str, Any]) -> Iterator[Row]:
+    """The figures that have something to say, with errors split by code."""
     sides = sides_of(summary)
     for metric in METRICS:
         values = [side[metric.name] for side in sides]
@@ -81,6 +90,7 @@ def processor_rows(summary: dict[str, Any]) -> Iterator[Row]:
 
 
 def as_text(summary: dict[str, Any]) -> Iterator[str]:
+    """The whole result, as lines for a terminal."""
     names = [side["name"] for side in sides_of(summary)]
     yield headline(summary)
     if summary["against"]:
@@ -90,11 +100,7 @@ def as_text(summary: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {row.label}: {' → '.join(row.values)}" for row in settings)
     yield ""
     rows = [Row("", "", names, "change" if summary["against"] else ""), *metric_rows(summary), *processor_rows(summary)]
-    cells = [[row.label, *row.values, row.change] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row, (label, *values) in zip(rows, cells, strict=True):
-        figures = "".join(value.rjust(width + 3) for value, width in zip(values, widths[1:], strict=True))
-        yield f"{label.ljust(widths[0])}{figures}  {row.verdict}".rstrip()
+    yield from table(([row.label, *row.values, row.change, row.verdict] for row in rows), range(1, len(names) + 2))
 
 
 def _row(metric: Metric, values: list[Any]) -> Row:
@@ -113,7 +119,3 @@ def _row(metric: Metric, values: list[Any]) -> Row:
 def _setting(value: Any) -> str:
     text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _MAX_SETTING_LENGTH else text[: _MAX_SETTING_LENGTH - 1] + "…"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

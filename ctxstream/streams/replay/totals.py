@@ -10,6 +10,8 @@ MAX_REFUSALS = 5
 
 @dataclass
 class SideTotals:
+    """The sums for one configuration."""
+
     counts: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
     """By code."""
@@ -21,6 +23,7 @@ class SideTotals:
     processor_ns: Counter[str] = field(default_factory=Counter)
 
     def add_request(self, outputs: Outputs) -> None:
+        """Add the tokens, actions and processor times of a turn's request, if it has one."""
         if (result := outputs.result) is None:
             return
         self.counts["tokens"] += result.tokens.context
@@ -33,12 +36,15 @@ class SideTotals:
             self.processor_ns[step.name] += round(step.seconds * 1e9)
 
     def merge(self, other: "SideTotals") -> None:
+        """Add another shard's sums."""
         for part in fields(self):
             getattr(self, part.name).update(getattr(other, part.name))
 
 
 @dataclass
 class Totals:
+    """The sums for the traffic, and for each side."""
+
     sides: list[SideTotals]
     counts: Counter[str] = field(default_factory=Counter)
     """`sessions`, `turns`, `probes`, `unanswerable`, and with two sides `compared`, `changed`, `sessions_changed`."""
@@ -46,9 +52,11 @@ class Totals:
     """The first few invalid turns of a file: the line, and the cause."""
 
     def add_refusals(self, *refusals: tuple[int, str]) -> None:
+        """Keep those with the lowest line numbers."""
         self.refusals = sorted([*self.refusals, *refusals])[:MAX_REFUSALS]
 
     def merge(self, other: "Totals") -> None:
+        """Add another shard's sums."""
         self.counts.update(other.counts)
         self.add_refusals(*other.refusals)
         for mine, theirs in zip(self.sides, other.sides, strict=True):

@@ -1,6 +1,8 @@
-"""Small tools for running coroutines side by side."""
+"""Running coroutines side by side, and stopping them."""
 
 import asyncio
+import signal
+import threading
 from collections.abc import Coroutine
 from typing import Any
 
@@ -24,6 +26,21 @@ async def stop_all(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()  # Even if it is being cancelled already: that may be a time-out, which it will catch.
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def interrupt_on_termination() -> None:
+    """Let `kill` and a closed terminal end this process as Ctrl-C does: in order, and cleaning up."""
+
+    def interrupt(*_: object) -> None:
+        # Inside `asyncio.run`, the handler of SIGINT cancels the main task where a bare exception would strand it.
+        handler = signal.getsignal(signal.SIGINT)
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
+
+    if threading.current_thread() is not threading.main_thread():
+        return  # Signals belong to the program that runs the command in a thread.
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under `nohup`.
+        signal.signal(signal.SIGHUP, interrupt)
 
 
 def _first_cause(error: BaseException) -> BaseException:

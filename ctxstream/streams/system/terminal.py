@@ -1,9 +1,12 @@
-"""Users' text on a terminal stays text: it cannot move the cursor, change colours or reorder a line."""
+"""Output for a terminal. Users' text stays text: it cannot move the cursor, change colours or reorder a line.
+
+rich is imported where it is used, so that the commands that need none of it start sooner.
+"""
 
 import re
 import sys
-
-__all__ = ["print_json_line", "printable"]
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -20,3 +23,48 @@ def print_json_line(value: bytes) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(value + b"\n")
     sys.stdout.buffer.flush()
+
+
+def note(text: str) -> None:
+    """Print one line on standard error."""
+    print(printable(text), file=sys.stderr)
+
+
+def warn(problem: str) -> None:
+    """Print a problem on standard error, under the program's name."""
+    note(f"ctxstream: {problem}")
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 turn` or `1,200 turns`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> list[str]:
+    """The rows as lines of aligned columns, never wrapped. `right` numbers the columns that hold figures."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))  # rich would read a plain string as markup.
+    for number, column in enumerate(grid.columns):
+        column.justify = "right" if number in right else "left"
+    lines = Console(width=2**20).render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
+
+
+@contextmanager
+def progress(label: str, total: int | None = None, *, shown: bool = True) -> Iterator[Callable[[], None]]:
+    """Show a bar on standard error, if that is a terminal. Call the result once for each thing done."""
+    if not (shown and sys.stderr.isatty()):
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+    columns = BarColumn(), TaskProgressColumn(), "{task.completed:,} {task.description}", TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda: bar.advance(task)

@@ -1,8 +1,8 @@
 """Open a file as people have them: gzipped or not, in UTF-8 or UTF-16, with or without a BOM."""
 
-import codecs
 import gzip
 import io
+import json
 import sys
 import zlib
 from collections.abc import Iterator
@@ -21,19 +21,8 @@ def open_text(path: str | Path) -> Iterator[TextIO]:
             stream: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=stream)
-            text = io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), errors="surrogateescape")
+            text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
         except (OSError, EOFError, zlib.error) as error:
             raise CtxstreamError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
         stack.callback(text.detach)
         yield text
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # JSON and TOML begin with an ASCII character, so a zero byte gives UTF-16 away.
-    if start[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if start[:1] == b"\0" else "utf-8-sig"

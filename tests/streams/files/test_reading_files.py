@@ -29,6 +29,8 @@ FORMS = {
     "joined files with boms": b"".join(json.dumps(chat).encode("utf-8-sig") + b"\n" for chat in CHATS),
     "utf-16": LINES.encode("utf-16"),
     "utf-16 without bom": LINES.encode("utf-16-be"),
+    "utf-32": LINES.encode("utf-32"),
+    "utf-32 without bom": LINES.encode("utf-32-le"),
     "gzipped utf-16": gzip.compress(LINES.encode("utf-16")),
     "crlf": LINES.replace("\n", "\r\n").encode(),
     "blank lines": ("\n  \n" + LINES.replace("\n", "\n\n")).encode(),

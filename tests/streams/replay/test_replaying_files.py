@@ -161,7 +161,8 @@ def test_a_failed_live_summary_is_reported_with_its_stand_in(ctxstream, chats):
 def test_a_terminal_is_shown_progress(tmp_path):
     file = write_lines(tmp_path / "turns.jsonl", [say("s", "1", "Hello")])
     screen, terminal = pty.openpty()
-    subprocess.run([*CTXSTREAM, "replay", file, "--output", "-"], stderr=terminal, env=clean_environment(), check=True)
+    environment = clean_environment(TERM="xterm")
+    subprocess.run([*CTXSTREAM, "replay", file, "--output", "-"], stderr=terminal, env=environment, check=True)
     assert b"records read" in os.read(screen, 4096)
     os.close(screen)
     os.close(terminal)

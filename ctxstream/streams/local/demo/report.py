@@ -1,16 +1,17 @@
 """The demo's output: a table for its own conversation, and a summary for any."""
 
 import statistics
-import sys
+import textwrap
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
 from ctxstream.streams.client.playing import Played
 from ctxstream.streams.records.reply import Reply
-from ctxstream.streams.system.terminal import printable
+from ctxstream.streams.system.terminal import counted
 
 SHOWN_ERRORS = 3
 _MESSAGE_WIDTH = 36
@@ -18,6 +19,8 @@ _BAR_WIDTH = 10
 
 
 class Summary:
+    """Adds up the replies to any turns."""
+
     in_flight = 256
 
     def __init__(self) -> None:
@@ -30,6 +33,7 @@ class Summary:
         self._seconds = 0.0
 
     def add(self, played: Played) -> None:
+        """Count an answered turn."""
         self._started = self._started or time.perf_counter() - played.seconds
         self._seconds = time.perf_counter() - self._started
         if played.reply is None:
@@ -42,26 +46,19 @@ class Summary:
         else:
             self._statuses[reply.status] += 1
             self._measure(reply)
-        self._show(played, reply)
 
-    def finish(self) -> None:
-        if sys.stderr.isatty():
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
-        statuses, turns = self._statuses, self._statuses.total()
-        rows = {
-            "Played": f"{_count(turns, 'turn')} of {_count(len(self._sessions), 'session')} in {self._seconds:.1f} s",
-            "Replies": f"{statuses['ok']:,} with a request, {statuses['stored']:,} stored, "
-            + _count(statuses["error"], "error"),
-        }
+    def rows(self) -> Iterator[tuple[str, str]]:
+        """The closing figures, each with its label."""
+        statuses, sessions = self._statuses, counted(len(self._sessions), "session")
+        errors = counted(statuses["error"], "error")
+        yield "Played", f"{counted(statuses.total(), 'turn')} of {sessions} in {self._seconds:.1f} s"
+        yield "Replies", f"{statuses['ok']:,} with a request, {statuses['stored']:,} stored, {errors}"
         if statuses["ok"]:
-            rows["Requests"] = (
-                f"{self._shortened:,} shortened, {self._summarized:,} with a summary, {self._over_budget:,} over budget"
-            )
-            rows["Largest"] = f"history {self._longest_history:,} tokens, context {self._longest_context:,}"
-            rows["Tokens"] = self._saving()
-        print("", *(f"{name:<9} {text}" for name, text in rows.items()), sep="\n")
-        for error in self._errors:
-            print(f"{'Error':<9} {error}")
+            shortened = f"{self._shortened:,} shortened, {self._summarized:,} with a summary"
+            yield "Requests", f"{shortened}, {self._over_budget:,} over budget"
+            yield "Largest", f"history {self._longest_history:,} tokens, context {self._longest_context:,}"
+            yield "Tokens", self._saving()
+        yield from (("Error", error) for error in self._errors)
 
     def _saving(self) -> str:
         saved = 1 - self._context / max(self._history, 1)
@@ -80,11 +77,7 @@ class Summary:
     def _note_error(self, played: Played, text: str) -> None:
         self._statuses["error"] += 1
         if len(self._errors) < SHOWN_ERRORS:
-            self._errors.append(printable(f"line {played.turn.line}, {text}"))
-
-    def _show(self, played: Played, reply: Reply) -> None:
-        if sys.stderr.isatty() and (turns := self._statuses.total()) % 100 == 0:
-            print(f"{turns:,} turns answered", end="\r", file=sys.stderr, flush=True)
+            self._errors.append(f"line {played.turn.line}, {text}")
 
 
 class TurnByTurn(Summary):
@@ -97,13 +90,17 @@ class TurnByTurn(Summary):
         self._latencies: list[float] = []
         self._tool_names: dict[str, str] = {}
 
-    def finish(self) -> None:
-        super().finish()
+    def rows(self) -> Iterator[tuple[str, str]]:
+        """The closing figures, and the latency."""
+        yield from super().rows()
         if self._latencies:
             median = statistics.median(self._latencies) * 1000
-            print(f"{'Latency':<9} median {median:.0f} ms from sending a turn to holding its request")
+            yield "Latency", f"median {median:.0f} ms from sending a turn to holding its request"
 
-    def _show(self, played: Played, reply: Reply) -> None:
+    def add(self, played: Played) -> None:
+        """Count an answered turn, and print its row if it has a request."""
+        super().add(played)
+        reply = Reply.model_validate_json(played.reply or b"")
         message = orjson.loads(played.turn.value)["message"]
         self._tool_names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         if (tokens := reply.tokens) is None:
@@ -122,10 +119,7 @@ class TurnByTurn(Summary):
     def _label(self, message: dict[str, Any]) -> str:
         if message["role"] == "tool":
             return f"  {self._tool_names[message['tool_call_id']]}: {len(message['content'].splitlines())} lines"
-        text = f"{message['role']}: {message['content']}"
-        return (
-            text if len(text) <= _MESSAGE_WIDTH else text[: _MESSAGE_WIDTH - 3].rsplit(" ", 1)[0].rstrip(".,") + "..."
-        )
+        return textwrap.shorten(f"{message['role']}: {message['content']}", _MESSAGE_WIDTH, placeholder="...")
 
 
 def _what_was_done(reply: Reply) -> str:
@@ -133,8 +127,4 @@ def _what_was_done(reply: Reply) -> str:
     for entry in reply.trace or ():
         counters.update(entry.counters)
     nouns = {"cleared": "result", "summarized": "message", "cut": "message", "recalled": "message"}
-    return ", ".join(f"{verb} {_count(counters[verb], noun)}" for verb, noun in nouns.items() if counters[verb])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return ", ".join(f"{verb} {counted(counters[verb], noun)}" for verb, noun in nouns.items() if counters[verb])

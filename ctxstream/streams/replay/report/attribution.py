@@ -27,7 +27,7 @@ class Attribution:
     def __init__(self) -> None:
         self.left_out_by: list[str] = []
         """The processors that have kept messages out of its requests."""
-        self._explained_cut = 0
+        self._explained_before = 0
 
     async def authors(
         self, session: Session, config: Configuration, result: ContextResult, texts: Sequence[str]
@@ -42,7 +42,7 @@ class Attribution:
 
     async def _explain(self, session: Session, config: Configuration, built: ContextResult) -> dict[str, Sequence[str]]:
         memory, view = session.memory, Change(session, session.offset)
-        first, self._explained_cut = min(self._explained_cut, memory.cut), memory.cut
+        first, self._explained_before = min(self._explained_before, memory.cut), memory.cut
         view.history = History(
             one
             for one in session.history

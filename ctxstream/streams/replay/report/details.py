@@ -19,7 +19,7 @@ from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.replay.cache import scratch_database
 from ctxstream.streams.replay.report.attribution import Attribution
-from ctxstream.streams.replay.scores.scorer import Piece, SentRequest
+from ctxstream.streams.replay.scores.scorer import Section, SentRequest
 from ctxstream.streams.replay.scores.text import text_of
 from ctxstream.streams.session import Session
 from ctxstream.streams.session.operations import messages_of
@@ -39,6 +39,8 @@ class Played(NamedTuple):
 
 
 class SessionDetails:
+    """One session's lines for the report, and the figures that rank it."""
+
     def __init__(self) -> None:
         self.unsaved: list[bytes] = []
         self.requests = self.changed = self.compactions = 0
@@ -50,9 +52,11 @@ class SessionDetails:
 
     @property
     def weight(self) -> int:
+        """About how many bytes of memory it takes."""
         return 150 * len(self._ids)
 
     async def add(self, event: TurnEvent | RejectedEvent, played: list[Played], changed: bool) -> None:
+        """Record a turn, as each side played it."""
         turn = event.fields if isinstance(event, TurnEvent) else {}
         self._arrived.update(hash(text_of(message)) for message in messages_of(turn))
         if not changed and (reply := played[0].outputs.reply) and reply.status == "stored":
@@ -73,10 +77,10 @@ class SessionDetails:
         is_first = index not in self._attributions
         attribution = self._attributions.setdefault(index, Attribution())
         shared = 0 if is_first else sent.shared  # Requests during a warm-up were not stored.
-        added = sent.pieces[shared:]
+        added = sent.sections[shared:]
         authors: list[Sequence[str]] = [()] * len(added)
         # Explaining is slow. Most requests only gain messages as they arrived, and need none.
-        as_arrived = all(hash(piece.text) in self._arrived for piece in added)
+        as_arrived = all(hash(section.text) in self._arrived for section in added)
         if is_first or not (sent.extends_previous and as_arrived):
             authors = await attribution.authors(played.session, played.config, result, [one.text for one in added])
         return {
@@ -85,24 +89,26 @@ class SessionDetails:
             "budget": result.tokens.budget,
             "actions": [name for name, count in result.actions.items() if count],
             "shared": shared,
-            "added": [self._id_of(piece) for piece in added],
+            "added": [self._id_of(section) for section in added],
             "authors": authors,
             "left_out_by": attribution.left_out_by,
         }
 
-    def _id_of(self, piece: Piece) -> int:
-        digest = hashlib.blake2b(orjson.dumps(piece.value), digest_size=12).digest()
-        if (known := self._ids.get(digest)) is not None:
+    def _id_of(self, section: Section) -> int:
+        key = hashlib.blake2b(orjson.dumps(section.value), digest_size=12).digest()
+        if (known := self._ids.get(key)) is not None:
             return known
         if len(self._ids) == _MAX_REMEMBERED_MESSAGES:
             self._ids = dict(list(self._ids.items())[_MAX_REMEMBERED_MESSAGES // 2 :])
-        self._ids[digest], self._next_id = self._next_id, self._next_id + 1
-        role = piece.value.get("role", "?") if piece.field == "messages" else piece.field
-        self.unsaved.append(orjson.dumps(["message", self._ids[digest], role, piece.tokens, _shorten(_show(piece))]))
-        return self._ids[digest]
+        self._ids[key], self._next_id = self._next_id, self._next_id + 1
+        role = section.value.get("role", "?") if section.field == "messages" else section.field
+        self.unsaved.append(orjson.dumps(["message", self._ids[key], role, section.tokens, _shorten(_show(section))]))
+        return self._ids[key]
 
 
 class DetailStore:
+    """The details of a shard's sessions, on disk."""
+
     def __init__(self) -> None:
         self._disk = scratch_database(
             "sessions (id TEXT PRIMARY KEY, changed, shift, compactions, requests, tokens, tokens_against)",
@@ -111,6 +117,7 @@ class DetailStore:
         self._disk.execute("CREATE INDEX chunks_by_session ON chunks (session)")
 
     def save(self, session_id: str, details: SessionDetails) -> None:
+        """Move the session's unsaved lines to disk."""
         if not details.unsaved:
             return
         lines = zlib.compress(b"\n".join([*details.unsaved, b""]), 1)
@@ -136,16 +143,17 @@ class DetailStore:
         return bytes(packed + packer.flush())
 
     def close(self) -> None:
+        """Delete what is on disk."""
         self._disk.close()
 
 
-def _show(piece: Piece) -> str:
-    if piece.field == "tools":
-        return "\n".join(_json(tool.get("function", tool)) for tool in piece.value)
-    if piece.field == "system":
-        return _show_content(piece.value)
-    calls = [call.get("function") or {} for call in piece.value.get("tool_calls") or ()]
-    lines = [_show_content(piece.value.get("content")), *(f"{c.get('name')}({c.get('arguments')})" for c in calls)]
+def _show(section: Section) -> str:
+    if section.field == "tools":
+        return "\n".join(_json(tool.get("function", tool)) for tool in section.value)
+    if section.field == "system":
+        return _show_content(section.value)
+    calls = [call.get("function") or {} for call in section.value.get("tool_calls") or ()]
+    lines = [_show_content(section.value.get("content")), *(f"{c.get('name')}({c.get('arguments')})" for c in calls)]
     return "\n".join(filter(None, lines))
 
 

@@ -20,6 +20,7 @@ _SCRIPTS = ("diff.js", "chart.js", "report.js")
 
 
 async def build_report(summary: dict[str, Any], shards: list[ShardHost]) -> bytes:
+    """The HTML page, with as many of the most changed sessions as fit."""
     ranked = [(session, shard) for shard in shards for session in await shard.call(Shard.top_sessions, MAX_SESSIONS)]
     ranked.sort(key=lambda pair: (-pair[0]["changed"], -pair[0]["shift"], pair[0]["id"]))
     sessions, room = [], MAX_DETAIL_BYTES

@@ -14,7 +14,7 @@ from ctxstream.streams.session.operations import messages_of
 _MAX_IDENTIFIERS = 100_000
 
 
-class Piece(NamedTuple):
+class Section(NamedTuple):
     """A message of a request, or what leads them: its tool definitions, or its separate system prompt."""
 
     field: str
@@ -24,49 +24,55 @@ class Piece(NamedTuple):
 
 
 class SentRequest(NamedTuple):
-    pieces: list[Piece]
+    """A request as the scorer split it."""
+
+    sections: list[Section]
     shared: int
-    """How many pieces lead both this request and the session's previous one."""
+    """How many sections lead both this request and the session's previous one."""
     extends_previous: bool
 
 
 class Scorer:
+    """Give it a session's turns and requests in order, and it adds to the counts that the scores are made of."""
+
     def __init__(self) -> None:
-        self._previous: list[Piece] = []
+        self._previous: list[Section] = []
         self._previous_tokens = 0
         self._previous_history = 0
         self._history_exceeded_budget = False
-        self._held_identifiers: dict[str, None] = {}
+        self._known_identifiers: dict[str, None] = {}
 
     @property
     def weight(self) -> int:
-        return 12 * self._previous_tokens + 400 * len(self._previous) + 120 * len(self._held_identifiers)
+        """About how many bytes of memory it takes."""
+        return 12 * self._previous_tokens + 400 * len(self._previous) + 120 * len(self._known_identifiers)
 
     def add_turn(self, turn: dict[str, Any], counts: Counter[str]) -> None:
         """Take in an applied turn, before its request. If it calls tools, that judges the request before it."""
         if turn.get("op") in ("replace", "forget"):
-            self._held_identifiers.clear()
+            self._known_identifiers.clear()
         for message in messages_of(turn):
             if self._history_exceeded_budget and message["role"] == "assistant" and turn.get("op") in (None, "append"):
                 self._check_identifiers(message, counts)
             self._history_exceeded_budget = False
-            self._held_identifiers.update(dict.fromkeys(sorted(identifiers(text_of(message)))))
-        if len(self._held_identifiers) > _MAX_IDENTIFIERS:
-            self._held_identifiers = dict.fromkeys(list(self._held_identifiers)[-_MAX_IDENTIFIERS // 2 :])
+            self._known_identifiers.update(dict.fromkeys(sorted(identifiers(text_of(message)))))
+        if len(self._known_identifiers) > _MAX_IDENTIFIERS:
+            self._known_identifiers = dict.fromkeys(list(self._known_identifiers)[-_MAX_IDENTIFIERS // 2 :])
 
     def add_request(self, result: ContextResult, counts: Counter[str]) -> SentRequest:
+        """Take in a request, and count its validity, size and reuse of the previous one."""
         request, target = result.request, result.settings.target
         overhead = count_request({"messages": []}, target)
         sent = self._split(request, target, overhead)
-        tokens = overhead + sum(piece.tokens for piece in sent.pieces)
+        tokens = overhead + sum(section.tokens for section in sent.sections)
         history = round(result.tokens.history / safety_factor(result.settings))
         counts["invalid"] += bool(violations(request, target))
         counts["over_budget"] += tokens > result.tokens.budget
         counts["sent"] += tokens
-        counts["sent_reused"] += sum(piece.tokens for piece in sent.pieces[: sent.shared])
+        counts["sent_reused"] += sum(section.tokens for section in sent.sections[: sent.shared])
         counts["whole"] += history
         counts["whole_reused"] += max(self._previous_history - overhead, 0) if self._previous_history <= history else 0
-        self._previous, self._previous_tokens, self._previous_history = sent.pieces, tokens, history
+        self._previous, self._previous_tokens, self._previous_history = sent.sections, tokens, history
         self._history_exceeded_budget = history > result.tokens.budget
         return sent
 
@@ -78,13 +84,13 @@ class Scorer:
     def _check_identifiers(self, message: Mapping[str, Any], counts: Counter[str]) -> None:
         if not (used := identifiers(argument_text(message))):
             return
-        context, history = self._context(), "\n".join(self._held_identifiers)
-        held = [name for name in used if name in self._held_identifiers or name in history]
-        counts["identifiers_used"] += len(held)
-        counts["identifiers_lost"] += sum(name not in context for name in held)
+        context, history = self._context(), "\n".join(self._known_identifiers)
+        known = [name for name in used if name in self._known_identifiers or name in history]
+        counts["identifiers_used"] += len(known)
+        counts["identifiers_lost"] += sum(name not in context for name in known)
 
     def _context(self) -> str:
-        return "\n".join(piece.text for piece in self._previous)
+        return "\n".join(section.text for section in self._previous)
 
     def _split(self, request: dict[str, Any], target: Any, overhead: int) -> SentRequest:
         values = [(field, request[field]) for field in ("tools", "system") if request.get(field)]
@@ -94,12 +100,12 @@ class Scorer:
             if value != earlier.value and _unmarked(value) != earlier.value:
                 break
             shared += 1
-        pieces = self._previous[:shared]
+        sections = self._previous[:shared]
         for field, value in values[shared:]:
             alone = {"messages": [value]} if field == "messages" else {"messages": [], field: value}
             text = "" if field == "tools" else text_of(value)
-            pieces.append(Piece(field, _unmarked(value), count_request(alone, target) - overhead, text))
-        return SentRequest(pieces, shared, 0 < shared == len(self._previous))
+            sections.append(Section(field, _unmarked(value), count_request(alone, target) - overhead, text))
+        return SentRequest(sections, shared, 0 < shared == len(self._previous))
 
 
 def _unmarked(value: Any) -> Any:

@@ -12,6 +12,7 @@ _HOLDS_TEXT = ("content", "text", "tool_calls", "tools", "function", "name")
 
 
 def identifiers(text: str) -> set[str]:
+    """Runs of five or more of `A-Za-z0-9_./-`, with a letter and with a digit, `_` or `/`."""
     return {run for run in set(_RUN.findall(text)) if _MARK.search(run) and _LETTER.search(run)}
 
 
@@ -21,6 +22,7 @@ def text_of(value: Any) -> str:
 
 
 def content_texts(message: Any) -> list[str]:
+    """The texts of a message's content, stripped, and none empty."""
     content = message.get("content") if isinstance(message, dict) else None
     return [text.strip() for text in _texts(content) if text.strip()]
 

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ _OFFSETS = re.compile(r"(?:(\d{1,9})=)?(\d{0,18}):(\d{0,18})")
 
 
 class OffsetRange(NamedTuple):
+    """One `--offsets`."""
+
     partition: int | None
     """None for every partition."""
     start: int
@@ -27,8 +30,9 @@ class Bounds(NamedTuple):
     offsets: tuple[OffsetRange, ...] = ()
 
     @classmethod
-    def parse(cls, since: str | None, until: str | None, offsets: list[str]) -> "Bounds":
-        bounds = cls(_time("--since", since), _time("--until", until), tuple(map(_offsets, offsets)))
+    def parse(cls, since: str | None, until: str | None, offsets: Iterable[str]) -> "Bounds":
+        """From the values of `--since`, `--until` and `--offsets`."""
+        bounds = cls(parse_time("--since", since), parse_time("--until", until), tuple(map(_offsets, offsets)))
         if bounds.since is not None and bounds.until is not None and bounds.since >= bounds.until:
             raise CtxstreamError(f"--since {since} is not before --until {until}")
         return bounds
@@ -39,7 +43,8 @@ class Bounds(NamedTuple):
         return ranges.get(partition) or ranges.get(None)
 
 
-def _time(option: str, text: str | None) -> int | None:
+def parse_time(option: str, text: str | None) -> int | None:
+    """Epoch milliseconds from an age such as `24h`, an ISO 8601 time, or themselves. Errors name `option`."""
     if text is None:
         return None
     if ago := _AGO.fullmatch(text.strip()):

@@ -1,7 +1,7 @@
 """Traffic from a file of turns, conversations or exported records."""
 
 from collections.abc import AsyncIterator, Iterator
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ from ctxstream.streams.files import Conversation, FileTurn, Recorded, read_traff
 from ctxstream.streams.files.conversations import to_json
 from ctxstream.streams.files.entries import place
 from ctxstream.streams.files.recorded import SESSION_LOG
-from ctxstream.streams.files.turns import Warn, warn_on_stderr
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.replay.plan import Item, Purpose
 from ctxstream.streams.replay.scores.text import content_texts
@@ -25,29 +24,24 @@ _PROBE_PARTITION = 2**31 - 1
 
 
 class FileSource(Source):
+    """Plays a file once. With `ask_questions`, each conversation is followed by questions from its `qa`."""
+
     def __init__(
-        self,
-        path: str | Path,
-        selection: Selection,
-        *,
-        ask_questions: bool = False,
-        with_tools: bool = True,
-        warn: Warn = warn_on_stderr,
+        self, path: str | Path, selection: Selection, *, ask_questions: bool = False, with_tools: bool = True
     ) -> None:
         self._selection, self._ask_questions, self._with_tools = selection, ask_questions, with_tools
         self._offsets, self._probe_offsets = count(), count()
-        self._traffic = read_traffic(path, warn)
+        self._traffic = read_traffic(path)
         self._first = next(self._traffic, None)
         super().__init__(place(path), isinstance(self._first, Recorded) and self._first.topic == SESSION_LOG)
 
     async def items(self) -> AsyncIterator[Item]:
-        entry = self._first
-        while entry is not None:
+        """The selected sessions' records, in the file's order."""
+        for entry in chain(filter(None, [self._first]), self._traffic):
             for item in self._items_of(entry):
-                self.done += 1
+                self.advance()
                 if self._selection.keeps(item.session_id):
                     yield item
-            entry = next(self._traffic, None)
 
     def _items_of(self, entry: FileTurn | Conversation | Recorded) -> Iterator[Item]:
         if isinstance(entry, Recorded):

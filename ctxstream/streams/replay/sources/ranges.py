@@ -24,6 +24,8 @@ _RECORDS_AT_ONCE = 200
 
 
 class RangeReader:
+    """Reads chosen offsets of one topic."""
+
     def __init__(self, service: ServiceConfig, consumer: AIOKafkaConsumer, partitions: list[TopicPartition]) -> None:
         self._service, self._consumer, self._partitions = service, consumer, partitions
 
@@ -34,20 +36,22 @@ class RangeReader:
         return {partition: range(starts[partition], ends[partition]) for partition in self._partitions}
 
     async def narrow(self, extent: Ranges, bounds: Bounds) -> Ranges:
+        """The part of `extent` that lies within the bounds."""
         for wanted in bounds.offsets:
             if wanted.partition is not None and wanted.partition >= len(extent):
                 topic = self._partitions[0].topic
                 raise TopicError(f"{topic} has no partition {wanted.partition}: it has 0 to {len(extent) - 1}")
         since, until = await self._offsets_at(bounds.since, extent), await self._offsets_at(bounds.until, extent)
         ranges = {}
-        for partition, held in extent.items():
+        for partition, stored in extent.items():
             if offsets := bounds.offsets_in(partition.partition):
-                start = max(held.start, offsets.start, since.get(partition, 0))
-                end = min(held.stop, offsets.end or held.stop, until.get(partition, held.stop))
+                start = max(stored.start, offsets.start, since.get(partition, 0))
+                end = min(stored.stop, offsets.end or stored.stop, until.get(partition, stored.stop))
                 ranges[partition] = range(min(start, end), end)
         return ranges
 
     async def read(self, ranges: Ranges) -> AsyncIterator[Record]:
+        """The records, oldest first, and in order within each partition."""
         self._consumer.pause(*self._partitions)
         wanted = [partition for partition, offsets in ranges.items() if offsets]
         for partition in wanted:
@@ -68,11 +72,7 @@ class RangeReader:
         while (position := await self._consumer.position(partition)) < end:
             fetched = await self._consumer.getmany(partition, timeout_ms=_PATIENCE_MS, max_records=_RECORDS_AT_ONCE)
             if records := fetched.get(partition):
-                return deque(
-                    Record(record.partition, record.offset, record.timestamp, record.key, record.value, record.headers)
-                    for record in records
-                    if record.offset < end
-                )
+                return deque(Record.of(record) for record in records if record.offset < end)
             if await self._consumer.position(partition) == position:
                 await check_connection(self._service)  # The consumer would retry for ever.
         self._consumer.pause(partition)
@@ -87,6 +87,7 @@ class RangeReader:
 
 @asynccontextmanager
 async def open_ranges(service: ServiceConfig, topic: str) -> AsyncIterator[RangeReader]:
+    """Connect to all partitions of a topic."""
     partitions = [TopicPartition(topic, number) for number in range((await partition_counts(service, topic))[topic])]
     # With no reset policy, records that retention removes during the replay are an error and not a silent gap.
     consumer = AIOKafkaConsumer(

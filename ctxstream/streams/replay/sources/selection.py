@@ -11,12 +11,15 @@ from ctxstream.streams.records.wire import Record
 
 
 class Selection(NamedTuple):
+    """What `--session` and `--sample` choose."""
+
     sessions: frozenset[str] = frozenset()
     """Empty for all."""
     sample: float = 1.0
     """The share of sessions to keep. The same share picks the same sessions, and a larger one picks those too."""
 
     def keeps(self, session_id: str) -> bool:
+        """Whether to play this session."""
         if self.sessions and session_id not in self.sessions:
             return False
         if self.sample >= 1:
@@ -24,7 +27,16 @@ class Selection(NamedTuple):
         return int.from_bytes(hashlib.blake2b(session_id.encode(), digest_size=8).digest()) < self.sample * 2**64
 
 
+def parse_share(text: str) -> float:
+    """A share above 0 and up to 1, written as `0.05` or `5%`. Raises `ValueError`."""
+    share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 < share <= 1:
+        raise ValueError("expected a share above 0 and up to 1, such as 0.05 or 5%")
+    return share
+
+
 def session_of_key(key: bytes | None) -> str:
+    """The session that a record's key names; empty for no key."""
     return (key or b"").decode(errors="replace")
 
 

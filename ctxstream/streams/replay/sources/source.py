@@ -1,7 +1,7 @@
 """What files and topics have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from ctxstream.streams.replay.plan import Item
 
@@ -10,13 +10,16 @@ _NAMED_IN_A_NOTE = 10
 
 
 class Source(ABC):
+    """Recorded traffic, and what is known about the part of it that is missing."""
+
     def __init__(self, name: str, is_log: bool) -> None:
         self.name = name
         self.is_log = is_log
         """Whether it is a session log, and so holds recorded summaries."""
-        self.done = 0
+        self.advance: Callable[[], None] = lambda: None
+        """Called for each record read."""
         self.total: int | None = None
-        """Records read so far, and to read in all if that is known."""
+        """How many records there are to read, if that is known."""
         self.warms_up = False
         """Whether to play what the sessions did before the range."""
         self.start_is_gone = False
@@ -24,14 +27,17 @@ class Source(ABC):
         self.began_before_count = 0
 
     @abstractmethod
-    def items(self) -> AsyncIterator[Item]: ...
+    def items(self) -> AsyncIterator[Item]:
+        """The records to play, in order."""
 
     def note_began_before(self, session_id: str) -> None:
+        """Record a session that has records before the range."""
         self.began_before_count += 1
         if len(self.began_before) < MAX_NAMED_SESSIONS:
             self.began_before.append(session_id)
 
     def notes(self) -> Iterator[str]:
+        """What a reader must know about missing records, once `items` has ended."""
         if count := self.began_before_count:
             named = ", ".join(self.began_before[:_NAMED_IN_A_NOTE])
             rest = f" and {count - _NAMED_IN_A_NOTE:,} more" if count > _NAMED_IN_A_NOTE else ""

@@ -17,6 +17,8 @@ from ctxstream.streams.replay.sources.source import Source
 
 
 class TopicSource(Source):
+    """Plays ranges of a topic, and finds the sessions that began before them."""
+
     def __init__(
         self, name: str, is_log: bool, reader: RangeReader, extent: Ranges, ranges: Ranges, selection: Selection
     ) -> None:
@@ -27,6 +29,7 @@ class TopicSource(Source):
         self.total = _size(ranges) * (2 if _size(self._earlier) else 1) + _size(self._earlier)
 
     async def items(self) -> AsyncIterator[Item]:
+        """The warm-up, if it is wanted, and then the range."""
         if _size(self._earlier):
             with closing(scratch_database("sessions (id TEXT PRIMARY KEY, began_before) WITHOUT ROWID")) as sessions:
                 async for item in self._earlier_items(sessions):
@@ -49,7 +52,7 @@ class TopicSource(Source):
 
     async def _read(self, ranges: Ranges) -> AsyncIterator[Item]:
         async for record in self._reader.read(ranges):
-            self.done += 1
+            self.advance()
             session_id = session_of(record, self.is_log)
             if self._selection.keeps(session_id):
                 yield Item(session_id, record, self.is_log)
