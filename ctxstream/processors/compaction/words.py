@@ -6,6 +6,7 @@ from itertools import filterfalse
 
 import orjson
 
+from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.messages.message import Message, ToolCall
 
 _CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -62,7 +63,7 @@ def identifiers(text: str) -> list[str]:
 def argument_text(call: ToolCall) -> str:
     """A call's values without their names, and with JSON escapes undone."""
     try:
-        unvisited, values = [orjson.loads(call.arguments)], []
+        unvisited, values = [loads(call.arguments)], []
     except orjson.JSONDecodeError:
         return call.arguments
     while unvisited:
@@ -80,4 +81,4 @@ def plain_text(message: Message) -> str:
         return message.content or ""
     media = [f"({part['type'].removesuffix('_url')})" for part in message.parts if part["type"].endswith("_url")]
     calls = [f"{call.name}({call.arguments})" for call in message.tool_calls]
-    return "\n".join(filter(None, [message.text, *media, *calls]))
+    return "\n".join(filter(None, [*message.all_text, *media, *calls]))

@@ -9,7 +9,6 @@ from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.result import ContextResult, Step, SummaryInfo, TokenCounts
 from ctxstream.processors.engine.runner import Processed
 from ctxstream.processors.errors import CannotFit, InvalidMessage, ProcessorError
-from ctxstream.processors.formats.anthropic import drops_stale_thinking_itself
 from ctxstream.processors.formats.base import Layout, Rendered
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shortening import has_thinking
@@ -39,7 +38,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     if ledger.memory is not shown:
         ledger.memory = stamped(ledger.memory, plan)
     layout = _layout(ledger)
-    if plan.target.binds_reasoning and not drops_stale_thinking_itself(settings):
+    if plan.target.refuses_stale_reasoning(settings):
         layout = _without_stale_thinking(ledger, layout)
     tokens = ledger.tokens + ledger.quotation.tokens
     if context.abort_reason is None:

@@ -8,7 +8,7 @@ from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.stages import Counters, Stage, Stored
 from ctxstream.processors.engine.surroundings import Surroundings
 from ctxstream.processors.engine.transforming import Transformer
-from ctxstream.processors.formats.reading import read
+from ctxstream.processors.formats import read
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger, RenderedSurroundings
 from ctxstream.processors.messages.exchanges import Grouping

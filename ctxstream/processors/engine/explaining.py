@@ -57,7 +57,7 @@ class Explainer:
         before, within, after = around_conversation(ledger)
         shown: list[Rendered] = [entry.shown for entry in ledger.shown]
         shown[ledger.turn_start : ledger.turn_start] = within
-        head = [ledger.surroundings.head] if ledger.state.settings.target == "openai" else []
+        head = [ledger.surroundings.head] if ledger.target.head_is_message else []
         found = []
         for piece in (*head, *before, *shown, *after):
             count = len(orjson.loads(b"[%b]" % piece.body))

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import orjson
-
+from ctxstream.processors.formats import FORMATS
+from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.memory import Memory, SummaryTask
 
@@ -86,13 +86,13 @@ class ContextResult:
     @property
     def request(self) -> dict[str, Any]:
         """Keyword arguments for the provider's SDK."""
-        request: dict[str, Any] = orjson.loads(self.request_json)
+        request: dict[str, Any] = loads(self.request_json)
         return request
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The request's list of messages."""
-        return list(self.request["messages"])
+        return list(self.request[FORMATS[self.settings.target].messages_field])
 
     @property
     def trace(self) -> list[dict[str, Any]] | None:

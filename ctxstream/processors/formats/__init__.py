@@ -1,21 +1,37 @@
-"""Request formats."""
+"""The formats that messages are read from and requests are written in. A new one is a file and a line here."""
 
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from ctxstream.processors.formats.anthropic import Anthropic
-from ctxstream.processors.formats.base import Format
+from ctxstream.processors.formats.base import Format, InputFormat, JsonObject
 from ctxstream.processors.formats.openai import OpenAIChat
+from ctxstream.processors.messages.json_text import loads
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.session import SessionConfig
 
-__all__ = ["count_request", "format_for"]
+__all__ = ["FORMATS", "count_request", "format_for", "format_of", "read"]
 
-_FORMATS: dict[str, type[Format]] = {"openai": OpenAIChat, "anthropic": Anthropic}
+FORMATS: dict[str, type[Format]] = {"anthropic": Anthropic, "openai": OpenAIChat}
+"""By name, in the order in which they are recognized."""
+
+
+def format_of(fields: JsonObject) -> type[InputFormat]:
+    """The format that a message is in."""
+    return next((one for one in FORMATS.values() if one.recognizes(fields)), OpenAIChat)
+
+
+def read(stored: StoredMessage) -> list[Message]:
+    """A stored message as processors see it. One that holds several tool results gives several messages."""
+    fields = loads(stored.body)
+    return format_of(fields).read(fields, stored.origin(fields))
 
 
 def format_for(settings: SessionConfig) -> Format:
-    return _FORMATS[settings.target](settings)
+    """The format that these settings ask requests to be in."""
+    return FORMATS[settings.target](settings)
 
 
 def count_request(request: Mapping[str, Any], target: str = "openai") -> int:

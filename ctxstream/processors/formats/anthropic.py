@@ -6,14 +6,19 @@ from typing import Any
 import orjson
 
 from ctxstream.processors.formats.base import Format, JsonObject, Layout, join_request, omitted
+from ctxstream.processors.formats.openai import OpenAIChat, read_part
+from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.markup import element, quoted
 from ctxstream.processors.messages.message import (
     CALL_SLOT,
     SYSTEM_ROLES,
     THINKING_TYPES,
     Message,
+    Origin,
     Part,
     ToolCall,
+    arguments_text,
+    image_part,
     is_blank,
     text_part,
 )
@@ -24,22 +29,47 @@ DEFAULT_MAX_TOKENS = 4096
 PER_MESSAGE = PER_BLOCK = REPLY_PRIMER = 3
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_OWN_BLOCKS = ("tool_use", "tool_result", "image", "document")
 _USER_BLOCKS = ("image", "document", "search_result", "container_upload")
 _SERVER_TOOL_BLOCKS = ("_tool_use", "_tool_result")
 _BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
 
 
 class Anthropic(Format):
+    """Reads a message that mixes in OpenAI's fields too."""
+
     binds_reasoning = True
+
+    @classmethod
+    def recognizes(cls, fields: JsonObject) -> bool:
+        content = fields.get("content")
+        return type(content) is list and any(type(one) is dict and one.get("type") in _OWN_BLOCKS for one in content)
+
+    @classmethod
+    def read(cls, fields: JsonObject, origin: Origin) -> list[Message]:
+        [message] = OpenAIChat.read(fields, origin)
+        blocks = message.parts
+        results = [_read_result(block, origin) for block in blocks if block["type"] == "tool_result"]
+        parts = [_read_block(block) for block in blocks if block["type"] != "tool_result"]
+        uses = [block for block in blocks if block["type"] == "tool_use"]
+        if uses and message.role == "assistant":
+            calls = tuple(ToolCall(use["id"], use["name"], arguments_text(use.get("input"))) for use in uses)
+            while parts and parts[-1]["type"] == CALL_SLOT:
+                parts.pop()
+            message = message._replace(content=parts or None, tool_calls=message.tool_calls or calls)
+        else:
+            message = message._replace(content=parts)
+        return results if results and not parts and not message.tool_calls else [*results, message]
 
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
-        as_json = orjson.dumps([_tool(tool["function"]) for tool in self.tools]) if self.tools else b""
+        as_json = dumps([_tool(tool["function"]) for tool in self.tools]) if self.tools else b""
         self.tools_json = as_json and b'"tools":%b,' % as_json
         self.overhead = self.counter.scaled(REPLY_PRIMER + self.counter.count(as_json.decode()))
 
-    def conform(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return messages  # Rendering is a translation here, and leaves out what has no place.
+    def refuses_stale_reasoning(self, settings: SessionConfig) -> bool:
+        binding = _thinking(settings).get("block_binding")
+        return not (isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "drop_block")
 
     def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
         return [text_part(message.text) for message in messages if not is_blank(message.text)]
@@ -54,7 +84,7 @@ class Anthropic(Format):
                 result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": blocks}
                 if isinstance(message.content, str):
                     result["content"] = message.content
-                blocks = [result | {"is_error": True} if message.extra.get("is_error") else result]
+                blocks = [result | {"is_error": True} if message.failed else result]
             elif message.role in SYSTEM_ROLES and blocks:
                 # Moving it into `system` would forfeit the prompt cache and every thinking block.
                 blocks = [text_part(element("system", quoted(message.text)))]
@@ -82,7 +112,7 @@ class Anthropic(Format):
             # The end of the previous turn is as far as the next turn's request is sure to match this one.
             for index in {turn_start - 1, len(bodies) - 1} - {-1}:
                 bodies[index] = _with_breakpoint(bodies[index])
-            head = head and head[:-1] + b"," + orjson.dumps(_BREAKPOINT)[1:]
+            head = head and head[:-1] + b"," + dumps(_BREAKPOINT)[1:]
         return join_request(fields, self.tools_json + (head and b'"system":[%b],' % head), bodies)
 
     def _blocks(self, message: Message) -> list[Part]:
@@ -123,7 +153,7 @@ class Anthropic(Format):
             case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
                 return count(text)
             case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
-                return PER_BLOCK + count_cached(call_id) + count_cached(name) + count(orjson.dumps(arguments).decode())
+                return PER_BLOCK + count_cached(call_id) + count_cached(name) + count(dumps(arguments).decode())
             case {"type": "tool_result", "tool_use_id": call_id, "content": content}:
                 inner = count(content) if isinstance(content, str) else sum(map(self._count_block, content))
                 return PER_BLOCK + count_cached(call_id) + inner
@@ -131,13 +161,27 @@ class Anthropic(Format):
                 data = source.get("data", "") if isinstance(source, dict) else ""
                 return image_tokens(f"data:;base64,{data}", None, "claude")
             case {"type": "document"}:
-                return opaque_media_tokens(len(orjson.dumps(block)))
-        return count(orjson.dumps(block).decode())
+                return opaque_media_tokens(len(dumps(block)))
+        return count(dumps(block).decode())
 
 
-def drops_stale_thinking_itself(settings: SessionConfig) -> bool:
-    binding = _thinking(settings).get("block_binding")
-    return isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "drop_block"
+def _read_result(block: Part, origin: Origin) -> Message:
+    content = block.get("content")
+    if isinstance(content, list):
+        content = [_read_block(part) for part in content]
+    extra = {"is_error": True} if block.get("is_error") else {}
+    return Message("tool", content, (), block["tool_use_id"], None, extra, origin._replace(kind="tool"))
+
+
+def _read_block(block: Part) -> Part:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}:
+            return image_part(f"data:{media_type};base64,{data}")
+        case {"type": "image", "source": {"url": url}}:
+            return image_part(url)
+        case {"type": "document", "source": {"type": "text", "data": text}}:
+            return text_part(f"{block['title']}\n{text}" if block.get("title") else text)
+    return read_part(block)
 
 
 def _thinking(settings: SessionConfig) -> dict[str, Any]:
@@ -149,14 +193,14 @@ def _turn_lacks_thinking(bodies: list[bytes]) -> bool:
     first_step = next((body for body in bodies if body.startswith(b'{"role":"assistant"')), None)
     if first_step is None:
         return False
-    return orjson.loads(b"[%b]" % first_step)[0]["content"][0]["type"] not in THINKING_TYPES
+    return loads(b"[%b]" % first_step)[0]["content"][0]["type"] not in THINKING_TYPES
 
 
 def _with_breakpoint(body: bytes) -> bytes:
-    items = orjson.loads(b"[%b]" % body)
+    items = loads(b"[%b]" % body)
     last = next(block for block in reversed(items[-1]["content"]) if block["type"] not in THINKING_TYPES)
     last.update(_BREAKPOINT)
-    return orjson.dumps(items)[1:-1]
+    return dumps(items)[1:-1]
 
 
 def _tool(function: dict[str, Any]) -> dict[str, Any]:
@@ -166,8 +210,8 @@ def _tool(function: dict[str, Any]) -> dict[str, Any]:
 
 def _tool_use(call: ToolCall) -> Part:
     try:
-        arguments = orjson.loads(call.arguments.strip() or "{}")
-        orjson.dumps([[[[[[arguments]]]]]])  # Writing allows less depth than reading, and the request adds some.
+        arguments = loads(call.arguments.strip() or "{}")
+        dumps([[[[[[arguments]]]]]])  # Writing allows less depth than reading, and the request adds some.
     except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         arguments = None
     as_object = arguments if isinstance(arguments, dict) else {"raw_arguments": call.arguments}

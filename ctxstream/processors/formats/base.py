@@ -1,14 +1,14 @@
-"""A target turns exchanges into one provider's request: first each into a piece, then the pieces into the whole."""
+"""What every format provides. A format renders each exchange once, and joins the rendered bytes into a request."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
-import orjson
+from pydantic import TypeAdapter
 
-from ctxstream.processors.messages.json_text import json_to_keep
-from ctxstream.processors.messages.message import Message, Part, text_part
+from ctxstream.processors.formats.schema import MessageShape
+from ctxstream.processors.messages.json_text import dumps, json_to_keep
+from ctxstream.processors.messages.message import Message, Origin, Part, text_part
 from ctxstream.processors.settings.models import facts_about, safety_factor, supports_tools
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.texts import fill
@@ -27,7 +27,7 @@ class Rendered(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The non-empty bodies of a request's pieces, in order."""
+    """The non-empty bodies of a request, in order."""
 
     head: bytes
     bodies: list[bytes]
@@ -35,10 +35,35 @@ class Layout(NamedTuple):
     """The index of the first body that belongs to the current user turn, its knowledge included."""
 
 
-class Format(ABC):
-    binds_reasoning: ClassVar[bool] = False
-    """Whether a thinking block is valid only after the very messages that it first followed."""
+class InputFormat(ABC):
+    """A shape in which messages arrive."""
 
+    shape: ClassVar[TypeAdapter[Any]] = TypeAdapter(MessageShape)
+    """Validates a message. Only the fields that `read` relies on are checked."""
+
+    @classmethod
+    @abstractmethod
+    def recognizes(cls, fields: JsonObject) -> bool:
+        """Whether a message bears a mark of this format."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, fields: JsonObject, origin: Origin) -> list[Message]:
+        """Turn a valid message into `Message`s: one for each tool result in it, and one for the rest."""
+
+
+class Format(InputFormat):
+    """A model API's format, which requests are written in too. An instance serves one set of settings."""
+
+    messages_field: ClassVar[str] = "messages"
+    """The request's field that holds the conversation."""
+    head_is_message: ClassVar[bool] = False
+    """Whether the system prompt is in that field too."""
+    serves_openai: ClassVar[bool] = False
+    """Whether OpenAI's models, whose tokens can be counted exactly, are called in this format."""
+
+    binds_reasoning = False
+    """Whether a thinking block must go once anything before it has changed."""
     overhead: int
     """Tokens of the tool definitions and the request's framing."""
     reserve = 0
@@ -49,16 +74,18 @@ class Format(ABC):
     def __init__(self, settings: SessionConfig) -> None:
         self.settings = settings
         self.model = facts_about(settings.model)
-        self.counter = TokenCounter.shared(self.model.vocabulary, safety_factor(settings))
-        self._count_head = lru_cache(maxsize=4)(self._count_body)  # Many sessions open with the same prompt.
+        self.counter = TokenCounter.shared(self.model.vocabulary, safety_factor(settings, self.serves_openai))
+        self._last_head = (0, 0)
+        """A hash and a token count. Sessions share the format and often the prompt, but its text must go with them."""
         self.tools = [_without_nulls(tool) for tool in settings.tools or ()] if supports_tools(settings) else []
 
-    @abstractmethod
-    def conform(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Rewrite what the provider would refuse. Returns `messages` itself if all is well."""
+    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Rewrite what the API would refuse and `render` would let through. Returns `messages` if all is well."""
+        return messages
 
     @abstractmethod
-    def render(self, messages: Sequence[Message]) -> list[JsonObject]: ...
+    def render(self, messages: Sequence[Message]) -> list[JsonObject]:
+        """The API's objects for the messages of one exchange."""
 
     @abstractmethod
     def count(self, item: JsonObject) -> int:
@@ -66,24 +93,31 @@ class Format(ABC):
 
     @abstractmethod
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
-        """`settings` may differ from the target's own in `request_params` and `max_output_tokens`."""
+        """The finished request, as JSON."""
+
+    def refuses_stale_reasoning(self, settings: SessionConfig) -> bool:
+        """`binds_reasoning`, unless this request's parameters have the API drop such blocks itself."""
+        return self.binds_reasoning
 
     def counts_like(self, other: "Format") -> bool:
+        """Whether token counts that `other` made hold here too."""
         return type(self) is type(other) and self.counter is other.counter and self.model == other.model
 
-    def _count_body(self, body: bytes) -> int:
-        return self.counter.scaled(sum(map(self.count, orjson.loads(b"[%b]" % body))))
-
     def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
+        """The API's objects for the system messages that open the request."""
         return self.render(messages)
 
     def rendered(self, messages: Sequence[Message], known: Mapping[bytes, int] = {}, head: bool = False) -> Rendered:
-        """`known` holds the tokens of bodies that were counted before."""
+        """Render and count. `known` holds the tokens of bodies that were counted before."""
         items = self.render_head(messages) if head else self.render(messages)
-        body = json_to_keep(items[0]) if len(items) == 1 else orjson.dumps(items)[1:-1]
-        tokens = self._count_head(body) if head else known.get(body) if known else None
-        if tokens is None:
+        body = json_to_keep(items[0]) if len(items) == 1 else dumps(items)[1:-1]
+        tokens = known.get(body) if known else None
+        if head and (last := self._last_head)[0] == hash(body):
+            tokens = last[1]
+        elif tokens is None:
             tokens = self.counter.scaled(sum(map(self.count, items)))
+        if head:
+            self._last_head = (hash(body), tokens)
         return Rendered(body, tokens, messages)
 
 
@@ -98,7 +132,7 @@ def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
 
 def join_request(fields: Mapping[str, Any], middle: bytes, bodies: list[bytes]) -> bytes:
     """Splice rendered parts into a request. `bodies` is used up, which lets its bytes be copied only once."""
-    opening = b"".join((orjson.dumps(fields)[:-1], b",", middle, b'"messages":['))
+    opening = b"".join((dumps(fields)[:-1], b",", middle, b'"messages":['))
     if not bodies:
         return opening + b"]}"
     bodies[0] = opening + bodies[0]

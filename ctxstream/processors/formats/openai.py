@@ -5,15 +5,25 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import orjson
-
 from ctxstream.processors.formats.base import Format, JsonObject, Layout, join_request, omitted
-from ctxstream.processors.messages.message import CALL_SLOT, THINKING_TYPES, Message, Origin, Part, text_part
+from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.message import (
+    CALL_SLOT,
+    THINKING_TYPES,
+    Message,
+    Origin,
+    Part,
+    ToolCall,
+    arguments_text,
+    image_part,
+    text_part,
+)
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.media import image_tokens, opaque_media_tokens
 
 PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
 
+_READ_HERE = {"role", "content", "name", "tool_calls", "tools", "tool_call_id", "id", "created_at", "pinned"}
 _RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
 _USER_MEDIA = ("input_audio", "file")
 _NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
@@ -23,9 +33,28 @@ _FOREIGN_CALL = {"extra_content": {"google": {"thought_signature": "skip_thought
 
 
 class OpenAIChat(Format):
+    """Also reads LobeChat's stored messages, which add fields to this format."""
+
+    head_is_message = serves_openai = True
+
+    @classmethod
+    def recognizes(cls, fields: JsonObject) -> bool:
+        return "role" in fields
+
+    @classmethod
+    def read(cls, fields: JsonObject, origin: Origin) -> list[Message]:
+        role, content = fields["role"], fields.get("content")
+        if len(fields) == 2 and type(content) is str and role != "tool":
+            return [Message(role, content, (), None, None, {}, origin)]
+        content = list(map(read_part, content)) if isinstance(content, list) else content
+        calls = _calls(fields) if role == "assistant" else ()
+        call_id = (fields.get("tool_call_id") or "") if role == "tool" else None
+        extra = {name: value for name, value in fields.items() if name not in _READ_HERE and value is not None}
+        return [Message(role, content, calls, call_id, fields.get("name"), extra, origin)]
+
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
-        as_json = orjson.dumps(self.tools) if self.tools else b""
+        as_json = dumps(self.tools) if self.tools else b""
         self.tools_json = as_json and b'"tools":%b,' % as_json
         json_tokens = self.counter.count(as_json.decode())
         tool_tokens = self._count_tools() if self.model.is_openai else json_tokens
@@ -34,14 +63,14 @@ class OpenAIChat(Format):
         self._signs_calls = bool(_SIGNS_CALLS.match(self.model.name))
         self._shortens_ids = bool(_NINE_CHARACTER_IDS.match(self.model.name))
 
-    def conform(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
         for message in messages:
             if message.extra or type(message.content) is list or (message.name and message.name != _name_of(message)):
                 break
         else:
             if not (self._signs_calls or self._shortens_ids):
                 return messages
-        conformed = list(map(self._conform, messages))
+        repaired = list(map(self._repair, messages))
         # A result may hold only text, so its images follow in a user message.
         results = [message for message in messages if message.role == "tool"]
         images = [
@@ -49,8 +78,8 @@ class OpenAIChat(Format):
         ]
         if images:
             origin = Origin(position=max(result.origin.position for result in results))
-            conformed.append(Message("user", [text_part(self.settings.texts.result_images), *images], origin=origin))
-        return conformed
+            repaired.append(Message("user", [text_part(self.settings.texts.result_images), *images], origin=origin))
+        return repaired
 
     def render(self, messages: Sequence[Message]) -> list[JsonObject]:
         return list(map(Message.to_dict, messages))
@@ -68,9 +97,7 @@ class OpenAIChat(Format):
                     tokens += PER_CALL + count_cached(call["id"]) + count_cached(function["name"])
                     tokens += count(function["arguments"])
             elif value is not None:
-                tokens += count_cached(value if type(value) is str else orjson.dumps(value).decode()) + (
-                    field == "name"
-                )
+                tokens += count_cached(value if type(value) is str else dumps(value).decode()) + (field == "name")
         return tokens
 
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
@@ -83,7 +110,7 @@ class OpenAIChat(Format):
             bodies.insert(0, layout.head)
         return join_request(fields | settings.request_params, self.tools_json, bodies)
 
-    def _conform(self, message: Message) -> Message:
+    def _repair(self, message: Message) -> Message:
         role, content = message.role, message.content
         if isinstance(content, list):
             parts = [self._part(part, role) for part in content if part["type"] not in (CALL_SLOT, *THINKING_TYPES)]
@@ -131,7 +158,7 @@ class OpenAIChat(Format):
                 return self.counter.count(text)
             case {"type": "image_url", "image_url": image}:
                 return image_tokens(image["url"], image.get("detail"), self.model.name)
-        return opaque_media_tokens(len(orjson.dumps(part)))
+        return opaque_media_tokens(len(dumps(part)))
 
     def _count_tools(self) -> int:
         """The cookbook's formula, which covers flat parameters. Anything deeper is counted as JSON."""
@@ -158,7 +185,39 @@ class OpenAIChat(Format):
 
     def _count_rest(self, schema: dict[str, Any], counted: tuple[str, ...]) -> int:
         rest = {key: value for key, value in schema.items() if key not in counted}
-        return self.counter.count(orjson.dumps(rest).decode()) if rest else 0
+        return self.counter.count(dumps(rest).decode()) if rest else 0
+
+
+def read_part(part: Part) -> Part:
+    """A content part, with the other spellings of text and images made the usual ones."""
+    match part:
+        case {"type": "image_url", "image_url": str(url)}:
+            return image_part(url)
+        case {"type": "refusal", "refusal": text} | {"type": "input_text" | "output_text", "text": str(text)}:
+            return text_part(text)
+    return part
+
+
+def _calls(fields: dict[str, Any]) -> tuple[ToolCall, ...]:
+    if plugins := fields.get("tools"):
+        return tuple(
+            ToolCall(
+                plugin.get("id") or "",
+                f"{plugin['identifier']}.{plugin['apiName']}",
+                arguments_text(plugin.get("arguments")),
+                plugin=plugin,
+            )
+            for plugin in plugins
+        )
+    return tuple(
+        ToolCall(
+            call.get("id") or "",
+            call["function"]["name"],
+            arguments_text(call["function"].get("arguments")),
+            {"extra_content": call["extra_content"]} if call.get("extra_content") else {},
+        )
+        for call in fields.get("tool_calls") or ()
+    )
 
 
 def _name_of(message: Message) -> str | None:

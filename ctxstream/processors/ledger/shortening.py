@@ -1,13 +1,13 @@
 """The ways in which a shown exchange can be smaller than the stored one. Each leaves a visible mark."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import orjson
 
 from ctxstream.processors.formats.base import Format
 from ctxstream.processors.ledger.entry import Shortening
-from ctxstream.processors.messages.message import THINKING_TYPES, Message, ToolCall
+from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.processors.messages.message import THINKING_TYPES, Message
 from ctxstream.processors.settings.texts import fill
 
 
@@ -32,8 +32,7 @@ def clipped(messages: Sequence[Message], tokens: int, target: Format) -> Sequenc
     def clip_message(message: Message) -> Message:
         if message.origin.pinned or message.role not in ("user", "assistant", "tool"):
             return message
-        calls = tuple(_clipped_call(call, clip) for call in message.tool_calls)
-        return message.map_text(clip).replace(tool_calls=calls)
+        return message.map_all_text(clip, lambda arguments: _clipped_arguments(arguments, clip))
 
     return tuple(map(clip_message, messages))
 
@@ -69,15 +68,14 @@ def _holds_result_images(message: Message) -> bool:
     return message.role == "user" and message.origin.kind == "added" and message.origin.position >= 0
 
 
-def _clipped_call(call: ToolCall, clip: Callable[[str], str]) -> ToolCall:
+def _clipped_arguments(arguments: str, clip: Callable[[str], str]) -> str:
     """The arguments stay a JSON object, with their names if only single values are too long."""
-    as_a_whole = clip(call.arguments)
-    if as_a_whole == call.arguments:
-        return call
+    as_a_whole = clip(arguments)
+    if as_a_whole == arguments:
+        return arguments
     try:
-        arguments: Any = orjson.loads(call.arguments)
-        by_value = orjson.dumps({name: clip(one) if isinstance(one, str) else one for name, one in arguments.items()})
+        by_value = dumps({name: clip(one) if isinstance(one, str) else one for name, one in loads(arguments).items()})
     except (orjson.JSONDecodeError, orjson.JSONEncodeError, AttributeError):
         by_value = b""
     fits = by_value and len(by_value) < 3 * len(as_a_whole.encode())
-    return call._replace(arguments=(by_value if fits else orjson.dumps({"raw_arguments": as_a_whole})).decode())
+    return (by_value if fits else dumps({"raw_arguments": as_a_whole})).decode()

@@ -12,12 +12,15 @@ PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 class Exchange(NamedTuple):
+    """One message, or a message that calls tools together with the results."""
+
     messages: tuple[Message, ...]
     """The opening message, then any results."""
     portable_ids: tuple[str, ...] = ()
     """For each call, an id that is unique in the history and that every provider accepts: its own if possible."""
 
     def with_messages(self, messages: Iterable[Message]) -> "Exchange":
+        """A copy that holds these messages."""
         return Exchange(tuple(messages), self.portable_ids)
 
     def is_plain(self) -> bool:
@@ -48,6 +51,7 @@ class Exchange(NamedTuple):
         return results
 
     def unanswered(self) -> list[str]:
+        """The ids of the calls that have no result."""
         calls = self.messages[0].tool_calls
         if not calls or len(self.messages) == 1:
             return [call.id for call in calls]
@@ -69,6 +73,7 @@ class Grouping:
             self.add(message)
 
     def add(self, message: Message) -> None:
+        """Take the next message of the history."""
         self.arrived.append(message)
         exchanges = self.exchanges
         if message.role == "tool" and (index := self._callers.get(message.tool_call_id)) is not None:

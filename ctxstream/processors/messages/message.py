@@ -1,15 +1,22 @@
 """The message that processors work on. Every input format is read into this one shape."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ctxstream.processors.messages.json_text import dumps, loads
+
 Part = dict[str, Any]
+Change = Callable[[str], str]
 Content = str | list[Part] | None
 
 SYSTEM_ROLES = ("system", "developer")
 THINKING_TYPES = ("thinking", "redacted_thinking")
 CALL_SLOT = "tool_use"
 """A part of this type marks where the next tool call stood among an assistant's other parts."""
+
+_WITHOUT_TEXT = (*THINKING_TYPES, "base64", "url", "file", "image_url", "video_url", "input_audio")
+_NOT_TEXT = re.compile(r"type|id|name|status|signature|media_type|cache_control|encrypted_\w+|\w+_id")
 
 
 class Origin(NamedTuple):
@@ -27,6 +34,8 @@ class Origin(NamedTuple):
 
 
 class ToolCall(NamedTuple):
+    """A call that the model made. `arguments` is text, usually a JSON object."""
+
     id: str
     name: str
     arguments: str
@@ -35,6 +44,7 @@ class ToolCall(NamedTuple):
     """LobeChat's description of the function, from which `ToolCallProcessor` makes the name."""
 
     def to_dict(self) -> dict[str, Any]:
+        """In OpenAI's chat format."""
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function, **self.extra}
 
@@ -53,10 +63,28 @@ class Message(NamedTuple):
 
     @property
     def text(self) -> str:
+        """String content, or the text parts on a line each."""
         content = self.content
         if isinstance(content, list):
             return "\n".join(part["text"] for part in content if part["type"] == "text")
         return content or ""
+
+    @property
+    def all_text(self) -> list[str]:
+        """Every text that `map_all_text` visits, apart from the calls' arguments."""
+        found: list[str] = []
+
+        def note(text: str) -> str:
+            found.append(text)
+            return text
+
+        self._replace(tool_calls=()).map_all_text(note, note)
+        return found
+
+    @property
+    def failed(self) -> bool:
+        """Whether this is a tool result that reports an error, whichever format it came in."""
+        return bool(self.extra.get("is_error"))
 
     @property
     def parts(self) -> list[Part]:
@@ -66,9 +94,10 @@ class Message(NamedTuple):
         return [text_part(self.content)] if self.content else []
 
     def replace(self, **changes: Any) -> "Message":
+        """A copy with these fields changed."""
         return self._replace(**changes)
 
-    def map_text(self, change: Callable[[str], str]) -> "Message":
+    def map_text(self, change: Change) -> "Message":
         """Apply `change` to string content or to each text part. Returns this very message if nothing changed."""
         content = self.content
         if isinstance(content, list):
@@ -77,7 +106,22 @@ class Message(NamedTuple):
             content = change(content)
         return self if content == self.content else self._replace(content=content)
 
+    def map_all_text(self, change: Change, change_arguments: Change) -> "Message":
+        """Like `map_text`, but also within documents, search results, citations, a refusal and blocks of unknown types.
+
+        `change_arguments` gets the arguments of each call, server tools' included, and must keep valid JSON valid.
+        Ids, media and signed reasoning are passed over, since a provider takes them back only unchanged.
+        """
+        changed = self._replace(
+            content=_walk(self.content, change, change_arguments),
+            tool_calls=tuple(call._replace(arguments=change_arguments(call.arguments)) for call in self.tool_calls),
+        )
+        if isinstance(refusal := self.extra.get("refusal"), str):
+            changed = changed._replace(extra={**self.extra, "refusal": change(refusal)})
+        return self if changed == self else changed
+
     def append_text(self, text: str) -> "Message":
+        """A copy with one more paragraph or text part."""
         if isinstance(self.content, list):
             return self._replace(content=[*self.content, text_part(text)])
         return self._replace(content=f"{self.content}\n\n{text}" if self.content else text)
@@ -99,9 +143,36 @@ class Message(NamedTuple):
         return fields
 
 
+def _walk(value: Any, change: Change, change_arguments: Change, field: str = "") -> Any:
+    if isinstance(value, list):
+        return [_walk(item, change, change_arguments, field) for item in value]
+    if not isinstance(value, dict):
+        return change(value) if isinstance(value, str) else value
+    if field == "input":
+        return loads(change_arguments(dumps(value).decode()))
+    if value.get("type") in _WITHOUT_TEXT:
+        return value
+    return {
+        name: item if _NOT_TEXT.fullmatch(name) else _walk(item, change, change_arguments, name)
+        for name, item in value.items()
+    }
+
+
 def text_part(text: str) -> Part:
+    """A content part that holds text."""
     return {"type": "text", "text": text}
 
 
+def image_part(url: str) -> Part:
+    """A content part for an image, given as a link or a `data:` URL."""
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def arguments_text(value: object) -> str:
+    """A call's arguments as text, whether they came as text or as an object."""
+    return value if isinstance(value, str) else dumps({} if value is None else value).decode()
+
+
 def is_blank(text: str | None) -> bool:
+    """Whether there is no text, or only white space."""
     return not text or text.isspace()

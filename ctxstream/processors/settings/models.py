@@ -45,7 +45,7 @@ def supports_vision(settings: SessionConfig) -> bool:
     return facts_about(settings.model).sees_images if settings.supports_vision is None else settings.supports_vision
 
 
-def safety_factor(settings: SessionConfig) -> float:
+def safety_factor(settings: SessionConfig, is_openai_api: bool) -> float:
     """What counts are multiplied by, to allow for a model whose tokenizer we do not have."""
-    own_tokenizer = facts_about(settings.model).is_openai and settings.target == "openai"
+    own_tokenizer = facts_about(settings.model).is_openai and is_openai_api
     return settings.token_safety_factor or (1.0 if own_tokenizer else FOREIGN_SAFETY_FACTOR)

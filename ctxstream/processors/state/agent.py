@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ctxstream.processors.formats.reading import read
+from ctxstream.processors.formats import read
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.history import History

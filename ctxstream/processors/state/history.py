@@ -5,14 +5,12 @@ from itertools import islice
 from typing import Any
 
 import orjson
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ctxstream.processors.errors import InvalidMessage
-from ctxstream.processors.formats.schema import MessageShape
+from ctxstream.processors.formats import format_of
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.validation import describe
-
-_MESSAGE = TypeAdapter(MessageShape)
 
 
 class History:
@@ -84,7 +82,7 @@ class History:
 def _validated(message: Any, place: str) -> Mapping[str, Any]:
     fields = message.model_dump(mode="json", exclude_none=True) if isinstance(message, BaseModel) else message
     try:
-        _MESSAGE.validate_python(fields)
+        format_of(fields if isinstance(fields, dict) else {}).shape.validate_python(fields)
     except ValidationError as error:
         raise InvalidMessage("; ".join(describe(error, under=place)[:3])) from None
     return dict(fields)

@@ -10,6 +10,8 @@ _PROVIDER_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "extr
 
 
 class MessageCleanupProcessor(MessageTransform):
+    """Removes the fields that only the application needs."""
+
     def __init__(self, keep: Collection[str] = ("name", *_PROVIDER_FIELDS)) -> None:
         """`keep` lists the fields that stay besides role, content, calls, and a result's id and name."""
         self.keep = frozenset(keep)

@@ -20,8 +20,8 @@ class ProviderRulesProcessor(Transform):
             if not (message.tool_calls if content is None else type(content) is str and not is_blank(content)):
                 messages = tuple(filter(None, [_without_blanks(one, scope) for one in messages]))
                 break
-        conformed = scope.target.conform(messages)
-        return exchange if conformed is exchange.messages else exchange.with_messages(conformed)
+        repaired = scope.target.repair(messages)
+        return exchange if repaired is exchange.messages else exchange.with_messages(repaired)
 
 
 def _without_blanks(message: Message, scope: Scope) -> Message | None:

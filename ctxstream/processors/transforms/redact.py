@@ -1,18 +1,18 @@
 """Mask secrets. Summaries and recall are made from the masked text, so nothing reaches an LLM unmasked."""
 
 import re
-from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import orjson
 
-from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.session import SessionConfig
 
 _SECRET_NAME = r"(?:password|passwd|secret|secret[_-]?(?:access[_-]?)?key|api[_-]?key|(?:access|auth)[_-]?token)"
+_ASSIGNED = rf"(?i:{_SECRET_NAME})\\*+[\"']?\s{{0,4}}[:=]\s{{0,4}}"
 _SECRETS = (
     r"-----BEGIN [A-Z ]{0,32}PRIVATE KEY-----[^-]*+(?:-(?!----)[^-]*+)*+(?:-----END [A-Z ]{0,32}-----)?",
     r"\b(?:sk|rk)[-_][\w-]{20,}+",
@@ -21,7 +21,9 @@ _SECRETS = (
     r"(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+",
     r"(?i:\bbearer) (?P<secret>[\w.~+/=-]{16,}+)",
     r"://[^\s:/@]{1,128}+:(?P<secret>[^\s/@]{1,256}+)@",
-    rf"(?i:{_SECRET_NAME})[\"']?\s{{0,4}}[:=]\s{{0,4}}[\"']?(?P<secret>[^\s\"',;&]{{4,}}+)",
+    # Quotes may be escaped any number of times, as in JSON that a log line quotes.
+    rf"{_ASSIGNED}(?P<quote>\\*+[\"'])(?P<secret>(?:(?!(?P=quote))(?:\\++.|[^\\\n]))++)",
+    rf"{_ASSIGNED}(?P<secret>\{{[^{{}}]{{1,2048}}+\}}|\[[^][]{{1,2048}}+\]|(?!\\*+[\"'])[^\s\"',;&]{{4,}}+)",
 )
 _IS_SECRET_NAME = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
 
@@ -36,50 +38,52 @@ class RedactionProcessor(MessageTransform):
         return settings.redact or bool(settings.redact_patterns)
 
     def transform_message(self, message: Message, scope: Scope) -> Message:
-        settings = scope.settings
-        patterns = _compiled((_SECRETS if settings.redact else ()) + settings.redact_patterns)
-
-        def mask(match: re.Match[str]) -> str:
-            scope.count("masked", bool(match[0]))
-            start, end = match.span("secret") if match.groupdict().get("secret") else match.span()
-            around = match.string[match.start() : start], match.string[end : match.end()]
-            return settings.texts.redacted.join(around) if match[0] else ""
-
-        def redact(text: str, field: str = "") -> str:
-            if settings.redact and text and _IS_SECRET_NAME.search(field):
-                scope.count("masked")
-                return settings.texts.redacted
-            for pattern in patterns:
-                text = pattern.sub(mask, text)
-            return text
-
-        message = message.map_text(redact)
-        if isinstance(refusal := message.extra.get("refusal"), str):
-            message = message.replace(extra={**message.extra, "refusal": redact(refusal)})
-        calls = tuple(_redact_call(call, redact) for call in message.tool_calls)
-        return message if calls == message.tool_calls else message.replace(tool_calls=calls)
+        redactor = _Redactor(scope)
+        return message.map_all_text(redactor.text, redactor.json)
 
 
-@lru_cache(maxsize=64)
-def _compiled(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
-    return [re.compile(pattern) for pattern in patterns]
+class _Redactor:
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._settings = scope, scope.settings
+        self._patterns = (_SECRETS if scope.settings.redact else ()) + scope.settings.redact_patterns
 
+    def text(self, text: str) -> str:
+        if not text.lstrip().startswith(("{", "[")):
+            return self._masked(text, self._patterns)
+        # An operator's pattern may span a name and its value, so it sees the whole text first.
+        return self.json(self._masked(text, self._settings.redact_patterns))
 
-def _redact_call(call: ToolCall, redact: Callable[[str, str], str]) -> ToolCall:
-    """Values are masked one by one, so that the arguments stay valid JSON."""
+    def json(self, text: str) -> str:
+        """Masks value by value, so that JSON stays valid and no escape hides a secret."""
+        try:
+            masked = self._value(value := loads(text), False)
+            return text if masked == value else dumps(masked).decode()
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError, RecursionError):
+            return self._masked(text, self._patterns)
 
-    def visit(value: Any, field: str = "") -> Any:
+    def _value(self, value: Any, is_secret: bool) -> Any:
         if isinstance(value, dict):
-            return {name: visit(item, name) for name, item in value.items()}
+            return {
+                self.text(key): self._value(item, is_secret or self._names_secret(key)) for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [visit(item, field) for item in value]
-        text = value if isinstance(value, str) else orjson.dumps(value).decode()
-        masked = redact(text, field if isinstance(value, str) else "")
-        return value if masked == text else masked
+            return [self._value(item, is_secret) for item in value]
+        if value is None or value == "" or isinstance(value, bool):
+            return value
+        self._scope.count("masked", is_secret)
+        masked = self._settings.texts.redacted if is_secret else self.text(str(value))
+        return value if masked == str(value) else masked
 
-    try:
-        arguments = orjson.loads(call.arguments)
-        masked = visit(arguments)
-        return call if masked == arguments else call._replace(arguments=orjson.dumps(masked).decode())
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError, RecursionError):
-        return call._replace(arguments=redact(call.arguments, ""))
+    def _names_secret(self, key: str) -> bool:
+        return self._settings.redact and bool(_IS_SECRET_NAME.search(key))
+
+    def _masked(self, text: str, patterns: tuple[str, ...]) -> str:
+        for pattern in patterns:
+            text = re.sub(pattern, self._mask, text)
+        return text
+
+    def _mask(self, match: re.Match[str]) -> str:
+        self._scope.count("masked", bool(match[0]))
+        start, end = match.span("secret") if match.groupdict().get("secret") else match.span()
+        around = match.string[match.start() : start], match.string[end : match.end()]
+        return self._settings.texts.redacted.join(around) if match[0] else ""

@@ -12,6 +12,8 @@ from ctxstream.processors.settings.tool_names import acceptable_name, tool_name
 
 
 class ToolCallProcessor(MessageTransform):
+    """Gives calls names that model APIs accept, or writes them as text for a model without tools."""
+
     def __init__(self, describe_calls: bool = True) -> None:
         """For a model without tools, `describe_calls` keeps calls as text and labels their results."""
         self.describe_calls = describe_calls
@@ -46,6 +48,7 @@ class ToolCallProcessor(MessageTransform):
 
 
 def as_user_message(result: Message, label: str | None) -> Message:
+    """A tool result as the user's words, under `label`."""
     content = result.content or ""
     if label:
         content = [text_part(label), *content] if isinstance(content, list) else f"{label}\n{content}"

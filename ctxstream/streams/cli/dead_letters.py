@@ -9,6 +9,7 @@ import orjson
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.streams.cli.options import KAFKA, command
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.names import Names
@@ -101,9 +102,9 @@ def _as_line(letter: DeadLetter) -> bytes:
     """A file has no keys, so a session that only the key named is written into the turn."""
     value = letter.original().value or b""
     try:
-        fields = orjson.loads(value)
+        fields = loads(value)
         if isinstance(fields, dict) and letter.session_id and fields.get("session_id") is None:
-            return orjson.dumps(fields | {"session_id": letter.session_id})
+            return dumps(fields | {"session_id": letter.session_id})
     except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         pass
     return b" ".join(value.splitlines())

@@ -10,6 +10,7 @@ from typing import Any
 import orjson
 
 from ctxstream.processors.formats.schema import MAX_ID_LENGTH
+from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.streams.client.errors import InvalidTurn, ReplyTimeout, TooLarge, raise_for_error
 from ctxstream.streams.client.inbox import Inbox, open_inbox
 from ctxstream.streams.config import ServiceConfig
@@ -37,7 +38,7 @@ class Link:
         writing = asyncio.create_task(self._write(key, value, [*headers, *call_headers], reply))
         try:
             async with asyncio.timeout(timeout):
-                return raise_for_error(Reply.model_validate(orjson.loads(await reply)))
+                return raise_for_error(Reply.model_validate(loads(await reply)))
         except TimeoutError:
             raise self._timeout(turn, timeout, written=writing.done()) from None
         finally:
@@ -78,7 +79,7 @@ def _encode(turn: Mapping[str, Any]) -> tuple[bytes, bytes]:
     if not isinstance(session_id, str) or not 0 < len(session_id) <= MAX_ID_LENGTH:
         raise InvalidTurn(f"session_id: must be a string of 1 to {MAX_ID_LENGTH} characters")
     try:
-        value = orjson.dumps(turn)
+        value = dumps(turn)
     except orjson.JSONEncodeError as error:
         raise InvalidTurn(f"the turn cannot be written as JSON: {error}") from None
     if len(value) > MAX_TURN_BYTES:

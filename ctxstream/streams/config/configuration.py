@@ -9,6 +9,7 @@ import orjson
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.settings.frozen import read_only
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.validation import describe, did_you_mean
@@ -70,7 +71,7 @@ class Configuration:
 
     def settings(self, session: bytes = b"{}", overrides: Mapping[str, Any] | None = None) -> SessionConfig:
         """Defaults, the file, the profile, a session's settings (as JSON), then overrides. Equal input, same object."""
-        return self._resolve(session, orjson.dumps(overrides) if overrides else b"{}")
+        return self._resolve(session, dumps(overrides) if overrides else b"{}")
 
     def check_change(self, field: str, change: Mapping[str, Any], old_profile: Any, new_profile: Any) -> None:
         """Refuse a turn's `settings` or `overrides` if they reach for what the operator or either profile holds."""

@@ -5,6 +5,8 @@ from typing import Any, TextIO
 
 import orjson
 
+from ctxstream.processors.messages.json_text import loads
+
 _CHUNK = 2**20
 _BLANK = " \t\n\ufeff\x1a\xa0"  # Joined files keep their byte order marks, and DOS ends a file with 0x1a.
 _DECODER = json.JSONDecoder()
@@ -67,7 +69,7 @@ class Scanner:
             return None
         text = self._text[self._at : end]
         try:
-            value = orjson.loads(text)
+            value = loads(text)
         except orjson.JSONDecodeError:
             return None
         self._at, self.line = end + 1, self.line + 1

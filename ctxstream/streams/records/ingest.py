@@ -9,6 +9,7 @@ import orjson
 from pydantic import ValidationError
 
 from ctxstream.processors.formats.schema import MAX_ID_LENGTH
+from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.settings.validation import describe
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id
@@ -52,7 +53,7 @@ def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
     if _oversized_envelope(record):
         raise Refusal("too_large", f"headers: with the key, more than {MAX_HEADER_BYTES} bytes")
     try:
-        fields = orjson.loads(value)
+        fields = loads(value)
     except orjson.JSONDecodeError as error:
         raise _explain_bad_json(value, error) from None
     if not isinstance(fields, dict):

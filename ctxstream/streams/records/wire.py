@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.messages.json_text import loads
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 32 * 2**20
@@ -42,7 +43,7 @@ class NewerFormat(CtxstreamError):
 
 def load_versioned(value: bytes | None) -> dict[str, Any]:
     try:
-        fields = orjson.loads(value or b"")
+        fields = loads(value or b"")
     except orjson.JSONDecodeError as error:
         raise MalformedRecord(f"not JSON: {error.msg}") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("v"), int):

@@ -2,8 +2,7 @@
 
 import base64
 
-import orjson
-
+from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.runtime.topology import Topology
@@ -37,14 +36,14 @@ def send_dead_letter(topology: Topology, writer: Writer, letter: DeadLetter) -> 
 def refuse_reply(topology: Topology, key: bytes, reply: OutgoingReply, applied: bool) -> OutgoingReply:
     """A `too_large` error with the reply's place in the session. Metadata and headers go too if they must."""
     topic = topology.names.contexts
-    whole = orjson.loads(reply.value)
+    whole = loads(reply.value)
     message = too_large_for(topology, topic, "the reply", len(reply.value))
     fields = {name: whole[name] for name in _REPLY_ENVELOPE if name in whole}
     applied = whole["error"]["applied"] if whole.get("error") else applied
     fields |= {"status": "error", "error": {"code": "too_large", "message": message, "applied": applied}}
-    if not topology.fits(topic, key, orjson.dumps(fields), reply.headers):
+    if not topology.fits(topic, key, dumps(fields), reply.headers):
         fields.pop("metadata", None)
-    value = orjson.dumps(fields)
+    value = dumps(fields)
     headers = reply.headers if topology.fits(topic, key, value, reply.headers) else ()
     return OutgoingReply(value, reply.partition, headers, "error", "too_large")
 

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-import orjson
-
 from ctxstream.processors.engine.engine import snippets
-from ctxstream.processors.formats.reading import read
-from ctxstream.processors.messages.json_text import json_to_keep
+from ctxstream.processors.formats import read
+from ctxstream.processors.messages.json_text import dumps, json_to_keep, loads
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.refusal import Refusal
@@ -46,7 +44,7 @@ def apply_turn(change: Change, turn: Fields, turn_id: str, config: Configuration
 
 
 def _merge_settings(change: Change, update: Fields, config: Configuration) -> None:
-    stored = orjson.loads(change.settings)
+    stored = loads(change.settings)
     merged = {name: value for name, value in (stored | update).items() if value is not None}
     config.check_change("settings", update, stored.get("profile"), merged.get("profile"))
     encoded = json_to_keep(dict(sorted(merged.items())))
@@ -103,7 +101,7 @@ def _length_if_continued(change: Change, messages: Sequence[Fields]) -> int:
     if change.memory.floor or len(messages) < len(history):
         return 0
     pairs = zip(history, messages, strict=False)
-    return len(history) if all(new.get("id") and orjson.dumps(new) == old.body for old, new in pairs) else 0
+    return len(history) if all(new.get("id") and dumps(new) == old.body for old, new in pairs) else 0
 
 
 def _set_snippets(change: Change, turn: Fields) -> None:

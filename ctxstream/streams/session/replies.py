@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
-
 from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors.messages.json_text import dumps
 from ctxstream.streams.records.reply import REPLY_VERSION
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.session.change import Change
@@ -32,19 +31,19 @@ class Recipient:
         }
         if result.settings.include_context_trace:
             fields["trace"] = result.trace
-        value = b"".join((orjson.dumps(fields)[:-1], b',"request":', result.request_json, b"}"))
+        value = b"".join((dumps(fields)[:-1], b',"request":', result.request_json, b"}"))
         return OutgoingReply(value, self.partition, self.headers, "ok")
 
     def stored(self, change: Change, awaited: Sequence[str]) -> OutgoingReply:
         fields = self._opening("stored", change)
         fields["pending_tool_call_ids"] = awaited
-        return OutgoingReply(orjson.dumps(fields), self.partition, self.headers, "stored")
+        return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
 
     def error(self, change: Change, code: str, message: str) -> OutgoingReply:
         fields = self._opening("error", change)
         readable = message.encode(errors="replace").decode()
         fields["error"] = {"code": code, "message": readable, "applied": change.row.turn_id is not None}
-        return OutgoingReply(orjson.dumps(fields), self.partition, self.headers, "error", code)
+        return OutgoingReply(dumps(fields), self.partition, self.headers, "error", code)
 
     def _opening(self, status: str, change: Change) -> dict[str, Any]:
         head = change.history.last

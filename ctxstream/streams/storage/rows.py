@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from ctxstream.processors.messages.json_text import json_to_keep
+from ctxstream.processors.messages.json_text import dumps, json_to_keep
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
 from ctxstream.streams.records.wire import FORMAT_VERSION, load_versioned
@@ -73,7 +73,7 @@ class Row:
                 fields["settings"] = orjson.Fragment(self.settings)
             if self.snippets is not None:
                 fields["snippets"] = [[list(snippet) for snippet in group] for group in self.snippets]
-            self._encoded = orjson.dumps(fields)
+            self._encoded = dumps(fields)
         return self._encoded
 
 

@@ -1,10 +1,12 @@
 import json
+import sys
 
 import anthropic.types
 import openai.types.chat
 import pytest
 
-from ctxstream.processors import History, Memory, build_context
+from ctxstream.processors import History, Memory, Message, SessionConfig, build_context
+from ctxstream.processors.formats import format_for
 from ctxstream.processors.testing import assistant, call, play, result, system, user, violations
 from tests.support.histories import png_url, tool_loop
 from tests.support.sdk_types import assert_sdk_accepts
@@ -178,3 +180,9 @@ def test_thinking_stays_if_the_provider_is_told_to_drop_stale_blocks():
     params = {"thinking": {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}}
     built = build_context(thinking_loop(1), CLAUDE | {"request_params": params}, memory=Memory().after_change(1))
     assert signatures(built) == ["c0"]
+
+
+def test_a_format_keeps_no_prompt_of_the_sessions_that_it_served():
+    shared = format_for(SessionConfig())
+    body = shared.rendered([Message("system", "Ann has measles.")], head=True).body
+    assert sys.getrefcount(body) == sys.getrefcount(alone := bytes(bytearray(body))) and alone == body

@@ -40,3 +40,49 @@ def test_configured_patterns_are_masked_before_any_summary_is_made():
     requests = list(play(chat(30), {"max_context_tokens": 500, "redact_patterns": [r"KS-\d+"]}, summarizer=summarizer))
     assert "[redacted]" in str(summarizer.tasks) and "KS-0" not in str(summarizer.tasks)
     assert not any(b"KS-0" in built.request_json for built in requests)
+
+
+KEY = f"sk-{SECRET}"
+KEY_PART = {"type": "text", "text": KEY}
+CITATION = {"type": "char_location", "document_index": 0, "start_char_index": 0, "end_char_index": 9, "cited_text": KEY}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        user([{"type": "search_result", "source": "wiki", "title": KEY, "content": [KEY_PART]}]),
+        user([{"type": "document", "source": {"type": "content", "content": [KEY_PART]}, "context": KEY}]),
+        assistant([{"type": "text", "text": "See the manual.", "citations": [CITATION]}]),
+        assistant(
+            [
+                {"type": "server_tool_use", "id": "s1", "name": "run", "input": {"code": KEY, "password": SECRET}},
+                {"type": "code_execution_tool_result", "tool_use_id": "s1", "content": {"stdout": KEY}},
+            ]
+        ),
+    ],
+)
+def test_secrets_are_masked_in_nested_blocks(message):
+    built = build_context([user("Hi"), message, user("And?")], {"redact": True, "target": "anthropic"})
+    assert b"Zq7" not in built.request_json and b"[redacted]" in built.request_json
+
+
+@pytest.mark.parametrize(
+    ("value", "masked"),
+    [
+        ({"password": 48291057, "port": 22}, {"password": "[redacted]", "port": 22}),
+        ({"password": "correct horse battery"}, {"password": "[redacted]"}),
+        ({"password": {"value": "hunter2", "set": True}}, {"password": {"value": "[redacted]", "set": True}}),
+        ({"body": '{"api_key":"hunter2"}'}, {"body": '{"api_key":"[redacted]"}'}),
+        ({"order": 10**25 + 1, "secret": "x"}, {"order": 10**25 + 1, "secret": "[redacted]"}),
+    ],
+)
+def test_json_in_calls_and_results_is_masked_by_value_and_stays_json(value, masked):
+    messages = [user("Go on."), assistant(None, call("a", **value)), result("a", json.dumps(value))]
+    _, caller, answer = build_context(messages, {"redact": True}).messages
+    assert json.loads(caller["tool_calls"][0]["function"]["arguments"]) == json.loads(answer["content"]) == masked
+
+
+@pytest.mark.parametrize("value", ["correct horse battery", {"value": "horse"}, json.dumps({"secret": "a horse"})])
+def test_json_that_a_log_line_quotes_is_masked(value):
+    line = "sent " + json.dumps(json.dumps({"password": value}))
+    assert b"horse" not in build_context([user(line)], {"redact": True}).request_json

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from ctxstream.processors.messages.json_text import dumps
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.replay.cache import scratch_database
@@ -95,7 +96,7 @@ class SessionDetails:
         }
 
     def _id_of(self, section: Section) -> int:
-        key = hashlib.blake2b(orjson.dumps(section.value), digest_size=12).digest()
+        key = hashlib.blake2b(dumps(section.value), digest_size=12).digest()
         if (known := self._ids.get(key)) is not None:
             return known
         if len(self._ids) == _MAX_REMEMBERED_MESSAGES:
@@ -177,7 +178,7 @@ def _show_part(part: Any) -> str:
 
 
 def _json(value: Any) -> str:
-    return orjson.dumps(value).decode()
+    return dumps(value).decode()
 
 
 def _shorten(text: str) -> str:
