@@ -15,10 +15,11 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartiti
 
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.records.events import RejectedEvent, TurnEvent, decode_event
+from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, fold, step
-from ctxstream.streams.storage.rows import decode_row, split_row_key
+from ctxstream.streams.storage.codec import decode_event, decode_row
+from ctxstream.streams.storage.rows import split_row_key
 from soak.driver import NUMBER_HEADER
 
 MUST_HAVE_HAPPENED = ("llm summaries", "expiries by tick", "purges", "trims", "forgets", "live sessions at the end")

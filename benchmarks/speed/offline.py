@@ -4,11 +4,11 @@ from benchmarks.speed.measuring import require
 from ctxstream.processors.engine.blocking import run_blocking
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.files import FileTurn
-from ctxstream.streams.records.events import decode_event
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.storage.codec import decode_event, encode_event, encode_row
 from ctxstream.streams.storage.rows import row_key
 
 _NOW = 1_800_000_000_000
@@ -25,7 +25,7 @@ class Offline:
         """The first hop: validate the turn, and write its record for the session log."""
         self._offset += 1
         event = ingest(Record(0, self._offset, _NOW, turn.key, turn.value)).event
-        return Record(0, self._offset, _NOW, turn.key, event.encode())
+        return Record(0, self._offset, _NOW, turn.key, encode_event(event))
 
     def answer(self, logged: Record) -> Outputs:
         """The second hop: from that record's bytes to those of the reply and the stored row."""
@@ -35,7 +35,7 @@ class Offline:
         row, outputs = run_blocking(step(session, logged.offset, event, self._config), may_suspend=False)
         fold(session, row)
         session.discard(outputs.obsolete)
-        self.changelog_bytes += len(row.encode()) + len(row_key(name, row.offset)) * (1 + len(outputs.obsolete))
+        self.changelog_bytes += len(encode_row(row)) + len(row_key(name, row.offset)) * (1 + len(outputs.obsolete))
         require(outputs.reply.status != "error", "ctxstream refused a turn")
         return outputs
 

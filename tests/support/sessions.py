@@ -4,12 +4,11 @@ import json
 
 from ctxstream.processors.engine.blocking import run_blocking
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.events import decode_event
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, fold, step
-from ctxstream.streams.storage.rows import decode_row
+from ctxstream.streams.storage.codec import decode_event, decode_row, encode_event, encode_row
 
 START = 1_800_000_000_000
 WITH_LLM = {"summarizer": {"model": "small", "base_url": "http://127.0.0.1:9/v1"}}
@@ -42,13 +41,13 @@ class Driver:
     def deliver(self, event):
         self.offset += 1
         self.event = event
-        logged = decode_event(Record(0, self.offset, self.now, b"s", event.encode()))
+        logged = decode_event(Record(0, self.offset, self.now, b"s", encode_event(event)))
         may_suspend = any(one.is_async for engine in self.config.engines.values() for one in engine.processors)
         row, self.outputs = run_blocking(step(self.session, self.offset, logged, self.config), may_suspend)
         if row is not None:
             fold(self.session, row)
-            self.rows[self.offset] = row.encode()
-            self.written += len(row.encode())
+            self.rows[self.offset] = encode_row(row)
+            self.written += len(encode_row(row))
         self.session.discard(self.outputs.obsolete)
         for offset in self.outputs.obsolete:
             del self.rows[offset]

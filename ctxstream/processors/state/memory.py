@@ -1,7 +1,6 @@
 """What compaction has decided about a session. Remembering it is what keeps each request a prefix of the next."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Item(NamedTuple):
@@ -136,28 +135,3 @@ class Memory(NamedTuple):
             reason=None,
             asked_through=min(self.asked_through, cut),
         )
-
-    def changes_since(self, earlier: "Memory") -> dict[str, Any]:
-        """The fields that differ, as JSON values."""
-        pairs = zip(self._fields, self, earlier, strict=True)
-        return {name: _as_json(value) for name, value, before in pairs if value is not before and value != before}
-
-    def with_changes(self, changes: Mapping[str, Any]) -> "Memory":
-        """The inverse of `changes_since`."""
-        values = {name: _as_tuples(value) for name, value in changes.items() if name != "summary"}
-        if "summary" in changes:
-            prose, through, *lists = changes["summary"]
-            values["summary"] = Summary(prose, through, *(tuple(map(Item._make, items)) for items in lists))
-        if values.get("pending"):
-            values["pending"] = Pending(*values["pending"])
-        return self._replace(**values)
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, Summary):  # It has hundreds of items, too many to walk field by field.
-        return [*value[:2], *(list(map(list, items)) for items in value[2:])]
-    return [_as_json(item) for item in value] if isinstance(value, tuple) else value
-
-
-def _as_tuples(value: Any) -> Any:
-    return tuple([_as_tuples(item) for item in value]) if isinstance(value, list) else value

@@ -19,8 +19,9 @@ from ctxstream.streams.files.conversations import (
 )
 from ctxstream.streams.files.entries import Entry, is_message, place, read_entries
 from ctxstream.streams.files.recorded import TURNS, Recorded, is_recorded
-from ctxstream.streams.records.events import TurnEvent, decode_event
+from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.records.wire import MalformedRecord
+from ctxstream.streams.storage.codec import decode_event
 from ctxstream.streams.system import terminal
 
 Warn = Callable[[str], None]

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from ctxstream.streams.records.wire import FORMAT_VERSION, MAX_RECORD_BYTES, Record
+from ctxstream.streams.records.wire import FIRST_FORMAT, MAX_RECORD_BYTES, Record
 
 MALFORMED = "malformed_record"
 """The code for a record on an internal topic that ctxstream did not write."""
@@ -17,7 +17,7 @@ class DeadLetter(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
 
-    v: int = FORMAT_VERSION
+    v: int = FIRST_FORMAT
     code: str
     reason: str
     session_id: str | None

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from ctxstream.processors.settings.validation import describe
-from ctxstream.streams.records.wire import FORMAT_VERSION, MalformedRecord, load_versioned
+from ctxstream.streams.records.wire import FIRST_FORMAT, MalformedRecord, load_versioned
 
 
 class _SummaryRecord(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
 
-    v: int = FORMAT_VERSION
+    v: int = FIRST_FORMAT
     session_id: str
 
     def encode(self) -> bytes:

@@ -8,7 +8,7 @@ import orjson
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.messages.json_text import loads
 
-FORMAT_VERSION = 1
+FIRST_FORMAT, NEWEST_FORMAT = 1, 2
 MAX_RECORD_BYTES = 32 * 2**20
 """The largest record on any topic but `turns`, before compression."""
 
@@ -42,12 +42,13 @@ class NewerFormat(CtxstreamError):
 
 
 def load_versioned(value: bytes | None) -> dict[str, Any]:
+    """Parse an internal record. Raises `MalformedRecord` or `NewerFormat`."""
     try:
         fields = loads(value or b"")
     except orjson.JSONDecodeError as error:
         raise MalformedRecord(f"not JSON: {error.msg}") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("v"), int):
         raise MalformedRecord("v: the format version is missing")
-    if fields["v"] > FORMAT_VERSION:
-        raise NewerFormat(f"found a record of format {fields['v']}, but this release reads {FORMAT_VERSION}: upgrade")
+    if fields["v"] > NEWEST_FORMAT:
+        raise NewerFormat(f"found a record of format {fields['v']}, but this release reads {NEWEST_FORMAT}: upgrade")
     return fields

@@ -12,7 +12,8 @@ from ctxstream.streams.replay.shard import event_of
 from ctxstream.streams.replay.sources.source import Source
 from ctxstream.streams.replay.summaries import Summaries
 from ctxstream.streams.session import Session, explain, fold
-from ctxstream.streams.storage.rows import decode_row, row_prefix, split_row_key
+from ctxstream.streams.storage.codec import decode_row
+from ctxstream.streams.storage.rows import row_prefix, split_row_key
 
 
 async def session_from_changelog(service: ServiceConfig, session_id: str) -> Session:

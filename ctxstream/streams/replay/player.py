@@ -8,7 +8,7 @@ from ctxstream.streams.records.summary import SummaryRequest
 from ctxstream.streams.replay.summaries import NOT_RECORDED, Summaries
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.storage.rows import decode_row
+from ctxstream.streams.storage.codec import decode_row, encode_row
 
 _REMEMBERED_REQUESTS = 32
 
@@ -54,7 +54,7 @@ class Player:
         row, outputs = await step(self.session, offset, event, summaries.config)
         if row is not None:
             fold(self.session, row)
-            self._rows[offset] = row.encode()
+            self._rows[offset] = encode_row(row)
         if outputs.obsolete:
             self.session.discard(outputs.obsolete)
             for obsolete in outputs.obsolete:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import orjson
 
 from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
+from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Headers, MalformedRecord
 from ctxstream.streams.replay.cache import SessionCache
@@ -22,6 +22,7 @@ from ctxstream.streams.replay.scores import Scorer, SentRequest
 from ctxstream.streams.replay.summaries import Summaries
 from ctxstream.streams.replay.totals import SideTotals, Totals
 from ctxstream.streams.session.outputs import OutgoingReply, Outputs
+from ctxstream.streams.storage.codec import decode_event
 
 Numbered = tuple[int, Item]
 

@@ -17,7 +17,7 @@ from ctxstream.streams.runtime.offsets import catch_up
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.store import Newest
 from ctxstream.streams.runtime.writer import Writer
-from ctxstream.streams.storage.rows import peek
+from ctxstream.streams.storage.codec import encode_event, peek
 
 _Verdict = tuple[bool, ExpireEvent | None]
 """Whether a session is live, and the tick that it is due."""
@@ -59,7 +59,7 @@ class Sweep:
                 if tick is not None:
                     settled = settled or await self._catch_up()
                     if tick.newest_offset < settled[partition]:
-                        self._writer.send(session_log, partition, tick.session_id.encode(), tick.encode())
+                        self._writer.send(session_log, partition, tick.session_id.encode(), encode_event(tick))
             await self._writer.make_room()
         self.live_sessions = live
         if settled:

@@ -8,6 +8,7 @@ from ctxstream.streams.runtime.feed import Batch
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.refusals import reject, send_dead_letter, too_large_for
 from ctxstream.streams.runtime.topology import Topology
+from ctxstream.streams.storage.codec import encode_event
 
 
 async def take_in(parts: Parts, batch: Batch) -> None:
@@ -17,7 +18,7 @@ async def take_in(parts: Parts, batch: Batch) -> None:
     async for record in batch:
         event, letter = ingest(record, names.turns, reply_partitions)
         if event is not None:
-            key, value, headers = event.session_id.encode(), event.encode(), event.source.headers
+            key, value, headers = event.session_id.encode(), encode_event(event), event.source.headers
             if not topology.fits(names.session_log, key, value, headers):
                 if isinstance(event, TurnEvent):
                     reason = too_large_for(topology, names.session_log, "the turn", len(record.value or b""))
@@ -31,8 +32,8 @@ async def take_in(parts: Parts, batch: Batch) -> None:
 
 
 def _as_much_as_fits(topology: Topology, key: bytes, event: RejectedEvent) -> tuple[bytes, Headers]:
-    bare = event._replace(metadata=None, reason=event.reason[:1000]).encode()
-    for value in (event.encode(), bare):
+    bare = encode_event(event._replace(metadata=None, reason=event.reason[:1000]))
+    for value in (encode_event(event), bare):
         if topology.fits(topology.names.session_log, key, value, event.source.headers):
             return value, event.source.headers
     return bare, ()

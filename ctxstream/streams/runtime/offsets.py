@@ -5,15 +5,15 @@ The note says what the other topics looked like at the time, so that a worker ca
 
 import asyncio
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import orjson
 from aiokafka import TopicPartition
 from aiokafka.structs import OffsetAndMetadata
 
 from ctxstream.streams.kafka.errors import TopicError
-from ctxstream.streams.records.wire import FORMAT_VERSION, MalformedRecord, load_versioned
 from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.storage.codec import decode_note, encode_note
+from ctxstream.streams.storage.progress import CommitNote
 
 _LENGTH_ATTEMPTS = 5  # A new leader can take a moment to know its end.
 
@@ -32,14 +32,15 @@ async def starts(parts: Parts, assigned: Collection[TopicPartition]) -> dict[Top
     topology = parts.topology
     whole_log = [TopicPartition(topology.names.session_log, number) for number in range(topology.session_partitions)]
     committed = await parts.group.committed({*assigned, *whole_log})
-    notes = {tp: _read_note(commit.metadata) for tp, commit in committed.items()}
+    unknown = CommitNote(topology.session_partitions, changelog=0, turns=None)
+    notes = {tp: decode_note(commit.metadata) or unknown for tp, commit in committed.items()}
     for note in notes.values():
-        topology.require_session_partitions(note.get("partitions", topology.session_partitions))
-    for partition, position in {tuple(note["turns"]) for note in notes.values() if note.get("turns")}:
+        topology.require_session_partitions(note.partitions)
+    for partition, position in {note.turns for note in notes.values() if note.turns}:
         await require_length(parts, TopicPartition(topology.names.turns, partition), position)
     beginnings = await parts.group.beginnings([tp for tp in assigned if tp not in committed])
     return {
-        tp: Start(committed[tp].offset, notes[tp].get("changelog", 0)) if tp in committed else Start(beginnings[tp])
+        tp: Start(committed[tp].offset, notes[tp].changelog) if tp in committed else Start(beginnings[tp])
         for tp in assigned
     }
 
@@ -80,17 +81,4 @@ def _note(parts: Parts, tp: TopicPartition, turns: tuple[int, int] | None) -> st
     if tp.topic != parts.topology.names.session_log:
         return ""
     changelog = parts.store.checkpoints[tp.partition].position
-    note = {
-        "v": FORMAT_VERSION,
-        "partitions": parts.topology.session_partitions,
-        "changelog": changelog,
-        "turns": turns,
-    }
-    return orjson.dumps(note).decode()
-
-
-def _read_note(text: str | None) -> dict[str, Any]:
-    try:
-        return load_versioned((text or "").encode())
-    except MalformedRecord:
-        return {}  # An operator has reset the offset.
+    return encode_note(CommitNote(parts.topology.session_partitions, changelog, turns))

@@ -14,7 +14,8 @@ from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.runtime.fetching import Fetched, Fetcher
 from ctxstream.streams.runtime.parts import Parts
-from ctxstream.streams.runtime.store import Change, Checkpoint
+from ctxstream.streams.runtime.store import Change
+from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_key, split_row_key
 
 _WRITE_BYTES = 2**19

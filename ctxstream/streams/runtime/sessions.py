@@ -3,7 +3,7 @@
 import logging
 
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
-from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent, decode_event
+from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.wire import MalformedRecord, NewerFormat, Record
 from ctxstream.streams.runtime.errors import StoreError
@@ -13,7 +13,8 @@ from ctxstream.streams.runtime.refusals import refuse_reply, reject, send_dead_l
 from ctxstream.streams.runtime.writer import Writer
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.storage.rows import decode_row, row_key
+from ctxstream.streams.storage.codec import decode_event, decode_row, encode_row
+from ctxstream.streams.storage.rows import row_key
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ async def _apply(parts: Parts, writer: Writer, record: Record, event: Event) -> 
     seq = session.seq
     try:
         row, outputs = await step(session, offset, event, parts.config)
-        encoded = None if row is None else row.encode()
+        encoded = None if row is None else encode_row(row)
     except Exception as error:
         raise _failed(record, error) from None
 

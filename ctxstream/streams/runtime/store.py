@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
 import rocksdict
 from faust.stores import rocksdb
 
-from ctxstream.streams.records.wire import FORMAT_VERSION, load_versioned
 from ctxstream.streams.runtime.errors import StoreError
 from ctxstream.streams.runtime.workarounds import FAUST_LOG
+from ctxstream.streams.storage.codec import decode_checkpoint, encode_checkpoint
+from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_prefix, split_row_key
 
 log = logging.getLogger(__name__)
@@ -26,19 +26,6 @@ _CHECKPOINT_KEY = b"\xff" * 64  # After every row: no session id holds this byte
 _SEEK_BYTES = 2048  # Reading this much costs about what finding a session does.
 _KEEP_SECONDS = 24 * 3600
 """Files are rewritten, and those of partitions that went elsewhere removed, once they are this old."""
-
-
-class Checkpoint(NamedTuple):
-    """How much of the changelog is on this disk. It is stored in the same write as the rows."""
-
-    position: int = 0
-    """The next changelog offset."""
-    last_record: tuple[int, int, str] | None = None
-    """The offset, time and key in hex of the last record applied, by which its topic can be recognized."""
-    log_offset: int = -1
-    """The newest session log offset that has a row."""
-    current_at: float = 0
-    """When the disk was last known to have missed no tombstone."""
 
 
 class Newest(NamedTuple):
@@ -73,7 +60,7 @@ class HistoryStore(rocksdb.Store):
             if "Corruption" not in str(error) and "No such file" not in str(error):
                 raise self._failure(error) from None
             return self.wipe(partition, "its files are damaged")
-        self.checkpoints[partition] = _decode(saved) if saved else Checkpoint(current_at=time.time())
+        self.checkpoints[partition] = decode_checkpoint(saved) if saved else Checkpoint(current_at=time.time())
         return self.checkpoints[partition]
 
     def wipe(self, partition: int, reason: str) -> Checkpoint:
@@ -89,7 +76,7 @@ class HistoryStore(rocksdb.Store):
                 batch.delete(key)
             else:
                 batch.put(key, value)
-        batch.put(_CHECKPOINT_KEY, orjson.dumps({"v": FORMAT_VERSION, **checkpoint._asdict()}))
+        batch.put(_CHECKPOINT_KEY, encode_checkpoint(checkpoint))
         try:
             self._db(partition).write(batch)
         except Exception as error:
@@ -173,9 +160,3 @@ class HistoryStore(rocksdb.Store):
         db = rocksdict.Rdict(str(self.partition_path(partition)), options)
         db.set_options({"periodic_compaction_seconds": str(_KEEP_SECONDS)})
         return db
-
-
-def _decode(saved: bytes) -> Checkpoint:
-    fields = load_versioned(saved)
-    last = fields["last_record"]
-    return Checkpoint(fields["position"], last and tuple(last), fields["log_offset"], fields["current_at"])

@@ -23,7 +23,7 @@ from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.errors import StartOver
 from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.publisher import Destination, Outgoing, Publisher, Receipt
-from ctxstream.streams.runtime.store import Checkpoint
+from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_key
 
 _ROWS_LINGER_SECONDS = 0.025

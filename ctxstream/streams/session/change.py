@@ -41,7 +41,7 @@ class Change:
         for position, (fields, default_id) in enumerate(zip(messages, default_ids, strict=True), self.next_position):
             last = StoredMessage.of(fields, position, default_id, self.row.active_at, not last or last.kind == "head")
             added.append(last)
-        self.row.append = added
+        self.row.append = tuple(added)
         self.history = self.history.extend(added)
         self.next_position += len(added)
 
@@ -89,14 +89,16 @@ class Change:
         if self._floor is None:
             row.settings = None if self.settings == session.settings else self.settings
             row.snippets = None if self.snippets == session.snippets else self.snippets
-            row.memory = None if self.memory is session.memory else self.memory.changes_since(session.memory) or None
+            row.memory = None if self.memory is session.memory else _changes(self.memory, session.memory) or None
             return row
-        kept = [message for message in self.history if message.position < self._first]
+        kept = tuple(message for message in self.history if message.position < self._first)
         sources = session.sources | dict([row.source] if row.source else [])
         turns = [(turn, offset) for turn, offset in session.turns.items() if offset < self._floor][-turns_to_keep:]
-        row.base = Base(self._floor, self._first, kept, self.next_position, sorted(sources.items()), turns)
-        row.append = [message for message in row.append if message.position >= self._first]
-        row.settings, row.snippets, row.memory = self.settings, self.snippets, self.memory.changes_since(BLANK_MEMORY)
+        row.base = Base(
+            self._floor, self._first, kept, self.next_position, tuple(sorted(sources.items())), tuple(turns)
+        )
+        row.append = tuple(message for message in row.append if message.position >= self._first)
+        row.settings, row.snippets, row.memory = self.settings, self.snippets, _changes(self.memory, BLANK_MEMORY)
         return row
 
     def _revise(self, *versions: StoredMessage) -> None:
@@ -110,3 +112,8 @@ class Change:
         session = self.session
         useful = session.history.size + _ROW_OVERHEAD * len(session.history) + session.base_bytes
         return session.stored_bytes > 2 * useful + _TOLERATED_WASTE
+
+
+def _changes(memory: Memory, earlier: Memory) -> dict[str, Any]:
+    fields = zip(Memory._fields, memory, earlier, strict=True)
+    return {name: value for name, value, before in fields if value is not before and value != before}

@@ -10,6 +10,7 @@ from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.storage.codec import encode_row
 from ctxstream.streams.storage.rows import Base, Row, Snippets
 
 NO_SETTINGS = b"{}"
@@ -116,7 +117,7 @@ def fold(session: Session, row: Row) -> None:
         session.next_position = row.append[-1].position + 1
         for message in row.append:
             session.positions[message.id] = message.position
-    mark = RowMark(row.offset, start, len(row.encode()))
+    mark = RowMark(row.offset, start, len(encode_row(row)))
     session.rows.append(mark)
     session.stored_bytes += mark.size
     if row.base:
@@ -126,7 +127,7 @@ def fold(session: Session, row: Row) -> None:
     if row.snippets is not None:
         session.snippets = row.snippets
     if row.memory:
-        session.memory = session.memory.with_changes(row.memory)
+        session.memory = session.memory._replace(**row.memory)
 
 
 def revised(history: History, row: Row) -> list[StoredMessage]:

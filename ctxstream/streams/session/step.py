@@ -10,6 +10,7 @@ from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.state import Session
 from ctxstream.streams.session.turns import MAX_VALUE_BYTES, answer_turn
+from ctxstream.streams.storage.codec import encode_row
 from ctxstream.streams.storage.rows import Row
 
 Stepped = tuple[Row | None, Outputs]
@@ -47,7 +48,7 @@ async def _answer(
         )
         try:
             outputs = await answer_turn(change, event, to, config, explain)
-            if len((row := change.finish()).encode()) > MAX_VALUE_BYTES:
+            if len(encode_row(row := change.finish())) > MAX_VALUE_BYTES:
                 raise Refusal("too_large", f"the session's state would exceed {MAX_VALUE_BYTES} bytes")
         except Refusal as refusal:
             change = _on_arrival(session, offset, event, config)

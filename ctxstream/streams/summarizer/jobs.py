@@ -11,6 +11,7 @@ from ctxstream.streams.kafka.writing import TopicWriter
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
 from ctxstream.streams.records.wire import MalformedRecord, Record
+from ctxstream.streams.storage.codec import encode_event
 from ctxstream.streams.summarizer.checkpoint import Progress
 from ctxstream.streams.summarizer.summaries import Summaries
 
@@ -88,7 +89,7 @@ class Jobs:
     async def _answer(self, request: SummaryRequest) -> None:
         event = await self._summaries.answer(request, on_start=self._mark_under_way)
         self._mark_under_way()
-        await self._session_log.deliver(request.session_id.encode(), event.encode())
+        await self._session_log.deliver(request.session_id.encode(), encode_event(event))
 
     async def _dead_letter(self, record: Record, error: MalformedRecord) -> None:
         letter = DeadLetter.of(self._names.summary_requests, record, MALFORMED, str(error))

@@ -4,9 +4,10 @@ import pytest
 
 from ctxstream.processors.testing import user
 from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.events import RejectedEvent, decode_event
+from ctxstream.streams.records.events import RejectedEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import MalformedRecord, Record
+from ctxstream.streams.storage.codec import decode_event, encode_event
 
 
 def turn(**fields):
@@ -49,7 +50,7 @@ def test_a_bad_turn_is_dead_lettered_whole_and_its_session_is_told(value, code, 
     event, letter = ingest(record(value), "ctx.turns", reply_partitions=6)
     letter = DeadLetter.model_validate_json(letter.encode())
     assert (letter.code, letter.original()) == (code, record(value)) and reason in letter.reason
-    logged = decode_event(record(event.encode()))
+    logged = decode_event(record(encode_event(event)))
     assert isinstance(logged, RejectedEvent) and (logged.code, logged.reply_partition) == (code, None)
 
 
@@ -76,7 +77,7 @@ def test_a_turn_without_a_session_is_only_dead_lettered(key):
 @pytest.mark.parametrize("key", [None, b"other", b"s"])
 def test_the_log_keeps_the_original_record(key):
     original = record(b" " + turn(session_id="s", metadata={"turn": 1}) + b"\n", key)
-    event = decode_event(record(ingest(original).event.encode()))
+    event = decode_event(record(encode_event(ingest(original).event)))
     assert (event.session_id, event.turn_id, event.source) == ("s", "2-7", original)
 
 

@@ -14,6 +14,7 @@ from ctxstream.streams.replay.plan import Plan, Side
 from ctxstream.streams.replay.run import replay
 from ctxstream.streams.replay.sources.file import FileSource
 from ctxstream.streams.replay.sources.selection import Selection
+from ctxstream.streams.storage.codec import encode_event
 from tests.streams.replay.traffic import BUDGET, interleaved_turns, read_lines, say, write_lines
 from tests.support.commands import CTXSTREAM, clean_environment
 from tests.support.llm_server import Failure, LlmServer
@@ -98,9 +99,15 @@ def test_an_export_replays_like_its_source(ctxstream, chats, tmp_path):
 def test_a_recorded_expiry_holds_unless_the_session_had_moved_on(ctxstream, tmp_path, newest_offset, status):
     def turn(number):
         fields = say("s", str(number), "Hello")
-        return TurnEvent("s", Record(0, number, 1000, b"s", json.dumps(fields).encode()), fields).encode()
+        return encode_event(TurnEvent("s", Record(0, number, 1000, b"s", json.dumps(fields).encode()), fields))
 
-    log = {60: turn(1), 70: turn(2), 80: ExpireEvent("s", newest_offset, 10**12).encode(), 85: b"junk", 90: turn(3)}
+    log = {
+        60: turn(1),
+        70: turn(2),
+        80: encode_event(ExpireEvent("s", newest_offset, 10**12)),
+        85: b"junk",
+        90: turn(3),
+    }
     lines = [Recorded("session-log", Record(0, offset, 0, b"s", value)).encode() for offset, value in log.items()]
     (tmp_path / "log.jsonl").write_bytes(b"\n".join(lines))
     ran = ctxstream("replay", "log.jsonl", "--output", "-")

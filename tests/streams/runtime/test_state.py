@@ -91,8 +91,8 @@ def test_a_changelog_that_was_created_again_is_refused(backend, commands, disk):
 
 
 def test_a_record_from_a_later_release_stops_the_worker_and_is_not_skipped(backend, commands):
-    backend.write(backend.names.session_log, "s", b'{"v": 2, "kind": "turn"}')
-    assert "format 2" in last_words(commands.worker("process", ready=False))
+    backend.write(backend.names.session_log, "s", b'{"v": 99, "kind": "turn"}')
+    assert "format 99" in last_words(commands.worker("process", ready=False))
     assert (backend.lag(backend.names.session_log), backend.dead_letters()) == (1, [])
 
 

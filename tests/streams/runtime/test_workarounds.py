@@ -15,7 +15,8 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.runtime.app import App
 from ctxstream.streams.runtime.group import Member
-from ctxstream.streams.runtime.store import Checkpoint, HistoryStore
+from ctxstream.streams.runtime.store import HistoryStore
+from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_key
 
 

@@ -1,18 +1,11 @@
-import json
 import random
-from pathlib import Path
 
 import pytest
 
 from ctxstream.processors.testing import user, violations
-from ctxstream.streams.records.events import ExpireEvent, SummaryEvent, decode_event
-from ctxstream.streams.records.summary import decode_summary_record
-from ctxstream.streams.records.wire import NewerFormat, Record
-from ctxstream.streams.storage.rows import decode_row, row_key, row_prefix, split_row_key
+from ctxstream.streams.records.events import ExpireEvent, SummaryEvent
 from tests.support.histories import arbitrary
 from tests.support.sessions import WITH_LLM, Driver, restore
-
-RECORDED = sorted(Path(__file__).with_name("recorded").glob("format-*.json"))
 
 
 def arbitrary_event(chance, driver, message):
@@ -68,32 +61,3 @@ def test_rows_that_a_crash_left_under_the_floor_are_collected_by_the_next_event(
     driver.offset -= 1
     driver.send(op="forget")
     assert "SECRET" not in driver.stored_text()
-
-
-def test_no_sessions_prefix_covers_anothers_rows():
-    ids = ["a", "a/", "a/0", "1:a", "会话"]
-    for session_id in ids:
-        assert split_row_key(row_key(session_id, 7)) == (session_id, 7)
-        assert [other for other in ids if row_key(other, 7).startswith(row_prefix(session_id))] == [session_id]
-
-
-def test_a_row_from_a_later_release_is_not_misread():
-    with pytest.raises(NewerFormat, match="upgrade"):
-        decode_row(0, b'{"v": 999}')
-
-
-@pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.stem)
-def test_state_recorded_by_an_earlier_release_opens_whole(file):
-    """These files are never regenerated. A new format adds a file of its own."""
-    recorded = json.loads(file.read_text())
-    driver = Driver(**recorded["config"])
-    driver.rows = {split_row_key(key.encode())[1]: json.dumps(row).encode() for key, row in recorded["rows"].items()}
-    driver.offset, driver.now = max(driver.rows), recorded["now"]
-    driver.restart()
-    assert [[one.id, json.loads(one.body)] for one in driver.session.history] == recorded["messages"]
-    assert driver.send(emit=True).request == recorded["request"]
-    for event in recorded["log"]:
-        logged = json.dumps(event, separators=(",", ":")).encode()
-        assert json.loads(decode_event(Record(0, 0, 0, b"s", logged)).encode()) == event
-    for request in recorded["summary_requests"]:
-        assert decode_summary_record(json.dumps(request).encode()).model_dump().items() >= request.items()

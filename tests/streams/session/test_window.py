@@ -4,7 +4,7 @@ import pytest
 
 from ctxstream.processors.testing import assistant, system, user, violations
 from ctxstream.streams.records.events import ExpireEvent
-from ctxstream.streams.storage.rows import peek
+from ctxstream.streams.storage.codec import peek
 from tests.support.histories import chat, tool_loop
 from tests.support.sessions import Driver, texts
 

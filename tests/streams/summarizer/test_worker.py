@@ -16,8 +16,8 @@ from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.local.broker import LocalBroker
 from ctxstream.streams.local.child import free_port
 from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.events import decode_event
 from ctxstream.streams.records.summary import ForgetRequest
+from ctxstream.streams.storage.codec import decode_event
 from ctxstream.streams.summarizer.checkpoint import read_checkpoints
 from tests.support.commands import Commands
 from tests.support.llm_server import Failure, Text

@@ -1,0 +1,27 @@
+"""How far a worker has come, as stored on its disk and with its committed offsets."""
+
+from typing import NamedTuple
+
+
+class Checkpoint(NamedTuple):
+    """How much of the changelog is on this disk. It is stored in the same write as the rows."""
+
+    position: int = 0
+    """The next changelog offset."""
+    last_record: tuple[int, int, str] | None = None
+    """The offset, time and key in hex of the last record applied, by which its topic can be recognized."""
+    log_offset: int = -1
+    """The newest session log offset that has a row."""
+    current_at: float = 0
+    """When the disk was last known to have missed no tombstone."""
+
+
+class CommitNote(NamedTuple):
+    """What the other topics looked like when an offset of the session log was committed."""
+
+    partitions: int
+    """The session log's partition count."""
+    changelog: int
+    """How far this partition's changelog had come."""
+    turns: tuple[int, int] | None
+    """A partition of `turns`, and how far it had been read."""

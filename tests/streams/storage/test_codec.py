@@ -1,0 +1,204 @@
+"""The bytes below are stored in users' topics and on their disks. Add cases; never change one."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.state.agent import Snippet
+from ctxstream.processors.state.memory import Item, Pending, Summary
+from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.events import ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
+from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
+from ctxstream.streams.records.wire import NewerFormat, Record
+from ctxstream.streams.storage import codec
+from ctxstream.streams.storage.progress import Checkpoint, CommitNote
+from ctxstream.streams.storage.rows import Base, Row, Snippets, row_key, row_prefix, split_row_key
+from tests.support.sessions import Driver
+
+RECORDED = sorted(Path(__file__).with_name("recorded").glob("format-*.json"))
+MESSAGE = StoredMessage(position=4, id="m", at=50, kind="user", pinned=True, body=b'{"role":"user"}')
+STORED_MESSAGE = '[4,"m",50,"user",true,{"role":"user"}]'
+NOTE, CALL, KEYWORD, IDENTIFIER = (Item(text=text, position=2, weight=1.5) for text in "ncki")
+SUMMARY = Summary(
+    prose="p", prose_through=3, notes=(NOTE,), calls=(CALL,), keywords=(KEYWORD,), identifiers=(IDENTIFIER,)
+)
+
+ROW_FIELDS = [
+    ({}, ""),
+    ({"ended": "expired"}, ',"ended":"expired"'),
+    ({"source": (1, 2), "turn_id": "t"}, ',"source":[1,2],"turn_id":"t"'),
+    ({"rewind_to": 0, "delete": 0}, ',"rewind_to":0,"delete":0'),
+    ({"append": (MESSAGE,), "edit": MESSAGE}, f',"append":[{STORED_MESSAGE}],"edit":{STORED_MESSAGE}'),
+    ({"settings": b'{"model":"m"}'}, ',"settings":{"model":"m"}'),
+    (
+        {"snippets": Snippets(knowledge=(Snippet(text="k", id="i", source="s"),), memories=(Snippet(text="m"),))},
+        ',"snippets":[[["k","i","s"]],[["m",null,null]]]',
+    ),
+    (
+        {"base": Base(floor=1, first=2, kept=(MESSAGE,), next_position=5, sources=((0, 6),), turns=(("t", 0),))},
+        f',"base":{{"floor":1,"first":2,"kept":[{STORED_MESSAGE}],"next_position":5,"sources":[[0,6]],'
+        '"turns":[["t",0]]}',
+    ),
+]
+MEMORY_FIELDS = [
+    ({"cut": 1, "held": 2, "cleared": 3}, '"cut":1,"held":2,"cleared":3'),
+    ({"clips": ((1, 2),), "tail_clip": (3, 4)}, '"clips":[[1,2]],"tail_clip":[3,4]'),
+    ({"floor": 1, "covered_tokens": 2}, '"floor":1,"covered_tokens":2'),
+    ({"summary": SUMMARY}, '"summary":["p",3,[["n",2,1.5]],[["c",2,1.5]],[["k",2,1.5]],[["i",2,1.5]]]'),
+    ({"summary_room": 1, "source": "llm", "reason": "r"}, '"summary_room":1,"source":"llm","reason":"r"'),
+    (
+        {"pending": Pending(id="i", through=1, requested_at=2, deadline=3, text="t", failure="f")},
+        '"pending":["i",1,2,3,"t","f"]',
+    ),
+    ({"tail_clip": None, "pending": None}, '"tail_clip":null,"pending":null'),
+    ({"asked_through": 1, "budget": 2, "policy": "p"}, '"asked_through":1,"budget":2,"policy":"p"'),
+    ({"reasoning_floor": 1, "sent": (2, 3)}, '"reasoning_floor":1,"sent":[2,3]'),
+]
+ROW_FIELDS += [({"memory": fields}, f',"memory":{{{stored}}}') for fields, stored in MEMORY_FIELDS]
+FORMAT_2_ROW_FIELDS = []
+
+
+def source(value, key=b"s"):
+    return Record(partition=1, offset=2, at=3, key=key, value=value)
+
+
+EVENTS = [
+    (
+        TurnEvent("s", source(b'{"emit": true}'), {"emit": True}),
+        b'{"v":1,"kind":"turn","partition":1,"offset":2,"at":3,"turn":{"emit": true}}',
+    ),
+    (
+        TurnEvent("s", source(b'{"session_id":"s"}', key=b"k"), {"session_id": "s"}),
+        b'{"v":1,"kind":"turn","partition":1,"offset":2,"at":3,"key":"aw==","turn":{"session_id":"s"}}',
+    ),
+    (
+        TurnEvent("s", source(b'{"owner":"ann"}'), {"owner": "ann"}),
+        b'{"v":2,"kind":"turn","partition":1,"offset":2,"at":3,"turn":{"owner":"ann"}}',
+    ),
+    (
+        RejectedEvent("s", source(None), turn_id="t", code="c", reason="r", metadata=[4], reply_partition=5),
+        b'{"v":1,"kind":"rejected","partition":1,"offset":2,"at":3,"turn_id":"t","code":"c","reason":"r",'
+        b'"metadata":[4],"reply_partition":5}',
+    ),
+    (
+        SummaryEvent("s", request_id="i", at=3, text="t", reason="r"),
+        b'{"v":1,"kind":"summary","request_id":"i","at":3,"text":"t","reason":"r"}',
+    ),
+    (ExpireEvent("s", newest_offset=2, at=3), b'{"v":1,"kind":"expire","newest_offset":2,"at":3}'),
+]
+
+
+@pytest.mark.parametrize(
+    ("version", "fields", "stored"), [(1, *case) for case in ROW_FIELDS] + [(2, *case) for case in FORMAT_2_ROW_FIELDS]
+)
+def test_rows(version, fields, stored):
+    row, value = (
+        Row(offset=7, active_at=8, seq=9, **fields),
+        f'{{"v":{version},"active_at":8,"seq":9{stored}}}'.encode(),
+    )
+    assert codec.encode_row(row) == value
+    assert repr(codec.decode_row(7, value)) == repr(row)  # A named tuple would equal a plain one.
+
+
+@pytest.mark.parametrize(("event", "value"), EVENTS)
+def test_session_log_events(event, value):
+    assert codec.encode_event(event) == value
+    assert repr(codec.decode_event(Record(0, 0, 0, b"s", value))) == repr(event)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "value"),
+    [
+        (Checkpoint(), b'{"v":1,"position":0,"last_record":null,"log_offset":-1,"current_at":0}'),
+        (
+            Checkpoint(position=1, last_record=(2, 3, "ab"), log_offset=4, current_at=5.5),
+            b'{"v":1,"position":1,"last_record":[2,3,"ab"],"log_offset":4,"current_at":5.5}',
+        ),
+    ],
+)
+def test_checkpoints(checkpoint, value):
+    assert (codec.encode_checkpoint(checkpoint), codec.decode_checkpoint(value)) == (value, checkpoint)
+
+
+def test_commit_notes():
+    note, text = (
+        CommitNote(partitions=1, changelog=2, turns=(3, 4)),
+        '{"v":1,"partitions":1,"changelog":2,"turns":[3,4]}',
+    )
+    assert (codec.encode_note(note), codec.decode_note(text)) == (text, note)
+    assert codec.decode_note("") is None
+
+
+@pytest.mark.parametrize(
+    ("record", "value"),
+    [
+        (ForgetRequest(session_id="s", at=1), b'{"v":1,"session_id":"s","kind":"forget","at":1}'),
+        (
+            SummaryRequest(
+                session_id="s",
+                id="i",
+                profile="p",
+                previous="b",
+                transcript=[{"role": "user", "text": "t"}],
+                max_tokens=1,
+                requested_at=2,
+                deadline=3,
+            ),
+            b'{"v":1,"session_id":"s","kind":"summarize","id":"i","profile":"p","previous":"b",'
+            b'"transcript":[{"role":"user","text":"t"}],"max_tokens":1,"requested_at":2,"deadline":3}',
+        ),
+    ],
+)
+def test_summary_requests(record, value):
+    assert (record.encode(), decode_summary_record(value)) == (value, record)
+
+
+def test_dead_letters():
+    letter = DeadLetter.of("t", source(b"v", key=b"k")._replace(headers=[("h", b"x")]), "c", "r", "s")
+    value = (
+        b'{"v":1,"code":"c","reason":"r","session_id":"s","topic":"t","partition":1,"offset":2,"at":3,"key":"aw==",'
+        b'"value":"dg==","headers":[["h","eA=="]],"truncated":false}'
+    )
+    assert (letter.encode(), DeadLetter.model_validate_json(value)) == (value, letter)
+
+
+def test_row_keys():
+    assert (row_key("会话", 7), split_row_key("6:会话/0000000000000007".encode())) == (
+        "6:会话/0000000000000007".encode(),
+        ("会话", 7),
+    )
+
+
+def test_no_sessions_prefix_covers_anothers_rows():
+    ids = ["a", "a/", "a/0", "1:a", "会话"]
+    for session_id in ids:
+        assert split_row_key(row_key(session_id, 7)) == (session_id, 7)
+        assert [other for other in ids if row_key(other, 7).startswith(row_prefix(session_id))] == [session_id]
+
+
+def test_a_row_from_a_later_release_is_not_misread():
+    with pytest.raises(NewerFormat, match="upgrade"):
+        codec.decode_row(0, b'{"v": 3}')
+
+
+@pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.stem)
+def test_state_recorded_by_an_earlier_release_opens_whole(file):
+    """These files are never regenerated. A new format adds a file of its own."""
+    recorded = json.loads(file.read_text())
+    driver = Driver(**recorded["config"])
+    driver.rows = {split_row_key(key.encode())[1]: json.dumps(row).encode() for key, row in recorded["rows"].items()}
+    for offset, value in driver.rows.items():
+        row = codec.decode_row(offset, value)
+        row.encoded = None
+        assert json.loads(codec.encode_row(row)) == json.loads(value)
+    driver.offset, driver.now = max(driver.rows), recorded["now"]
+    driver.restart()
+    assert [[one.id, json.loads(one.body)] for one in driver.session.history] == recorded["messages"]
+    assert driver.send(emit=True).request == recorded["request"]
+    for event in recorded["log"]:
+        logged = json.dumps(event, separators=(",", ":")).encode()
+        assert json.loads(codec.encode_event(codec.decode_event(Record(0, 0, 0, b"s", logged)))) == event
+    for request in recorded["summary_requests"]:
+        assert decode_summary_record(json.dumps(request).encode()).model_dump().items() >= request.items()
