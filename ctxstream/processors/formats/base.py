@@ -6,9 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import TypeAdapter
 
-from ctxstream.processors.formats.schema import MessageShape
 from ctxstream.processors.messages.json_text import dumps, json_to_keep
 from ctxstream.processors.messages.message import Message, Origin, Part, text_part
+from ctxstream.processors.messages.schema import MessageShape
 from ctxstream.processors.settings.models import facts_about, safety_factor, supports_tools
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.texts import fill

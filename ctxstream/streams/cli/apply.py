@@ -8,6 +8,7 @@ import click
 from ctxstream.streams.cli.options import command
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.files import History, read_histories
+from ctxstream.streams.observability.logs import configure_logging, log_failure
 from ctxstream.streams.records.events import Event, RejectedEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
@@ -20,6 +21,7 @@ from ctxstream.streams.system.terminal import print_json_line, warn
 async def apply(config: Configuration, file: str) -> None:
     """Build a request from each history in FILE (by default standard input), with no broker."""
     config.engines  # noqa: B018 - a plugin that cannot be loaded is one error, not one for each line
+    configure_logging(config.service.log_level)
     for history in read_histories(file):
         event = _as_event(history, history.session_id or f"line-{history.line}")
         _, outputs = await step(Session(event.session_id), 0, event, config)
@@ -29,6 +31,8 @@ async def apply(config: Configuration, file: str) -> None:
             message = json.loads(outputs.reply.value)["error"]["message"]
             place = "" if history.problem else f"line {history.line}: "
             warn(place + message)
+        if outputs.failure:
+            log_failure(outputs.failure)
 
 
 def _as_event(history: History, session_id: str) -> Event:

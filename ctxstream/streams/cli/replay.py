@@ -21,7 +21,7 @@ from ctxstream.streams.replay.conditions import Condition
 from ctxstream.streams.replay.output_file import exporting, open_output
 from ctxstream.streams.replay.plan import Plan, Side, Sink, SummaryMode
 from ctxstream.streams.replay.processes import collect_garbage_rarely
-from ctxstream.streams.replay.report.page import build_report
+from ctxstream.streams.replay.report_page import build_report
 from ctxstream.streams.replay.sources.bounds import Bounds
 from ctxstream.streams.replay.sources.file import FileSource
 from ctxstream.streams.replay.sources.selection import Selection, parse_share

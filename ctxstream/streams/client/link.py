@@ -9,8 +9,8 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.formats.schema import MAX_ID_LENGTH
 from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.client.errors import InvalidTurn, ReplyTimeout, TooLarge, raise_for_error
 from ctxstream.streams.client.inbox import Inbox, open_inbox
 from ctxstream.streams.config import ServiceConfig

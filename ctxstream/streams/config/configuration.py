@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import orjson
 from pydantic import ValidationError
@@ -34,13 +35,16 @@ class Configuration:
         self._defaults, operator = _split(self.values, ServiceConfig.model_fields)
         if isinstance(operator.get("profiles"), dict):
             operator["profiles"] = {name: _gather_settings(table) for name, table in operator["profiles"].items()}
-        self._resolve = lru_cache(maxsize=256)(self._merge)
+        self._resolved: WeakValueDictionary[tuple[bytes, bytes], SessionConfig] = WeakValueDictionary()
+        """Weak, so that a session's prompt leaves memory with the session."""
         self.service, problems = _sound_sections(operator)
         if problems := problems + self._problems():
             raise ConfigError(*problems)
+        self._kept_resolved = self.settings()
 
     @classmethod
     def load(cls, sources: ConfigSources) -> "Configuration":
+        """Read and validate the sources."""
         return cls(sources.read(), sources)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,7 +75,8 @@ class Configuration:
 
     def settings(self, session: bytes = b"{}", overrides: Mapping[str, Any] | None = None) -> SessionConfig:
         """Defaults, the file, the profile, a session's settings (as JSON), then overrides. Equal input, same object."""
-        return self._resolve(session, dumps(overrides) if overrides else b"{}")
+        key = (session, dumps(overrides) if overrides else b"{}")
+        return self._resolved.get(key) or self._resolved.setdefault(key, self._merge(*key))
 
     def check_change(self, field: str, change: Mapping[str, Any], old_profile: Any, new_profile: Any) -> None:
         """Refuse a turn's `settings` or `overrides` if they reach for what the operator or either profile holds."""

@@ -14,8 +14,10 @@ from ctxstream.streams.config.service import PipelineConfig, ProcessorRef
 ENTRY_POINT_GROUP = "ctxstream.processors"
 _BUILT_IN = {
     name: kind
-    for name, kind in vars(ctxstream.processors).items()
-    if isinstance(kind, type) and issubclass(kind, BaseProcessor) and not kind.__abstractmethods__
+    for name in ctxstream.processors.__all__
+    if isinstance(kind := getattr(ctxstream.processors, name), type)
+    and issubclass(kind, BaseProcessor)
+    and not kind.__abstractmethods__
 }
 
 

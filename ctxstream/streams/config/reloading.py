@@ -6,12 +6,10 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from ctxstream.processors.errors import ConfigError, CtxstreamError
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.observability.worker_metrics import WorkerMetrics
-
-__all__ = ["watch_config"]
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +17,12 @@ POLL_SECONDS = 0.5
 _FIXED_AT_START = ("brokers", "prefix", "kafka", "worker", "data_dir", "http_host", "http_port")
 
 
-async def watch_config(config: Configuration, apply: Callable[[Configuration], None], metrics: WorkerMetrics) -> None:
+class _Metrics(Protocol):
+    def set_config(self, digest: str) -> None: ...
+    def reloaded(self, applied: bool) -> None: ...
+
+
+async def watch_config(config: Configuration, apply: Callable[[Configuration], None], metrics: _Metrics) -> None:
     """Until cancelled, reload on SIGHUP or when the file changes. `apply` may refuse by raising `CtxstreamError`."""
     metrics.set_config(config.digest)
     file = config.sources.file if config.sources else None
@@ -40,7 +43,7 @@ async def watch_config(config: Configuration, apply: Callable[[Configuration], N
             config = _reload(config, apply, metrics)
 
 
-def _reload(old: Configuration, apply: Callable[[Configuration], None], metrics: WorkerMetrics) -> Configuration:
+def _reload(old: Configuration, apply: Callable[[Configuration], None], metrics: _Metrics) -> Configuration:
     try:
         new = Configuration.load(old.sources) if old.sources else old
         if new.values == old.values:

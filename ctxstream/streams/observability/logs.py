@@ -12,7 +12,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-__all__ = ["configure_logging"]
+from ctxstream.processors.errors import ProcessorError
+
+__all__ = ["configure_logging", "log_failure"]
 
 _OWN = "ctxstream"
 _KAFKA_LIBRARIES = ("aiokafka", "faust", "mode")
@@ -32,6 +34,14 @@ def configure_logging(level: str = "info") -> None:
     for library in _KAFKA_LIBRARIES:  # They log every retry. The workers say once that Kafka is away.
         logging.getLogger(library).setLevel(logging.WARNING if level == "debug" else logging.CRITICAL)
     logging.captureWarnings(True)
+
+
+def log_failure(failure: ProcessorError) -> None:
+    """Log the processor's name, and the stack of the exception that it raised."""
+    error: BaseException = failure
+    while isinstance(error, ProcessorError) and error.__cause__:
+        error = error.__cause__
+    logging.getLogger(__name__).error("a processor failed", exc_info=error, extra={"processor": failure.processor})
 
 
 class _JsonFormatter(logging.Formatter):

@@ -41,8 +41,8 @@ class StreamMetrics(WorkerMetrics):
             self._count_processors(outputs.result)
         if outputs.dead_letter is not None:
             self.dead_lettered(outputs.dead_letter.code)
-        if outputs.failed_processor is not None:
-            self._errors[outputs.failed_processor,].value += 1
+        if outputs.failure is not None:
+            self._errors[outputs.failure.processor,].value += 1
         if outputs.summary_wait_ms is not None:
             self._summary_wait.observe(max(outputs.summary_wait_ms, 0) / 1000)
         if outputs.ended is not None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import orjson
 from pydantic import ValidationError
 
-from ctxstream.processors.formats.schema import MAX_ID_LENGTH
 from ctxstream.processors.messages.json_text import loads
+from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.processors.settings.validation import describe
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id

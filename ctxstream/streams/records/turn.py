@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ctxstream.processors.formats.schema import Identifier, MessageShape
+from ctxstream.processors.messages.schema import Identifier, MessageShape
 from ctxstream.processors.settings.validation import StrictModel
 
 MAX_TURN_BYTES = 8 * 2**20

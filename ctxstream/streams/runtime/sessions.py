@@ -2,6 +2,7 @@
 
 import logging
 
+from ctxstream.streams.observability.logs import log_failure
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.refusal import Refusal
@@ -120,6 +121,8 @@ def _send(parts: Parts, writer: Writer, key: bytes, event: Event, outputs: Outpu
             writer.send(names.summary_requests, topology.partition_for(names.summary_requests, key), key, request)
         else:
             log.warning("a summary request is too large for its topic, so the summary stays local")
+    if outputs.failure is not None:
+        log_failure(outputs.failure)
     if outputs.dead_letter is not None:
         send_dead_letter(topology, writer, outputs.dead_letter)
     parts.metrics.stepped(outputs)

@@ -20,6 +20,7 @@ _SHAPES_COMPACTION = {*COMPACTION_POLICY, "max_context_tokens", "pipeline"}
 
 
 def settings_for(change: Change, overrides: Mapping[str, Any] | None, config: Configuration) -> SessionConfig:
+    """The session's settings after the change, with the turn's overrides."""
     lasting = change.session.resolve(config, change.settings)
     if not overrides:
         return lasting
@@ -29,15 +30,16 @@ def settings_for(change: Change, overrides: Mapping[str, Any] | None, config: Co
 
 
 async def build_request(change: Change, settings: SessionConfig, config: Configuration, explain: bool) -> ContextResult:
+    """Run the session's pipeline, and note in the change what compaction decided."""
     session = change.session
     lasting = session.resolve(config, change.settings)
     # An override of the budget or the policy is for this reply alone, and so is the compaction that it causes.
-    is_passing = settings is not lasting and any(
+    overrides_compaction = settings is not lasting and any(
         getattr(settings, name) != getattr(lasting, name) for name in _SHAPES_COMPACTION
     )
-    state = agent_state(change, settings, None if is_passing else _summary_wait_ms(settings, config))
+    state = agent_state(change, settings, None if overrides_compaction else _summary_wait_ms(settings, config))
     result = await config.engines[settings.pipeline].run(state, change.memory, session.cache, explain)
-    if is_passing:
+    if overrides_compaction:
         change.memory = change.memory._replace(reasoning_floor=result.memory.reasoning_floor, sent=result.memory.sent)
     elif result.abort_reason is None:
         change.memory = result.memory
@@ -45,6 +47,7 @@ async def build_request(change: Change, settings: SessionConfig, config: Configu
 
 
 def summary_request(session_id: str, result: ContextResult) -> SummaryRequest | None:
+    """The work for the LLM worker, if the run asked for a summary."""
     task, pending = result.summary_task, result.memory.pending
     if task is None or pending is None:
         return None
@@ -72,6 +75,7 @@ async def explain(session: Session, config: Configuration) -> Explanation:
 
 
 def agent_state(change: Change, settings: SessionConfig, summary_wait_ms: int | None) -> AgentState:
+    """The engine's input for the session as the change leaves it."""
     knowledge, memories = change.snippets
     return AgentState(
         change.history, settings, change.session.id, change.row.active_at, knowledge, memories, summary_wait_ms

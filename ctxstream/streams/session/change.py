@@ -1,119 +1,225 @@
-"""What one event does to a session: the state as it would be, and the row that gets it there."""
+"""What one event does to a session: a function for each op, and the row that records the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
+from ctxstream.processors.engine.engine import snippets
+from ctxstream.processors.formats import read
+from ctxstream.processors.messages.json_text import dumps, json_to_keep, loads
 from ctxstream.processors.messages.message import SYSTEM_ROLES
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.session.state import BLANK_MEMORY, NO_SETTINGS, NO_SNIPPETS, Session, revised
-from ctxstream.streams.storage.rows import Base, Row
+from ctxstream.streams.storage.rows import Base, Row, Snippets
 
+MAX_SETTINGS_BYTES = 2 * 2**20
 REMEMBERED_TURNS = 100
 """How many turn ids outlive the rows that hold them, so that a late retry is still recognised."""
 _ROW_OVERHEAD, _TOLERATED_WASTE = 256, 2**19
 
+Fields = Mapping[str, Any]
+
 
 class Change:
-    """Nothing here touches the session, so a turn that is refused halfway leaves no mark."""
+    """A session as it would be after an event. The session is not touched, so a refused turn leaves no mark."""
 
-    __slots__ = ("_first", "_floor", "history", "memory", "next_position", "row", "session", "settings", "snippets")
+    __slots__ = ("base_from", "first", "history", "memory", "next_position", "row", "session", "settings", "snippets")
 
     def __init__(self, session: Session, offset: int) -> None:
         self.session = session
         self.row = Row(offset, session.active_at, session.seq, session.ended)
         self.history, self.next_position = session.history, session.next_position
         self.settings, self.snippets, self.memory = session.settings, session.snippets, session.memory
-        self._floor: int | None = None
-        self._first = 0
+        self.base_from: int | None = None
+        """If set, the row is a base row, and the rows below this offset become obsolete."""
+        self.first = 0
+        """With a base row, the first position that the remaining rows hold."""
 
-    def position_of(self, message_id: str) -> int | None:
-        position = self.session.positions.get(message_id)
-        rewound = position is not None and self.row.rewind_to is not None and position > self.row.rewind_to
-        return None if position is None or position < self._first or rewound else position
 
-    def message_at(self, position: int) -> StoredMessage:
-        return next(message for message in reversed(self.history) if message.position == position)
+def apply_turn(change: Change, turn: Fields, config: Configuration) -> None:
+    """Apply the turn's settings, op and snippets, or raise `Refusal`. The row already has the turn's id."""
+    op = turn.get("op", "append")
+    if op == "forget":
+        end(change, "forgotten", change.row.active_at)
+        return
+    change.row.ended = None
+    if turn.get("settings"):
+        _merge_settings(change, turn["settings"], config)
+    if turn.get("parent_id") is not None:
+        _follow_parent(change, turn)
+    _OPS[op](change, turn)
+    _set_snippets(change, turn)
 
-    def append(self, messages: Sequence[Mapping[str, Any]], default_ids: Sequence[str]) -> None:
-        last, added = self.history.last, []
-        for position, (fields, default_id) in enumerate(zip(messages, default_ids, strict=True), self.next_position):
-            last = StoredMessage.of(fields, position, default_id, self.row.active_at, not last or last.kind == "head")
-            added.append(last)
-        self.row.append = tuple(added)
-        self.history = self.history.extend(added)
-        self.next_position += len(added)
 
-    def rewind_to(self, position: int) -> None:
-        self.row.rewind_to = position
-        self.history = History(revised(self.history, self.row))
-        self.memory = self.memory.after_change(position + 1)
+def messages_of(turn: Fields) -> Sequence[Fields]:
+    """The turn's `message` or `messages`."""
+    message = turn.get("message")
+    return [message] if message is not None else turn.get("messages") or ()
 
-    def delete(self, position: int) -> None:
-        self.row.delete = position
-        self._revise(self.message_at(position))
 
-    def edit(self, position: int, fields: Mapping[str, Any]) -> None:
-        old = self.message_at(position)
-        new = StoredMessage.of(fields, position, old.id, old.at, opens=old.kind == "head")
-        self.row.edit = new._replace(id=old.id, pinned=old.pinned if fields.get("pinned") is None else new.pinned)
-        self._revise(old, new)
+def _merge_settings(change: Change, update: Fields, config: Configuration) -> None:
+    stored = loads(change.settings)
+    merged = {name: value for name, value in (stored | update).items() if value is not None}
+    config.check_change("settings", update, stored.get("profile"), merged.get("profile"))
+    encoded = json_to_keep(dict(sorted(merged.items())))
+    if len(encoded) > MAX_SETTINGS_BYTES:
+        raise Refusal("too_large", f"settings: {len(encoded)} bytes in all; the limit is {MAX_SETTINGS_BYTES}")
+    change.settings = encoded
 
-    def clear_history(self) -> None:
-        self._floor, self._first = self.row.offset, self.next_position
-        # Whether thinking blocks are stale is judged by the bytes last sent, so that much carries over.
-        self.history, self.snippets, self.memory = History(), NO_SNIPPETS, Memory(sent=self.memory.sent)
 
-    def end(self, how: str, at: int) -> None:
-        """Leave only ids and positions."""
-        self.clear_history()
-        self.settings, self.memory = NO_SETTINGS, BLANK_MEMORY
-        self.row.ended, self.row.active_at = how, at
+def _follow_parent(change: Change, turn: Fields) -> None:
+    parent, messages = _find(change, turn, "parent_id").position, messages_of(turn)
+    later = list(takewhile(lambda message: message.position > parent, reversed(change.history)))
+    if later and turn.get("rewind"):
+        change.row.rewind_to = parent
+        change.history = History(revised(change.history, change.row))
+        change.memory = change.memory.after_change(parent + 1)
+    elif later and not (messages and all(map(_is_result, messages)) and all(map(_was_result, later))):
+        raise Refusal("conflict", "parent_id: later messages exist; set rewind to drop them")
 
-    def trim(self, first: int, still_needed: frozenset[int], memory: Memory) -> None:
-        self.history = History(one for one in self.history if one.position >= first or one.position in still_needed)
-        self.memory = memory
-        if self._floor is None:
-            rows = [mark for mark in self.session.rows if mark.offset >= self.session.floor]
-            reaching = [mark.offset for mark in rows if mark.start <= first]
-            self._floor = reaching[-1] if reaching else rows[0].offset if rows else self.row.offset
-        self._first = first
 
-    def finish(self) -> Row:
-        row, session = self.row, self.session
-        turns_to_keep = REMEMBERED_TURNS
-        if self._floor is None and self._is_mostly_waste():
-            self._floor, self._first = row.offset, self.next_position
-            turns_to_keep += len(self.history)
-        if self._floor is None:
-            row.settings = None if self.settings == session.settings else self.settings
-            row.snippets = None if self.snippets == session.snippets else self.snippets
-            row.memory = None if self.memory is session.memory else _changes(self.memory, session.memory) or None
-            return row
-        kept = tuple(message for message in self.history if message.position < self._first)
-        sources = session.sources | dict([row.source] if row.source else [])
-        turns = [(turn, offset) for turn, offset in session.turns.items() if offset < self._floor][-turns_to_keep:]
-        row.base = Base(
-            self._floor, self._first, kept, self.next_position, tuple(sorted(sources.items())), tuple(turns)
+def _append(change: Change, turn: Fields, already_stored: int = 0) -> None:
+    messages, row, ids = messages_of(turn), change.row, set()
+    last, added = change.history.last, []
+    for index in range(already_stored, len(messages)):
+        default_id = str(row.turn_id) if len(messages) == 1 else f"{row.turn_id}.{index}"
+        opens = not last or last.kind == "head"
+        last = StoredMessage.of(messages[index], change.next_position + len(added), default_id, row.active_at, opens)
+        if last.id in ids:
+            raise Refusal("invalid_turn", f"messages.{index}.id: an earlier message of this turn has the same id")
+        if _position_of(change, last.id) is not None:
+            raise Refusal("conflict", f"messages.{index}.id: the session already has a message with this id")
+        ids.add(last.id)
+        added.append(last)
+    add_messages(change, added)
+
+
+def add_messages(change: Change, messages: Sequence[StoredMessage]) -> None:
+    """Append messages whose positions count up from `change.next_position`."""
+    change.row.append += tuple(messages)
+    change.history = change.history.extend(messages)
+    change.next_position += len(messages)
+
+
+def _replace(change: Change, turn: Fields) -> None:
+    """A `replace` that only adds to the history keeps the session's summary and prompt cache."""
+    history, messages = change.history, messages_of(turn)
+    continues = (
+        not change.memory.floor
+        and 0 < len(history) <= len(messages)
+        and all(new.get("id") and dumps(new) == old.body for old, new in zip(history, messages, strict=False))
+    )
+    if not continues:
+        _clear_history(change)
+    _append(change, turn, already_stored=len(change.history))
+
+
+def _edit(change: Change, turn: Fields) -> None:
+    old, fields = _find(change, turn, "message_id"), turn["message"]
+    new = StoredMessage.of(fields, old.position, old.id, old.at, opens=old.kind == "head")
+    change.row.edit = new._replace(id=old.id, pinned=old.pinned if fields.get("pinned") is None else new.pinned)
+    _revise(change, old, new)
+
+
+def _delete(change: Change, turn: Fields) -> None:
+    old = _find(change, turn, "message_id")
+    change.row.delete = old.position
+    _revise(change, old)
+
+
+_OPS: dict[str, Callable[[Change, Fields], None]] = {
+    "append": _append,
+    "replace": _replace,
+    "edit": _edit,
+    "delete": _delete,
+}
+
+
+def end(change: Change, how: str, at: int) -> None:
+    """End the session as `expired` or `forgotten`. Only turn ids and positions are left."""
+    _clear_history(change)
+    change.settings, change.memory = NO_SETTINGS, BLANK_MEMORY
+    change.row.ended, change.row.active_at = how, at
+
+
+def _set_snippets(change: Change, turn: Fields) -> None:
+    knowledge, memories = turn.get("knowledge"), turn.get("memories")
+    if change.snippets != NO_SNIPPETS and any(one.kind == "user" and not _was_result(one) for one in change.row.append):
+        change.snippets = NO_SNIPPETS
+    if knowledge is not None or memories is not None:
+        change.snippets = Snippets(
+            change.snippets.knowledge if knowledge is None else snippets(knowledge),
+            change.snippets.memories if memories is None else snippets(memories),
         )
-        row.append = tuple(message for message in row.append if message.position >= self._first)
-        row.settings, row.snippets, row.memory = self.settings, self.snippets, _changes(self.memory, BLANK_MEMORY)
+
+
+def finish(change: Change) -> Row:
+    """The row that `fold` needs to bring the session to where the change is."""
+    row, session = change.row, change.session
+    turns_to_keep = REMEMBERED_TURNS
+    if change.base_from is None and _is_mostly_waste(session):
+        change.base_from, change.first = row.offset, change.next_position
+        turns_to_keep += len(change.history)
+    if change.base_from is None:
+        row.settings = None if change.settings == session.settings else change.settings
+        row.snippets = None if change.snippets == session.snippets else change.snippets
+        row.memory = None if change.memory is session.memory else _differences(change.memory, session.memory) or None
         return row
-
-    def _revise(self, *versions: StoredMessage) -> None:
-        self.history = History(revised(self.history, self.row))
-        # System messages never enter a summary, so changing one costs the session nothing else.
-        is_system = all(version.kind in ("head", *SYSTEM_ROLES) for version in versions)
-        self.memory = self.memory.after_change(self.next_position if is_system else versions[0].position)
-
-    def _is_mostly_waste(self) -> bool:
-        """Edits, rewinds and refused turns add rows but no messages, so trimming alone would never collect them."""
-        session = self.session
-        useful = session.history.size + _ROW_OVERHEAD * len(session.history) + session.base_bytes
-        return session.stored_bytes > 2 * useful + _TOLERATED_WASTE
+    floor, first = change.base_from, change.first
+    kept = tuple(message for message in change.history if message.position < first)
+    sources = sorted((session.sources | dict([row.source] if row.source else [])).items())
+    turns = [(turn, offset) for turn, offset in session.turns.items() if offset < floor][-turns_to_keep:]
+    row.base = Base(floor, first, kept, change.next_position, tuple(sources), tuple(turns))
+    row.append = tuple(message for message in row.append if message.position >= first)
+    row.settings, row.snippets, row.memory = change.settings, change.snippets, _differences(change.memory, BLANK_MEMORY)
+    return row
 
 
-def _changes(memory: Memory, earlier: Memory) -> dict[str, Any]:
+def _find(change: Change, turn: Fields, field: str) -> StoredMessage:
+    position = _position_of(change, turn[field])
+    if position is None:
+        raise Refusal("history_gap", f"{field}: the session has no such message; send its history with op replace")
+    return next(message for message in reversed(change.history) if message.position == position)
+
+
+def _position_of(change: Change, message_id: str) -> int | None:
+    position, rewind_to = change.session.positions.get(message_id), change.row.rewind_to
+    is_gone = position is None or position < change.first or (rewind_to is not None and position > rewind_to)
+    return None if is_gone else position
+
+
+def _revise(change: Change, *versions: StoredMessage) -> None:
+    change.history = History(revised(change.history, change.row))
+    # System messages never enter a summary, so changing one costs the session nothing else.
+    is_system = all(version.kind in ("head", *SYSTEM_ROLES) for version in versions)
+    change.memory = change.memory.after_change(change.next_position if is_system else versions[0].position)
+
+
+def _clear_history(change: Change) -> None:
+    change.base_from, change.first = change.row.offset, change.next_position
+    # Whether thinking blocks are stale is judged by the bytes last sent, so that much carries over.
+    change.history, change.snippets, change.memory = History(), NO_SNIPPETS, Memory(sent=change.memory.sent)
+
+
+def _is_result(message: Fields) -> bool:
+    content = message.get("content")
+    return message["role"] == "tool" or (isinstance(content, list) and any(p["type"] == "tool_result" for p in content))
+
+
+def _was_result(stored: StoredMessage) -> bool:
+    return all(message.role == "tool" for message in read(stored))
+
+
+def _is_mostly_waste(session: Session) -> bool:
+    """Edits, rewinds and refused turns add rows but no messages, so trimming alone would never collect them."""
+    useful = session.history.size + _ROW_OVERHEAD * len(session.history) + session.base_bytes
+    return session.stored_bytes > 2 * useful + _TOLERATED_WASTE
+
+
+def _differences(memory: Memory, earlier: Memory) -> dict[str, Any]:
     fields = zip(Memory._fields, memory, earlier, strict=True)
     return {name: value for name, value, before in fields if value is not before and value != before}

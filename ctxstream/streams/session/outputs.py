@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ctxstream.processors.errors import ProcessorError
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
 from ctxstream.streams.records.wire import Headers
@@ -24,6 +25,8 @@ class OutgoingReply:
 
 @dataclass(slots=True)
 class Outputs:
+    """The records to write for one event, and what to report about it."""
+
     reply: OutgoingReply | None = None
     summary_request: SummaryRequest | ForgetRequest | None = None
     dead_letter: DeadLetter | None = None
@@ -32,7 +35,8 @@ class Outputs:
 
     result: "ContextResult | None" = None
     """The engine's account of an `ok` reply, for metrics and reports."""
-    failed_processor: str | None = None
+    failure: ProcessorError | None = None
+    """Behind a `processor_failed` reply. Its cause holds the traceback."""
     summary_wait_ms: int | None = None
     """Set when the event was the awaited answer to a summary request."""
     ended: str | None = None

@@ -23,6 +23,7 @@ class Recipient:
     config_digest: str
 
     def ok(self, change: Change, result: ContextResult) -> OutgoingReply:
+        """The reply that carries a request."""
         fields = self._opening("ok", change)
         context, history, budget = result.tokens
         fields["tokens"] = {"context": context, "history": history, "budget": budget}
@@ -35,11 +36,13 @@ class Recipient:
         return OutgoingReply(value, self.partition, self.headers, "ok")
 
     def stored(self, change: Change, awaited: Sequence[str]) -> OutgoingReply:
+        """The reply to a turn that needs no request. `awaited` names the calls that still lack a result."""
         fields = self._opening("stored", change)
         fields["pending_tool_call_ids"] = awaited
         return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
 
     def error(self, change: Change, code: str, message: str) -> OutgoingReply:
+        """An error reply. It says `applied` if the change keeps the turn."""
         fields = self._opening("error", change)
         readable = message.encode(errors="replace").decode()
         fields["error"] = {"code": code, "message": readable, "applied": change.row.turn_id is not None}

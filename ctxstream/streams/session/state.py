@@ -23,6 +23,8 @@ _BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1200, 4
 
 @dataclass(slots=True)
 class RowMark:
+    """What a session remembers of each of its stored rows."""
+
     offset: int
     start: int
     """The first position that this row or a later one appended."""
@@ -30,6 +32,8 @@ class RowMark:
 
 
 class Session:
+    """One session in memory: what its rows add up to, and the engine's cache."""
+
     def __init__(self, session_id: str) -> None:
         self.id = session_id
         self._reset()
@@ -53,6 +57,7 @@ class Session:
         self.positions: dict[str, int] = {}
         self.rows: list[RowMark] = []
         self.floor = 0
+        """The rows below this offset are obsolete."""
         self.stored_bytes = 0
         """Of the rows from the floor on."""
         self.base_bytes = 0
@@ -61,6 +66,7 @@ class Session:
 
     @property
     def exists(self) -> bool:
+        """Whether any row is stored."""
         return bool(self.rows)
 
     @property
@@ -83,12 +89,13 @@ class Session:
         return (*counters, *content, sorted(self.sources.items()), list(self.turns.items()))
 
     def resolve(self, config: Configuration, settings: bytes) -> SessionConfig:
-        """Remembered here, since a worker may serve more distinct settings than the configuration caches."""
+        """The configuration keeps resolved settings only while a session holds them, as this does."""
         if self._resolved is None or self._resolved[0] is not config or self._resolved[1] != settings:
             self._resolved = (config, settings, config.settings(settings))
         return self._resolved[2]
 
     def rows_below(self, floor: int) -> tuple[int, ...]:
+        """The offsets of the stored rows below this one."""
         if not self.rows or self.rows[0].offset >= floor:
             return ()
         return tuple(mark.offset for mark in self.rows if mark.offset < floor)
@@ -147,7 +154,7 @@ def _rebase(session: Session, base: Base) -> None:
     session.stored_bytes = sum(mark.size for mark in session.rows if mark.offset >= base.floor)
     session.base_bytes = session.rows[-1].size
     if not session.history:
-        session.cache = RenderCache()  # An ended session leaves no text in memory either.
+        session.cache, session._resolved = RenderCache(), None  # An ended session leaves no text in memory either.
 
 
 def _set_history(session: Session, messages: list[StoredMessage]) -> None:

@@ -5,7 +5,7 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.refusal import DEAD_LETTERED, Refusal
-from ctxstream.streams.session.change import Change
+from ctxstream.streams.session.change import Change, end, finish
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.state import Session
@@ -48,7 +48,7 @@ async def _answer(
         )
         try:
             outputs = await answer_turn(change, event, to, config, explain)
-            if len(encode_row(row := change.finish())) > MAX_VALUE_BYTES:
+            if len(encode_row(row := finish(change))) > MAX_VALUE_BYTES:
                 raise Refusal("too_large", f"the session's state would exceed {MAX_VALUE_BYTES} bytes")
         except Refusal as refusal:
             change = _on_arrival(session, offset, event, config)
@@ -56,7 +56,7 @@ async def _answer(
         else:
             return row, outputs
     outputs.ended = None if session.ended else change.row.ended
-    return change.finish(), outputs
+    return finish(change), outputs
 
 
 def _on_arrival(session: Session, offset: int, event: TurnEvent | RejectedEvent, config: Configuration) -> Change:
@@ -66,12 +66,12 @@ def _on_arrival(session: Session, offset: int, event: TurnEvent | RejectedEvent,
     if not session.seq:
         change.row.active_at = source.at
     elif not session.ended and source.at - session.active_at > config.service.window.idle_seconds * 1000:
-        change.end("expired", source.at)
+        end(change, "expired", source.at)
     return change
 
 
 def _refuse(change: Change, event: TurnEvent, to: Recipient, refusal: Refusal, config: Configuration) -> Outputs:
-    outputs = Outputs(to.error(change, refusal.code, refusal.reason), failed_processor=refusal.processor)
+    outputs = Outputs(to.error(change, refusal.code, refusal.reason), failure=refusal.failure)
     if refusal.code in DEAD_LETTERED:
         topic = Names.of(config.service).turns
         outputs.dead_letter = DeadLetter.of(topic, event.source, refusal.code, refusal.reason, event.session_id)
@@ -84,7 +84,7 @@ def _take_summary(session: Session, offset: int, event: SummaryEvent) -> Stepped
         return None, Outputs()
     change = Change(session, offset)
     change.memory = session.memory.with_summary(event.request_id, event.text, event.reason)
-    return change.finish(), Outputs(summary_wait_ms=max(event.at - pending.requested_at, 0))
+    return finish(change), Outputs(summary_wait_ms=max(event.at - pending.requested_at, 0))
 
 
 def _expire(session: Session, offset: int, event: ExpireEvent, config: Configuration) -> Stepped:
@@ -95,5 +95,5 @@ def _expire(session: Session, offset: int, event: ExpireEvent, config: Configura
     if session.ended or not session.seq:
         return None, Outputs(obsolete=session.rows_below(offset))
     change = Change(session, offset)
-    change.end("expired", event.at)
-    return change.finish(), Outputs(ended="expired")
+    end(change, "expired", event.at)
+    return finish(change), Outputs(ended="expired")

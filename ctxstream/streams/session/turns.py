@@ -8,8 +8,7 @@ from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.summary import ForgetRequest
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 from ctxstream.streams.session.answering import build_request, settings_for, summary_request
-from ctxstream.streams.session.change import Change
-from ctxstream.streams.session.operations import Fields, apply_turn, messages_of
+from ctxstream.streams.session.change import Change, Fields, apply_turn, messages_of
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.window import overflows, trim
@@ -23,7 +22,7 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
     try:
         if _is_new(change, turn, to.turn_id):
             row.active_at, row.seq, row.turn_id = max(row.active_at, event.source.at), row.seq + 1, to.turn_id
-            apply_turn(change, turn, to.turn_id, config)
+            apply_turn(change, turn, config)
         if turn.get("op") == "forget":
             erasure = ForgetRequest(session_id=event.session_id, at=row.active_at)
             return Outputs(to.stored(change, ()), erasure, ended="forgotten" if row.turn_id else None)
@@ -39,7 +38,7 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
     except InvalidMessage as error:
         raise Refusal("invalid_turn", str(error)) from None
     except ProcessorError as error:
-        raise Refusal("processor_failed", str(error), error.processor) from None
+        raise Refusal("processor_failed", str(error), error) from None
     return outputs
 
 

@@ -11,16 +11,23 @@ _SHARE_KEPT = 0.75  # Trimming costs a base row, so it takes a quarter at a time
 
 
 def overflows(history: History, window: WindowConfig) -> bool:
+    """Whether the history is over either cap."""
     return len(history) > window.max_messages or history.size > window.max_bytes
 
 
 async def trim(change: Change, config: Configuration) -> None:
+    """Drop the oldest messages from the change, which makes its row a base row."""
     session = change.session
     boundary = max(_boundary(change.history, config.service.window), change.memory.floor)
     state = agent_state(change, session.resolve(config, change.settings), None)
     engine = config.engines[state.settings.pipeline]
-    memory, still_needed = await engine.release(state, change.memory, session.cache, boundary)
-    change.trim(boundary, still_needed, memory)
+    change.memory, still_needed = await engine.release(state, change.memory, session.cache, boundary)
+    change.history = History(one for one in change.history if one.position >= boundary or one.position in still_needed)
+    change.first = boundary
+    if change.base_from is None:
+        rows = [mark for mark in session.rows if mark.offset >= session.floor]
+        reaching = [mark.offset for mark in rows if mark.start <= boundary]
+        change.base_from = reaching[-1] if reaching else rows[0].offset if rows else change.row.offset
 
 
 def _boundary(history: History, window: WindowConfig) -> int:

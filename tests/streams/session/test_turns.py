@@ -1,9 +1,12 @@
+import gc
 import json
+import weakref
 
 import pytest
 
 from ctxstream.processors import BaseProcessor
 from ctxstream.processors.testing import assistant, call, result, system, user
+from ctxstream.streams.observability.logs import log_failure
 from tests.support.histories import chat
 from tests.support.sessions import WITH_LLM, Driver, texts
 
@@ -182,6 +185,23 @@ def test_a_failing_plugin_dead_letters_the_turn_and_leaves_the_session_as_it_was
     letter = driver.outputs.dead_letter
     assert "Touchy failed" in letter.reason and json.loads(letter.original().value)["message"] == user("boom")
     assert driver.send(user("two")).request == {"model": "gpt-4o", "messages": [user("one"), user("two")]}
+
+
+def test_a_failing_plugins_stack_is_logged(caplog):
+    driver = touchy_driver()
+    driver.send(user("boom"))
+    log_failure(driver.outputs.failure)
+    assert caplog.records[-1].processor == "Touchy" and 'raise RuntimeError("exploded")' in caplog.text
+
+
+@pytest.mark.parametrize("field", ["settings", "overrides"])
+def test_a_forgotten_sessions_prompt_leaves_memory(field):
+    driver = Driver()
+    driver.send(user("Hi"), **{field: {"system_prompt": "The patient has gout."}})
+    settings = weakref.ref(driver.outputs.result.settings)
+    driver.send(op="forget")
+    gc.collect()
+    assert settings() is None
 
 
 def test_an_aborted_pipeline_gives_no_request():

@@ -23,7 +23,7 @@ from ctxstream.streams.replay.report.attribution import Attribution
 from ctxstream.streams.replay.scores.scorer import Section, SentRequest
 from ctxstream.streams.replay.scores.text import text_of
 from ctxstream.streams.session import Session
-from ctxstream.streams.session.operations import messages_of
+from ctxstream.streams.session.change import messages_of
 from ctxstream.streams.session.outputs import Outputs
 
 MAX_MESSAGE_CHARACTERS = 6000

@@ -9,7 +9,7 @@ from ctxstream.processors.formats import FORMATS, count_request
 from ctxstream.processors.formats.rules import violations
 from ctxstream.processors.settings.models import safety_factor
 from ctxstream.streams.replay.scores.text import argument_text, identifiers, text_of
-from ctxstream.streams.session.operations import messages_of
+from ctxstream.streams.session.change import messages_of
 
 _MAX_IDENTIFIERS = 100_000
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import orjson
 
-from ctxstream.processors.formats.schema import MAX_ID_LENGTH
+from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 

@@ -51,4 +51,4 @@ def _page(summary: dict[str, Any], sessions: list[dict[str, Any]]) -> bytes:
 
 
 def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return files(__package__).joinpath("report", name).read_text(encoding="utf-8")

@@ -1,0 +1,85 @@
+from .compaction.budget import TokenBudget
+from .compaction.history_limit import HistoryLimit
+from .engine.cache import RenderCache
+from .engine.engine import ContextEngine
+from .engine.presets import build_context, default_engine, lobechat_engine
+from .engine.result import ContextResult
+from .errors import CannotFit, ConfigError, CtxstreamError, InvalidMessage, ProcessorError
+from .ledger.ledger import Ledger
+from .messages.exchanges import Exchange
+from .messages.message import Message, ToolCall
+from .plugin.base import BaseProcessor, BaseProvider, Compactor, MessageTransform, Transform
+from .plugin.composition import Conditional, Sequential
+from .plugin.context import PipelineContext, Scope
+from .providers.history_summary import HistorySummaryProvider
+from .providers.inbox_guide import InboxGuideProvider
+from .providers.snippets import KnowledgeProvider, MemoriesProvider
+from .providers.system_role import SystemRoleInjector
+from .providers.tool_system_role import ToolSystemRoleProvider
+from .recall.recall import Recall
+from .settings.session import SessionConfig
+from .settings.tool_names import resolve_tool_name, tool_name
+from .state.agent import AgentState
+from .state.history import History
+from .state.memory import Memory, SummaryTask
+from .transforms.cleanup import MessageCleanupProcessor
+from .transforms.content import MessageContentProcessor
+from .transforms.input_template import InputTemplateProcessor
+from .transforms.placeholders import PlaceholderVariablesProcessor
+from .transforms.provider_rules import ProviderRulesProcessor
+from .transforms.redact import RedactionProcessor
+from .transforms.reorder import ToolMessageReorder
+from .transforms.tool_calls import ToolCallProcessor
+from .transforms.truncate import HistoryTruncateProcessor
+
+__all__ = [
+    "AgentState",
+    "BaseProcessor",
+    "BaseProvider",
+    "CannotFit",
+    "Compactor",
+    "Conditional",
+    "ConfigError",
+    "ContextEngine",
+    "ContextResult",
+    "CtxstreamError",
+    "Exchange",
+    "History",
+    "HistoryLimit",
+    "HistorySummaryProvider",
+    "HistoryTruncateProcessor",
+    "InboxGuideProvider",
+    "InputTemplateProcessor",
+    "InvalidMessage",
+    "KnowledgeProvider",
+    "Ledger",
+    "MemoriesProvider",
+    "Memory",
+    "Message",
+    "MessageCleanupProcessor",
+    "MessageContentProcessor",
+    "MessageTransform",
+    "PipelineContext",
+    "PlaceholderVariablesProcessor",
+    "ProcessorError",
+    "ProviderRulesProcessor",
+    "Recall",
+    "RedactionProcessor",
+    "RenderCache",
+    "Scope",
+    "Sequential",
+    "SessionConfig",
+    "SummaryTask",
+    "SystemRoleInjector",
+    "TokenBudget",
+    "ToolCall",
+    "ToolCallProcessor",
+    "ToolMessageReorder",
+    "ToolSystemRoleProvider",
+    "Transform",
+    "build_context",
+    "default_engine",
+    "lobechat_engine",
+    "resolve_tool_name",
+    "tool_name",
+]
