@@ -36,7 +36,7 @@ async def watch_config(config: Configuration, apply: Callable[[Configuration], N
             async with asyncio.timeout(POLL_SECONDS):
                 await hung_up.wait()
         before, seen = seen, _read(file)
-        # Half a file can be valid TOML, so a change counts only once it has stood still.
+        # Half a file can be valid TOML, so a change counts only once two polls have read the same.
         if hung_up.is_set() or seen == before != tried:
             hung_up.clear()
             tried = seen

@@ -24,6 +24,8 @@ class WindowConfig(StrictModel):
 
 
 class Profile(StrictModel):
+    """A named set of session settings, which a session chooses with `profile`."""
+
     settings: dict[str, Any] = {}
     """Written directly in the profile's table."""
     locked: tuple[str, ...] = ()
@@ -46,6 +48,8 @@ class ProcessorRef(StrictModel):
 
 
 class PipelineConfig(StrictModel):
+    """A named list of processors, which a session chooses with `pipeline`."""
+
     processors: tuple[ProcessorRef, ...]
     """In order. The name of a built-in pipeline stands for all its processors."""
 
@@ -77,5 +81,6 @@ class ServiceConfig(StrictModel):
     pipelines: dict[str, PipelineConfig] = {}
 
     def summarizer_for(self, profile: str | None) -> SummarizerConfig | None:
+        """The profile's own summarizer, or else the default one."""
         chosen = self.profiles.get(profile) if profile else None
         return (chosen and chosen.summarizer) or self.summarizer

@@ -19,12 +19,15 @@ ENV_PREFIX = "CTXSTREAM_"
 
 @dataclass(frozen=True)
 class ConfigSources:
+    """Where to read the configuration, kept so that it can be read again."""
+
     file: Path | None = None
     assignments: tuple[str, ...] = ()
     """`NAME=VALUE`, as given to `--set`. Dots in the name reach into tables."""
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
     def read(self) -> dict[str, Any]:
+        """The merged values, in the shape of the TOML file and not yet validated."""
         values = _read_toml(self.file) if self.file else {}
         for path, text in (*self._from_environment(), *map(_split_assignment, self.assignments)):
             _assign(values, path, _parse_value(path, text))

@@ -33,6 +33,7 @@ class DeadLetter(BaseModel):
 
     @classmethod
     def of(cls, topic: str, record: Record, code: str, reason: str, session_id: str | None = None) -> Self:
+        """The letter for a record of `topic`. Of one that is too large, only the start is kept."""
         parts = [record.key, record.value, *(name.encode() + (value or b"") for name, value in record.headers)]
         truncated = sum(len(part or b"") + 16 for part in parts) > _MAX_KEPT_BYTES
         kept = slice(1024 if truncated else None)
@@ -51,10 +52,12 @@ class DeadLetter(BaseModel):
         )
 
     def original(self) -> Record:
+        """The record as it was read."""
         headers = [(name, _decode(value)) for name, value in self.headers]
         return Record(self.partition, self.offset, self.at, _decode(self.key), _decode(self.value), headers)
 
     def encode(self) -> bytes:
+        """The value for the dead-letter topic."""
         return self.model_dump_json().encode()
 
 

@@ -14,6 +14,8 @@ class _Tolerant(BaseModel):
 
 
 class Tokens(_Tolerant):
+    """The size of the request, in tokens."""
+
     context: int
     """The request's input."""
     history: int
@@ -22,12 +24,16 @@ class Tokens(_Tolerant):
 
 
 class SummaryInfo(_Tolerant):
+    """Who wrote the latest part of the request's summary."""
+
     source: Literal["llm", "local"]
     reason: str | None = None
     """Why the LLM's summary is missing or incomplete, if one was wanted."""
 
 
 class ErrorInfo(_Tolerant):
+    """Why the turn got no request."""
+
     code: str
     """`invalid_turn`, `too_large`, `history_gap`, `conflict`, `superseded`, `cannot_fit`, `processor_failed`,
     `aborted`, `internal_error`, or one added later."""
@@ -37,6 +43,8 @@ class ErrorInfo(_Tolerant):
 
 
 class TraceEntry(_Tolerant):
+    """What one processor did, if `include_context_trace` is on."""
+
     processor: str
     duration_ms: float
     tokens_before: int
@@ -48,6 +56,8 @@ class TraceEntry(_Tolerant):
 
 
 class Reply(_Tolerant):
+    """The answer to one turn: a request for the model (`ok`), an acknowledgement (`stored`), or an `error`."""
+
     v: int = REPLY_VERSION
     session_id: str
     turn_id: str

@@ -15,6 +15,7 @@ class _SummaryRecord(BaseModel):
     session_id: str
 
     def encode(self) -> bytes:
+        """The value for the summary request topic."""
         return self.model_dump_json().encode()
 
 
@@ -26,6 +27,8 @@ class TranscriptLine(BaseModel):
 
 
 class SummaryRequest(_SummaryRecord):
+    """Ask the LLM worker to merge a transcript into the previous summary."""
+
     kind: Literal["summarize"] = "summarize"
     id: str
     """A hash of `previous`, `transcript` and `max_tokens`."""
@@ -54,6 +57,7 @@ _ANY: TypeAdapter[SummaryRequest | ForgetRequest] = TypeAdapter(
 
 
 def decode_summary_record(value: bytes | None) -> SummaryRequest | ForgetRequest:
+    """Raises `MalformedRecord` or `NewerFormat`."""
     try:
         return _ANY.validate_python(load_versioned(value))
     except ValidationError as error:

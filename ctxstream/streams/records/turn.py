@@ -21,6 +21,8 @@ class Snippet(StrictModel):
 
 
 class Turn(StrictModel):
+    """One change to a session: usually a new message."""
+
     model_config = ConfigDict(strict=True)
 
     session_id: Identifier | None = None
