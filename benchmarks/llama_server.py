@@ -8,6 +8,8 @@ import asyncio
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -103,23 +105,33 @@ def has_loaded(server: Child, url: str) -> bool:
         return False
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("server", help="the llama-server program")
     parser.add_argument("model", type=Path, help="an instruction-tuned model in GGUF format")
     parser.add_argument("--threads", default="2")
-    arguments = parser.parse_args()
+
+
+@contextmanager
+def llama_server(arguments: argparse.Namespace, window: int) -> Iterator[str]:
+    """Runs the server, and gives its URL."""
     if not shutil.which(arguments.server) or not arguments.model.is_file():
         sys.exit("set LLAMA_SERVER to llama.cpp's llama-server, and GGUF to a model file")
     port = free_port()
-    options = f"--host 127.0.0.1 --port {port} --ctx-size {WINDOW} --parallel 1 --seed 1 --threads {arguments.threads}"
+    options = f"--host 127.0.0.1 --port {port} --ctx-size {window} --parallel 1 --seed 1 --threads {arguments.threads}"
     with tempfile.TemporaryDirectory() as folder:
         server = Child([arguments.server, "--model", str(arguments.model), *options.split()], Path(folder) / "log")
         try:
             wait_until(lambda: has_loaded(server, f"http://127.0.0.1:{port}"), "llama-server to load the model")
-            faults = asyncio.run(check(f"http://127.0.0.1:{port}"))
+            yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_server_arguments(parser)
+    with llama_server(parser.parse_args(), WINDOW) as url:
+        faults = asyncio.run(check(url))
     sys.exit("; ".join(faults) or 0)
 
 

@@ -28,7 +28,7 @@ LOCAL_TIME = {
     "parameters": {"type": "object", "properties": {"zone": {"type": "string"}}, "required": ["zone"]},
 }
 SETTINGS = {
-    "model": "gpt-4o",
+    "model": "gpt-5.4",
     "max_context_tokens": 32_000,
     "system_prompt": "You are a helpful assistant.",
     "tools": [{"type": "function", "function": LOCAL_TIME}],

@@ -20,13 +20,14 @@ class InvalidMessage(CtxstreamError):
 class CannotFit(CtxstreamError):
     """Even the smallest request exceeds the budget."""
 
-    def __init__(self, needed: int, budget: int) -> None:
-        super().__init__(needed, budget)
+    def __init__(self, needed: int, budget: int, set_by: str = "max_context_tokens") -> None:
+        super().__init__(needed, budget, set_by)
         self.needed = needed
         self.budget = budget
+        self._set_by = set_by
 
     def __str__(self) -> str:
-        return f"the smallest request needs {self.needed} tokens, but max_context_tokens is {self.budget}"
+        return f"the smallest request needs {self.needed} tokens, but {self._set_by} is {self.budget}"
 
 
 class ProcessorError(CtxstreamError):

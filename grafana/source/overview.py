@@ -6,7 +6,7 @@ from grafana.source.promql import in_range, mean, percentiles, quantile, rate, s
 
 def overview() -> Dashboard:
     result = board("overview", "How much smaller requests are, how fast they come, and how the workers are doing.")
-    for add in (_headlines, _contexts, _traffic, _workers):
+    for add in (_headlines, _contexts, _reported, _traffic, _workers):
         add(result)
     return result
 
@@ -61,7 +61,7 @@ def _contexts(to: Dashboard) -> None:
         ),
         graph(
             "Budget use",
-            "Request tokens over max_context_tokens.",
+            "Request tokens over the budget.",
             "percentunit",
             percentiles("budget_use_ratio"),
             span=6,
@@ -74,6 +74,38 @@ def _contexts(to: Dashboard) -> None:
             span=6,
         ),
         graph("Compaction", "Results cleared, messages summarized, cut or recalled.", "ops", actions, span=6),
+    )
+
+
+def _reported(to: Dashboard) -> None:
+    reported = rate("reported_input_tokens_total")
+    counts = {"reported": reported, "estimated": rate("estimated_input_tokens_total")}
+    reports = {"{{kind}}": rate("model_reports_total", "kind")}
+    add_row(
+        to,
+        "As the model API counts (from turns with usage)",
+        graph("Estimated and reported", "Input tokens a second, for the same requests.", "short", counts, span=6),
+        graph(
+            "Reported over estimated",
+            "Above 100%, ctxstream counted too few tokens.",
+            "percentunit",
+            percentiles("reported_over_estimated_ratio"),
+            span=6,
+        ),
+        graph(
+            "Cache hit rate",
+            "The share of input tokens that the model API read from its prompt cache.",
+            "percentunit",
+            {"cached": f"{rate('reported_cached_tokens_total')} / {reported}"},
+            span=6,
+        ),
+        graph(
+            "Reports",
+            "Turns with usage, with usage that could not be used, or with an overflow.",
+            "ops",
+            reports,
+            span=6,
+        ),
     )
 
 

@@ -26,7 +26,7 @@ def answer(turn: dict[str, Any], state: State) -> dict[str, Any]:
     if message["role"] in ("user", "tool"):
         settings = state.get("settings")
         history = trimmed(history, settings["room"])
-        request = {"model": "gpt-4o", "messages": [message for message, _ in history], "tools": settings["tools"]}
+        request = {"model": "gpt-5.4", "messages": [message for message, _ in history], "tools": settings["tools"]}
         reply |= {"status": "ok", "request": request}
     state.set("history", history)
     return reply

@@ -1,5 +1,6 @@
 """The last stage of a run: compact, drop stale reasoning, and join the pieces into the request."""
 
+import math
 import zlib
 from collections.abc import Iterable
 from time import perf_counter
@@ -18,14 +19,14 @@ from ctxstream.processors.state.memory import Memory
 
 
 def undo_compaction_if_settings_changed(memory: Memory, plan: Plan) -> Memory:
-    budget = plan.target.settings.max_context_tokens
+    budget = plan.budget.tokens
     if memory.budget and (budget > memory.budget or plan.policy != memory.policy):
         return memory.reopened()._replace(budget=budget, policy=plan.policy)
     return memory
 
 
 def stamped(memory: Memory, plan: Plan) -> Memory:
-    return memory._replace(budget=plan.target.settings.max_context_tokens, policy=plan.policy)
+    return memory._replace(budget=plan.budget.tokens, policy=plan.policy)
 
 
 def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory, cache: RenderCache) -> ContextResult:
@@ -33,7 +34,8 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     compactors = context.compactors if context.abort_reason is None else ()
     # A pipeline without a compactor shows everything, whatever an earlier pipeline decided.
     shown = stored if compactors else Memory(reasoning_floor=stored.reasoning_floor, sent=stored.sent)
-    ledger.begin(state, surroundings, shown)
+    room = plan.budget.room(stored.calibration)
+    ledger.begin(state, surroundings, shown, room, plan.schema_tokens)
     _compact(ledger, compactors, steps)
     if ledger.memory is not shown:
         ledger.memory = stamped(ledger.memory, plan)
@@ -43,24 +45,27 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     tokens = ledger.tokens + ledger.quotation.tokens
     if context.abort_reason is None:
         if tokens > ledger.limit:
-            raise CannotFit(tokens + plan.target.reserve, settings.max_context_tokens)
+            set_by = "max_context_tokens" if room.budget == settings.max_context_tokens else "the model's limit"
+            raise CannotFit(
+                math.ceil((tokens + plan.target.reserve) * room.budget / max(room.limit, 1)), room.budget, set_by
+            )
         if not layout.head and not (layout.bodies and state.history):
             raise InvalidMessage("messages: there is nothing to send")
     reused = _reused_tokens(ledger, layout, tokens, cache)
     memory = ledger.memory
     history_tokens = ledger.fixed_tokens + surroundings.tail.tokens + ledger.history_tokens
-    context.metadata.token_count, ledger.known = history_tokens - plan.target.overhead, {}
+    context.metadata.token_count, ledger.known = history_tokens - plan.target.overhead - plan.schema_tokens, {}
+    history_tokens += ledger.opening.tokens + ledger.closing.tokens
+    kept = memory if compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent)
     return ContextResult(
         plan.target.request(layout, settings),
-        TokenCounts(
-            tokens, history_tokens + ledger.opening.tokens + ledger.closing.tokens, settings.max_context_tokens
-        ),
+        TokenCounts(room.corrected(tokens), room.corrected(history_tokens), room.budget),
         settings,
-        memory if compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent),
+        kept._replace(calibration=plan.budget.after_request(stored.calibration, tokens)),
         SummaryInfo(memory.source, memory.reason) if memory.source else None,
         ledger.summary_task,
         ledger.actions,
-        reused,
+        room.corrected(reused),
         steps,
         plan.skipped,
         context.metadata,

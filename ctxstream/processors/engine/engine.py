@@ -21,6 +21,8 @@ from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState, Snippet
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
+from ctxstream.processors.tokens.calibration import with_overflow, with_usage
+from ctxstream.processors.tokens.reports import read_overflow, read_usage
 
 Settings = SessionConfig | Mapping[str, Any] | None
 
@@ -37,6 +39,10 @@ class RunOptions(TypedDict, total=False):
     summary_wait_ms: int
     """Set it if you will answer `ContextResult.summary_task`."""
     explain: bool
+    usage: object
+    """The model API's usage object for the request that `memory` came with."""
+    overflow: str | None
+    """The model API's error, if it refused that request as too long. This one is then smaller."""
 
 
 class Release(NamedTuple):
@@ -111,10 +117,18 @@ class ContextEngine:
             options.get("summary_wait_ms"),
         )
         memory, cache = options.get("memory", Memory()), options.get("cache") or RenderCache()
-        return await self.run(state, memory, cache, options.get("explain", False))
+        if usage := read_usage(options.get("usage")):
+            memory = memory._replace(calibration=with_usage(memory.calibration, usage.input_tokens))
+        return await self.run(state, memory, cache, options.get("explain", False), options.get("overflow"))
 
-    async def run(self, state: AgentState, memory: Memory, cache: RenderCache, explain: bool = False) -> ContextResult:
+    async def run(
+        self, state: AgentState, memory: Memory, cache: RenderCache, explain: bool = False, overflow: str | None = None
+    ) -> ContextResult:
         """`aprocess` for a caller that has already validated its input."""
+        if overflow is not None:
+            # If no request is remembered, the refused one is taken to be what would be built now.
+            known = memory.calibration or (await self.run(state, memory, RenderCache())).memory.calibration
+            memory = memory._replace(calibration=with_overflow(known, read_overflow(overflow)))
         explainer = Explainer() if explain else None
         with _Guard(cache):
             plan, state = self._plan(state, cache)
@@ -131,7 +145,7 @@ class ContextEngine:
             plan, state = self._plan(state, cache)
             memory = undo_compaction_if_settings_changed(memory, plan)
             ledger, surroundings, context, _ = await _process(plan, state, cache)
-            ledger.begin(state, surroundings, memory)
+            ledger.begin(state, surroundings, memory, plan.budget.room(memory.calibration), plan.schema_tokens)
             if context.compactors:
                 summarize_before(ledger, boundary)
         memory = stamped(ledger.memory, plan)._replace(floor=boundary, cut=max(ledger.memory.cut, boundary))

@@ -13,6 +13,7 @@ from ctxstream.processors.formats.base import Format
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform, applies
 from ctxstream.processors.plugin.composition import Sequential, flattened
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.tokens.calibration import Budget
 
 COMPACTION_POLICY = {
     "context_compression_threshold",
@@ -41,6 +42,9 @@ class Plan:
     def __init__(self, pipeline: tuple[BaseProcessor, ...], incremental: bool, settings: SessionConfig) -> None:
         self.pipeline, self.incremental, self.settings = pipeline, incremental, settings
         self.target = _shared_target(settings)
+        self.budget = Budget(settings)
+        self.schema_tokens = self.target.counter.scaled(self.target.costs.response_schema(settings.request_params))
+        """Of a response schema in `request_params`, which the shared target does not see."""
         self.active = self.planned(pipeline)
         running = [processor for processor, _ in self.active]
         self.skipped = tuple(processor.name for processor in pipeline if processor not in running)

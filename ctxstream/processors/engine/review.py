@@ -1,11 +1,13 @@
 """Find what is wrong with a pipeline before it runs."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ctxstream.processors.plugin.base import BaseProcessor, Compactor
 from ctxstream.processors.plugin.composition import flattened
+from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.transforms.variables import CHANGES_EVERY_TURN, PLACEHOLDER
 
@@ -30,6 +32,8 @@ def review(pipeline: Sequence[BaseProcessor], settings: SessionConfig | None) ->
         if too_early:
             errors.append(f"{processor.name} must run before {too_early.name}")
     warnings = list(_about_prompt(settings)) if settings else []
+    if settings and (settings.max_output_tokens or 0) > (cap := model_facts(settings).max_output_tokens or math.inf):
+        warnings.append(f"max_output_tokens is above the {cap} that {settings.model} allows")
     if steps and not any(isinstance(processor, Compactor) for processor in steps):
         warnings.append("no processor compacts, so a history beyond max_context_tokens is an error")
     return Review(errors, warnings)

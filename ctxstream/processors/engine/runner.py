@@ -50,7 +50,7 @@ class Runner:
         self._around = Surroundings(cache.history.head)
         self._steps: list[Step] = []
         self._counted: dict[int, int] = {}
-        metadata = Metadata(self._token_count, state.settings.max_context_tokens, state.settings.model)
+        metadata = Metadata(self._token_count, plan.budget.tokens, state.settings.model)
         self._context = PipelineContext(state, [], metadata, Scope(state.settings, state.session_id, plan.target))
 
     async def run(self) -> Processed:

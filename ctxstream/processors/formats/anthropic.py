@@ -23,7 +23,6 @@ from ctxstream.processors.messages.message import (
     text_part,
 )
 from ctxstream.processors.settings.session import SessionConfig
-from ctxstream.processors.tokens.media import image_tokens, opaque_media_tokens
 
 DEFAULT_MAX_TOKENS = 4096
 PER_MESSAGE = PER_BLOCK = REPLY_PRIMER = 3
@@ -150,19 +149,20 @@ class Anthropic(Format):
     def _count_block(self, block: Part) -> int:
         count, count_cached = self.counter.count, self.counter.count_cached
         match block:
-            case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
-                return count(text)
+            case {"type": "text", "text": text}:
+                return count(text) + (self.costs.json(block["citations"]) if "citations" in block else 0)
+            case {"type": "thinking" | "redacted_thinking"}:
+                return self.costs.reasoning(block.get("thinking", ""), str(block.get("signature") or block.get("data")))
             case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
                 return PER_BLOCK + count_cached(call_id) + count_cached(name) + count(dumps(arguments).decode())
             case {"type": "tool_result", "tool_use_id": call_id, "content": content}:
                 inner = count(content) if isinstance(content, str) else sum(map(self._count_block, content))
                 return PER_BLOCK + count_cached(call_id) + inner
-            case {"type": "image", "source": source}:
-                data = source.get("data", "") if isinstance(source, dict) else ""
-                return image_tokens(f"data:;base64,{data}", None, "claude")
-            case {"type": "document"}:
-                return opaque_media_tokens(len(dumps(block)))
-        return count(dumps(block).decode())
+            case {"type": "image", "source": dict(source)}:
+                return self.costs.media("image", str(source.get("data", "")))
+            case {"type": "document", "source": {"type": "url" | "file"}}:
+                return self.costs.media("", None)
+        return self.costs.json(block)
 
 
 def _read_result(block: Part, origin: Origin) -> Message:

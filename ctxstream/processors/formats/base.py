@@ -9,10 +9,10 @@ from pydantic import TypeAdapter
 from ctxstream.processors.messages.json_text import dumps, json_to_keep
 from ctxstream.processors.messages.message import Message, Origin, Part, text_part
 from ctxstream.processors.messages.schema import MessageShape
-from ctxstream.processors.settings.models import facts_about, safety_factor, supports_tools
+from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.texts import fill
-from ctxstream.processors.tokens import TokenCounter
+from ctxstream.processors.tokens.costs import Costs
 
 JsonObject = dict[str, Any]
 _HOLD_VALUES = ("default", "const")
@@ -59,8 +59,6 @@ class Format(InputFormat):
     """The request's field that holds the conversation."""
     head_is_message: ClassVar[bool] = False
     """Whether the system prompt is in that field too."""
-    serves_openai: ClassVar[bool] = False
-    """Whether OpenAI's models, whose tokens can be counted exactly, are called in this format."""
 
     binds_reasoning = False
     """Whether a thinking block must go once anything before it has changed."""
@@ -73,11 +71,12 @@ class Format(InputFormat):
 
     def __init__(self, settings: SessionConfig) -> None:
         self.settings = settings
-        self.model = facts_about(settings.model)
-        self.counter = TokenCounter.shared(self.model.vocabulary, safety_factor(settings, self.serves_openai))
+        self.model = model_facts(settings)
+        self.costs = Costs(settings)
+        self.counter = self.costs.counter
         self._last_head = (0, 0)
         """A hash and a token count. Sessions share the format and often the prompt, but its text must go with them."""
-        self.tools = [_without_nulls(tool) for tool in settings.tools or ()] if supports_tools(settings) else []
+        self.tools = [_without_nulls(tool) for tool in settings.tools or ()] if self.model.supports_tools else []
 
     def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Rewrite what the API would refuse and `render` would let through. Returns `messages` if all is well."""

@@ -19,7 +19,6 @@ from ctxstream.processors.messages.message import (
     text_part,
 )
 from ctxstream.processors.settings.session import SessionConfig
-from ctxstream.processors.tokens.media import image_tokens, opaque_media_tokens
 
 PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
 
@@ -35,7 +34,7 @@ _FOREIGN_CALL = {"extra_content": {"google": {"thought_signature": "skip_thought
 class OpenAIChat(Format):
     """Also reads LobeChat's stored messages, which add fields to this format."""
 
-    head_is_message = serves_openai = True
+    head_is_message = True
 
     @classmethod
     def recognizes(cls, fields: JsonObject) -> bool:
@@ -96,8 +95,9 @@ class OpenAIChat(Format):
                     function = call["function"]
                     tokens += PER_CALL + count_cached(call["id"]) + count_cached(function["name"])
                     tokens += count(function["arguments"])
+                    tokens += self.costs.json(call["extra_content"]) if "extra_content" in call else 0
             elif value is not None:
-                tokens += count_cached(value if type(value) is str else dumps(value).decode()) + (field == "name")
+                tokens += count_cached(value) + (field == "name") if type(value) is str else self.costs.json(value)
         return tokens
 
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
@@ -157,8 +157,14 @@ class OpenAIChat(Format):
             case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
                 return self.counter.count(text)
             case {"type": "image_url", "image_url": image}:
-                return image_tokens(image["url"], image.get("detail"), self.model.name)
-        return opaque_media_tokens(len(dumps(part)))
+                return self.costs.media("image", image["url"], image.get("detail"))
+            case {"type": "file", "file": dict(file)}:
+                return self.costs.media("", str(file.get("file_data") or ""))
+            case {"type": "input_audio", "input_audio": {"data": str(data)}}:
+                return self.costs.media("audio", data)
+            case {"type": "video_url", "video_url": {"url": str(url)}}:
+                return self.costs.media("video", url)
+        return self.costs.json(part)
 
     def _count_tools(self) -> int:
         """The cookbook's formula, which covers flat parameters. Anything deeper is counted as JSON."""
@@ -166,7 +172,7 @@ class OpenAIChat(Format):
         tokens = 12 if self.tools else 0
         for tool in self.tools:
             function = tool["function"]
-            tokens += 10 if self.model.vocabulary == "cl100k_base" else 7
+            tokens += 10 if self.model.tokenizer == "cl100k_base" else 7
             tokens += count(f"{function['name']}:{(function.get('description') or '').removesuffix('.')}")
             schema = function.get("parameters") or {}
             properties = schema.get("properties")

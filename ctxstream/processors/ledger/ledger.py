@@ -12,6 +12,7 @@ from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import Memory, SummaryTask
+from ctxstream.processors.tokens.calibration import Room
 
 Prepare = Callable[[Exchange], Sequence[Message]]
 
@@ -44,11 +45,8 @@ class Ledger:
         """The token counts of bodies."""
         if earlier and earlier.target.counts_like(target):
             self.known = earlier.counts()
-        settings = target.settings
-        self.limit = settings.max_context_tokens - target.reserve
-        self.threshold = min(
-            math.ceil(settings.context_compression_threshold * settings.max_context_tokens), self.limit
-        )
+        self.budget = self.limit = self.threshold = 0
+        """This run's, in our own tokens: the budget, the most that a request may take, and where compaction starts."""
         self.entries: list[Entry] = []
         self.question: Entry | None = None
         """The current user request."""
@@ -83,9 +81,14 @@ class Ledger:
         self.actions: dict[str, int] = {}
         self.summary_task: SummaryTask | None = None
 
-    def begin(self, state: AgentState, surroundings: RenderedSurroundings, memory: Memory) -> None:
+    def begin(
+        self, state: AgentState, surroundings: RenderedSurroundings, memory: Memory, room: Room, schema_tokens: int
+    ) -> None:
         self.state, self.surroundings = state, surroundings
+        self.budget, self.limit = room.tokens, room.limit - self.target.reserve
+        self.threshold = min(math.ceil(state.settings.context_compression_threshold * self.budget), self.limit)
         self.fixed_tokens = self.target.overhead + surroundings.head.tokens + surroundings.preface.tokens
+        self.fixed_tokens += schema_tokens
         self.actions, self.summary_task, self.quotation, self.quoted = {}, None, NOTHING, ()
         self.adopt(memory)
 

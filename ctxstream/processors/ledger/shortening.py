@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 
 import orjson
 
-from ctxstream.processors.formats.base import Format
+from ctxstream.processors.formats.base import Format, omitted
 from ctxstream.processors.ledger.entry import Shortening
 from ctxstream.processors.messages.json_text import dumps, loads
-from ctxstream.processors.messages.message import THINKING_TYPES, Message
+from ctxstream.processors.messages.message import THINKING_TYPES, Message, Part, text_part
 from ctxstream.processors.settings.texts import fill
+
+_MEDIA_TYPES = ("image_url", "image", "file", "input_audio", "video_url")
+_WORTH_A_NOTE = 32
 
 
 def shortened(messages: Sequence[Message], shortening: Shortening, target: Format) -> Sequence[Message]:
@@ -24,7 +27,7 @@ def has_thinking(message: Message) -> bool:
 
 
 def clipped(messages: Sequence[Message], tokens: int, target: Format) -> Sequence[Message]:
-    """Cut the middle out of every text longer than `tokens`."""
+    """Cut the middle out of every text longer than `tokens`, and leave out any larger part that cannot be cut."""
 
     def clip(text: str) -> str:
         return target.counter.clip(text, tokens, target.settings.texts.cut_mark)
@@ -32,9 +35,36 @@ def clipped(messages: Sequence[Message], tokens: int, target: Format) -> Sequenc
     def clip_message(message: Message) -> Message:
         if message.origin.pinned or message.role not in ("user", "assistant", "tool"):
             return message
-        return message.map_all_text(clip, lambda arguments: _clipped_arguments(arguments, clip))
+        if isinstance(reasoning := message.extra.get("reasoning_content"), str):
+            message = message.replace(extra={**message.extra, "reasoning_content": clip(reasoning)})
+        cut = message.map_all_text(clip, lambda arguments: _clipped_arguments(arguments, clip))
+        return _without_large_parts(cut, tokens, target) if isinstance(cut.content, list) else cut
 
     return tuple(map(clip_message, messages))
+
+
+def _without_large_parts(message: Message, tokens: int, target: Format) -> Message:
+    """An image, file or recording gives way to a note. Signed reasoning just goes, since it is not for the reader."""
+    parts = []
+    for part in message.parts:
+        is_thinking = part["type"] in THINKING_TYPES
+        is_whole = is_thinking or part["type"] in _MEDIA_TYPES or _is_binary_document(part)
+        if not is_whole or _cost(part, message.role, target) <= target.counter.scaled(max(tokens, _WORTH_A_NOTE)):
+            parts.append(part)
+        elif not is_thinking:
+            parts.append(omitted(part, target.settings))
+    return message if parts == message.parts else message.replace(content=parts or None)
+
+
+def _is_binary_document(part: Part) -> bool:
+    source = part.get("source")
+    return part["type"] == "document" and isinstance(source, dict) and source.get("type") not in ("text", "content")
+
+
+def _cost(part: Part, role: str, target: Format) -> int:
+    # Beside some text, since a format may drop a message that holds only reasoning.
+    alone = Message("assistant" if role == "assistant" else "user", [part, text_part(".")])
+    return target.rendered(target.repair([alone])).tokens
 
 
 def _without_thinking(message: Message) -> Message:

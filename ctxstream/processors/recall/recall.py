@@ -38,7 +38,7 @@ class Recall(Compactor):
         if ledger.question is None or not (memory.cut or memory.cleared):
             return memory
         search = ledger.derived.setdefault(Recall.__name__, _Search())
-        allowance = int(settings.recall_share * settings.max_context_tokens)
+        allowance = int(settings.recall_share * ledger.budget)
         chosen = search.choose(ledger, allowance)
         piece = search.quote(ledger, chosen)
         while chosen and piece.tokens > min(allowance, ledger.limit - ledger.tokens):

@@ -5,25 +5,23 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.settings.model_entry import ModelEntry
 from ctxstream.processors.settings.texts import Texts
-from ctxstream.processors.settings.validation import StrictModel, describe
+from ctxstream.processors.settings.validation import Count, Positive, Share, StrictModel, describe
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _BUILT_BY_TARGET = {"model", "messages", "system", "tools"}
-
-
-def _refuse_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number, not a boolean")
-    return value
-
-
-Count = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_refuse_boolean)]
-Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_refuse_boolean)]
-Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_boolean)]
+DEFAULT_MODELS = {
+    "openai": "gpt-5.4",
+    "openai_responses": "gpt-6.2-sol",
+    "anthropic": "claude-sonnet-5-5",
+    "gemini": "gemini-3.8-flash",
+    "bedrock": "global.anthropic.claude-sonnet-5-5",
+}
+"""For each target, a model that has no shutdown date and can call tools there."""
 
 
 class Retention(StrictModel):
@@ -81,17 +79,22 @@ class SessionConfig(StrictModel):
     pipeline: str = "default"
     """`default`, `lobechat`, or a pipeline named in the configuration file."""
 
-    model: str = Field("gpt-4o", min_length=1, max_length=256)
+    model: str = Field(DEFAULT_MODELS["openai"], min_length=1, max_length=256)
+    """Unset: a current model for the target."""
     target: Literal["openai", "anthropic"] = "openai"
     """The request format: Chat Completions or Messages."""
     max_context_tokens: Positive = 100_000
-    """Hard limit on the request's input, tool definitions included."""
+    """Hard limit on the request's input, tool definitions included. It is lowered to what the model accepts."""
     max_output_tokens: Positive | None = None
     """Put into the request. Anthropic requires one, and gets 4096 if this is unset."""
     request_params: dict[str, Any] = {}
     """Passed through into the request."""
     token_safety_factor: float | None = Field(None, ge=1, le=10)
-    """Multiplies counts. Unset: 1 for OpenAI's models, 1.25 for any other."""
+    """Multiplies counts of text. Unset: the model's own factor."""
+    tokenizer: str | None = Field(None, min_length=1)
+    """A tiktoken encoding, or the path of a Hugging Face `tokenizer.json`. Only the operator may set it."""
+    models: dict[str, ModelEntry] = {}
+    """Additions and corrections to the table of models, by name. Only the operator may set them."""
     cache_breakpoints: bool = True
     """Mark Anthropic requests for prompt caching."""
     supports_tools: bool | None = None
@@ -154,6 +157,13 @@ class SessionConfig(StrictModel):
     def message_limit(self) -> int | None:
         """`history_count`, or None if it is switched off."""
         return self.history_count if self.enable_history_count else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_model(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and str(values.get("target")) in DEFAULT_MODELS:
+            return {"model": DEFAULT_MODELS[values["target"]], **values}
+        return values
 
     @field_validator("tools")
     @classmethod

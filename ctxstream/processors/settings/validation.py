@@ -2,11 +2,22 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 _UNION_LABELS = ("<text>", "<parts>")
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not a boolean")
+    return value
+
+
+Count = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_refuse_boolean)]
+Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_refuse_boolean)]
+Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_boolean)]
 
 
 class StrictModel(BaseModel):

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ctxstream.processors.tokens.calibration import Calibrations
+
 
 class Item(NamedTuple):
     """One piece of a local summary, with the position of the message that it came from."""
@@ -85,6 +87,8 @@ class Memory(NamedTuple):
     """Thinking blocks below this are stale, and never sent again."""
     sent: tuple[int, int] | None = None
     """Length and checksum of the last request to a provider that binds thinking blocks to what precedes them."""
+    calibration: Calibrations = ()
+    """What the model API's usage and overflow errors have shown about our counts."""
 
     def awaits(self, request_id: str) -> bool:
         """Whether the summary request with this id is still unanswered."""

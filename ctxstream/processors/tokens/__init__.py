@@ -1,4 +1,4 @@
-"""Token counting with tiktoken, from vocabularies that ship in this package."""
+"""Token counts: of text, of media, and as model APIs report them."""
 
 from ctxstream.processors.tokens.counter import TokenCounter, count_text
 from ctxstream.processors.tokens.vocabulary import load_vocabulary

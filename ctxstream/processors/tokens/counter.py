@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from ctxstream.processors.settings.texts import fill
-from ctxstream.processors.tokens.vocabulary import load_vocabulary
+from ctxstream.processors.tokens.tokenizer import load_tokenizer
 
 _CHUNK = 8192  # tiktoken panics on very long runs of one kind of character.
 _LAST_WORD_BREAK = re.compile(r".*\S(?= \w)", re.DOTALL)
@@ -14,19 +14,18 @@ _MAX_CACHED_COUNTS = 16_384
 
 
 class TokenCounter:
-    """Counts and shortens text in one vocabulary. It keeps no text, so all sessions can share it."""
+    """Counts and shortens text with one tokenizer. It keeps no text, so all sessions can share it."""
 
-    def __init__(self, vocabulary: str = "o200k_base", safety_factor: float = 1.0) -> None:
+    def __init__(self, tokenizer: str = "o200k_base", safety_factor: float = 1.0) -> None:
         self.safety_factor = safety_factor
-        self._encoding = load_vocabulary(vocabulary)
-        self._encode = self._encoding.encode_ordinary
+        self._encode, self._take = load_tokenizer(tokenizer)
         self._counts: dict[int, int] = {}
 
     @staticmethod
     @lru_cache(maxsize=16)
-    def shared(vocabulary: str = "o200k_base", safety_factor: float = 1.0) -> "TokenCounter":
+    def shared(tokenizer: str = "o200k_base", safety_factor: float = 1.0) -> "TokenCounter":
         """The process's one counter for these arguments."""
-        return TokenCounter(vocabulary, safety_factor)
+        return TokenCounter(tokenizer, safety_factor)
 
     def count(self, text: str) -> int:
         """The tokens of `text`, without the safety factor."""
@@ -63,11 +62,12 @@ class TokenCounter:
         # Long runs of spaces or dashes are few tokens, and not worth keeping at any length.
         reach = min(len(text), tokens * 12)
         sample = text[len(text) - reach :] if from_end else text[:reach]
-        chunks, encoded = list(_chunks(sample)), list[int]()
-        while chunks and len(encoded) < tokens:
-            encoded = self._encode(chunks.pop()) + encoded if from_end else encoded + self._encode(chunks.pop(0))
-        kept = encoded[max(len(encoded) - tokens, 0) :] if from_end else encoded[:tokens]
-        return self._encoding.decode_bytes(kept).decode(errors="ignore")  # Drops a character that was split.
+        chunks, kept = list(_chunks(sample)), list[str]()
+        while chunks and tokens > 0:
+            chunk = chunks.pop(-1 if from_end else 0)
+            kept.append(self._take(chunk, tokens, from_end))
+            tokens -= self.count(chunk) if chunks and kept[-1] == chunk else tokens
+        return "".join(reversed(kept) if from_end else kept)
 
 
 def count_text(text: str) -> int:

@@ -14,12 +14,13 @@ from ctxstream.processors.errors import CtxstreamError
 if TYPE_CHECKING:
     import tiktoken
 
+SHIPPED = ("o200k_base", "cl100k_base")
 _FOLDER = files(__package__) / "vocab"
 
 
 @cache
 def load_vocabulary(name: str, /) -> "tiktoken.Encoding":
-    """`o200k_base` or `cl100k_base`. The first call for each takes a moment."""
+    """One of `SHIPPED`. The first call for each takes a moment."""
     import tiktoken  # Here, since a backend that only uses the client never counts.
 
     ranks, pattern = read_vocabulary(name)

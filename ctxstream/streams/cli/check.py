@@ -2,16 +2,18 @@
 
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import suppress
+from datetime import date
 from typing import Any, Literal
 
 import click
-import orjson
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.processors.settings.models import shutdown_warning
 from ctxstream.streams.cli.options import KAFKA, command
 from ctxstream.streams.config import ConfigSources, Configuration, ServiceConfig
 from ctxstream.streams.config.pipelines import build_engines
+from ctxstream.streams.config.shutdowns import configured_models
 from ctxstream.streams.kafka.connection import check_connection
 from ctxstream.streams.summarizer import check_summarizer
 from ctxstream.streams.system.terminal import printable
@@ -39,6 +41,11 @@ async def _findings(sources: ConfigSources, offline: bool) -> AsyncIterator[Find
     except ConfigError as error:
         problems += error.problems
     problems += _pipeline_problems(values)
+    try:
+        if config is not None:
+            config.load_tokenizers()
+    except ConfigError as error:
+        problems += error.problems
     for problem in problems:
         yield "error", problem
     if config is None:
@@ -64,8 +71,8 @@ def _pipeline_problems(values: dict[str, Any]) -> tuple[str, ...]:
 
 def _warnings(config: Configuration) -> Iterator[str]:
     seen = set()
-    for profile in (None, *config.service.profiles):
-        settings = config.settings(orjson.dumps({"profile": profile}))
+    yield from sorted({shutdown_warning(one, date.today()) or "" for one in configured_models(config)} - {""})
+    for profile, settings in config.profiles().items():
         for warning in config.engines[settings.pipeline].validate(settings).warnings:
             if warning not in seen:
                 seen.add(warning)

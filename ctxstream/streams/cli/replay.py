@@ -42,6 +42,7 @@ _MODES = click.Choice(get_args(SummaryMode))
 @option("--sample", metavar="SHARE", type=parse_share, default="1", help="a fixed share of sessions: 0.05 or 5%")
 @option("--warm-up", is_flag=True, help="first play what the sessions did before the range")
 @option("--without-tools", is_flag=True, help="leave out the tool definitions of conversations")
+@option("--without-usage", is_flag=True, help="ignore recorded usage and overflow errors, as a comparison does")
 @option("--summaries", type=_MODES, help="default: recorded for a session log, otherwise local")
 @option("--jobs", metavar="N", type=click.IntRange(1), help="processes (default: one for each core)")
 @option("--against", metavar="FILE", type=Path, help="the configuration to compare with; --set does not apply to it")
@@ -89,7 +90,8 @@ async def _replay(
 ) -> dict[str, Any]:
     async with AsyncExitStack() as stack:
         source = await _open_source(arguments, config, stack)
-        plan = Plan(_sides(arguments, config, against, source), _is_scored(arguments), bool(arguments.html))
+        sides, learns = _sides(arguments, config, against, source), not (against or arguments.without_usage)
+        plan = Plan(sides, _is_scored(arguments), bool(arguments.html), learns)
         sinks = await _open_sinks(arguments, plan, source, stack)
         report = stack.enter_context(open_output(arguments.html)) if arguments.html else None
         items = source.items()

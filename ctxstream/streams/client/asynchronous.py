@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
+from pydantic import BaseModel
+
 from ctxstream.streams.client.errors import ClientClosed, Conflict, HistoryGap
 from ctxstream.streams.client.link import Link, open_link
 from ctxstream.streams.client.messages import MessageLike, is_one_message, plain_message
+from ctxstream.streams.client.reports import plain_reports, usage_in
 from ctxstream.streams.client.settings import service_config
 from ctxstream.streams.records.reply import Reply
 
@@ -26,6 +29,8 @@ class TurnOptions(TypedDict, total=False):
     overrides: Mapping[str, Any] | None
     knowledge: Sequence[Mapping[str, Any]] | None
     memories: Sequence[Mapping[str, Any]] | None
+    usage: Mapping[str, Any] | BaseModel | None
+    overflow: str | BaseException | None
     emit: bool | None
     metadata: Any
     headers: Mapping[str, str | bytes]
@@ -100,8 +105,10 @@ class Client:
     ) -> Reply:
         """Append a message, or a list of them. With none, the options alone are sent: `emit`, `settings`, `rewind`."""
         if message is None or is_one_message(message):
+            options.setdefault("usage", usage_in([message]))
             return await self._turn(session_id, options, message=plain_message(message))
-        return await self._turn(session_id, options, messages=list(map(plain_message, message)))
+        options.setdefault("usage", usage_in(messages := list(message)))
+        return await self._turn(session_id, options, messages=list(map(plain_message, messages)))
 
     async def replace(
         self,
@@ -141,7 +148,7 @@ class Client:
         fields: dict[str, Any] = {name: value for name, value in {**options, **content}.items() if value is not None}
         timeout = fields.pop("timeout", self._timeout)
         headers = [(name, _as_bytes(value)) for name, value in fields.pop("headers", {}).items()]
-        turn = {"session_id": session_id, "id": uuid.uuid4().hex, **fields}
+        turn = {"session_id": session_id, "id": uuid.uuid4().hex, **fields, **plain_reports(fields)}
         link = await self._connected()
         try:
             return await link.ask(turn, headers, timeout)

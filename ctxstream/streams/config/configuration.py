@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ctxstream.processors.engine.engine import ContextEngine
 
 BUILT_IN_PIPELINES = ("default", "lobechat")
-OPERATOR_ONLY = {*ServiceConfig.model_fields, "redact_patterns"}
+OPERATOR_ONLY = {*ServiceConfig.model_fields, "redact_patterns", "tokenizer", "models"}
 _NO_PROFILE = Profile()
 
 
@@ -52,10 +52,25 @@ class Configuration:
 
     @cached_property
     def engines(self) -> "Mapping[str, ContextEngine]":
-        """Every pipeline by name. The first use imports the plugins, and raises `ConfigError` if one is wrong."""
+        """Every pipeline by name. The first use loads the plugins and tokenizers, and may raise `ConfigError`."""
         from ctxstream.streams.config.pipelines import build_engines  # Clients need no engine.
 
-        return build_engines(self.service.pipelines)
+        engines = build_engines(self.service.pipelines)
+        self.load_tokenizers()
+        return engines
+
+    def load_tokenizers(self) -> None:
+        """Raises `ConfigError` now for a tokenizer that a turn would fail to load."""
+        from ctxstream.processors.tokens.tokenizer import load_tokenizer
+
+        for settings in self.profiles().values():
+            for name in {settings.tokenizer, *(entry.tokenizer for entry in settings.models.values())}:
+                if name:
+                    load_tokenizer(name)
+
+    def profiles(self) -> dict[str | None, SessionConfig]:
+        """What a new session's settings are under each profile, and with None, under no chosen one."""
+        return {name: self.settings(orjson.dumps({"profile": name})) for name in (None, *self.service.profiles)}
 
     @cached_property
     def digest(self) -> str:
@@ -112,7 +127,10 @@ class Configuration:
         # What a session stored before a lock came into force gives way to it.
         locked = {*self.service.locked, *profile.locked} - {"profile"}
         allowed = {key: value for key, value in chosen.items() if key not in locked}
-        settings = read_only(SessionConfig.parse(self._defaults | profile.settings | allowed))
+        merged = self._defaults | profile.settings | allowed
+        if "models" in self._defaults and "models" in profile.settings:
+            merged["models"] = self._defaults["models"] | profile.settings["models"]
+        settings = read_only(SessionConfig.parse(merged))
         pipelines = (*BUILT_IN_PIPELINES, *self.service.pipelines)
         if settings.pipeline not in pipelines:
             raise ConfigError(f"pipeline: no such pipeline{did_you_mean(settings.pipeline, pipelines)}")

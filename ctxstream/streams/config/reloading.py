@@ -10,6 +10,7 @@ from typing import Protocol
 
 from ctxstream.processors.errors import ConfigError, CtxstreamError
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.config.shutdowns import configured_models, log_shutdown
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class _Metrics(Protocol):
 
 async def watch_config(config: Configuration, apply: Callable[[Configuration], None], metrics: _Metrics) -> None:
     """Until cancelled, reload on SIGHUP or when the file changes. `apply` may refuse by raising `CtxstreamError`."""
-    metrics.set_config(config.digest)
+    _announce(config, metrics)
     file = config.sources.file if config.sources else None
     hung_up = asyncio.Event()
     loop = asyncio.get_running_loop()
@@ -59,8 +60,14 @@ def _reload(old: Configuration, apply: Callable[[Configuration], None], metrics:
     if new.service.log_level != old.service.log_level:
         logging.getLogger("ctxstream").setLevel(new.service.log_level.upper())
     metrics.reloaded(applied=True)
-    metrics.set_config(new.digest)
+    _announce(new, metrics)
     return new
+
+
+def _announce(config: Configuration, metrics: _Metrics) -> None:
+    metrics.set_config(config.digest)
+    for settings in configured_models(config):
+        log_shutdown(settings)
 
 
 def _read(file: Path | None) -> bytes | None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from ctxstream.streams.config.shutdowns import log_shutdown
 from ctxstream.streams.observability.instruments import Histogram, Number
 from ctxstream.streams.observability.worker_metrics import WorkerMetrics
 from ctxstream.streams.records.refusal import ERROR_CODES
@@ -11,6 +12,7 @@ from ctxstream.streams.records.refusal import ERROR_CODES
 if TYPE_CHECKING:
     from ctxstream.processors.engine.result import ContextResult
     from ctxstream.streams.session.outputs import Outputs
+    from ctxstream.streams.session.reports import Report
 
 __all__ = ["StreamMetrics"]
 
@@ -19,6 +21,7 @@ _LATENCY_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5
 _WAIT_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300)
 _TOKENS = tuple(250 * 2**power for power in range(15))
 _SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
+_COUNT_RATIOS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 1, 1.02, 1.05, 1.1, 1.25, 1.5, 2, 4)
 _ACTIONS = ("cleared", "summarized", "cut", "recalled", "summary_requested", "summary_applied")
 
 
@@ -29,6 +32,7 @@ class StreamMetrics(WorkerMetrics):
         super().__init__("process")
         self._declare_turns()
         self._declare_contexts()
+        self._declare_reports()
         self._declare_processors()
         self._declare_state()
 
@@ -39,6 +43,9 @@ class StreamMetrics(WorkerMetrics):
         if outputs.result is not None:
             self._count_context(outputs.result)
             self._count_processors(outputs.result)
+            log_shutdown(outputs.result.settings)  # A session may choose its own model.
+        for report in outputs.reports:
+            self._count_report(report)
         if outputs.dead_letter is not None:
             self.dead_lettered(outputs.dead_letter.code)
         if outputs.failure is not None:
@@ -85,6 +92,14 @@ class StreamMetrics(WorkerMetrics):
             for action, count in result.actions.items():
                 self._actions[action,].value += count
 
+    def _count_report(self, report: "Report") -> None:
+        self._reports[report.kind,].value += 1
+        if report.kind == "usage":
+            self._estimated.value += report.estimated
+            self._reported.value += report.reported
+            self._reported_cached.value += report.cached
+            self._reported_ratio.observe(report.reported / report.estimated)
+
     def _count_processors(self, result: "ContextResult") -> None:
         known = self._processors
         for step in result.steps:
@@ -128,6 +143,17 @@ class StreamMetrics(WorkerMetrics):
         self._summaries.declare([("llm", ""), ("local", "")])
         self._summary_wait = new.histogram(
             "llm_wait_seconds", "From asking for a summary to its session getting the answer.", _WAIT_SECONDS
+        )[()]
+
+    def _declare_reports(self) -> None:
+        new = self._instruments
+        self._reports = new.counter("model_reports", "Turns that said how the model API took a request.", "kind")
+        self._reports.declare([("usage",), ("unusable_usage",), ("overflow",)])
+        self._estimated = new.counter("estimated_input_tokens", "Our count of requests whose usage came back.")[()]
+        self._reported = new.counter("reported_input_tokens", "The model API's count of the same requests.")[()]
+        self._reported_cached = new.counter("reported_cached_tokens", "What it read of them from its cache.")[()]
+        self._reported_ratio = new.histogram(
+            "reported_over_estimated_ratio", "The model API's count of a request over ours.", _COUNT_RATIOS
         )[()]
 
     def _declare_processors(self) -> None:

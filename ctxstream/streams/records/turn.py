@@ -46,6 +46,10 @@ class Turn(StrictModel):
     """Settings for this reply alone."""
     knowledge: list[Snippet] | None = None
     memories: list[Snippet] | None = None
+    usage: dict[str, Any] | None = None
+    """The model API's usage object for the session's previous request, as it came."""
+    overflow: str | None = Field(None, min_length=1)
+    """The model API's error, if it refused the previous request as too long. The reply is a smaller request."""
     emit: bool | None = None
     """Forces or suppresses the request."""
     metadata: Any = None
@@ -71,7 +75,9 @@ class Turn(StrictModel):
             raise ValueError("if_absent: applies to replace only")
         if self.rewind and (self.parent_id is None or op != "append"):
             raise ValueError("rewind: needs op append and a parent_id")
-        has_work = self.message or self.messages or self.rewind or self.emit or self.settings
-        if op == "append" and not has_work and self.knowledge is None and self.memories is None:
+        if self.overflow and (op == "forget" or self.emit is False):
+            raise ValueError("overflow: asks for a request, which this turn rules out")
+        has_work = self.message or self.messages or self.rewind or self.emit or self.settings or self.overflow
+        if op == "append" and not has_work and (self.knowledge, self.memories, self.usage) == (None, None, None):
             raise ValueError("message: the turn has no message, and nothing else to do")
         return self

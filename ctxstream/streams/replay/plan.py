@@ -57,6 +57,8 @@ class Plan(NamedTuple):
     scored: bool = False
     detailed: bool = False
     """Keep what the HTML report needs."""
+    learns: bool = True
+    """Whether turns' `usage` and `overflow` count. They describe the recorded requests, and no others."""
     cache_bytes: int = 128 * 2**20
     """For each process. Sessions beyond it wait on disk."""
 

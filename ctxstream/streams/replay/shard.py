@@ -128,6 +128,8 @@ class Shard:
         if event is None:
             self._totals.counts["unanswerable"] += item.purpose == Purpose.TRAFFIC
             return None
+        if isinstance(event, TurnEvent) and not self._plan.learns:
+            event = _without_reports(event)
         counted = item.purpose != Purpose.WARM_UP
         results = await self._play_sides(state, event, item.record.offset, counted)
         self._note_refusal(item, results[0].dead_letter)
@@ -187,6 +189,11 @@ class Shard:
         counts["sessions_changed"] += changed and not state.changed
         state.changed |= changed
         return changed
+
+
+def _without_reports(event: TurnEvent) -> TurnEvent:
+    forced = {"emit": True} if event.fields.get("overflow") else {}
+    return event._replace(fields=event.fields | {"usage": None, "overflow": None} | forced)
 
 
 def event_of(item: Item) -> tuple[Event | None, DeadLetter | None]:

@@ -9,6 +9,7 @@ from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.engine.plan import COMPACTION_POLICY
 from ctxstream.processors.engine.result import ContextResult, Explanation
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.settings.models import input_budget
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.streams.config import Configuration
@@ -16,7 +17,8 @@ from ctxstream.streams.records.summary import SummaryRequest, TranscriptLine
 from ctxstream.streams.session.change import Change
 from ctxstream.streams.session.state import Session
 
-_SHAPES_COMPACTION = {*COMPACTION_POLICY, "max_context_tokens", "pipeline"}
+_SHAPES_COMPACTION = {*COMPACTION_POLICY, "pipeline"}
+_ABOUT_LAST_REQUEST = ("reasoning_floor", "sent", "calibration")
 
 
 def settings_for(change: Change, overrides: Mapping[str, Any] | None, config: Configuration) -> SessionConfig:
@@ -29,18 +31,21 @@ def settings_for(change: Change, overrides: Mapping[str, Any] | None, config: Co
     return config.settings(change.settings, overrides)
 
 
-async def build_request(change: Change, settings: SessionConfig, config: Configuration, explain: bool) -> ContextResult:
+async def build_request(
+    change: Change, settings: SessionConfig, config: Configuration, explain: bool, overflow: str | None = None
+) -> ContextResult:
     """Run the session's pipeline, and note in the change what compaction decided."""
     session = change.session
     lasting = session.resolve(config, change.settings)
     # An override of the budget or the policy is for this reply alone, and so is the compaction that it causes.
-    overrides_compaction = settings is not lasting and any(
-        getattr(settings, name) != getattr(lasting, name) for name in _SHAPES_COMPACTION
+    overrides_compaction = settings is not lasting and (
+        input_budget(settings) != input_budget(lasting)
+        or any(getattr(settings, name) != getattr(lasting, name) for name in _SHAPES_COMPACTION)
     )
     state = agent_state(change, settings, None if overrides_compaction else _summary_wait_ms(settings, config))
-    result = await config.engines[settings.pipeline].run(state, change.memory, session.cache, explain)
+    result = await config.engines[settings.pipeline].run(state, change.memory, session.cache, explain, overflow)
     if overrides_compaction:
-        change.memory = change.memory._replace(reasoning_floor=result.memory.reasoning_floor, sent=result.memory.sent)
+        change.memory = change.memory._replace(**{name: getattr(result.memory, name) for name in _ABOUT_LAST_REQUEST})
     elif result.abort_reason is None:
         change.memory = result.memory
     return result

@@ -167,7 +167,8 @@ def finish(change: Change) -> Row:
     if change.base_from is None:
         row.settings = None if change.settings == session.settings else change.settings
         row.snippets = None if change.snippets == session.snippets else change.snippets
-        row.memory = None if change.memory is session.memory else _differences(change.memory, session.memory) or None
+        if change.memory is not session.memory:
+            _record_memory(row, change.memory, session.memory)
         return row
     floor, first = change.base_from, change.first
     kept = tuple(message for message in change.history if message.position < first)
@@ -175,7 +176,8 @@ def finish(change: Change) -> Row:
     turns = [(turn, offset) for turn, offset in session.turns.items() if offset < floor][-turns_to_keep:]
     row.base = Base(floor, first, kept, change.next_position, tuple(sources), tuple(turns))
     row.append = tuple(message for message in row.append if message.position >= first)
-    row.settings, row.snippets, row.memory = change.settings, change.snippets, _differences(change.memory, BLANK_MEMORY)
+    row.settings, row.snippets = change.settings, change.snippets
+    _record_memory(row, change.memory, BLANK_MEMORY)
     return row
 
 
@@ -202,7 +204,8 @@ def _revise(change: Change, *versions: StoredMessage) -> None:
 def _clear_history(change: Change) -> None:
     change.base_from, change.first = change.row.offset, change.next_position
     # Whether thinking blocks are stale is judged by the bytes last sent, so that much carries over.
-    change.history, change.snippets, change.memory = History(), NO_SNIPPETS, Memory(sent=change.memory.sent)
+    change.history, change.snippets = History(), NO_SNIPPETS
+    change.memory = Memory(sent=change.memory.sent, calibration=change.memory.calibration)
 
 
 def _is_result(message: Fields) -> bool:
@@ -220,6 +223,8 @@ def _is_mostly_waste(session: Session) -> bool:
     return session.stored_bytes > 2 * useful + _TOLERATED_WASTE
 
 
-def _differences(memory: Memory, earlier: Memory) -> dict[str, Any]:
+def _record_memory(row: Row, memory: Memory, earlier: Memory) -> None:
     fields = zip(Memory._fields, memory, earlier, strict=True)
-    return {name: value for name, value, before in fields if value is not before and value != before}
+    changed: dict[str, Any] = {name: value for name, value, before in fields if value is not before and value != before}
+    row.calibration = changed.pop("calibration", None)
+    row.memory = changed if changed or row.base else None

@@ -7,6 +7,7 @@ from ctxstream.processors.errors import ProcessorError
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
 from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.session.reports import Report
 
 if TYPE_CHECKING:
     from ctxstream.processors.engine.result import ContextResult
@@ -37,6 +38,8 @@ class Outputs:
     """The engine's account of an `ok` reply, for metrics and reports."""
     failure: ProcessorError | None = None
     """Behind a `processor_failed` reply. Its cause holds the traceback."""
+    reports: tuple[Report, ...] = ()
+    """What the turn said about the previous request."""
     summary_wait_ms: int | None = None
     """Set when the event was the awaited answer to a summary request."""
     ended: str | None = None

@@ -135,6 +135,8 @@ def fold(session: Session, row: Row) -> None:
         session.snippets = row.snippets
     if row.memory:
         session.memory = session.memory._replace(**row.memory)
+    if row.calibration is not None:
+        session.memory = session.memory._replace(calibration=row.calibration)
 
 
 def revised(history: History, row: Row) -> list[StoredMessage]:

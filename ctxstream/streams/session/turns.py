@@ -11,6 +11,7 @@ from ctxstream.streams.session.answering import build_request, settings_for, sum
 from ctxstream.streams.session.change import Change, Fields, apply_turn, messages_of
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.replies import Recipient
+from ctxstream.streams.session.reports import Report, take_reports
 from ctxstream.streams.session.window import overflows, trim
 
 MAX_VALUE_BYTES = MAX_RECORD_BYTES - 2**21  # Leaves room for the key and headers.
@@ -19,16 +20,19 @@ MAX_VALUE_BYTES = MAX_RECORD_BYTES - 2**21  # Leaves room for the key and header
 async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: Configuration, explain: bool) -> Outputs:
     """Raises `Refusal` if the turn must leave the session as it was."""
     turn, row = event.fields, change.row
+    reports: tuple[Report, ...] = ()
     try:
         if _is_new(change, turn, to.turn_id):
             row.active_at, row.seq, row.turn_id = max(row.active_at, event.source.at), row.seq + 1, to.turn_id
+            change.memory, reports = take_reports(change.memory, turn)
             apply_turn(change, turn, config)
         if turn.get("op") == "forget":
             erasure = ForgetRequest(session_id=event.session_id, at=row.active_at)
             return Outputs(to.stored(change, ()), erasure, ended="forgotten" if row.turn_id else None)
         settings = settings_for(change, turn.get("overrides"), config)
         if _wants_request(change, turn):
-            outputs = await _request(change, settings, to, config, explain)
+            overflow = turn.get("overflow") if row.turn_id else None  # A retry must not shrink the request again.
+            outputs = await _request(change, settings, to, config, explain, overflow)
         else:
             outputs = Outputs(to.stored(change, change.session.cache.grouping(change.history).awaited()))
         if row.turn_id and overflows(change.history, config.service.window):
@@ -39,6 +43,7 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
         raise Refusal("invalid_turn", str(error)) from None
     except ProcessorError as error:
         raise Refusal("processor_failed", str(error), error) from None
+    outputs.reports = reports
     return outputs
 
 
@@ -56,16 +61,18 @@ def _is_new(change: Change, turn: Fields, turn_id: str) -> bool:
 def _wants_request(change: Change, turn: Fields) -> bool:
     if (emit := turn.get("emit")) is not None:
         return bool(emit)
+    if turn.get("overflow"):
+        return True
     moves_on = turn.get("op", "append") in ("append", "replace") and (messages_of(turn) or turn.get("rewind"))
     return bool(moves_on) and change.session.cache.grouping(change.history).awaits_model()
 
 
 async def _request(
-    change: Change, settings: SessionConfig, to: Recipient, config: Configuration, explain: bool
+    change: Change, settings: SessionConfig, to: Recipient, config: Configuration, explain: bool, overflow: str | None
 ) -> Outputs:
     """The errors answered here leave the turn applied: the message is sound, though no request can be made of it."""
     try:
-        result = await build_request(change, settings, config, explain)
+        result = await build_request(change, settings, config, explain, overflow)
     except CannotFit as error:
         return Outputs(to.error(change, "cannot_fit", str(error)))
     if result.abort_reason is not None:

@@ -14,6 +14,7 @@ from ctxstream.processors.messages.json_text import dumps, json_to_keep
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
 from ctxstream.processors.state.memory import Item, Memory, Pending, Summary
+from ctxstream.processors.tokens.calibration import Calibration
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.wire import FIRST_FORMAT, MalformedRecord, Record, load_versioned
 from ctxstream.streams.storage.progress import Checkpoint, CommitNote
@@ -64,6 +65,10 @@ _MEMORY = Changes(
     Key("policy"),
     Key("reasoning_floor"),
     Key("sent", _TUPLE),
+    unstored=("calibration",),  # It has a key in the row.
+)
+_CALIBRATION = Array(
+    Calibration, Key("model"), Key("budget"), Key("estimate"), Key("factor"), Key("window"), Key("refused")
 )
 _BASE = Object(
     Base,
@@ -89,6 +94,7 @@ _ROW = Object(
     Key("base", _BASE),
     Key("settings", _JSON_BYTES),
     Key("snippets", Array(Snippets, Key("knowledge", _SNIPPETS), Key("memories", _SNIPPETS))),
+    Key("calibration", Each(_CALIBRATION)),  # Of format 1, since a release that lacks it loses nothing by ignoring it.
     sparse=True,
     unstored=("offset", "encoded"),
 )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
+from ctxstream.processors.tokens.calibration import Calibrations
 
 _OFFSET_DIGITS = 16
 
@@ -54,6 +55,8 @@ class Row:
     snippets: Snippets | None = None
     memory: Mapping[str, Any] | None = None
     """The fields of `Memory` that changed, with their new values."""
+    calibration: Calibrations | None = None
+    """`Memory.calibration`, if it changed. Every request changes it, and here an earlier release can pass over it."""
     encoded: bytes | None = field(default=None, compare=False, repr=False)
 
 

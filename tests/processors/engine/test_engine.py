@@ -91,7 +91,7 @@ def test_validate_warns_of_a_prompt_that_changes_every_turn(prompt):
 
 
 def test_composition_nests():
-    branch = Conditional(lambda context: context.state.model == "gpt-4o", [Append("b"), Append("c")], Append("z"))
+    branch = Conditional(lambda context: context.state.model == "gpt-5.4", [Append("b"), Append("c")], Append("z"))
     engine = ContextEngine([Sequential([Append("a"), branch]), ContextEngine([Append("d")])])
     assert (last_text(engine), last_text(engine, model="other")) == ("xabcd", "xazd")
 
@@ -112,7 +112,7 @@ def test_processors_talk_through_metadata_and_see_the_running_count():
         return context
 
     engine = ContextEngine([Run(note), Append(" clay clay"), Run(compare)])
-    assert engine.process([user("x")], {"max_context_tokens": 99}).metadata["seen"] == (2, 99, "gpt-4o")
+    assert engine.process([user("x")], {"max_context_tokens": 99}).metadata["seen"] == (2, 99, "gpt-5.4")
 
 
 def test_abort_skips_the_rest_and_gives_the_reason():

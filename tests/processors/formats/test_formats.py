@@ -68,7 +68,7 @@ def test_an_openai_request_in_full():
     settings = {"tools": TOOLS, "max_output_tokens": 50, "request_params": {"temperature": 0}}
     request = build_context([user("Hi", id="m", created_at=5, mood="fine")], settings).request
     assert request == {
-        "model": "gpt-4o",
+        "model": "gpt-5.4",
         "max_completion_tokens": 50,
         "temperature": 0,
         "tools": TOOLS,

@@ -1,8 +1,6 @@
-import base64
 import hashlib
 import lzma
 import random
-import struct
 import sys
 
 import pytest
@@ -11,7 +9,6 @@ import tiktoken
 from ctxstream.processors import CtxstreamError, build_context
 from ctxstream.processors.testing import system, user
 from ctxstream.processors.tokens import TokenCounter, count_text, load_vocabulary, vocabulary
-from tests.support.histories import png_url
 
 
 def tokens(messages, **settings):
@@ -35,7 +32,7 @@ def test_flat_tool_definitions_follow_the_cookbook_formula():
 def test_another_providers_model_gets_a_safety_factor_that_can_be_set():
     messages = [user("glaze " * 1000)]
     exact = tokens(messages)
-    assert tokens(messages, model="claude-opus-5", target="anthropic") == pytest.approx(exact * 1.25, abs=3)
+    assert tokens(messages, model="claude-opus-4-6", target="anthropic") == pytest.approx(exact * 1.25, abs=3)
     assert tokens(messages, token_safety_factor=2) == exact * 2
 
 
@@ -64,31 +61,6 @@ def test_clipping_never_splits_a_character(keep):
     text = "🏺釉" * 200
     start, end = TokenCounter.shared().clip(text, keep, "|").split("|")
     assert text.startswith(start) and text.endswith(end)
-
-
-def data_url(data):
-    return "data:image/x;base64," + base64.b64encode(data).decode()
-
-
-SQUARES_OF_1024 = {
-    "png": png_url(1024, 1024, padding=200_000),
-    "gif": data_url(b"GIF89a" + struct.pack("<HH", 1024, 1024) + bytes(8)),
-    "jpeg": data_url(b"\xff\xd8\xff\xe0\0\4ab\xff\xc0\0\x11\x08" + struct.pack(">HH", 1024, 1024) + bytes(12)),
-    "webp": data_url(b"RIFF\0\0\0\0WEBPVP8X" + bytes(8) + (1023).to_bytes(3, "little") * 2),
-}
-
-
-@pytest.mark.parametrize("url", SQUARES_OF_1024.values(), ids=SQUARES_OF_1024)
-def test_an_image_costs_by_its_dimensions(url):
-    question = {"type": "text", "text": "Cracked?"}
-    with_image = [user([question, {"type": "image_url", "image_url": {"url": url}}])]
-    assert tokens(with_image) - tokens([user([question])]) == 765
-    assert build_context(with_image).messages == with_image
-
-
-def test_anthropic_images_cost_by_area():
-    image = {"type": "image_url", "image_url": {"url": png_url(750, 100)}}
-    assert tokens([user([image])], target="anthropic", token_safety_factor=1) == 100 + 4 + 3
 
 
 def test_the_vocabularies_are_the_published_ones():

@@ -58,7 +58,7 @@ def test_a_syntax_error_names_the_file_and_line(tmp_path):
 
 def test_the_digest_follows_what_shapes_replies_and_nothing_else():
     plain = Configuration().digest
-    assert Configuration({"brokers": "other:1", "model": "gpt-4o"}).digest == plain
+    assert Configuration({"brokers": "other:1", "model": "gpt-5.4"}).digest == plain
     assert (
         plain
         != Configuration({"max_turns": 3}).digest

@@ -39,6 +39,27 @@ async def test_the_totals_are_those_of_the_replies():
     assert metric(shown, "compaction_actions_total", action="cleared") > 0
 
 
+async def test_reported_usage_is_set_beside_the_estimate():
+    usage = {"input_tokens": 40, "cache_read_input_tokens": 160}
+    turns = [{"message": {"role": "user", "content": "Weeds? " * 50}}, {"usage": usage}, {"usage": {}}]
+
+    shown, outputs = await measured([*turns, {"overflow": "too long"}])
+
+    assert metric(shown, "estimated_input_tokens_total") == json.loads(outputs[0].reply.value)["tokens"]["context"]
+    assert (metric(shown, "reported_input_tokens_total"), metric(shown, "reported_cached_tokens_total")) == (200, 160)
+    assert metric(shown, "reported_over_estimated_ratio_sum") == 200 / metric(shown, "estimated_input_tokens_total")
+    for kind in ("usage", "unusable_usage", "overflow"):
+        assert metric(shown, "model_reports_total", kind=kind) == 1
+
+
+async def test_a_sessions_model_that_has_shut_down_is_logged_once(caplog):
+    turns = [{"message": garden.question(number), "settings": {"model": "retired"}} for number in range(2)]
+
+    await measured(turns, models={"retired": {"shutdown_date": "2020-02-02"}})
+
+    assert [record.detail for record in caplog.records] == ["the model retired was due to shut down on 2020-02-02"]
+
+
 async def test_rare_errors_are_shown_at_zero_so_that_a_rate_sees_the_first():
     shown, _ = await measured([])
 

@@ -4,8 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from ctxstream.processors import Memory
 from ctxstream.processors.formats import count_request
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.tokens.calibration import Calibration
 from ctxstream.streams.replay.scores import Scorer
 from tests.streams.replay.traffic import BUDGET, read_lines, write_lines
 
@@ -22,7 +24,8 @@ def calling(**arguments):
 def result(messages, history=500, budget=100):
     """What an engine might claim, rightly or not."""
     tokens = SimpleNamespace(context=1, history=history, budget=budget)
-    return SimpleNamespace(request={"model": "gpt-4o", "messages": messages}, tokens=tokens, settings=SessionConfig())
+    request, memory = {"model": "gpt-5.4", "messages": messages}, Memory(calibration=(Calibration(0, budget, 1),))
+    return SimpleNamespace(request=request, tokens=tokens, settings=SessionConfig(), memory=memory)
 
 
 def test_a_request_is_recounted_and_checked_whatever_the_engine_says():

@@ -184,7 +184,7 @@ def test_a_failing_plugin_dead_letters_the_turn_and_leaves_the_session_as_it_was
     assert (error(reply), reply.seq) == (("processor_failed", False), 1)
     letter = driver.outputs.dead_letter
     assert "Touchy failed" in letter.reason and json.loads(letter.original().value)["message"] == user("boom")
-    assert driver.send(user("two")).request == {"model": "gpt-4o", "messages": [user("one"), user("two")]}
+    assert driver.send(user("two")).request == {"model": "gpt-5.4", "messages": [user("one"), user("two")]}
 
 
 def test_a_failing_plugins_stack_is_logged(caplog):

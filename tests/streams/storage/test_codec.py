@@ -8,6 +8,7 @@ import pytest
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
 from ctxstream.processors.state.memory import Item, Pending, Summary
+from ctxstream.processors.tokens.calibration import Calibration
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
@@ -57,6 +58,7 @@ MEMORY_FIELDS = [
     ({"reasoning_floor": 1, "sent": (2, 3)}, '"reasoning_floor":1,"sent":[2,3]'),
 ]
 ROW_FIELDS += [({"memory": fields}, f',"memory":{{{stored}}}') for fields, stored in MEMORY_FIELDS]
+ROW_FIELDS += [({"calibration": (Calibration(1, 2, 3, 1.5, 4, 5),)}, ',"calibration":[[1,2,3,1.5,4,5]]')]
 FORMAT_2_ROW_FIELDS = []
 
 
@@ -187,7 +189,7 @@ def test_a_row_from_a_later_release_is_not_misread():
 def test_state_recorded_by_an_earlier_release_opens_whole(file):
     """These files are never regenerated. A new format adds a file of its own."""
     recorded = json.loads(file.read_text())
-    driver = Driver(**recorded["config"])
+    driver = Driver(**recorded["config"], token_safety_factor=1.25)  # The release had this factor for every Claude.
     driver.rows = {split_row_key(key.encode())[1]: json.dumps(row).encode() for key, row in recorded["rows"].items()}
     for offset, value in driver.rows.items():
         row = codec.decode_row(offset, value)

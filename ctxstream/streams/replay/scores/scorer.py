@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ctxstream.processors.engine.result import ContextResult
-from ctxstream.processors.formats import FORMATS, count_request
+from ctxstream.processors.formats import count_request
 from ctxstream.processors.formats.rules import violations
-from ctxstream.processors.settings.models import safety_factor
+from ctxstream.processors.settings.models import model_facts
 from ctxstream.streams.replay.scores.text import argument_text, identifiers, text_of
 from ctxstream.streams.session.change import messages_of
 
@@ -65,7 +65,8 @@ class Scorer:
         overhead = count_request({"messages": []}, target)
         sent = self._split(request, target, overhead)
         tokens = overhead + sum(section.tokens for section in sent.sections)
-        history = round(result.tokens.history / safety_factor(result.settings, FORMATS[target].serves_openai))
+        factor = model_facts(result.settings).token_safety_factor * result.memory.calibration[0].factor
+        history = round(result.tokens.history / factor)
         counts["invalid"] += bool(violations(request, target))
         counts["over_budget"] += tokens > result.tokens.budget
         counts["sent"] += tokens

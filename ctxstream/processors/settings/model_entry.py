@@ -1,0 +1,38 @@
+"""What can be said about a model: a row of the shipped table, or `[models."NAME"]` in the configuration."""
+
+from datetime import date
+from typing import Literal
+
+from pydantic import Field
+
+from ctxstream.processors.settings.validation import Positive, StrictModel
+
+MediaRules = Literal[
+    "gpt-4o", "gpt-4o-mini", "gpt-5.2", "gpt-5.4", "gpt-5.5", "gpt-5.6", "claude-4", "claude-5", "gemini"
+]
+
+
+class ModelEntry(StrictModel):
+    """Facts about one model. Each one that is set replaces what ctxstream knows."""
+
+    context_window: Positive | None = None
+    """The model's limit on input and output together."""
+    max_input_tokens: Positive | None = None
+    """Its limit on input alone, if it has one."""
+    max_output_tokens: Positive | None = None
+    supports_tools: bool | None = None
+    supports_vision: bool | None = None
+
+    tokenizer: str | None = Field(None, min_length=1)
+    """A tiktoken encoding, or the path of a Hugging Face `tokenizer.json`."""
+    token_safety_factor: float | None = Field(None, ge=1, le=10)
+    """Multiplies counts of text."""
+    counts_media_like: MediaRules | None = None
+    """Whose rules give the cost of an image or a PDF page."""
+
+    input_price: float | None = Field(None, ge=0)
+    """In US dollars for a million tokens, like the other prices."""
+    cache_read_price: float | None = Field(None, ge=0)
+    cache_write_price: float | None = Field(None, ge=0)
+    output_price: float | None = Field(None, ge=0)
+    shutdown_date: date | None = None

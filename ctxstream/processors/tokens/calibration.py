@@ -1,0 +1,138 @@
+"""Correct a session's budget from what the model API reports.
+
+Stored counts never change. If the model counts 1.7 times as much as we do, the room for a request shrinks by 1.7
+instead, so nothing is counted again and no request changes until the next compaction.
+"""
+
+import math
+import zlib
+from typing import NamedTuple
+
+from ctxstream.processors.settings.models import input_budget, model_facts
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.tokens.reports import Overflow
+
+_MAX_MODELS = 4
+_MARGIN = 1.03
+_MOST_DRIFT = 0.15
+_LEAST_DECREASE = 1.05
+_FACTORS = (0.5, 4.0)
+_FACTORS_FROM_A_SMALL_REQUEST = (1.0, 2.0)  # There, a fixed overhead such as a hidden prompt dominates the ratio.
+_SMALL_SHARE_OF_BUDGET = 1 / 8
+_SMALLEST_WINDOW = 256
+_SHARE_AFTER_OVERFLOW = 0.75
+
+
+class Calibration(NamedTuple):
+    """What a session has learned about one model."""
+
+    model: int
+    """A checksum of the model's name and of how we count for it."""
+    budget: int
+    estimate: int
+    """Our uncorrected count of the last request, which was built for `budget`."""
+    factor: float = 1.0
+    """The model's tokens for each of ours."""
+    window: int = 0
+    """The limit that an overflow error named, or 0."""
+    refused: int = 0
+    """Our count of a request that overflowed, or 0."""
+
+    @property
+    def expected(self) -> int:
+        """What the model API should report for the last request."""
+        return round(self.estimate * self.factor)
+
+
+Calibrations = tuple[Calibration, ...]
+"""The last request's model comes first."""
+
+
+class Room(NamedTuple):
+    """The budget of one request in the model's tokens, and how many of them each of ours is."""
+
+    budget: int
+    factor: float
+
+    @property
+    def tokens(self) -> int:
+        """The budget in our tokens."""
+        return int(self.budget / self.factor)
+
+    @property
+    def limit(self) -> int:
+        """The most of our tokens that a request may have. The ratio may differ on text that is new to the model."""
+        return int(self.tokens / (1 + min(abs(self.factor - 1), _MOST_DRIFT)))
+
+    def corrected(self, tokens: int) -> int:
+        """One of our counts in the model's tokens."""
+        return round(tokens * self.factor)
+
+
+class Budget:
+    """The budget under one set of settings."""
+
+    def __init__(self, settings: SessionConfig) -> None:
+        model = model_facts(settings)
+        self._settings = settings
+        self._model = zlib.crc32(
+            repr((settings.target, settings.model, model.tokenizer, model.token_safety_factor)).encode()
+        )
+        # Usage can take away our own safety factor, but not one that was asked for, and never more than that.
+        self._least_factor = 1.0 if settings.token_safety_factor else math.ceil(1000 / model.token_safety_factor) / 1000
+        self.tokens = input_budget(settings)
+        """Before any correction."""
+
+    def room(self, calibrations: Calibrations) -> Room:
+        """What the next request may take."""
+        known = self._among(calibrations)
+        if known.refused:
+            return Room(max(int(_SHARE_AFTER_OVERFLOW * known.refused * known.factor), 1), known.factor)
+        return Room(self._within(known.window), known.factor)
+
+    def after_request(self, calibrations: Calibrations, estimate: int) -> Calibrations:
+        """Note our count of a request, for the usage or the overflow that may follow it."""
+        others = [one for one in calibrations if one.model != self._model]
+        return self._among(calibrations)._replace(estimate=max(estimate, 1)), *others[: _MAX_MODELS - 1]
+
+    def _among(self, calibrations: Calibrations) -> Calibration:
+        for known in calibrations:
+            if known.model == self._model:
+                factor = max(known.factor, self._least_factor)
+                # The refused size counts only while the budget is the same and the figures do not explain the error.
+                unexplained = known.budget == self.tokens and self._within(known.window) / factor > 0.9 * known.refused
+                return Calibration(self._model, self.tokens, 0, factor, known.window, known.refused * unexplained)
+        return Calibration(self._model, self.tokens, 0)
+
+    def _within(self, window: int) -> int:
+        return min(self.tokens, input_budget(self._settings, window)) if window else self.tokens
+
+
+def is_plausible(calibrations: Calibrations, reported: int) -> bool:
+    """Whether this many input tokens could be the last request's."""
+    return bool(calibrations) and calibrations[0].estimate / 4 <= reported <= 16 * calibrations[0].estimate + 2000
+
+
+def with_usage(calibrations: Calibrations, reported: int) -> Calibrations:
+    """Learn from the input tokens reported for the last request, if they are plausible."""
+    if not is_plausible(calibrations, reported):
+        return calibrations
+    last, *others = calibrations
+    is_small = reported < _SMALL_SHARE_OF_BUDGET * min(last.window or last.budget, last.budget)
+    least, most = _FACTORS_FROM_A_SMALL_REQUEST if is_small else _FACTORS
+    ratio = reported / last.estimate
+    if ratio > last.factor:
+        last = last._replace(factor=max(last.factor, round(min(ratio * _MARGIN, most), 3)))
+    elif ratio * _MARGIN * _LEAST_DECREASE < last.factor:
+        last = last._replace(factor=min(last.factor, round(max(ratio * _MARGIN, least), 3)))
+    if last.window:  # With the limit and the factor both known, the refused size has nothing to add.
+        last = last._replace(refused=0, window=last.window if reported <= last.window else 0)
+    return last, *others
+
+
+def with_overflow(calibrations: Calibrations, overflow: Overflow) -> Calibrations:
+    """Learn that the last request was too long, so that the next is smaller whatever figures the error gives."""
+    last, *others = calibrations
+    factor = max(last.factor, round(min(overflow.input_tokens / last.estimate * _MARGIN, _FACTORS[1]), 3))
+    window = overflow.limit if overflow.limit >= _SMALLEST_WINDOW else last.window
+    return last._replace(factor=factor, window=window, refused=last.estimate), *others

@@ -1,0 +1,153 @@
+"""What a model charges for all that is not plain text. Where a figure is uncertain, it errs high."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import orjson
+
+from ctxstream.processors.settings.model_entry import MediaRules
+from ctxstream.processors.settings.models import model_facts
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.tokens.counter import TokenCounter
+from ctxstream.processors.tokens.media import duration, image_size, inline_bytes, office_text, pdf_pages
+
+Size = tuple[int, int]
+
+_LARGE_IMAGE = (2048, 2048)
+_DENSE_PAGE = 3000
+_BYTES_PER_TOKEN = 4
+_OFFICE_MARGIN = 1.25  # For the headings, list marks and cell borders that a conversion to text adds.
+_UNKNOWN_SECONDS = 60
+_TOKENS_PER_SECOND = {"audio": 32, "video": 32 + 263}
+_LEAST_BYTES_PER_SECOND = {"audio": 2_000, "video": 30_000}
+_ENCODED = re.compile(r"data:[\w/+.;=-]{0,100};base64,|[\w+/=-]{200,}\Z", re.ASCII)
+_TEXT_KEYS = ("text", "content", "thinking")
+_SCHEMA_KEYS = re.compile(r"(response_?|output_?|text)?format|response_?(json_?)?schema|functions", re.IGNORECASE)
+_HOLD_SCHEMAS = ("text", "config", "output_config", "outputConfig", "extra_body")
+
+
+def _tiles(base: int, per_tile: int, size: Size | None, detail: str) -> int:
+    width, height = size or (768, 2048)  # The shape with the most tiles.
+    scale = min(1, 2048 / max(width, height), 768 / min(width, height))
+    return base if detail == "low" else base + per_tile * _squares(512, width * scale, height * scale)
+
+
+def _patches(most_by_default: int, most_at_original: int, size: Size | None, detail: str) -> int:
+    most = {"low": 256, "high": 2500, "original": most_at_original}.get(detail, most_by_default)
+    return math.ceil(1.2 * min(_squares(32, *(size or _LARGE_IMAGE)), most))
+
+
+def _claude(most: int, size: Size | None, _detail: str) -> int:
+    return min(_squares(28, *(size or _LARGE_IMAGE)), most)
+
+
+def _gemini(_size: Size | None, detail: str) -> int:
+    return 2240 if "ultra" in detail.lower() else 1120
+
+
+def _squares(side: int, width: float, height: float) -> int:
+    return math.ceil(width / side) * math.ceil(height / side)
+
+
+class _Rates(NamedTuple):
+    image: Callable[[Size | None, str], int]
+    page: int
+    """For the picture of a PDF page. Its text comes on top."""
+
+
+_RATES: dict[MediaRules, _Rates] = {
+    "gpt-4o": _Rates(partial(_tiles, 85, 170), 765),
+    "gpt-4o-mini": _Rates(partial(_tiles, 2833, 5667), 25_501),
+    "gpt-5.2": _Rates(partial(_patches, 2500, 2500), 1600),
+    "gpt-5.4": _Rates(partial(_patches, 2500, 10_000), 1600),
+    "gpt-5.5": _Rates(partial(_patches, 10_000, 10_000), 1600),
+    "gpt-5.6": _Rates(partial(_patches, 30_000, 30_000), 1600),
+    "claude-4": _Rates(partial(_claude, 1568), 1600),
+    "claude-5": _Rates(partial(_claude, 4784), 1600),
+    "gemini": _Rates(_gemini, 560),
+}
+
+
+class Costs:
+    """Token counts for one session's model. Each is meant to go through `counter.scaled`, like a count of text."""
+
+    def __init__(self, settings: SessionConfig) -> None:
+        model = model_facts(settings)
+        self.counter = TokenCounter.shared(model.tokenizer, model.token_safety_factor)
+        self._rates = _RATES[model.counts_media_like]
+        self._file_tokens: dict[int, int] = {}
+
+    def media(self, media_type: str, data: str | None, detail: str | None = None) -> int:
+        """An image, a document or a recording. `data` is base64 or a URL; `media_type` may be just `audio`, say."""
+        data = data or ""
+        kind = (media_type or data[:20].removeprefix("data:")).partition("/")[0].lower()
+        if (size := image_size(data)) or kind == "image":
+            return self._unscaled(self._rates.image(size, detail or ""))
+        # Compaction counts a message many times while it looks for a size that fits, and opening a file is slow.
+        if (key := hash((kind, data))) not in self._file_tokens:
+            if len(self._file_tokens) >= 256:
+                self._file_tokens.clear()
+            content = inline_bytes(data)
+            is_recording = kind in _TOKENS_PER_SECOND
+            self._file_tokens[key] = self._recording(kind, content) if is_recording else self._document(content)
+        return self._file_tokens[key]
+
+    def reasoning(self, text: str, opaque: str = "") -> int:
+        """Reasoning that is sent back. The signature or ciphertext, `opaque`, holds all of it, shown or not."""
+        return max(self.counter.count(text), self._unscaled(len(opaque) * 3 / 4 / _BYTES_PER_TOKEN))
+
+    def json(self, value: Any) -> int:
+        """A block with no rule of its own: its JSON, with any base64 in it counted as what it encodes."""
+        encoded: list[str] = []
+        tokens = self.counter.count(orjson.dumps(_without_encoded(value, encoded)).decode())
+        return tokens + sum(self.media("", one) if inline_bytes(one) else self.reasoning("", one) for one in encoded)
+
+    def response_schema(self, request_params: Mapping[str, Any]) -> int:
+        """The schemas among a request's parameters, which model APIs put into the prompt."""
+        tokens = 0
+        for name, value in request_params.items():
+            if isinstance(value, dict | list) and _SCHEMA_KEYS.fullmatch(name):
+                tokens += self.counter.count_cached(orjson.dumps(value).decode())
+            elif isinstance(value, dict) and name in _HOLD_SCHEMAS:
+                tokens += self.response_schema(value)
+        return tokens
+
+    def _recording(self, kind: str, content: bytes | None) -> int:
+        seconds = (duration(content) or len(content) / _LEAST_BYTES_PER_SECOND[kind]) if content else _UNKNOWN_SECONDS
+        return self._unscaled(math.ceil(seconds) * _TOKENS_PER_SECOND[kind])
+
+    def _document(self, content: bytes | None) -> int:
+        page = self._unscaled(self._rates.page)
+        if content is None:
+            return page + self._unscaled(_DENSE_PAGE)
+        if b"%PDF-" in content[:1024]:
+            pages, texts = pdf_pages(content) or (1 + len(content) // 20_000, [None])
+            sizes = [self._unscaled(_DENSE_PAGE) if text is None else self.counter.count(text) for text in texts]
+            return pages * (page + math.ceil(sum(sizes) / len(sizes)))
+        if office := office_text(content):
+            sample, times = office
+            return math.ceil(self.counter.count(sample) * times * _OFFICE_MARGIN)
+        try:
+            return self.counter.count(content.decode())
+        except UnicodeDecodeError:
+            return self._unscaled(len(content) / _BYTES_PER_TOKEN)
+
+    def _unscaled(self, tokens: float) -> int:
+        """For a figure that is already in the model's own tokens, and so needs no safety factor."""
+        return math.ceil(tokens / self.counter.safety_factor)
+
+
+def _without_encoded(value: Any, encoded: list[str], is_text: bool = False) -> Any:
+    """A copy in which base64 is blank, and has been added to `encoded`. Text that only looks like it stays."""
+    if isinstance(value, dict):
+        holds_text = value.get("type") == "text"
+        return {key: _without_encoded(item, encoded, holds_text or key in _TEXT_KEYS) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_encoded(item, encoded, is_text) for item in value]
+    if isinstance(value, str) and not is_text and _ENCODED.match(value):
+        encoded.append(value)
+        return ""
+    return value
