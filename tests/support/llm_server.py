@@ -1,4 +1,4 @@
-"""A scripted LLM on loopback that speaks OpenAI's Chat Completions and Anthropic's Messages.
+"""A scripted LLM on loopback that speaks OpenAI's Chat Completions and Responses, and Anthropic's Messages.
 
     with LlmServer() as llm:
         llm.script(Failure(503), Text("The order is late."))  # Used in order; then `llm.default` answers.
@@ -16,7 +16,12 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from time import monotonic
 
-ROUTES = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
+ROUTES = {
+    "/v1/chat/completions": "openai",
+    "/openai/deployments/garden/chat/completions": "openai",
+    "/v1/responses": "openai_responses",
+    "/v1/messages": "anthropic",
+}
 
 
 @dataclass
@@ -30,12 +35,12 @@ class Call:
     @property
     def prompt(self):
         """The text of the last message: the previous summary and the transcript."""
-        return self.body["messages"][-1]["content"]
+        return self.body["input"] if "input" in self.body else self.body["messages"][-1]["content"]
 
 
 @dataclass
 class Text:
-    """A well-formed answer. `finish` is in OpenAI's words, and is translated for Anthropic's route."""
+    """A well-formed answer. `finish` is in OpenAI's words, and is translated for the other routes."""
 
     text: str | None
     finish: str = "stop"
@@ -52,6 +57,17 @@ class Text:
                 {},
                 {"choices": [choice], "usage": {"prompt_tokens": tokens_in, "completion_tokens": tokens_out}},
             )
+        if call.api == "openai_responses":
+            parts = [] if self.text is None else [{"type": "output_text", "text": self.text, "annotations": []}]
+            output = [{"type": "reasoning", "summary": []}, {"type": "message", "role": "assistant", "content": parts}]
+            output += [{"type": "function_call"}] if self.finish == "tool_calls" else []
+            reason = {"stop": None, "tool_calls": None, "length": "max_output_tokens"}.get(self.finish, self.finish)
+            ending = {
+                "status": "incomplete" if reason else "completed",
+                "incomplete_details": reason and {"reason": reason},
+            }
+            usage = {"input_tokens": tokens_in, "output_tokens": tokens_out}
+            return 200, {}, {"output": output, "error": None, "usage": usage, **ending}
         stop = {"stop": "end_turn", "length": "max_tokens", "content_filter": "refusal", "tool_calls": "tool_use"}
         body = {
             "type": "message",
@@ -122,7 +138,7 @@ class LlmServer:
         self._server.server_close()
 
     def settings(self, api="openai", **more):
-        return {"api": api, "base_url": self.url + ("/v1" if api == "openai" else ""), "model": "scripted", **more}
+        return {"api": api, "base_url": self.url + ("" if api == "anthropic" else "/v1"), "model": "scripted", **more}
 
     def arguments(self, api="openai", **more):
         """The same as command-line options."""

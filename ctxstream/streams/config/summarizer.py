@@ -12,7 +12,7 @@ _BUILT_BY_WORKER = {"model", "messages", "system", "stream", "max_tokens", "max_
 
 
 class SummarizerConfig(StrictModel):
-    api: Literal["openai", "anthropic"] = "openai"
+    api: Literal["openai", "openai_responses", "anthropic"] = "openai"
     base_url: str | None = None
     """As the provider's SDK takes it. Unset: the provider's own."""
     model: str = Field(min_length=1)
@@ -23,7 +23,7 @@ class SummarizerConfig(StrictModel):
     request_params: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed through into each call, such as `reasoning_effort`."""
     max_output_tokens: int | None = Field(None, gt=0)
-    """The cap on a call's output, reasoning included. Unset: twice the summary's room, plus 2,048."""
+    """The cap on a call's output, reasoning included. Unset: twice the summary's size, plus room to think."""
     max_tokens_field: Literal["max_completion_tokens", "max_tokens"] = "max_completion_tokens"
     """What the `openai` API calls that cap. Older compatible servers know only `max_tokens`."""
     max_input_tokens: int | None = Field(None, gt=0)
@@ -55,6 +55,13 @@ class SummarizerConfig(StrictModel):
     cache_seconds: float = Field(24 * 3600, ge=0)
     cache_bytes: int = Field(64 * 2**20, ge=0)
     """Of this summarizer's text in each worker's cache."""
+
+    @property
+    def thinking_budget(self) -> int:
+        """Anthropic's `thinking.budget_tokens` in `request_params`, or 0."""
+        thinking = self.request_params.get("thinking")
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        return budget if isinstance(budget, int) else 0
 
     @field_validator("base_url")
     @classmethod

@@ -7,7 +7,7 @@ from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.summarizer.failure import Reason
 from ctxstream.streams.summarizer.prompt import Prompt
 
-_NATURAL_ENDS = {"", "stop", "end_turn", "stop_sequence", "eos", "eos_token"}
+_NATURAL_ENDS = {"", "stop", "completed", "end_turn", "stop_sequence", "eos", "eos_token"}
 _REFUSALS = {"content_filter", "refusal", "safety", "tool_calls", "function_call", "tool_use"}
 
 
@@ -43,6 +43,21 @@ def _read_chat(body: Any) -> Completion:
     return Completion(text, flaw, _count(body, "prompt_tokens"), _count(body, "completion_tokens"))
 
 
+def _responses_body(config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
+    body = {"model": config.model, "instructions": prompt.instructions, "input": prompt.material}
+    # Unless told otherwise, OpenAI would keep the conversation, out of the reach of `forget`.
+    return body | {"max_output_tokens": cap, "store": config.request_params.get("store", False)}
+
+
+def _read_responses(body: Any) -> Completion:
+    parts = [part for item in body["output"] if item["type"] == "message" for part in item["content"]]
+    text = "".join(part["text"] for part in parts if part["type"] == "output_text")
+    declined = any(one["type"] == "refusal" or one["type"].endswith("_call") for one in (*body["output"], *parts))
+    ending = (body.get("incomplete_details") or {}).get("reason") or body.get("status")
+    flaw = Reason.REFUSED if declined else _flaw_of(ending)
+    return Completion(text, flaw, _count(body, "input_tokens"), _count(body, "output_tokens"))
+
+
 def _anthropic_body(config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
     messages = [{"role": "user", "content": prompt.material}]
     return {"model": config.model, "system": prompt.instructions, "messages": messages, "max_tokens": cap}
@@ -56,6 +71,7 @@ def _read_anthropic(body: Any) -> Completion:
 
 APIS = {
     "openai": Api("https://api.openai.com/v1", "/chat/completions", _chat_body, _read_chat),
+    "openai_responses": Api("https://api.openai.com/v1", "/responses", _responses_body, _read_responses),
     "anthropic": Api("https://api.anthropic.com", "/v1/messages", _anthropic_body, _read_anthropic),
 }
 

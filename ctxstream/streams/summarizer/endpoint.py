@@ -17,6 +17,8 @@ from ctxstream.streams.summarizer.prompt import Prompt
 
 _MAX_RESPONSE_BYTES = 8 * 2**20
 _SHORTEST_SECRET = 8  # Local servers take any key, and masking "x" would ruin a summary.
+_PROXY_VARIABLES = ("all_proxy", "http_proxy", "https_proxy", "no_proxy")
+_LEAST_THINKING_BUDGET = 1024
 _CHECK_TOKENS, _CHECK_SECONDS = 16, 20
 _CHECK_PROMPT = Prompt("Be brief.", "Say OK.")
 _MEANINGS = {
@@ -30,8 +32,17 @@ _MEANINGS = {
 
 
 def new_http_client() -> httpx.AsyncClient:
-    """A client that follows no redirect, so a key goes only where it was configured to go."""
-    return httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10), limits=httpx.Limits(max_connections=None))
+    """A client that follows no redirect, so a key goes only where it was configured to go. Raises `ConfigError`."""
+    try:
+        return httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10), limits=httpx.Limits(max_connections=None))
+    except ImportError:
+        problem = "a SOCKS proxy needs `pip install 'httpx[socks]'`"
+    except (ValueError, httpx.InvalidURL):  # Their text quotes the URL, which may hold a password.
+        problem = "expected a proxy's URL, such as http://proxy:3128"
+    names = [name for name, value in sorted(os.environ.items()) if value and name.lower() in _PROXY_VARIABLES]
+    raise ConfigError(
+        f"the summarizer cannot use the proxy in {' or '.join(names) or 'the system settings'}: {problem}"
+    )
 
 
 class Endpoint:
@@ -53,7 +64,7 @@ class Endpoint:
 
     async def complete(self, prompt: Prompt, cap: int, seconds: float) -> Completion:
         """Make one call, with at most `cap` output tokens and `seconds` of time. Raises `NoSummary`."""
-        body = self._config.request_params | self._api.body(self._config, prompt, cap)
+        body = self._params_within(cap) | self._api.body(self._config, prompt, cap)
         try:
             async with asyncio.timeout(seconds):
                 response, answer = await self._post(orjson.dumps(body))
@@ -87,7 +98,20 @@ class Endpoint:
     def _api_headers(self) -> dict[str, str]:
         if self._config.api == "anthropic":
             return {"anthropic-version": "2023-06-01"} | ({"x-api-key": self._key} if self._key else {})
-        return {"authorization": f"Bearer {self._key}"} if self._key else {}
+        if not self._key:
+            return {}
+        # Azure's older routes take only Entra tokens, which are JWTs, as Bearer.
+        is_azure = re.search(r"/openai/(deployments/|responses$)", self._url.path) and not self._key.startswith("eyJ")
+        return {"api-key": self._key} if is_azure else {"authorization": f"Bearer {self._key}"}
+
+    def _params_within(self, cap: int) -> dict[str, Any]:
+        """Anthropic refuses a thinking budget that is not below the cap."""
+        params: dict[str, Any] = dict(self._config.request_params)
+        if self._config.thinking_budget >= cap:
+            thinking = params.pop("thinking")
+            if cap // 2 >= _LEAST_THINKING_BUDGET:
+                params["thinking"] = thinking | {"budget_tokens": cap // 2}
+        return params
 
     def _mask(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key and len(self._key) >= _SHORTEST_SECRET else text
@@ -108,10 +132,8 @@ def _read_key(variable: str | None, place: str) -> str | None:
 
 async def check_summarizer(config: SummarizerConfig, place: str = "summarizer") -> str:
     """Try the endpoint with a call of a few tokens. Returns a line saying what answered, or raises `ConfigError`."""
-    # Anthropic refuses a thinking budget that is above the cap.
-    params = {name: value for name, value in config.request_params.items() if name != "thinking"}
     async with new_http_client() as client:
-        endpoint = Endpoint(config.model_copy(update={"request_params": params}), client, place)
+        endpoint = Endpoint(config, client, place)
         started = time.monotonic()
         try:
             await endpoint.complete(_CHECK_PROMPT, _CHECK_TOKENS, config.timeout_seconds or _CHECK_SECONDS)

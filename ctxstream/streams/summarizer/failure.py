@@ -9,10 +9,11 @@ from email.utils import mktime_tz, parsedate_tz
 from enum import StrEnum
 from typing import Any
 
-_QUOTA = re.compile(r"insufficient_quota|enforced_spend_limit_reached|credit balance is too low")
-_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size_error|prompt is too long|exceed context limit"
-    r"|exceeds the maximum number of tokens allowed|maximum context length|exceeds the available context size"
+from ctxstream.processors.tokens.reports import is_overflow
+
+_QUOTA = re.compile(
+    r"insufficient_quota|enforced_spend_limit_reached|(spend|usage)_limit_exceeded|credit_balance_exhausted"
+    r"|billing_not_active|credit balance is too low|reached your specified (workspace )?api usage limits"
 )
 
 
@@ -77,7 +78,7 @@ def _reason(status: int, words: str) -> Reason:
         return Reason.QUOTA
     if status == 429:
         return Reason.RATE_LIMITED
-    if status == 413 or (_OVERFLOW.search(words) and "string_above_max_length" not in words):
+    if status == 413 or is_overflow(words):
         return Reason.OVERFLOW
     # Some gateways report a failure upstream in a body with status 200.
     return Reason.UNAVAILABLE if status in (200, 408, 409) or status >= 500 else Reason.BAD_REQUEST

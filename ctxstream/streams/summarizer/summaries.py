@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Self
 from weakref import WeakValueDictionary
 
+import httpx
+
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.observability.summary_metrics import SummarizerStatus, SummaryMetrics
 from ctxstream.streams.records.events import SummaryEvent
@@ -31,7 +33,7 @@ class Summaries:
     def __init__(self, service: ServiceConfig, directory: Path | None, metrics: SummaryMetrics | None = None) -> None:
         """The cache is kept in `directory`, or in memory. Raises `CtxstreamError` for a bad key or directory."""
         self.metrics = metrics or SummaryMetrics()
-        self._client = new_http_client()
+        self._client: httpx.AsyncClient | None = None
         self._summarizers: dict[str, Summarizer] = {}
         self._share = 1.0
         self._same_content: WeakValueDictionary[CacheKey, asyncio.Lock] = WeakValueDictionary()
@@ -46,7 +48,8 @@ class Summaries:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._client.aclose()
+        if self._client is not None:
+            await self._client.aclose()
         self.cache.close()
 
     @property
@@ -65,6 +68,7 @@ class Summaries:
                 summarizers[name] = old
             elif config is not None:
                 limits = old.limits if old else Limits(config, self._share)
+                self._client = self._client or new_http_client()  # An idle worker needs none, nor a usable proxy.
                 endpoint = Endpoint(config, self._client, place)
                 summarizers[name] = Summarizer(name, config, endpoint, limits, self.metrics)
         for summarizer in summarizers.values():

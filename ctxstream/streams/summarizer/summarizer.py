@@ -68,7 +68,7 @@ class Summarizer:
         if time.monotonic() >= deadline:
             raise NoSummary(Reason.OVERDUE)
         reservation = await self.limits.reserve(input_tokens + max_tokens, deadline)
-        cap = self.config.max_output_tokens or 2 * max_tokens + _ROOM_FOR_REASONING
+        cap = self.config.max_output_tokens or 2 * max_tokens + max(self.config.thinking_budget, _ROOM_FOR_REASONING)
         started = time.monotonic()
         seconds = min(deadline - started, self.config.timeout_seconds or deadline - started)
         try:

@@ -14,7 +14,7 @@ def llm():
         yield server
 
 
-@pytest.fixture(params=["openai", "anthropic"])
+@pytest.fixture(params=["openai", "openai_responses", "anthropic"])
 def api(request):
     return request.param
 

@@ -30,7 +30,8 @@ async def test_the_call_carries_the_previous_summary_and_every_line(open_summari
     assert all(text in call.prompt for text in ("Bed 4 holds leeks.", *(text for _, text in lines)))
     assert call.body["metadata"] == {"user_id": "u"}
     assert "temperature" not in call.body
-    assert call.body["max_tokens" if api == "anthropic" else "max_completion_tokens"] > 2 * request.max_tokens
+    cap = {"openai": "max_completion_tokens", "openai_responses": "max_output_tokens", "anthropic": "max_tokens"}[api]
+    assert call.body[cap] > 2 * request.max_tokens
 
 
 async def test_the_prompt_and_the_cap_can_be_replaced(open_summaries, llm):

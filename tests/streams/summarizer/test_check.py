@@ -11,7 +11,7 @@ async def test_a_working_endpoint_costs_one_tiny_call(llm, api):
 
     assert "scripted answered" in await check_summarizer(SummarizerConfig(**llm.settings(api)))
     [call] = llm.calls
-    assert call.body.get("max_tokens", call.body.get("max_completion_tokens")) <= 16
+    assert [value for name, value in call.body.items() if name.startswith("max_")] == [16]
 
 
 @pytest.mark.parametrize(
