@@ -84,7 +84,7 @@ def _follow_parent(change: Change, turn: Fields) -> None:
 
 def _append(change: Change, turn: Fields, already_stored: int = 0) -> None:
     messages, row, ids = messages_of(turn), change.row, set()
-    last, added = change.history.last, []
+    last, added = change.history.last, list[StoredMessage]()
     for index in range(already_stored, len(messages)):
         default_id = str(row.turn_id) if len(messages) == 1 else f"{row.turn_id}.{index}"
         opens = not last or last.kind == "head"
