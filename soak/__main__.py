@@ -18,6 +18,8 @@ from tests.support.waiting import wait_until
 
 
 class Plan(NamedTuple):
+    """The size of a run, and how often each fault is inflicted."""
+
     turns: int
     """At least: traffic goes on until the last fault is over."""
     sessions: int

@@ -11,6 +11,7 @@ NUMBER_HEADER = "soak-number"
 
 
 def new_producer(brokers, linger_ms=5):
+    """An idempotent producer that never gives up on a record."""
     return Producer(
         {
             "bootstrap.servers": brokers,
@@ -24,6 +25,8 @@ def new_producer(brokers, linger_ms=5):
 
 
 class Driver:
+    """Starts sending at once, from a thread."""
+
     def __init__(self, brokers, topic, traffic, rate, enough=math.inf):
         """Past `enough` records it slows to a quarter, so that a slow machine is not given ever more to do."""
         self.sent = []

@@ -13,6 +13,8 @@ _http = build_opener(ProxyHandler({}))
 
 
 class Fleet:
+    """Starts `size` workers and one summarizer. `inflicted` counts the faults."""
+
     def __init__(self, stack, arguments, size, session_timeout, chance):
         self._stack, self._arguments, self._session_timeout, self._chance = stack, arguments, session_timeout, chance
         self.inflicted = Counter()
@@ -26,9 +28,11 @@ class Fleet:
         time.sleep(self._chance.uniform(0.1, 1.5))
 
     def kill(self):
+        """kill -9 a worker, and start another on its disk."""
         self._replace(self._kill(self._victim()))
 
     def kill_and_wipe_disk(self):
+        """kill -9 a worker, and start another on an empty disk."""
         victim = self._kill(self._victim())
         shutil.rmtree(victim.data_dir)
         self.inflicted["wiped disks"] += 1
@@ -47,9 +51,11 @@ class Fleet:
         self.inflicted["kills during recovery"] += state != "ok"
 
     def restart(self):
+        """Stop a worker with SIGTERM, and start it again."""
         self._replace(self._stop(self._victim()))
 
     def scale_up_and_down(self):
+        """Add two workers, then stop any two."""
         self.workers += [self._start(), self._start()]
         self.settle()
         for _ in range(2):
@@ -58,6 +64,7 @@ class Fleet:
         self.inflicted["scalings up and down"] += 1
 
     def freeze(self):
+        """Suspend a worker for longer than its session time-out."""
         victim = self._victim()
         victim.send_signal(signal.SIGSTOP)
         time.sleep(self._session_timeout + 3)
@@ -66,14 +73,17 @@ class Fleet:
         self.inflicted["freezes"] += 1
 
     def restart_broker(self):
+        """Stop the broker cleanly, and start it again."""
         self._stack.broker.stop()
         self._revive_broker()
 
     def kill_broker(self):
+        """kill -9 the broker, and start it again."""
         self._stack.broker.kill()
         self._revive_broker()
 
     def kill_summarizer(self):
+        """kill -9 the LLM worker, and start it again."""
         self._summarizer.kill()
         data_dir = self._summarizer.data_dir
         self._summarizer = self._stack.commands.worker("summarize", *self._arguments, data_dir=data_dir, ready=False)

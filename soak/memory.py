@@ -44,6 +44,7 @@ def main():
 
 
 def gauge(worker, name):
+    """The value of one of a worker's metrics."""
     return float(re.search(rf"^ctxstream_{name} (.+)$", worker.get("/metrics").text, re.MULTILINE)[1])
 
 

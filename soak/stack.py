@@ -20,6 +20,8 @@ PARTITIONS = 6
 
 
 class Stack:
+    """A running broker with its topics. `commands` starts workers on them."""
+
     def __init__(self, folder, broker, commands):
         self.folder, self.broker, self.commands = folder, broker, commands
         self.service = ServiceConfig(brokers=broker.address, prefix=PREFIX)

@@ -53,6 +53,7 @@ class Stopwatch:
         return longest
 
     def stop(self):
+        """Stop following the replies."""
         self._following = False
         self._thread.join()
         self._consumer.close()

@@ -12,11 +12,14 @@ WORDS = _VOCABULARY.split()
 
 
 def prose(chance, words):
+    """Random text of this many words, with a random number at its end."""
     return " ".join(chance.choices(WORDS, k=words)) + f" #{chance.randrange(10**6)}."
 
 
 @dataclass(eq=False)
 class Conversation:
+    """What the traffic remembers of one session."""
+
     id: str
     turns: int = 0
     recent: list = field(default_factory=list)

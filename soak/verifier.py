@@ -27,18 +27,23 @@ MUST_HAVE_HAPPENED = ("llm summaries", "expiries by tick", "purges", "trims", "f
 
 
 class Topics:
+    """Reads whole topics, and the workers' offsets."""
+
     def __init__(self, brokers, names):
         options = {"enable.auto.commit": False, "enable.partition.eof": True, "fetch.queue.backoff.ms": 10}
         self._consumer = Consumer({"bootstrap.servers": brokers, "group.id": names.process_group, **options})
 
     def partitions(self, topic):
+        """The topic's partition numbers."""
         return sorted(self._consumer.list_topics(topic, 60).topics[topic].partitions)
 
     def committed(self, topic):
+        """The workers' offsets, by partition."""
         offsets = self._consumer.committed([TopicPartition(topic, number) for number in self.partitions(topic)], 60)
         return {one.partition: one.offset for one in offsets}
 
     def read(self, topic):
+        """Every record, in order within each partition."""
         unfinished = set(self.partitions(topic))
         self._consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in unfinished])
         while unfinished:
@@ -52,6 +57,8 @@ class Topics:
 
 
 class Verifier:
+    """Counts what happened in `seen`, and what went wrong in `faults`."""
+
     def __init__(self, evidence):
         assignments = (f"brokers={evidence['brokers']}", f"prefix={evidence['prefix']}")
         self._config = Configuration.load(ConfigSources(Path(evidence["config"]), assignments, {}))
@@ -65,6 +72,7 @@ class Verifier:
         self.seen, self.faults = Counter(turns=len(self._sent)), Counter()
 
     async def verify(self):
+        """Run all checks."""
         committed = self._topics.committed(self._names.session_log)
         for record in self._topics.read(self._names.session_log):
             if record.offset < committed[record.partition]:  # A last tick may have come after the workers stopped.

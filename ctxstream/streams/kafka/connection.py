@@ -5,33 +5,19 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka import AIOKafkaProducer
 from aiokafka import errors as kafka_errors
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.protocol.metadata import MetadataRequest
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError
+from ctxstream.streams.kafka.patches import MetadataRequest, close_without_flushing, collect_hosts, create_conn
 from ctxstream.streams.kafka.security import security_options
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
-
-__all__ = [
-    "MAX_BATCH_BYTES",
-    "RETRY_SECONDS",
-    "admin_client",
-    "check_connection",
-    "client_options",
-    "close_without_flushing",
-    "explained",
-    "new_producer",
-    "stop_consumer",
-    "stop_producer",
-]
 
 MAX_BATCH_BYTES = MAX_RECORD_BYTES + 2 * 2**20
 """The largest record, with room for its key and headers."""
@@ -73,26 +59,6 @@ async def stop_producer(producer: AIOKafkaProducer) -> None:
         stopping.cancel()
         await close_without_flushing(producer)
     await asyncio.gather(stopping, return_exceptions=True)
-
-
-async def close_without_flushing(producer: AIOKafkaProducer) -> None:
-    """`stop()` first delivers all that is queued: it hangs while brokers are down, and makes a former owner write."""
-    producer._closed = True
-    if sender := producer._sender.sender_task:
-        sender.cancel()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(1):
-            await producer.client.close()
-    if sender:
-        await asyncio.sleep(0)
-        sender.cancel()  # The first only made it wait for its requests, which may be waiting for metadata.
-
-
-async def stop_consumer(consumer: AIOKafkaConsumer) -> None:
-    """With the broker away, its own `stop` raises the `CancelledError` of a fetch, and leaves the connections open."""
-    [failure] = await asyncio.gather(consumer.stop(), return_exceptions=True)
-    if failure:
-        await consumer._client.close()
 
 
 async def check_connection(service: ServiceConfig) -> None:

@@ -11,10 +11,11 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options, stop_consumer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
 from ctxstream.streams.kafka.fitness import Findings, examine
 from ctxstream.streams.kafka.layout import TopicSpec, topic_specs
+from ctxstream.streams.kafka.patches import stop_consumer
 
 __all__ = ["TopicReport", "create_topics", "ensure_topics", "partition_counts", "survey_topics"]
 

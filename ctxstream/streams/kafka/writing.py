@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from aiokafka import AIOKafkaProducer
-from aiokafka.errors import KafkaConnectionError
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_producer, stop_producer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
+from ctxstream.streams.kafka.patches import fail_unsent
 from ctxstream.streams.records.wire import Headers
 
 __all__ = ["TopicWriter", "open_writer"]
@@ -59,8 +59,7 @@ class TopicWriter:
         producer, self._producer = self._producer, None
         if producer:
             await stop_producer(producer)
-            # aiokafka would leave whoever awaits an unsent record waiting for ever.
-            producer._message_accumulator.fail_all(KafkaConnectionError("the producer was closed"))
+            fail_unsent(producer)
 
     def _note_failure(self, producer: AIOKafkaProducer, sent: asyncio.Future[Any]) -> None:
         # A failed batch leaves a hole in the producer's sequence numbers, and the broker refuses all that follow.

@@ -7,14 +7,12 @@ import socketserver
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.observability.worker_metrics import WorkerMetrics
-
-__all__ = ["Probe", "Pulse", "serve_http"]
 
 Probe = Callable[[], str | None]
 """Returns None if all is well, or else a few words on what is not. Called from the server's thread."""
@@ -30,6 +28,7 @@ class Pulse:
         self._last = time.monotonic()
 
     async def beat(self) -> None:
+        """Run this on the loop that is to be watched."""
         while True:
             self._last = time.monotonic()
             await asyncio.sleep(min(1, self._patience / 4))
@@ -85,10 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def handle(self) -> None:
-        try:
+        with suppress(ConnectionError):  # Probes hang up as soon as they have the status.
             super().handle()
-        except ConnectionError:
-            self.close_connection = True  # Probes hang up as soon as they have the status.
 
     def do_GET(self) -> None:
         status, body = self.server.answer(self.path.partition("?")[0])

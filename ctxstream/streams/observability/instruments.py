@@ -14,16 +14,18 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-__all__ = ["Family", "Histogram", "Instruments", "Labels", "Number"]
-
 NAMESPACE = "ctxstream"
 MAX_SERIES = 5000
-"""For each metric. Label values come from fixed sets and the configuration; this is the net under that rule."""
+"""For each metric. Label values come from fixed sets and the configuration; this guards against a mistake."""
 
 Labels = tuple[str, ...]
+_Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
+_Read = Callable[[], Mapping[Labels, float]]
 
 
 class Number:
+    """One series of a counter or a gauge. Change `value` directly."""
+
     __slots__ = ("value",)
 
     def __init__(self) -> None:
@@ -31,6 +33,8 @@ class Number:
 
 
 class Histogram:
+    """One series of a histogram."""
+
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -39,6 +43,7 @@ class Histogram:
         self.total: float = 0
 
     def observe(self, value: float) -> None:
+        """Count a value in its bucket."""
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 
@@ -73,22 +78,28 @@ class Instruments(Collector):
         ProcessCollector(NAMESPACE, registry=self._registry)
 
     def counter(self, name: str, meaning: str, *labels: str) -> Family[Number]:
+        """Add a counter with these label names."""
+        return self.gauge(name, meaning, *labels, kind=CounterMetricFamily)
+
+    def gauge(self, name: str, meaning: str, *labels: str, kind: _Kind = GaugeMetricFamily) -> Family[Number]:
+        """Add a gauge with these label names."""
         family = Family(Number)
-        self._add_numbers(CounterMetricFamily, name, meaning, labels, lambda: _values(family))
+        self.computed(name, meaning, labels, lambda: {key: one.value for key, one in family.copy().items()}, kind)
         return family
 
-    def gauge(self, name: str, meaning: str, *labels: str) -> Family[Number]:
-        family = Family(Number)
-        self.computed_gauge(name, meaning, labels, lambda: _values(family))
-        return family
+    def computed(self, name: str, meaning: str, labels: Labels, values: _Read, kind: _Kind = GaugeMetricFamily) -> None:
+        """Add a metric whose `values` are asked for at each scrape, from the HTTP server's thread."""
 
-    def computed_gauge(
-        self, name: str, meaning: str, labels: Labels, read: Callable[[], Mapping[Labels, float]]
-    ) -> None:
-        """`read` is called at each scrape, from the HTTP server's thread."""
-        self._add_numbers(GaugeMetricFamily, name, meaning, labels, read)
+        def read() -> Metric:
+            metric = kind(f"{NAMESPACE}_{name}", meaning, labels=labels)
+            for key, number in values().items():
+                metric.add_metric(key, number)
+            return metric
+
+        self._readers.append(read)
 
     def histogram(self, name: str, meaning: str, bounds: Sequence[float], *labels: str) -> Family[Histogram]:
+        """Add a histogram with these upper bounds and label names."""
         family = Family(lambda: Histogram(bounds))
         edges = [*map(floatToGoString, bounds), "+Inf"]
 
@@ -102,28 +113,9 @@ class Instruments(Collector):
         return family
 
     def collect(self) -> Iterator[Metric]:
+        """Called by prometheus-client at each scrape."""
         return (read() for read in self._readers)
 
     def render(self) -> bytes:
         """Prometheus's text format. Safe to call from any thread."""
         return generate_latest(self._registry)
-
-    def _add_numbers(
-        self,
-        kind: type[CounterMetricFamily] | type[GaugeMetricFamily],
-        name: str,
-        meaning: str,
-        labels: Labels,
-        read_values: Callable[[], Mapping[Labels, float]],
-    ) -> None:
-        def read() -> Metric:
-            metric = kind(f"{NAMESPACE}_{name}", meaning, labels=labels)
-            for values, number in read_values().items():
-                metric.add_metric(values, number)
-            return metric
-
-        self._readers.append(read)
-
-
-def _values(family: Family[Number]) -> dict[Labels, float]:
-    return {labels: number.value for labels, number in family.copy().items()}

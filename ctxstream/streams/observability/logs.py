@@ -14,8 +14,6 @@ from typing import Any
 
 from ctxstream.processors.errors import ProcessorError
 
-__all__ = ["configure_logging", "log_failure"]
-
 _OWN = "ctxstream"
 _KAFKA_LIBRARIES = ("aiokafka", "faust", "mode")
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "data"}
@@ -79,7 +77,7 @@ def _without_content(argument: object) -> object:
 
 
 class _LibraryRepeats(logging.Filter):
-    """Lets each line of a library's code speak once a minute. With a broker down, they repeat many times a second."""
+    """Logs each of a library's messages once a minute. With a broker down, they repeat many times a second."""
 
     def __init__(self) -> None:
         super().__init__()

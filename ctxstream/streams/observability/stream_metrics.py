@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from ctxstream.streams.session.outputs import Outputs
     from ctxstream.streams.session.reports import Report
 
-__all__ = ["StreamMetrics"]
-
 _PROCESSOR_SECONDS = (1e-6, 2.5e-6, 5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 0.01, 0.05, 0.25, 1, 5)
 _LATENCY_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
 _WAIT_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300)
@@ -30,7 +28,11 @@ class StreamMetrics(WorkerMetrics):
 
     def __init__(self) -> None:
         super().__init__("process")
-        self._declare_turns()
+        new = self._instruments
+        self._turns = new.counter("turns", "Replies, by status and error code.", "status", "code")
+        self._turns.declare([("ok", ""), ("stored", ""), *(("error", code) for code in ERROR_CODES)])
+        meaning = "From a turn reaching Kafka to Kafka acknowledging its reply."
+        self._latency = new.histogram("turn_latency_seconds", meaning, _LATENCY_SECONDS)[()]
         self._declare_contexts()
         self._declare_reports()
         self._declare_processors()
@@ -75,7 +77,7 @@ class StreamMetrics(WorkerMetrics):
         self._restored.value += records
 
     def repaired_hole(self) -> None:
-        """A batch did not start where the last one ended, and the worker went back."""
+        """Faust dropped a batch, and it was delivered again."""
         self._holes.value += 1
 
     def _count_context(self, result: "ContextResult") -> None:
@@ -103,7 +105,7 @@ class StreamMetrics(WorkerMetrics):
     def _count_processors(self, result: "ContextResult") -> None:
         known = self._processors
         for step in result.steps:
-            duration, added, removed, errors, _ = known.get(step.name) or self._meet(step.name)
+            duration, added, removed, errors, _ = known.get(step.name) or self._series_of(step.name)
             duration.observe(step.seconds)
             if (change := step.token_change) > 0:
                 added.value += change
@@ -112,21 +114,13 @@ class StreamMetrics(WorkerMetrics):
             if step.error is not None:
                 errors.value += 1
         for name in result.skipped:
-            (known.get(name) or self._meet(name))[-1].value += 1
+            (known.get(name) or self._series_of(name))[-1].value += 1
 
-    def _meet(self, processor: str) -> tuple[Histogram, Number, Number, Number, Number]:
+    def _series_of(self, processor: str) -> tuple[Histogram, Number, Number, Number, Number]:
         key = (processor,)
         series = self._durations[key], self._added[key], self._removed[key], self._errors[key], self._skips[key]
         self._processors[processor] = series
         return series
-
-    def _declare_turns(self) -> None:
-        new = self._instruments
-        self._turns = new.counter("turns", "Replies, by status and error code.", "status", "code")
-        self._turns.declare([("ok", ""), ("stored", ""), *(("error", code) for code in ERROR_CODES)])
-        self._latency = new.histogram(
-            "turn_latency_seconds", "From a turn reaching Kafka to Kafka acknowledging its reply.", _LATENCY_SECONDS
-        )[()]
 
     def _declare_contexts(self) -> None:
         new = self._instruments

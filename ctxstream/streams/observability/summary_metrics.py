@@ -7,8 +7,6 @@ from typing import NamedTuple
 from ctxstream.streams.observability.instruments import Labels
 from ctxstream.streams.observability.worker_metrics import WorkerMetrics
 
-__all__ = ["SummarizerStatus", "SummaryMetrics"]
-
 _LLM_SECONDS = (0.1, 0.25, 0.5, 1, 2, 4, 6, 10, 15, 20, 30, 45, 60, 90, 120, 300)
 _STATUS_MEANINGS = {
     "breaker_state": "The circuit breaker: 0 closed, 1 about to try again, 2 open.",
@@ -18,12 +16,16 @@ _STATUS_MEANINGS = {
 
 
 class SummarizerStatus(NamedTuple):
+    """One summarizer's gauges."""
+
     breaker_state: int
     running_requests: int
     daily_budget_use_ratio: float
 
 
 class SummaryMetrics(WorkerMetrics):
+    """See `WorkerMetrics` for lag, rebalances and reloads."""
+
     def __init__(self) -> None:
         super().__init__("summarize")
         new, label = self._instruments, "summarizer"
@@ -44,10 +46,11 @@ class SummaryMetrics(WorkerMetrics):
 
         new = self._instruments
         for field, meaning in _STATUS_MEANINGS.items():
-            new.computed_gauge(f"llm_{field}", meaning, ("summarizer",), partial(read, field))
-        new.computed_gauge("llm_cache_bytes", "The size of the cached answers.", (), lambda: {(): cache_bytes()})
+            new.computed(f"llm_{field}", meaning, ("summarizer",), partial(read, field))
+        new.computed("llm_cache_bytes", "The size of the cached answers.", (), lambda: {(): cache_bytes()})
 
     def declare(self, summarizer: str, reasons: Iterable[str]) -> None:
+        """Show a summarizer's series at zero, with an outcome for each of the reasons."""
         self._answers.declare((summarizer, outcome) for outcome in ("ok", *reasons))
         self._lookups.declare([(summarizer, "hit"), (summarizer, "miss")])
         self._calls.declare([(summarizer, "ok")])
@@ -55,17 +58,21 @@ class SummaryMetrics(WorkerMetrics):
         self.used(summarizer, 0, 0, 0)
 
     def answered(self, summarizer: str, reason: str | None) -> None:
+        """Count an answer: a summary, or the reason for none."""
         self._answers[summarizer, reason or "ok"].value += 1
 
     def looked_up(self, summarizer: str, hit: bool) -> None:
+        """Count a look-up in the cache of summaries."""
         self._lookups[summarizer, "hit" if hit else "miss"].value += 1
 
     def called(self, summarizer: str, outcome: str, seconds: float) -> None:
+        """Count one HTTP call."""
         self._calls[summarizer, outcome].value += 1
         if outcome in ("ok", "timeout"):  # Refused connections are quick, and would flatter the figure.
             self._latency[summarizer,].observe(seconds)
 
     def used(self, summarizer: str, input_tokens: int, output_tokens: int, cost: float) -> None:
+        """Count what an answered call cost."""
         self._tokens[summarizer, "input"].value += input_tokens
         self._tokens[summarizer, "output"].value += output_tokens
         self._cost[summarizer,].value += cost

@@ -1,5 +1,5 @@
-"""`ctxstream process`: the Faust worker. The only package that imports Faust.
+"""`ctxstream process`: the Faust worker.
 
-To follow a turn, read `app` (the two agents), `intake`, `sessions` and `writer` (the write order).
-`tenure` runs them for as long as one assignment of partitions lasts, and `worker` is the process around that.
+To follow a turn, read `feed`, `intake` and `sessions` (the two agents), and `writer` (the write order).
+`assignment` runs them for as long as the worker has one set of partitions, and `worker` is the process around that.
 """

@@ -13,11 +13,13 @@ class _Entry:
     session: Session
     partition: int
     weight: int
-    round: int
-    """The write round that holds its latest changes. Until that is stored, the disk is behind the session."""
+    write_batch: int
+    """The write batch that holds its latest changes. Until that is stored, the disk is behind the session."""
 
 
 class SessionCache:
+    """Sessions by id. `bytes` is their estimated size."""
+
     def __init__(self) -> None:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._partitions: set[int] = set()
@@ -27,33 +29,38 @@ class SessionCache:
         return len(self._entries)
 
     def get(self, session_id: str) -> Session | None:
+        """The session, if it is in memory."""
         entry = self._entries.get(session_id)
         return None if entry is None else entry.session
 
-    def put(self, session_id: str, session: Session, partition: int, round: int) -> None:
+    def put(self, session_id: str, session: Session, partition: int, write_batch: int) -> None:
+        """Keep a session as the most recently used, and weigh it again."""
         self.drop(session_id)
-        entry = self._entries[session_id] = _Entry(session, partition, session.weight + _ENTRY_BYTES, round)
+        entry = self._entries[session_id] = _Entry(session, partition, session.weight + _ENTRY_BYTES, write_batch)
         self.bytes += entry.weight
         self._partitions.add(partition)
 
     def drop(self, session_id: str) -> None:
+        """Forget a session, if it is here."""
         if (entry := self._entries.pop(session_id, None)) is not None:
             self.bytes -= entry.weight
 
-    def shrink(self, budget: int, stored_round: int) -> None:
+    def shrink(self, budget: int, stored_batch: int) -> None:
         """Sessions with writes in flight stay, and so does the latest, however large."""
         while self.bytes > budget and len(self._entries) > 1:
             session_id, entry = next(iter(self._entries.items()))
-            if entry.round > stored_round:
+            if entry.write_batch > stored_batch:
                 return
             self.drop(session_id)
 
     def drop_partition(self, partition: int) -> None:
+        """Forget all sessions of a partition."""
         if partition in self._partitions:
             self._partitions.remove(partition)
             for session_id in [name for name, entry in self._entries.items() if entry.partition == partition]:
                 self.drop(session_id)
 
     def clear(self) -> None:
+        """Forget all sessions."""
         self._entries.clear()
         self.bytes = 0

@@ -14,16 +14,13 @@ from ctxstream.streams.system.user_cache import user_cache
 @contextmanager
 def claim_data_dir(chosen: Path | None, prefix: str) -> Iterator[Path]:
     """With no directory chosen, take the first free one in the user's cache, so that a restart finds a warm disk."""
-    for path in [chosen.expanduser()] if chosen else _default_dirs(prefix):
+    defaults = (user_cache() / "process" / f"{prefix}-{slot}" for slot in itertools.count())
+    for path in [chosen.expanduser()] if chosen else defaults:
         if lock := _try_lock(path):
             with lock:
                 yield path
             return
     raise CtxstreamError(f"{chosen} is in use by another worker: give each worker its own --data-dir")
-
-
-def _default_dirs(prefix: str) -> Iterator[Path]:
-    return (user_cache() / "process" / f"{prefix}-{slot}" for slot in itertools.count())
 
 
 def _try_lock(path: Path) -> IO[str] | None:

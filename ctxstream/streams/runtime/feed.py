@@ -7,17 +7,16 @@ before, so there is no queue to bound and no way to skip a record.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
 from aiokafka import TopicPartition
-from faust.types import TP, Message, TopicT
 
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.runtime.fetching import Fetched, Fetcher
 from ctxstream.streams.runtime.offsets import require_length
-from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -58,22 +57,28 @@ class Batch:
             writer.advance(source, self._fetched.end)
         self.finished.set_result(None)
 
-    def fail(self, error: Exception) -> None:
-        self.finished.set_exception(error)
+    async def run(self, handle: "Callable[[Batch], Awaitable[None]]") -> None:
+        """A failure ends the assignment with nothing committed, where Faust would acknowledge the event."""
+        try:
+            await handle(self)
+        except Exception as error:
+            self.finished.set_exception(error)
 
 
 class Feed:
-    def __init__(self, parts: Parts, topic: TopicT, writer: Writer) -> None:
-        self._parts = parts
-        self._topic = topic
+    """Fetches one topic's assigned partitions, and delivers them to its agent."""
+
+    def __init__(self, services: Services, topic: str, writer: Writer) -> None:
+        self._services = services
         self._writer = writer
-        self._fetcher = Fetcher(parts.client, topic.get_topic_name())
+        self._fetcher = Fetcher(services.client, topic)
         self._positions: dict[int, int] = {}
         self._claimed: set[int] = set()
         self._added = asyncio.Event()
         self.high_waters: dict[TopicPartition, int] = {}
 
     def add(self, partition: int, position: int) -> None:
+        """Start reading a partition at this offset."""
         self._positions[partition] = position
         self._added.set()
 
@@ -105,40 +110,34 @@ class Feed:
             self._positions[partition] = await self._first_position_after_loss(fetched)
             return
         self.high_waters[fetched.tp] = fetched.high_water
-        if not fetched.empty:
-            await self._hand_over(Batch(fetched, self._writer), TP(*fetched.tp), fetched.start)
+        if fetched.data:
+            await self._deliver(Batch(fetched, self._writer), fetched.tp, fetched.start)
             # To the back of the line: a broker fills its response in the order asked.
             del self._positions[partition]
             self._positions[partition] = fetched.end
 
-    async def _hand_over(self, batch: Batch, tp: TP, offset: int) -> None:
+    async def _deliver(self, batch: Batch, tp: TopicPartition, offset: int) -> None:
+        group = self._services.group
         if self._writer.full:
             await self._writer.make_room()
         try:
-            await self._deliver(batch, tp, offset)
+            await group.deliver(tp, offset, batch)
             while not (await asyncio.wait([batch.finished], timeout=_DELIVERY_SECONDS))[0]:
                 # Faust empties its queues, and drops events, whenever its flow is suspended or resumed.
-                if not batch.taken and self._topic.queue.empty():
-                    self._parts.metrics.repaired_hole()
-                    await self._deliver(batch, tp, offset)
+                if not batch.taken and not group.has_queued(tp.topic):
+                    self._services.metrics.repaired_hole()
+                    await group.deliver(tp, offset, batch)
         finally:
             batch.withdrawn = True
             if batch.taken:
                 await asyncio.shield(batch.finished)
 
-    async def _deliver(self, batch: Batch, tp: TP, offset: int) -> None:
-        group = self._parts.group
-        generation = group.app.consumer_generation_id
-        value = [batch]  # Faust asks a value for its length.
-        message = Message(*tp, offset, 0, 0, None, None, value, None, tp=tp, generation_id=generation)  # type: ignore[arg-type]
-        await group.callback(message)
-
     async def _first_position_after_loss(self, fetched: Fetched) -> int:
-        tp, group = fetched.tp, self._parts.group
+        tp, group = fetched.tp, self._services.group
         if (beginning := (await group.beginnings([tp]))[tp]) > fetched.start:
             lost = {"topic": tp.topic, "partition": tp.partition, "records": beginning - fetched.start}
             log.error("Kafka deleted records before they were read; lengthen the topic's retention", extra=lost)
             return beginning
-        await require_length(self._parts, tp, fetched.start)
+        await require_length(self._services, tp, fetched.start)
         await asyncio.sleep(RETRY_SECONDS)
         return fetched.start

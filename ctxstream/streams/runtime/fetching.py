@@ -6,65 +6,38 @@ records are decompressed only as they are taken, so memory is bounded by bytes.
 """
 
 import asyncio
-import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import TopicPartition
-from aiokafka.client import AIOKafkaClient
-from aiokafka.consumer.fetcher import READ_COMMITTED, PartitionRecords
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError, TopicAuthorizationFailedError, for_code
-from aiokafka.protocol.fetch import FetchRequest
-from aiokafka.record.memory_records import MemoryRecords
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
+from ctxstream.streams.kafka.patches import AIOKafkaClient, fetch_request, unpack_records
 from ctxstream.streams.records.wire import Record
-from ctxstream.streams.runtime.workarounds import LenientRecords
 
 _PARTITION_BYTES = 2**19
 _RESPONSE_BYTES = 2**22
 """Compressed. A broker sends a larger batch all the same if it is the first of the response."""
 
 
+@dataclass(slots=True)
 class Fetched:
-    """One partition's share of a response. Iterating gives its committed records, once."""
+    """One partition's share of a response. Iterating gives its committed records."""
 
-    __slots__ = ("_aborted", "_data", "end", "high_water", "out_of_range", "start", "tp")
-
-    def __init__(self, tp: TopicPartition, start: int, high_water: int, aborted: Any, data: bytes) -> None:
-        self.tp = tp
-        self.start = start
-        self.end = start
-        """Where the next fetch starts, once this one is exhausted. It passes transaction markers too."""
-        self.high_water = high_water
-        self.out_of_range = False
-        self._aborted = aborted
-        self._data = data
-
-    @property
-    def empty(self) -> bool:
-        return not self._data
+    tp: TopicPartition
+    start: int
+    end: int
+    """Where the next fetch starts, once this one is exhausted. It passes transaction markers too."""
+    high_water: int
+    out_of_range: bool
+    aborted: Any
+    data: bytes | None
 
     def __iter__(self) -> Iterator[Record]:
-        records = self._unpack(MemoryRecords(self._data), self.start)
-        try:
-            yield from records._records_iterator
-        except UnicodeDecodeError:
-            records = self._unpack(LenientRecords(self._data), records.next_fetch_offset)
-            yield from records._records_iterator
-        self.end = records.next_fetch_offset
-
-    def _unpack(self, batches: Any, start: int) -> "_Records":
-        return _Records(self.tp, batches, self._aborted, start, None, None, True, READ_COMMITTED)
-
-
-class _Records(PartitionRecords):  # type: ignore[misc]
-    def _consumer_record(self, tp: TopicPartition, record: Any) -> Record:
-        at = record.timestamp
-        if at is None or at < 0:
-            at = int(time.time() * 1000)
-        return Record(tp.partition, record.offset, at, record.key, record.value, record.headers)
+        self.end = yield from unpack_records(self.tp, self.data or b"", self.aborted, self.start)
 
 
 class Fetcher:
@@ -75,6 +48,7 @@ class Fetcher:
         self.topic = topic
 
     def leader(self, partition: int) -> int | None:
+        """The broker that leads the partition, if one is known."""
         node: int | None = self._client.cluster.leader_for_partition(TopicPartition(self.topic, partition))
         if node is None or node < 0:
             self._client.force_metadata_update()
@@ -84,7 +58,7 @@ class Fetcher:
     async def fetch(self, node: int, offsets: Mapping[int, int], wait_ms: int = 0) -> list[Fetched]:
         """One attempt. Partitions that failed in a way that may pass are left out."""
         wanted = [(partition, offset, _PARTITION_BYTES) for partition, offset in offsets.items()]
-        request = FetchRequest(wait_ms, 1, _RESPONSE_BYTES, READ_COMMITTED, [(self.topic, wanted)])
+        request = fetch_request(self.topic, wanted, wait_ms, _RESPONSE_BYTES)
         try:
             response = await self._client.send(node, request, group=self.topic)
         except KafkaError:
@@ -94,7 +68,7 @@ class Fetcher:
         results = [fetched for share in shares if (fetched := self._read(share, offsets))]
         if len(results) < len(offsets):
             self._client.force_metadata_update()
-            if all(fetched.empty for fetched in results):
+            if not any(fetched.data for fetched in results):
                 await asyncio.sleep(RETRY_SECONDS)
         return results
 
@@ -108,13 +82,10 @@ class Fetcher:
 
     def _read(self, share: tuple[Any, ...], offsets: Mapping[int, int]) -> Fetched | None:
         partition, code, high_water, *details, data = share
+        error, start = for_code(code), offsets[partition]
+        if error is TopicAuthorizationFailedError:
+            raise CtxstreamError(f"not authorized to read {self.topic}")
+        if code and error is not OffsetOutOfRangeError:
+            return None
         aborted = next((detail for detail in details if isinstance(detail, list)), None)
-        fetched = Fetched(TopicPartition(self.topic, partition), offsets[partition], high_water, aborted, data or b"")
-        if code:
-            error = for_code(code)
-            if error is TopicAuthorizationFailedError:
-                raise CtxstreamError(f"not authorized to read {self.topic}")
-            if error is not OffsetOutOfRangeError:
-                return None
-            fetched.out_of_range = True
-        return fetched
+        return Fetched(TopicPartition(self.topic, partition), start, start, high_water, bool(code), aborted, data)

@@ -5,14 +5,15 @@ from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.feed import Batch
-from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.refusals import reject, send_dead_letter, too_large_for
+from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.topology import Topology
 from ctxstream.streams.storage.codec import encode_event
 
 
-async def take_in(parts: Parts, batch: Batch) -> None:
-    topology, writer = parts.topology, batch.writer
+async def ingest_batch(services: Services, batch: Batch) -> None:
+    """Validate a batch of turns, and send each on to its session's partition of the session log."""
+    topology, writer = services.topology, batch.writer
     names = topology.names
     reply_partitions = topology.partitions[names.contexts]
     async for record in batch:
@@ -28,7 +29,7 @@ async def take_in(parts: Parts, batch: Batch) -> None:
             writer.send(names.session_log, topology.partition_for(names.session_log, key), key, value, headers)
         if letter is not None:
             send_dead_letter(topology, writer, letter)
-            parts.metrics.dead_lettered(letter.code)
+            services.metrics.dead_lettered(letter.code)
 
 
 def _as_much_as_fits(topology: Topology, key: bytes, event: RejectedEvent) -> tuple[bytes, Headers]:

@@ -1,6 +1,6 @@
-"""The group's committed offsets, and the note that each of the session log's carries.
+"""The group's committed offsets, and the metadata that is committed with those of the session log.
 
-The note says what the other topics looked like at the time, so that a worker can tell when one has been changed.
+The metadata says what the other topics looked like at the time, so that a worker can tell when one has been changed.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from aiokafka import TopicPartition
 from aiokafka.structs import OffsetAndMetadata
 
 from ctxstream.streams.kafka.errors import TopicError
-from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.storage.codec import decode_note, encode_note
 from ctxstream.streams.storage.progress import CommitNote
 
@@ -19,36 +19,38 @@ _LENGTH_ATTEMPTS = 5  # A new leader can take a moment to know its end.
 
 
 class Start(NamedTuple):
+    """Where a partition's reading begins."""
+
     position: int
     changelog: int = 0
     """How far the partition's changelog had come when `position` was committed."""
 
 
-async def starts(parts: Parts, assigned: Collection[TopicPartition]) -> dict[TopicPartition, Start]:
+async def starts(services: Services, assigned: Collection[TopicPartition]) -> dict[TopicPartition, Start]:
     """Where each partition goes on: never where some earlier fetch happened to stop.
 
     Refuses a partition count other than the one that the offsets were committed under.
     """
-    topology = parts.topology
+    topology = services.topology
     whole_log = [TopicPartition(topology.names.session_log, number) for number in range(topology.session_partitions)]
-    committed = await parts.group.committed({*assigned, *whole_log})
+    committed = await services.group.committed({*assigned, *whole_log})
     unknown = CommitNote(topology.session_partitions, changelog=0, turns=None)
     notes = {tp: decode_note(commit.metadata) or unknown for tp, commit in committed.items()}
     for note in notes.values():
         topology.require_session_partitions(note.partitions)
     for partition, position in {note.turns for note in notes.values() if note.turns}:
-        await require_length(parts, TopicPartition(topology.names.turns, partition), position)
-    beginnings = await parts.group.beginnings([tp for tp in assigned if tp not in committed])
+        await require_length(services, TopicPartition(topology.names.turns, partition), position)
+    beginnings = await services.group.beginnings([tp for tp in assigned if tp not in committed])
     return {
         tp: Start(committed[tp].offset, notes[tp].changelog) if tp in committed else Start(beginnings[tp])
         for tp in assigned
     }
 
 
-async def require_length(parts: Parts, tp: TopicPartition, length: int) -> None:
+async def require_length(services: Services, tp: TopicPartition, length: int) -> None:
     """Sessions skip the offsets that they have passed, so on a topic that began again they would ignore new turns."""
     for _ in range(_LENGTH_ATTEMPTS):
-        if tp.partition < parts.topology.partitions[tp.topic] and (await parts.group.ends([tp]))[tp] >= length:
+        if tp.partition < services.topology.partitions[tp.topic] and (await services.group.ends([tp]))[tp] >= length:
             return
         await asyncio.sleep(1)
     raise TopicError(
@@ -57,16 +59,17 @@ async def require_length(parts: Parts, tp: TopicPartition, length: int) -> None:
     )
 
 
-async def commit(parts: Parts, due: Mapping[TopicPartition, int], written: Mapping[TopicPartition, int]) -> bool:
-    turns = [(tp.partition, position) for tp, position in written.items() if tp.topic == parts.topology.names.turns]
+async def commit(services: Services, due: Mapping[TopicPartition, int], written: Mapping[TopicPartition, int]) -> bool:
+    """Commit the `due` offsets, and return whether that worked. `written` has all of this worker's positions."""
+    turns = [(tp.partition, position) for tp, position in written.items() if tp.topic == services.topology.names.turns]
     furthest = max(turns, key=lambda place: place[1], default=None)
-    offsets = {tp: OffsetAndMetadata(position, _note(parts, tp, furthest)) for tp, position in due.items()}
-    return await parts.group.try_commit(offsets)
+    offsets = {tp: OffsetAndMetadata(position, _metadata(services, tp, furthest)) for tp, position in due.items()}
+    return await services.group.try_commit(offsets)
 
 
-async def catch_up(parts: Parts, partitions: Collection[TopicPartition]) -> None:
+async def catch_up(services: Services, partitions: Collection[TopicPartition]) -> None:
     """Wait until the group has committed all that these partitions hold now, whichever workers own them."""
-    group = parts.group
+    group = services.group
     ends, beginnings = await group.ends(partitions), await group.beginnings(partitions)
     behind = [tp for tp in partitions if ends[tp] > beginnings[tp]]
     while True:
@@ -77,8 +80,8 @@ async def catch_up(parts: Parts, partitions: Collection[TopicPartition]) -> None
         await asyncio.sleep(0.25)
 
 
-def _note(parts: Parts, tp: TopicPartition, turns: tuple[int, int] | None) -> str:
-    if tp.topic != parts.topology.names.session_log:
+def _metadata(services: Services, tp: TopicPartition, turns: tuple[int, int] | None) -> str:
+    if tp.topic != services.topology.names.session_log:
         return ""
-    changelog = parts.store.checkpoints[tp.partition].position
-    return encode_note(CommitNote(parts.topology.session_partitions, changelog, turns))
+    changelog = services.store.checkpoints[tp.partition].position
+    return encode_note(CommitNote(services.topology.session_partitions, changelog, turns))

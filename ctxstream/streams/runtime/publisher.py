@@ -7,11 +7,11 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 from aiokafka import errors
-from aiokafka.producer.message_accumulator import BatchBuilder
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, close_without_flushing, new_producer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, new_producer
 from ctxstream.streams.kafka.errors import AccessRefused, ClusterError
+from ctxstream.streams.kafka.patches import BatchBuilder, close_without_flushing
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.errors import StartOver
 from ctxstream.streams.runtime.topology import ZSTD, Topology
@@ -23,7 +23,7 @@ Outgoing = tuple[bytes | None, bytes | None, Headers]
 _BATCH_BYTES = 2**22
 """Before compression. A session's replies repeat each other, which zstd can use only within a batch."""
 _WORTH_COMPRESSING = 2048
-_PASSING = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced, errors.KafkaTimeoutError)
+_RETRIED = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced, errors.KafkaTimeoutError)
 
 
 class Receipt(NamedTuple):
@@ -35,7 +35,7 @@ class Receipt(NamedTuple):
 
 
 class Publisher:
-    """Serves one tenure. After a failed batch the producer's sequence has a gap, so it is never used again."""
+    """Serves one assignment. After a failed batch the producer's sequence has a gap, so it is never used again."""
 
     def __init__(self, service: ServiceConfig, topology: Topology) -> None:
         self._service = service
@@ -88,7 +88,7 @@ class Publisher:
     async def _send(self, place: Destination, batch: Any) -> Any:
         topic, partition = place
         try:
-            if partition not in await self._producer.client._wait_on_metadata(topic):
+            if partition not in await self._producer.partitions_for(topic):
                 raise errors.StaleMetadata(topic)
             return await self._producer.send_batch(batch, topic, partition=partition)
         except errors.KafkaError as error:
@@ -99,7 +99,7 @@ class Publisher:
             await self._topology.refresh()
             self._topology.note_refusal(topic, limit)
             return StartOver(f"{topic} now takes records of only {self._topology.limits[topic]} bytes")
-        if error.retriable or isinstance(error, _PASSING):
+        if error.retriable or isinstance(error, _RETRIED):
             return StartOver(f"a write to {topic} failed with {type(error).__name__}")
         if isinstance(error, errors.TopicAuthorizationFailedError):
             return AccessRefused(f"Kafka's ACLs do not allow writing to {topic}")

@@ -14,16 +14,19 @@ _REPLY_ENVELOPE = ("v", "session_id", "turn_id", "status", "seq", "head_id", "co
 
 
 def too_large_for(topology: Topology, topic: str, what: str, size: int) -> str:
+    """The reason to give for a record that `topic` would not take."""
     return f"{what} has {size} bytes, more than {topic} takes (its max.message.bytes is {topology.limits[topic]})"
 
 
 def reject(event: TurnEvent, code: str, reason: str) -> RejectedEvent:
+    """The event that answers this turn with an error."""
     metadata, partition = event.fields.get("metadata"), event.fields.get("reply_partition")
     partition = partition if isinstance(partition, int) else None
     return RejectedEvent(event.session_id, event.source, str(event.turn_id), code, reason, metadata, partition)
 
 
 def send_dead_letter(topology: Topology, writer: Writer, letter: DeadLetter) -> None:
+    """Add the dead letter, truncated if its topic would not take it whole."""
     topic = topology.names.dead_letters
     key = letter.session_id.encode() if letter.session_id else None
     if not topology.fits(topic, key, value := letter.encode()):

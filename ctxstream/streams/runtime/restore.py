@@ -13,7 +13,7 @@ from aiokafka import TopicPartition
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.runtime.fetching import Fetched, Fetcher
-from ctxstream.streams.runtime.parts import Parts
+from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.store import Change
 from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_key, split_row_key
@@ -22,35 +22,35 @@ _WRITE_BYTES = 2**19
 _SHORT_CHANGELOG_SECONDS = 10
 
 
-async def restore(parts: Parts, partition: int, at_least: int, report: Callable[[int], None]) -> None:
+async def restore(services: Services, partition: int, at_least: int, report: Callable[[int], None]) -> None:
     """`at_least` is a position that the changelog is known to have reached. `report` gets the records remaining."""
-    fetcher = Fetcher(parts.client, parts.topology.names.history)
-    store = parts.store
-    if reason := await _why_unusable(parts, fetcher, partition, store.open(partition)):
-        parts.cache.drop_partition(partition)
+    fetcher = Fetcher(services.client, services.topology.names.history)
+    store = services.store
+    if reason := await _why_unusable(services, fetcher, partition, store.open(partition)):
+        services.cache.drop_partition(partition)
         store.wipe(partition, reason)
     give_up_at = time.monotonic() + _SHORT_CHANGELOG_SECONDS
     while True:
-        fetched = await _fetch_next(parts, fetcher, partition)
-        for count in _apply(parts, fetched):
-            parts.metrics.restored(count)
+        fetched = await _fetch_next(services, fetcher, partition)
+        for count in _apply(services, fetched):
+            services.metrics.restored(count)
             report(max(0, fetched.high_water - store.checkpoints[partition].position))
             give_up_at = time.monotonic() + _SHORT_CHANGELOG_SECONDS
             await asyncio.sleep(0)
         position = store.checkpoints[partition].position
         if position >= max(fetched.high_water, at_least):
             break
-        if fetched.empty:  # A new leader can take a moment to know its end.
+        if not fetched.data:  # A new leader can take a moment to know its end.
             if time.monotonic() > give_up_at:
-                raise TopicError(_history_lost(parts, partition, position, at_least))
+                raise TopicError(_history_lost(services, partition, position, at_least))
             await asyncio.sleep(RETRY_SECONDS)
     store.write(partition, (), store.checkpoints[partition]._replace(current_at=time.time()))
 
 
-async def _why_unusable(parts: Parts, fetcher: Fetcher, partition: int, checkpoint: Checkpoint) -> str | None:
+async def _why_unusable(services: Services, fetcher: Fetcher, partition: int, checkpoint: Checkpoint) -> str | None:
     if checkpoint.last_record is None:
         return None if checkpoint.position == 0 else "it holds no record by which to recognize its changelog"
-    if time.time() - checkpoint.current_at > parts.topology.tombstone_seconds * 0.9:
+    if time.time() - checkpoint.current_at > services.topology.tombstone_seconds * 0.9:
         return "it is so old that it may have missed deletions"
     # One test for another cluster, another topic, and a changelog that was truncated or created again.
     record = next(iter(await fetcher.fetch_one(partition, checkpoint.last_record[0])), None)
@@ -59,25 +59,25 @@ async def _why_unusable(parts: Parts, fetcher: Fetcher, partition: int, checkpoi
     return None
 
 
-async def _fetch_next(parts: Parts, fetcher: Fetcher, partition: int) -> Fetched:
-    position = parts.store.checkpoints[partition].position
+async def _fetch_next(services: Services, fetcher: Fetcher, partition: int) -> Fetched:
+    position = services.store.checkpoints[partition].position
     while (fetched := await fetcher.fetch_one(partition, position)).out_of_range:
         tp = TopicPartition(fetcher.topic, partition)
-        position = max(position, (await parts.group.beginnings([tp]))[tp])
+        position = max(position, (await services.group.beginnings([tp]))[tp])
         await asyncio.sleep(RETRY_SECONDS)
     return fetched
 
 
-def _apply(parts: Parts, fetched: Fetched) -> Iterator[int]:
+def _apply(services: Services, fetched: Fetched) -> Iterator[int]:
     """Yields the number of records in each write."""
-    partition, store = fetched.tp.partition, parts.store
+    partition, store = fetched.tp.partition, services.store
     _, last_record, log_offset, current_at = store.checkpoints[partition]
     changes: list[Change] = []
     size, record = 0, None
 
     def write(position: int) -> int:
         last = (record.offset, record.at, (record.key or b"").hex()) if record else last_record
-        parts.cache.drop_partition(partition)
+        services.cache.drop_partition(partition)
         store.write(partition, changes, Checkpoint(position, last, log_offset, current_at))
         return len(changes)
 
@@ -90,7 +90,7 @@ def _apply(parts: Parts, fetched: Fetched) -> Iterator[int]:
             yield write(record.offset + 1)
             changes, size = [], 0
     # With nothing to read before the end, compaction has taken the rest.
-    end = max(fetched.start, fetched.high_water) if fetched.empty else fetched.end
+    end = fetched.end if fetched.data else max(fetched.start, fetched.high_water)
     if end > store.checkpoints[partition].position:
         yield write(end)
 
@@ -104,8 +104,8 @@ def _log_offset(key: bytes) -> int | None:
     return offset if row_key(session_id, offset) == key else None
 
 
-def _history_lost(parts: Parts, partition: int, position: int, expected: int) -> str:
-    names = parts.topology.names
+def _history_lost(services: Services, partition: int, position: int, expected: int) -> str:
+    names = services.topology.names
     return (
         f"partition {partition} of {names.history} ends at {position}, but {expected} records were written to it: "
         f"sessions would silently lose history. To rebuild them from what {names.session_log} still holds, reset "

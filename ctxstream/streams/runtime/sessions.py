@@ -9,8 +9,8 @@ from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.wire import MalformedRecord, NewerFormat, Record
 from ctxstream.streams.runtime.errors import StoreError
 from ctxstream.streams.runtime.feed import Batch
-from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.refusals import refuse_reply, reject, send_dead_letter, too_large_for
+from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.writer import Writer
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
@@ -22,61 +22,64 @@ log = logging.getLogger(__name__)
 _INTERNAL = "internal_error"
 
 
-async def answer(parts: Parts, batch: Batch) -> None:
-    writer, cache, limits = batch.writer, parts.cache, parts.config.service.worker
+async def answer(services: Services, batch: Batch) -> None:
+    """Apply a batch of the session log, in order."""
+    writer, cache, limits = batch.writer, services.cache, services.config.service.worker
     async for record in batch:
         try:
-            event = _decode(parts, record)
+            event = _decode(services, record)
         except MalformedRecord as error:
-            _set_aside(parts, writer, DeadLetter.of(parts.topology.names.session_log, record, MALFORMED, str(error)))
+            _dead_letter(
+                services, writer, DeadLetter.of(services.topology.names.session_log, record, MALFORMED, str(error))
+            )
             continue
         try:
-            await _apply(parts, writer, record, event)
+            await _apply(services, writer, record, event)
         except Refusal as problem:
-            await _refuse(parts, writer, record, event, problem)
+            await _refuse(services, writer, record, event, problem)
         if cache.bytes > limits.cache_bytes:
-            cache.shrink(limits.cache_bytes, writer.stored_round)
+            cache.shrink(limits.cache_bytes, writer.stored_batch)
             if cache.bytes > limits.cache_bytes + limits.in_flight_bytes and len(cache) > 1:
                 await writer.flush()
 
 
-def _decode(parts: Parts, record: Record) -> Event:
+def _decode(services: Services, record: Record) -> Event:
     event = decode_event(record)
-    if parts.topology.partition_for(parts.topology.names.session_log, record.key or b"") != record.partition:
+    if services.topology.partition_for(services.topology.names.session_log, record.key or b"") != record.partition:
         raise MalformedRecord("key: belongs in another partition; the session log is partitioned by murmur2")
     return event
 
 
-async def _apply(parts: Parts, writer: Writer, record: Record, event: Event) -> None:
+async def _apply(services: Services, writer: Writer, record: Record, event: Event) -> None:
     partition, offset, session_id = record.partition, record.offset, event.session_id
-    session = parts.cache.get(session_id)
+    session = services.cache.get(session_id)
     if session is None:
-        session = _load(parts, writer, partition, event)
+        session = _load(services, writer, partition, event)
     seq = session.seq
     try:
-        row, outputs = await step(session, offset, event, parts.config)
+        row, outputs = await step(session, offset, event, services.config)
         encoded = None if row is None else encode_row(row)
     except Exception as error:
         raise _failed(record, error) from None
 
-    # The row and its outputs are added with no pause between them, so they land in the same round.
+    # The row and its outputs are added with no pause between them, so they land in the same write batch.
     if row is not None and encoded is not None:
-        key, changelog = row_key(session_id, offset), parts.topology.names.history
-        if not parts.topology.fits(changelog, key, encoded):
-            raise Refusal("too_large", too_large_for(parts.topology, changelog, "the stored row", len(encoded)))
+        key, changelog = row_key(session_id, offset), services.topology.names.history
+        if not services.topology.fits(changelog, key, encoded):
+            raise Refusal("too_large", too_large_for(services.topology, changelog, "the stored row", len(encoded)))
         try:
             fold(session, row)
         except Exception as error:
             await writer.flush()
-            parts.cache.drop(session_id)  # It may be half changed.
+            services.cache.drop(session_id)  # It may be half changed.
             raise _failed(record, error) from None
         writer.put_row(partition, key, offset, encoded)
     if outputs.obsolete:
         session.discard(outputs.obsolete)
         for obsolete in outputs.obsolete:
             writer.delete_row(partition, session_id, obsolete)
-    _send(parts, writer, record.key or b"", event, outputs, applied=session.seq != seq)
-    parts.cache.put(session_id, session, partition, writer.round)
+    _send(services, writer, record.key or b"", event, outputs, applied=session.seq != seq)
+    services.cache.put(session_id, session, partition, writer.open_batch)
 
 
 def _failed(record: Record, error: Exception) -> Refusal:
@@ -85,11 +88,11 @@ def _failed(record: Record, error: Exception) -> Refusal:
     return Refusal(_INTERNAL, f"the event could not be applied: {type(error).__name__}")
 
 
-def _load(parts: Parts, writer: Writer, partition: int, event: Event) -> Session:
+def _load(services: Services, writer: Writer, partition: int, event: Event) -> Session:
     session_id = event.session_id
     session = Session(session_id)
     try:
-        for offset, value in parts.store.rows(partition, session_id):
+        for offset, value in services.store.rows(partition, session_id):
             fold(session, decode_row(offset, value))
     except (NewerFormat, StoreError):
         raise
@@ -97,14 +100,14 @@ def _load(parts: Parts, writer: Writer, partition: int, event: Event) -> Session
         if not isinstance(event, TurnEvent) or event.fields.get("op") not in ("replace", "forget"):
             reason = f"a stored row of the session cannot be read ({type(error).__name__}); send op replace or forget"
             raise Refusal(_INTERNAL, reason) from None
-        for offset, _ in parts.store.rows(partition, session_id):
+        for offset, _ in services.store.rows(partition, session_id):
             writer.delete_row(partition, session_id, offset)
         return Session(session_id)
     return session
 
 
-def _send(parts: Parts, writer: Writer, key: bytes, event: Event, outputs: Outputs, applied: bool) -> None:
-    topology = parts.topology
+def _send(services: Services, writer: Writer, key: bytes, event: Event, outputs: Outputs, applied: bool) -> None:
+    topology = services.topology
     names = topology.names
     if (reply := outputs.reply) is not None:
         if not topology.fits(names.contexts, key, reply.value, reply.headers):
@@ -125,24 +128,24 @@ def _send(parts: Parts, writer: Writer, key: bytes, event: Event, outputs: Outpu
         log_failure(outputs.failure)
     if outputs.dead_letter is not None:
         send_dead_letter(topology, writer, outputs.dead_letter)
-    parts.metrics.stepped(outputs)
+    services.metrics.stepped(outputs)
 
 
-async def _refuse(parts: Parts, writer: Writer, record: Record, event: Event, problem: Refusal) -> None:
-    names, code, reason = parts.topology.names, problem.code, problem.reason
+async def _refuse(services: Services, writer: Writer, record: Record, event: Event, problem: Refusal) -> None:
+    names, code, reason = services.topology.names, problem.code, problem.reason
     if not isinstance(event, TurnEvent):
-        _set_aside(parts, writer, DeadLetter.of(names.session_log, record, code, reason, event.session_id))
+        _dead_letter(services, writer, DeadLetter.of(names.session_log, record, code, reason, event.session_id))
         return
-    _set_aside(parts, writer, DeadLetter.of(names.turns, event.source, code, reason, event.session_id))
+    _dead_letter(services, writer, DeadLetter.of(names.turns, event.source, code, reason, event.session_id))
     rejected = reject(event, code, reason)
     try:
-        await _apply(parts, writer, record, rejected)
+        await _apply(services, writer, record, rejected)
     except Refusal:
         # The session itself is unreadable. Its sender is still owed an answer.
-        _, outputs = await step(Session(event.session_id), record.offset, rejected, parts.config)
-        _send(parts, writer, record.key or b"", rejected, outputs, applied=False)
+        _, outputs = await step(Session(event.session_id), record.offset, rejected, services.config)
+        _send(services, writer, record.key or b"", rejected, outputs, applied=False)
 
 
-def _set_aside(parts: Parts, writer: Writer, letter: DeadLetter) -> None:
-    send_dead_letter(parts.topology, writer, letter)
-    parts.metrics.dead_lettered(letter.code)
+def _dead_letter(services: Services, writer: Writer, letter: DeadLetter) -> None:
+    send_dead_letter(services.topology, writer, letter)
+    services.metrics.dead_lettered(letter.code)

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import rocksdict
-from faust.stores import rocksdb
 
 from ctxstream.streams.runtime.errors import StoreError
-from ctxstream.streams.runtime.workarounds import FAUST_LOG
+from ctxstream.streams.runtime.faust_adapter.app import App, PartitionStore
 from ctxstream.streams.storage.codec import decode_checkpoint, encode_checkpoint
 from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_prefix, split_row_key
@@ -37,25 +36,25 @@ class Newest(NamedTuple):
     alone: bool
 
 
-class HistoryStore(rocksdb.Store):
+class HistoryStore(PartitionStore):
     """Faust's store writes each value before Kafka has it, and allows every partition gigabytes of memory."""
 
-    logger = FAUST_LOG
-
-    def __init__(self, *args: Any, directory: Path, memory_bytes: int, partitions: int, **kwargs: Any) -> None:
+    def __init__(self, app: App, directory: Path, memory_bytes: int, partitions: int) -> None:
         self._directory = directory
-        super().__init__(*args, **kwargs)
+        super().__init__(app, self._open_database)
         self._block_cache = rocksdict.Cache(memory_bytes // 3)
         self._buffer_bytes = max(2**18, memory_bytes // 3 // partitions)  # Two for each partition.
         self.checkpoints: dict[int, Checkpoint] = {}
 
     @property
     def path(self) -> Path:
+        """The directory of all partitions' files."""
         return self._directory
 
     def open(self, partition: int) -> Checkpoint:
+        """Open a partition, or wipe it if it is damaged. Returns how far it has come."""
         try:
-            saved = self._db(partition).get(_CHECKPOINT_KEY)
+            saved = self.database(partition).get(_CHECKPOINT_KEY)
         except Exception as error:  # rocksdict has no exception types.
             if "Corruption" not in str(error) and "No such file" not in str(error):
                 raise self._failure(error) from None
@@ -64,12 +63,14 @@ class HistoryStore(rocksdb.Store):
         return self.checkpoints[partition]
 
     def wipe(self, partition: int, reason: str) -> Checkpoint:
+        """Delete a partition's files, and open it empty."""
         log.warning("rebuilding a partition's local state", extra={"partition": partition, "reason": reason})
         self._close(partition)
         shutil.rmtree(self.partition_path(partition))
         return self.open(partition)
 
     def write(self, partition: int, changes: Iterable[Change], checkpoint: Checkpoint) -> None:
+        """Apply the changes and the checkpoint atomically."""
         batch = rocksdict.WriteBatch(raw_mode=True)
         for key, value in changes:
             if value is None:
@@ -78,14 +79,15 @@ class HistoryStore(rocksdb.Store):
                 batch.put(key, value)
         batch.put(_CHECKPOINT_KEY, encode_checkpoint(checkpoint))
         try:
-            self._db(partition).write(batch)
+            self.database(partition).write(batch)
         except Exception as error:
             raise self._failure(error) from None
         self.checkpoints[partition] = checkpoint
 
     def rows(self, partition: int, session_id: str) -> Iterator[tuple[int, bytes]]:
+        """A session's rows, oldest first, each with its offset in the session log."""
         prefix = row_prefix(session_id)
-        cursor = self._db(partition).iter()
+        cursor = self.database(partition).iter()
         cursor.seek(prefix)
         while cursor.valid() and (key := cursor.key()).startswith(prefix):
             yield split_row_key(key)[1], cursor.value()
@@ -99,7 +101,7 @@ class HistoryStore(rocksdb.Store):
         """The next sessions in key order. It seeks from one to the next, so long histories cost no more."""
         options = rocksdict.ReadOptions()
         options.fill_cache(False)  # type: ignore[call-arg]
-        cursor = self._db(partition).iter(options)
+        cursor = self.database(partition).iter(options)
         cursor.seek(b"" if after is None else row_prefix(after) + _PAST_ANY_OFFSET)
         found: list[Newest] = []
         size = 0
@@ -113,37 +115,32 @@ class HistoryStore(rocksdb.Store):
 
     def keep_only(self, partitions: Collection[int]) -> None:
         """Close the rest. Their files stay for a while, since partitions often come back."""
-        for partition in set(self._dbs) - set(partitions):
+        for partition in set(self.databases) - set(partitions):
             self._close(partition)
 
-    def tidy(self, served: Iterable[int]) -> None:
+    def maintain(self, served: Iterable[int]) -> None:
         """Note that these partitions are current, and keep deleted text from lingering in files."""
         for partition in served:
             self.write(partition, (), self.checkpoints[partition]._replace(current_at=time.time()))
-            self._db(partition).flush(wait=False)
-        in_use = {self.partition_path(partition) for partition in self._dbs}
+            self.database(partition).flush(wait=False)
+        in_use = {self.partition_path(partition) for partition in self.databases}
         for path in set(self.path.glob(f"{self.basename}-*.db")) - in_use:
             if time.time() - path.stat().st_mtime > _KEEP_SECONDS:
                 shutil.rmtree(path)
 
-    async def on_rebalance(self, *args: Any, **kwargs: Any) -> None:
-        """Faust would close databases by running the garbage collector, which takes long over a full cache."""
-
     async def stop(self) -> None:
+        """Close all partitions."""
         self.keep_only(())
 
     def _failure(self, error: Exception) -> StoreError:
         return StoreError(f"the local state in {self.path} failed: {error}. It is safe to delete, and is then restored")
 
-    def _db(self, partition: int) -> Any:
-        return self._db_for_partition(partition)
-
     def _close(self, partition: int) -> None:
         self.checkpoints.pop(partition, None)
-        if (db := self._dbs.pop(partition, None)) is not None:
+        if (db := self.databases.pop(partition, None)) is not None:
             db.close()
 
-    def _open_for_partition(self, partition: int) -> Any:
+    def _open_database(self, partition: int) -> Any:
         blocks = rocksdict.BlockBasedOptions()
         blocks.set_block_cache(self._block_cache)
         blocks.set_cache_index_and_filter_blocks(True)

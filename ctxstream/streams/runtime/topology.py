@@ -1,15 +1,14 @@
 """The topics as the cluster has them: how many partitions, and how large a record each will take."""
 
 from functools import lru_cache
-from typing import Self
 
 from aiokafka.partitioner import murmur2
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.fitness import WHY_PARTITIONS_ARE_FIXED
 from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.patches import compressed_size
 from ctxstream.streams.kafka.topics import TopicReport, survey_topics
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES, Headers
 
@@ -21,6 +20,8 @@ _FRAMING_BYTES = 128
 
 
 class Topology:
+    """Raises `TopicError` if the topics are unfit, at first or at a refresh."""
+
     def __init__(self, service: ServiceConfig, report: TopicReport) -> None:
         self._service = service
         self.names = Names.of(service)
@@ -28,16 +29,14 @@ class Topology:
         self._caps: dict[str, int] = {}
         self._adopt(report)
 
-    @classmethod
-    async def survey(cls, service: ServiceConfig) -> Self:
-        return cls(service, await survey_topics(service))
-
     async def refresh(self) -> None:
+        """Ask the cluster again."""
         report = await survey_topics(self._service)
         if len(report.partitions) == len(self.partitions):  # A broker that is starting may not know them all yet.
             self._adopt(report)
 
     def require_session_partitions(self, count: int) -> None:
+        """Raises `TopicError` unless this is the count that the worker started with."""
         if count != self.session_partitions:
             fewer, more = sorted((count, self.session_partitions))
             raise TopicError(
@@ -46,9 +45,11 @@ class Topology:
             )
 
     def partition_for(self, topic: str, key: bytes) -> int:
+        """Where Java's default partitioner puts the key."""
         return _hash(key) % self.partitions[topic]
 
     def fits(self, topic: str, key: bytes | None, value: bytes, headers: Headers = ()) -> bool:
+        """Whether the topic will take this record."""
         size = len(value) + len(key or b"") + _FRAMING_BYTES
         for name, header in headers:
             size += 4 * len(name) + len(header or b"") + 10
@@ -57,7 +58,7 @@ class Topology:
         if len(value) > MAX_RECORD_BYTES:
             return False
         # The limit applies to the batch as the broker stores it, which is as we compressed it unless it recodes.
-        stored = _stored_bytes(key, value, headers) if topic in self._kept_compressed else size
+        stored = compressed_size(ZSTD, key, value, headers) if topic in self._kept_compressed else size
         return stored + _FRAMING_BYTES <= self.limits[topic]
 
     def note_refusal(self, topic: str, limit: int) -> None:
@@ -91,9 +92,3 @@ class Topology:
 @lru_cache(maxsize=2**14)
 def _hash(key: bytes) -> int:
     return int(murmur2(key)) & 0x7FFFFFFF
-
-
-def _stored_bytes(key: bytes | None, value: bytes, headers: Headers) -> int:
-    batch = DefaultRecordBatchBuilder(2, ZSTD, 0, -1, -1, 0, 0)
-    batch.append(0, 0, key, value, list(headers))
-    return len(batch.build())

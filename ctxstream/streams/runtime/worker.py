@@ -6,12 +6,13 @@ import logging
 import os
 import signal
 import threading
+import time
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from aiokafka import TopicPartition
-from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaError
 
 from ctxstream.processors.errors import CtxstreamError
@@ -20,23 +21,27 @@ from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.config.reloading import watch_config
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable
-from ctxstream.streams.kafka.topics import ensure_topics
+from ctxstream.streams.kafka.patches import AIOKafkaClient, is_not_an_abandoned_request
+from ctxstream.streams.kafka.topics import ensure_topics, survey_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.observability.stream_metrics import StreamMetrics
-from ctxstream.streams.runtime.app import App, build_app
+from ctxstream.streams.runtime.assignment import Assignment
+from ctxstream.streams.runtime.cache import SessionCache
 from ctxstream.streams.runtime.data_dir import claim_data_dir
 from ctxstream.streams.runtime.errors import StartOver
-from ctxstream.streams.runtime.group import METADATA_MAX_AGE_MS
-from ctxstream.streams.runtime.health import BrokerWatch
-from ctxstream.streams.runtime.parts import Parts
-from ctxstream.streams.runtime.tenure import Tenure
+from ctxstream.streams.runtime.faust_adapter.app import App
+from ctxstream.streams.runtime.faust_adapter.group import METADATA_MAX_AGE_MS, Group
+from ctxstream.streams.runtime.intake import ingest_batch
+from ctxstream.streams.runtime.services import Services
+from ctxstream.streams.runtime.sessions import answer
+from ctxstream.streams.runtime.store import HistoryStore
 from ctxstream.streams.runtime.topology import Topology
-from ctxstream.streams.runtime.workarounds import is_not_an_abandoned_request
 from ctxstream.streams.system.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
 
 _SURVEY_SECONDS = 60
+_SILENCE_SECONDS = 3
 _FETCH_TIMEOUT_MS = 15_000
 _EXIT_SECONDS = 28
 _LARGE_BLOCK_BYTES = 30 * 2**20
@@ -47,19 +52,19 @@ def run_worker(config: Configuration) -> None:
     service = config.service
     logging.getLogger("asyncio").addFilter(is_not_an_abandoned_request)
     with claim_data_dir(service.data_dir, service.prefix) as data_dir:
-        asyncio.run(Worker(config, data_dir).run())
+        asyncio.run(_Worker(config, data_dir).run())
 
 
-class Worker:
+class _Worker:
     def __init__(self, config: Configuration, data_dir: Path) -> None:
         self._config = config
         self._data_dir = data_dir
         self._metrics = StreamMetrics()
-        self._brokers = BrokerWatch()
-        self._parts: Parts | None = None
+        self._kafka_answers = True
+        self._services: Services | None = None
         self._phase = "starting"
-        self._tenure: Tenure | None = None
-        self._holding: asyncio.Task[None] | None = None
+        self._assignment: Assignment | None = None
+        self._serving: asyncio.Task[None] | None = None
         self._assignment_over = asyncio.Event()
         self._stopping = asyncio.Event()
         self._failure: Exception | None = None
@@ -78,16 +83,16 @@ class Worker:
         log.info("stopped")
 
     def _unready(self) -> str | None:
-        if not self._brokers.reachable:
+        if not self._kafka_answers:
             return "Kafka does not answer"
-        tenure = self._tenure
-        return self._phase if tenure is None or self._assignment_over.is_set() else tenure.unready()
+        assignment = self._assignment
+        return self._phase if assignment is None or self._assignment_over.is_set() else assignment.unready()
 
     def _reload(self, config: Configuration) -> None:
         _load_engines(config)
         self._config = config
-        if self._parts is not None:
-            self._parts.config = config
+        if self._services is not None:
+            self._services.config = config
 
     async def _work(self, cleanup: AsyncExitStack) -> None:
         service = self._config.service
@@ -96,21 +101,34 @@ class Worker:
         topology = await _await_topics(service)
         client = await _connect(service, topology)
         cleanup.push_async_callback(client.close)
-        app, parts = build_app(self._config, topology, self._metrics, client, self._data_dir)
-        self._parts = parts
-        self._follow_assignments(app, parts)
-        _settle_memory()
+        app = App(service)
+        app.add_agent("ingest", app.names.turns, lambda batch: batch.run(partial(ingest_batch, services)))
+        app.add_agent("session", app.names.session_log, lambda batch: batch.run(partial(answer, services)))
+        store = HistoryStore(app, self._data_dir, service.worker.store_bytes, topology.session_partitions)
+        services = Services(self._config, topology, self._metrics, client, app.group, store, SessionCache())
+        self._services = services
+        self._follow_assignments(app, services)
+        _tune_memory()
         self._phase = "joining the group"
         starting = asyncio.create_task(_run_app(app))
         cleanup.push_async_callback(self._leave, app, starting)
-        await first_of(starting, self._brokers.run(parts.group), _watch_topics(parts))
+        await first_of(starting, self._watch_kafka(services.group), _watch_topics(services))
 
-    def _follow_assignments(self, app: App, parts: Parts) -> None:
+    async def _watch_kafka(self, group: Group) -> None:
+        heard_at = time.monotonic()
+        while True:
+            await asyncio.sleep(0.5)
+            heard_at = max(heard_at, await group.poll())
+            if (answers := time.monotonic() - heard_at < _SILENCE_SECONDS) != self._kafka_answers:
+                self._kafka_answers = answers
+                log.info("Kafka answers again") if answers else log.warning("Kafka does not answer; waiting for it")
+
+    def _follow_assignments(self, app: App, services: Services) -> None:
         async def assigned(_: App, partitions: Any = (), /, *__: Any, **___: Any) -> None:
             if not self._stopping.is_set():
                 self._metrics.rebalanced()
                 self._assignment_over = asyncio.Event()
-                self._holding = asyncio.create_task(self._hold(app, parts, [TopicPartition(*tp) for tp in partitions]))
+                self._serving = asyncio.create_task(self._serve(services, [TopicPartition(*tp) for tp in partitions]))
 
         async def revoked(*_: Any, **__: Any) -> None:
             await self._release("rebalancing")
@@ -118,27 +136,27 @@ class Worker:
         app.on_partitions_assigned.connect(assigned)
         app.on_partitions_revoked.connect(revoked)
 
-    async def _hold(self, app: App, parts: Parts, partitions: list[TopicPartition]) -> None:
+    async def _serve(self, services: Services, partitions: list[TopicPartition]) -> None:
         try:
             while not self._assignment_over.is_set():
-                self._tenure = Tenure(parts, app.sources, partitions)
+                self._assignment = Assignment(services, partitions)
                 try:
-                    await self._tenure.serve(self._assignment_over)
+                    await self._assignment.serve(self._assignment_over)
                 except (StartOver, BrokerUnreachable) as cause:
                     log.warning("going back to the committed offsets", extra={"cause": str(cause)})
-                    self._tenure, self._phase = None, "recovering from a failed write"
+                    self._assignment, self._phase = None, "recovering from a failed write"
                     await asyncio.sleep(RETRY_SECONDS)
         except Exception as error:
             self._failure = error
             self._stopping.set()
         finally:
-            self._tenure = None
+            self._assignment = None
 
     async def _release(self, phase: str) -> None:
         self._phase = phase
         self._assignment_over.set()
-        if self._holding is not None:
-            await asyncio.shield(self._holding)
+        if self._serving is not None:
+            await asyncio.shield(self._serving)
 
     async def _leave(self, app: App, running: asyncio.Task[None]) -> None:
         self._stopping.set()
@@ -157,12 +175,12 @@ def _load_engines(config: Configuration) -> None:
     load_vocabulary("o200k_base")
 
 
-def _settle_memory() -> None:
+def _tune_memory() -> None:
     # The tokenizer alone would make each full collection stall the loop.
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
-    # glibc keeps twice the largest block that was ever freed (see mallopt). Below that, each round of replies would
+    # glibc keeps twice the largest block that was ever freed (see mallopt). Below that, each batch of replies would
     # give its pages back to the kernel and fault them in again.
     bytes(_LARGE_BLOCK_BYTES)
 
@@ -171,7 +189,7 @@ async def _await_topics(service: ServiceConfig) -> Topology:
     while True:
         await ensure_topics(service, wait=True)
         with suppress(BrokerUnreachable):
-            return await Topology.survey(service)
+            return Topology(service, await survey_topics(service))
 
 
 async def _connect(service: ServiceConfig, topology: Topology) -> AIOKafkaClient:
@@ -193,9 +211,9 @@ async def _run_app(app: App) -> None:
     raise CtxstreamError("Faust stopped unexpectedly; log_level=debug shows its own log")
 
 
-async def _watch_topics(parts: Parts) -> None:
+async def _watch_topics(services: Services) -> None:
     """Follow what operators do to the topics: new partitions are seen in seconds, new limits within a minute."""
-    topology, cluster = parts.topology, parts.client.cluster
+    topology, cluster = services.topology, services.client.cluster
     read_here = (topology.names.turns, topology.names.session_log, topology.names.history)
     while True:
         for _ in range(_SURVEY_SECONDS):

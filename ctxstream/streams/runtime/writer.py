@@ -1,14 +1,14 @@
 """The write order, which is the whole argument that no turn is lost.
 
-The agents add to an open round. Rounds then pass through these steps, one round after another:
+The agents add to an open write batch. Write batches then pass through these steps, one after another:
 
 1. Outputs are acknowledged by Kafka. A crash here repeats them, unchanged.
 2. Rows are acknowledged by the changelog. From here on the event is skipped if it comes again, which is safe
    because its outputs are out.
 3. Rows go to RocksDB, in one write with the changelog's position. So the disk is never ahead of Kafka.
-4. The input's position becomes fit to commit.
+4. The input's position may be committed.
 
-Nothing lingers before step 1: a round is as large as what arrived while the last one was on the wire.
+Nothing waits before step 1: a write batch holds whatever was added while the last one was being sent.
 """
 
 import asyncio
@@ -21,22 +21,20 @@ from aiokafka import TopicPartition
 
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.errors import StartOver
-from ctxstream.streams.runtime.parts import Parts
 from ctxstream.streams.runtime.publisher import Destination, Outgoing, Publisher, Receipt
+from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_key
 
 _ROWS_LINGER_SECONDS = 0.025
-"""No reply waits for its row, so rows can wait for company."""
+"""No reply waits for its row, so rows are batched for this long."""
 _RECORD_OVERHEAD = 200
-_round_numbers = itertools.count(1)
+_batch_numbers = itertools.count(1)
 
 
-class _Round:
-    __slots__ = ("log_offsets", "number", "output_bytes", "outputs", "positions", "row_bytes", "rows", "turn_times")
-
+class _WriteBatch:
     def __init__(self) -> None:
-        self.number = next(_round_numbers)
+        self.number = next(_batch_numbers)
         self.outputs: defaultdict[Destination, list[Outgoing]] = defaultdict(list)
         self.rows: defaultdict[int, list[Outgoing]] = defaultdict(list)
         self.log_offsets: dict[int, int] = {}
@@ -46,32 +44,38 @@ class _Round:
 
 
 class Writer:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._budget = parts.config.service.worker.in_flight_bytes
-        self._open = _Round()
-        self._answered: list[_Round] = []
+    """Takes outputs and rows from the agents, and writes them in order while `run` is running."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._budget = services.config.service.worker.in_flight_bytes
+        self._open = _WriteBatch()
+        self._answered: list[_WriteBatch] = []
         self._opened_work, self._answered_work, self._progress = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._bytes = 0
         self.stopped = False
         self._waiting_since: dict[str, float] = {}
-        self.stored_round = self._open.number - 1
+        self.stored_batch = self._open.number - 1
         self.written: dict[TopicPartition, int] = {}
         """For each input, the position below which every write is complete."""
 
     @property
-    def round(self) -> int:
+    def open_batch(self) -> int:
+        """The number of the write batch that is being added to. It is stored once `stored_batch` reaches it."""
         return self._open.number
 
     @property
     def full(self) -> bool:
+        """Whether more than `worker.in_flight_bytes` awaits Kafka."""
         return self._bytes > self._budget
 
     @property
     def stalled_seconds(self) -> float:
+        """How long the oldest write has waited for Kafka."""
         return time.monotonic() - min(self._waiting_since.copy().values(), default=math.inf)
 
     def send(self, topic: str, partition: int, key: bytes | None, value: bytes, headers: Headers = ()) -> None:
+        """Add an output."""
         size = len(value) + _RECORD_OVERHEAD
         for name, header in headers:
             size += len(name) + len(header or b"") + _RECORD_OVERHEAD
@@ -80,13 +84,16 @@ class Writer:
         self._bytes += size
 
     def note_reply(self, turn_time: int) -> None:
+        """Count a reply's latency from this time, once Kafka has acknowledged it."""
         self._open.turn_times.append(turn_time)
 
     def put_row(self, partition: int, key: bytes, log_offset: int, value: bytes) -> None:
+        """Add the row of the session log's event at `log_offset`."""
         self._change_row(partition, key, value)
         self._open.log_offsets[partition] = log_offset
 
     def delete_row(self, partition: int, session_id: str, log_offset: int) -> None:
+        """Add a tombstone for a row."""
         self._change_row(partition, row_key(session_id, log_offset), None)
 
     def advance(self, source: TopicPartition, position: int) -> None:
@@ -104,16 +111,19 @@ class Writer:
 
     async def flush(self) -> None:
         """Wait until all that has been added is stored, or this writer has stopped."""
-        target = self.round
+        target = self.open_batch
         self._opened_work.set()
-        while self.stored_round < target and not self.stopped:
+        while self.stored_batch < target and not self.stopped:
             await self._next_progress()
 
     async def run(self) -> None:
         """Ends only by failing or being cancelled. What is still unwritten is then dropped."""
-        parts = self._parts
+        services = self._services
         try:
-            async with Publisher(parts.config.service, parts.topology) as publisher, asyncio.TaskGroup() as stages:
+            async with (
+                Publisher(services.config.service, services.topology) as publisher,
+                asyncio.TaskGroup() as stages,
+            ):
                 stages.create_task(self._write_outputs(publisher))
                 stages.create_task(self._write_rows(publisher))
         finally:
@@ -123,32 +133,32 @@ class Writer:
     async def _write_outputs(self, publisher: Publisher) -> None:
         while await self._opened_work.wait():
             self._opened_work.clear()
-            round, self._open = self._open, _Round()
-            await self._publish(publisher, "outputs", round.outputs)
-            round.outputs.clear()
-            self._parts.metrics.replied(round.turn_times)
-            self._answered.append(round)
+            batch, self._open = self._open, _WriteBatch()
+            await self._publish(publisher, "outputs", batch.outputs)
+            batch.outputs.clear()
+            self._services.metrics.replied(batch.turn_times)
+            self._answered.append(batch)
             self._answered_work.set()
-            self._release(round.output_bytes)
+            self._release(batch.output_bytes)
 
     async def _write_rows(self, publisher: Publisher) -> None:
-        changelog = self._parts.topology.names.history
+        changelog = self._services.topology.names.history
         while await self._answered_work.wait():
             await asyncio.sleep(_ROWS_LINGER_SECONDS)
             self._answered_work.clear()
-            rounds, self._answered = self._answered, []
+            batches, self._answered = self._answered, []
             rows: defaultdict[Destination, list[Outgoing]] = defaultdict(list)
             log_offsets: dict[int, int] = {}
-            for round in rounds:
-                log_offsets |= round.log_offsets
-                for partition, changes in round.rows.items():
+            for batch in batches:
+                log_offsets |= batch.log_offsets
+                for partition, changes in batch.rows.items():
                     rows[changelog, partition] += changes
             for (_, partition), receipts in (await self._publish(publisher, "rows", rows)).items():
                 self._store(partition, rows[changelog, partition], receipts, log_offsets.get(partition, -1))
-            for round in rounds:
-                self.written |= round.positions
-            self.stored_round = rounds[-1].number
-            self._release(sum(round.row_bytes for round in rounds))
+            for batch in batches:
+                self.written |= batch.positions
+            self.stored_batch = batches[-1].number
+            self._release(sum(batch.row_bytes for batch in batches))
 
     async def _publish(
         self, publisher: Publisher, stage: str, records: dict[Destination, list[Outgoing]]
@@ -157,13 +167,13 @@ class Writer:
             return {}
         self._waiting_since[stage] = time.monotonic()
         # A worker that was frozen or cut off may have been replaced. It must hear from the group before it writes.
-        await self._parts.group.until_standing_is(True)
+        await self._services.group.until_membership_is(True)
         receipts = await publisher.publish(records)
         del self._waiting_since[stage]
         return receipts
 
     def _store(self, partition: int, rows: list[Outgoing], receipts: list[Receipt], log_offset: int) -> None:
-        store = self._parts.store
+        store = self._services.store
         before = store.checkpoints[partition]
         position = before.position
         for receipt in receipts:

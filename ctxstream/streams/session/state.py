@@ -61,6 +61,10 @@ class Session:
         self.stored_bytes = 0
         """Of the rows from the floor on."""
         self.base_bytes = 0
+        self.drop_caches()
+
+    def drop_caches(self) -> None:
+        """Forget all that can be worked out again from the stored state."""
         self.cache = RenderCache()
         self._resolved: tuple[Configuration, bytes, SessionConfig] | None = None
 
@@ -156,7 +160,7 @@ def _rebase(session: Session, base: Base) -> None:
     session.stored_bytes = sum(mark.size for mark in session.rows if mark.offset >= base.floor)
     session.base_bytes = session.rows[-1].size
     if not session.history:
-        session.cache, session._resolved = RenderCache(), None  # An ended session leaves no text in memory either.
+        session.drop_caches()  # An ended session leaves no text in memory either.
 
 
 def _set_history(session: Session, messages: list[StoredMessage]) -> None:

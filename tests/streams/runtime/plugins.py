@@ -41,17 +41,17 @@ class DropEvents(Saboteur):
     """Faust empties its queues just after the first event of each topic is put on one."""
 
     def __init__(self):
-        from ctxstream.streams.runtime.feed import Feed
+        from ctxstream.streams.runtime.faust_adapter.group import Group
 
-        deliver, struck = Feed._deliver, set()
+        deliver, struck = Group.deliver, set()
 
-        async def deliver_and_drop(feed, batch, tp, offset):
-            await deliver(feed, batch, tp, offset)
+        async def deliver_and_drop(group, tp, offset, batch):
+            await deliver(group, tp, offset, batch)
             if tp.topic not in struck:
                 struck.add(tp.topic)
-                feed._parts.group.app.flow_control.resume()
+                group.app.flow_control.resume()
 
-        Feed._deliver = deliver_and_drop
+        Group.deliver = deliver_and_drop
 
 
 class Crash(Saboteur):

@@ -11,8 +11,9 @@ from contextlib import asynccontextmanager
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import check_connection, client_options, explained, stop_consumer
+from ctxstream.streams.kafka.connection import check_connection, client_options, explained
 from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.replay.sources.bounds import Bounds

@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 
-from aiokafka.client import AIOKafkaClient
-
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.kafka.patches import AIOKafkaClient
 from ctxstream.streams.observability.stream_metrics import StreamMetrics
 from ctxstream.streams.runtime.cache import SessionCache
-from ctxstream.streams.runtime.group import Group
+from ctxstream.streams.runtime.faust_adapter.group import Group
 from ctxstream.streams.runtime.store import HistoryStore
 from ctxstream.streams.runtime.topology import Topology
 
 
 @dataclass
-class Parts:
+class Services:
+    """What the agents, the writer and the expiry sweep share."""
+
     config: Configuration
     """Replaced at a reload, so read it afresh for each turn."""
     topology: Topology

@@ -1,0 +1,196 @@
+"""All use of aiokafka's private parts. docs/runtime.md lists each correction, with the test that fails without it."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Collection, Generator
+from contextlib import suppress
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
+from aiokafka.client import AIOKafkaClient as AIOKafkaClient
+from aiokafka.conn import collect_hosts as collect_hosts
+from aiokafka.conn import create_conn as create_conn
+from aiokafka.consumer.fetcher import READ_COMMITTED, PartitionRecords
+from aiokafka.producer.message_accumulator import BatchBuilder as BatchBuilder
+from aiokafka.protocol.commit import OffsetFetchRequest
+from aiokafka.protocol.fetch import FetchRequest
+from aiokafka.protocol.metadata import MetadataRequest as MetadataRequest
+from aiokafka.record.default_records import DefaultRecordBatchBuilder, _DefaultRecordBatchPy
+from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
+
+from ctxstream.streams.records.wire import Headers, Record
+from ctxstream.streams.system.tasks import stop_all
+
+
+class GroupMember(AIOKafkaConsumer):  # type: ignore[misc]
+    """A consumer that joins, heartbeats, commits and looks up offsets, but never fetches."""
+
+    started = False
+    confirmed_at = -math.inf
+    """When the coordinator last accepted this member, by the monotonic clock."""
+
+    async def start(self) -> None:
+        await super().start()
+        self._fetcher._fetch_task.cancel()
+        self._raise_offset_fetch_errors()
+        self._record_heartbeats()
+        self.started = True
+
+    async def stop(self) -> None:
+        """aiokafka waits out a whole request time-out to tell a hung broker that it is leaving."""
+        stopping = asyncio.create_task(super().stop())
+        if (await asyncio.wait([stopping], timeout=self._session_timeout_ms / 1000))[1]:  # The group has dropped it.
+            await stop_all(stopping)
+            await self._client.close()
+
+    @property
+    def is_member(self) -> bool:
+        """False once the group may have given this member's partitions to another."""
+        silence_ms = 1000 * (time.monotonic() - self.confirmed_at)
+        return bool(silence_ms < self._session_timeout_ms and self._coordinator.generation > 0)
+
+    @property
+    def has_coordinator(self) -> bool:
+        """Whether a broker is known to coordinate the group."""
+        return self._coordinator.coordinator_id is not None
+
+    async def poll(self, fatal: Collection[type]) -> None:
+        """Count as active, and take the error that stops aiokafka's coordination. Raises it if `fatal`, or rejoins."""
+        with self._subscription.fetch_context():
+            try:
+                self._coordinator.check_errors()
+            except errors.KafkaError as error:
+                if type(error) in fatal or self._coordinator._coordination_task.done():
+                    raise
+                self._coordinator.request_rejoin()
+
+    async def committed_offsets(self, partitions: Collection[TopicPartition]) -> Any:
+        """The offsets with their metadata, for any partitions of the group."""
+        return await self._coordinator.fetch_committed_offsets(partitions)
+
+    def _record_heartbeats(self) -> None:
+        beat = self._coordinator._do_heartbeat
+
+        async def beat_and_record() -> bool:
+            sent_at = time.monotonic()
+            if accepted := bool(await beat()):
+                self.confirmed_at = sent_at
+            return accepted
+
+        self._coordinator._do_heartbeat = beat_and_record
+
+    def _raise_offset_fetch_errors(self) -> None:
+        # aiokafka ignores an OffsetFetch reply's top-level error. So after a broker's restart "the group is loading"
+        # reads as "nothing is committed", and the group rewinds. Raised, the error is retried by aiokafka itself.
+        coordinator, send = self._coordinator, self._coordinator._send_req
+
+        async def send_and_check(request: Any) -> Any:
+            response = await send(request)
+            if isinstance(request, OffsetFetchRequest) and (code := getattr(response, "error_code", 0)):
+                error = errors.for_code(code)
+                if error in (errors.NotCoordinatorForGroupError, errors.GroupCoordinatorNotAvailableError):
+                    coordinator.coordinator_dead()
+                raise error(coordinator.group_id)
+            return response
+
+        coordinator._send_req = send_and_check
+
+
+async def stop_consumer(consumer: AIOKafkaConsumer) -> None:
+    """With the broker away, its own `stop` raises the `CancelledError` of a fetch, and leaves the connections open."""
+    [failure] = await asyncio.gather(consumer.stop(), return_exceptions=True)
+    if failure:
+        await consumer._client.close()
+
+
+async def close_without_flushing(producer: AIOKafkaProducer) -> None:
+    """`stop()` first delivers all that is queued: it hangs while brokers are down, and makes a former owner write."""
+    producer._closed = True
+    if sender := producer._sender.sender_task:
+        sender.cancel()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(1):
+            await producer.client.close()
+    if sender:
+        await asyncio.sleep(0)
+        sender.cancel()  # The first only made it wait for its requests, which may be waiting for metadata.
+
+
+def fail_unsent(producer: AIOKafkaProducer) -> None:
+    """Call once it is closed: aiokafka would leave whoever awaits an unsent record waiting for ever."""
+    producer._message_accumulator.fail_all(errors.KafkaConnectionError("the producer was closed"))
+
+
+def is_not_an_abandoned_request(record: logging.LogRecord) -> bool:
+    """A filter for asyncio's log. aiokafka shields its requests, so one given up on fails with nobody waiting."""
+    return not (record.exc_info and isinstance(record.exc_info[1], errors.KafkaError))
+
+
+def compressed_size(codec: int, key: bytes | None, value: bytes, headers: Headers) -> int:
+    """The bytes of a batch that holds only this record."""
+    batch = DefaultRecordBatchBuilder(2, codec, 0, -1, -1, 0, 0)
+    batch.append(0, 0, key, value, list(headers))
+    return len(batch.build())
+
+
+def fetch_request(topic: str, wanted: list[tuple[int, int, int]], wait_ms: int, max_bytes: int) -> Any:
+    """A request for committed records. `wanted` has each partition's number, offset and limit in bytes."""
+    return FetchRequest(wait_ms, 1, max_bytes, READ_COMMITTED, [(topic, wanted)])
+
+
+def unpack_records(tp: TopicPartition, data: bytes, aborted: Any, start: int) -> Generator[Record, None, int]:
+    """Yields a fetch's committed records, decompressing as it goes. Returns the offset at which to fetch next."""
+    records = _Records(tp, MemoryRecords(data), aborted, start, None, None, True, READ_COMMITTED)
+    try:
+        yield from records._records_iterator
+    except UnicodeDecodeError:
+        start = records.next_fetch_offset
+        records = _Records(tp, _LenientRecords(data), aborted, start, None, None, True, READ_COMMITTED)
+        yield from records._records_iterator
+    return int(records.next_fetch_offset)
+
+
+class _Records(PartitionRecords):  # type: ignore[misc]
+    def _consumer_record(self, tp: TopicPartition, record: Any) -> Record:
+        at = record.timestamp
+        if at is None or at < 0:
+            at = int(time.time() * 1000)
+        return Record(tp.partition, record.offset, at, record.key, record.value, record.headers)
+
+
+class _LenientRecords:
+    """Reads record batches whose header names are not UTF-8, replacing the bad bytes.
+
+    Brokers accept such a name. aiokafka raises on it at every attempt, which would stall the partition for good.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        self._batches = _MemoryRecordsPy(data)
+
+    def has_next(self) -> bool:
+        return bool(self._batches.has_next())
+
+    def next_batch(self) -> Any:
+        batch = _LenientBatch(self._batches._next_slice)
+        self._batches._cache_next()
+        return batch
+
+
+class _LenientBatch(_DefaultRecordBatchPy):  # type: ignore[misc]
+    _buffer: bytearray
+
+    def __iter__(self) -> Any:
+        super().__iter__()  # Decompresses.
+        self._buffer = _LenientBytes(self._buffer)
+        return self
+
+
+class _LenientBytes(bytearray):
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return _LenientBytes(item) if isinstance(index, slice) else item
+
+    def decode(self, encoding: str = "utf-8", errors: str = "replace") -> str:
+        return super().decode(encoding, errors)
