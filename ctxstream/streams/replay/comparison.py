@@ -9,6 +9,7 @@ from ctxstream.streams.replay.sources.source import Source
 from ctxstream.streams.replay.totals import SideTotals, Totals
 
 REUSED_PRICE, FRESH_PRICE = 0.1, 1.25
+_NEEDS = ("task", "lines", "values", "identifiers")
 _NOT_SHAPING = ("brokers", "prefix", "data_dir", "http_host", "http_port", "log_level", "kafka", "worker", "summarizer")
 
 
@@ -66,7 +67,10 @@ METRICS = (
     Metric("compression", "Compression", "share", "neither", _compression),
     Metric("prefix_reuse", "Prefix reuse", "share", "higher", _share("sent_reused", "sent")),
     Metric("cost", "Cost against whole history", "ratio", "lower", _cost),
-    Metric("identifiers_lost", "Identifiers lost", "share", "lower", _share("identifiers_lost", "identifiers_used")),
+    *(
+        Metric(f"{need}_lost", f"{need.title()} lost", "share", "lower", _share(f"{need}_lost", f"{need}_used"))
+        for need in _NEEDS
+    ),
     Metric("evidence_recall", "Evidence recall", "share", "higher", _share("questions_with_evidence", "questions")),
     Metric("cleared", "Times results were cleared", "count", "neither", _action("cleared")),
     Metric("summarized", "Times history was summarized", "count", "neither", _action("summarized")),
@@ -116,7 +120,7 @@ def _describe(side: Side, totals: SideTotals) -> dict[str, Any]:
         "name": side.name,
         "config": side.config.digest,
         **{metric.name: metric.measure(totals) for metric in METRICS},
-        "identifiers_used": totals.counts["identifiers_used"],
+        **{f"{need}_used": totals.counts[f"{need}_used"] for need in _NEEDS},
         "errors_by_code": dict(sorted(totals.errors.items())),
         "summaries": {"mode": side.summaries, **_summary_outcomes(totals.summaries)},
         "processors": processors,

@@ -45,6 +45,75 @@ def test_identifiers_count_if_the_history_held_them_and_exceeded_the_budget(hist
     assert (counts["identifiers_used"], counts["identifiers_lost"]) == (used, lost)
 
 
+@pytest.mark.parametrize(
+    ("sent", "history", "budget", "judged", "lost"),
+    [
+        ("Earlier you were asked: Fix the parser.\nKeep its tests green. Go on.", 500, 100, 1, 0),
+        ("Fix the parser.", 500, 100, 1, 1),
+        ("Go on.", 100, 100, 0, 0),  # The history fits.
+        ("Go on.", 500, 30, 0, 0),  # The task takes more than a third.
+    ],
+)
+def test_the_task_is_lost_unless_the_first_user_message_is_there_whole(sent, history, budget, judged, lost):
+    scorer, counts = Scorer(), Counter()
+    opening = [{"role": "system", "content": "Be brief."}, user("Fix the parser.\nKeep its tests green.\n")]
+    scorer.add_turn({"messages": [*opening, user("Go on.")]}, counts)
+    scorer.add_request(result([user(sent)], history, budget), counts)
+    assert (counts["task_used"], counts["task_lost"]) == (judged, lost)
+
+
+def test_a_replaced_history_has_a_task_of_its_own():
+    scorer, counts = Scorer(), Counter()
+    scorer.add_turn({"message": user("Book a flight.")}, counts)
+    scorer.add_turn({"op": "replace", "messages": [user("Cancel my hotel.")]}, counts)
+    scorer.add_request(result([user("Cancel my hotel.")]), counts)
+    assert (counts["task_used"], counts["task_lost"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        lambda text: {"role": "tool", "tool_call_id": "c", "content": text},
+        lambda text: user([{"type": "tool_result", "tool_use_id": "c", "content": text}]),
+    ],
+)
+def test_lines_count_if_a_multi_line_argument_quotes_them_from_a_tool_result(shown):
+    kept, gone, said = 'total = sum(row["price"])', "return round(total * rate)", "a line that only the user wrote"
+    scorer, counts = Scorer(), Counter()
+    scorer.add_turn({"messages": [user(said), shown(f"7: {kept}\r\n8:   {gone}\r\n9: too short")]}, counts)
+    scorer.add_request(result([user(kept)]), counts)
+    old = f"  {kept}\n\t{gone}\n{gone}\ntoo short\n{said}\na line that is altogether new"
+    scorer.add_turn({"message": calling(edit={"old": old})}, counts)
+    assert (counts["lines_used"], counts["lines_lost"], counts["values_used"]) == (2, 1, 0)
+
+
+def test_values_count_if_they_are_short_one_liners_that_the_history_held():
+    scorer, counts = Scorer(), Counter()
+    scorer.add_turn({"message": user(f"Ana Silva flies to OSL on 2031-05-04, no bags. {'x' * 81}")}, counts)
+    scorer.add_request(result([user("To OSL")]), counts)
+    legs = [{"to": "OSL", "date": "2031-05-04"}, {"to": "BGO", "date": "2031-05-04"}]
+    scorer.add_turn({"message": calling(legs=legs, name="Ana Silva", bags="no", note="x" * 81)}, counts)
+    assert (counts["values_used"], counts["values_lost"]) == (3, 2)
+
+
+def test_what_is_lost_is_shown_and_can_fail_a_run(ctxstream, tmp_path):
+    line = "timeout = settings.read('timeout')"
+    messages = [user("Raise the timeout in Lisbon."), calling(), {"role": "tool", "tool_call_id": "c", "content": line}]
+    messages += [
+        {"role": "assistant", "content": "Well. " * 900},
+        user("Go on."),
+        calling(old=f"{line}\n", at="Lisbon"),
+    ]
+    file = write_lines(tmp_path / "chat.jsonl", [{"id": "a", "messages": messages}])
+    # A history limit drops all but the last message, whatever compaction would have kept.
+    limit = ["--set", "enable_history_count=true", "--set", "history_count=1", "--set", "max_context_tokens=600"]
+    ran = ctxstream("replay", file, *limit, "--fail-if", "lines_lost > 12%", "--fail-if", "values_lost > 1")
+    assert ran.status == 1 and "Failed: lines_lost > 12%" in ran.err and "values_lost" not in ran.err
+    assert all(label in ran.out for label in ("Task lost", "Lines lost", "Values lost"))
+    roomy = ctxstream("replay", file, "--json").json["new"]
+    assert (roomy["task_lost"], roomy["lines_lost"], roomy["values_lost"]) == (None, None, None)
+
+
 def test_reuse_and_cost_follow_their_definitions(ctxstream, chats, tmp_path):
     def price(file):
         previous, sent, reused = {}, 0, 0

@@ -3,7 +3,9 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const { summary } = data;
 const comparing = summary.against !== null;
 const names = [summary.new.name, summary.against?.name];
-const HEADLINE_METRICS = ["tokens", "cost", "prefix_reuse", "evidence_recall", "identifiers_lost", "compression"];
+const HEADLINE_METRICS = [
+  "tokens", "cost", "task_lost", "lines_lost", "values_lost", "evidence_recall", "identifiers_lost", "prefix_reuse", "compression",
+];
 const ROWS_AT_ONCE = 100;
 
 const byId = (id) => document.getElementById(id);
@@ -37,7 +39,7 @@ function showHeadlines() {
   const first = comparing
     ? card("Requests changed", number(summary.changed), `${percent(summary.changed / (summary.compared || 1))} of ${number(summary.compared)}`)
     : metricCard(metric("requests"));
-  const scores = HEADLINE_METRICS.map(metric).filter((row) => row).slice(0, 4);
+  const scores = HEADLINE_METRICS.map(metric).filter((row) => row).slice(0, 5);
   byId("cards").append(first, ...[...scores, metric("errors")].map(metricCard));
   const failed = (summary.conditions ?? []).filter((each) => each.failed).map((each) => `Failed: ${each.condition}`);
   const broken = ["invalid", "over_budget"].filter((name) => summary.new[name]).map(metric);

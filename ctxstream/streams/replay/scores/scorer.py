@@ -1,17 +1,16 @@
 """Scores one session's requests as they come. Only what is new in a request is counted and read."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.formats import count_request
 from ctxstream.processors.formats.rules import violations
 from ctxstream.processors.settings.models import model_facts
-from ctxstream.streams.replay.scores.text import argument_text, identifiers, text_of
+from ctxstream.streams.replay.scores.needs import Needs
+from ctxstream.streams.replay.scores.text import text_of
 from ctxstream.streams.session.change import messages_of
-
-_MAX_IDENTIFIERS = 100_000
 
 
 class Section(NamedTuple):
@@ -40,27 +39,25 @@ class Scorer:
         self._previous_tokens = 0
         self._previous_history = 0
         self._history_exceeded_budget = False
-        self._known_identifiers: dict[str, None] = {}
+        self._needs = Needs()
 
     @property
     def weight(self) -> int:
         """About how many bytes of memory it takes."""
-        return 12 * self._previous_tokens + 400 * len(self._previous) + 120 * len(self._known_identifiers)
+        return 12 * self._previous_tokens + 400 * len(self._previous) + 2 * self._needs.characters
 
     def add_turn(self, turn: dict[str, Any], counts: Counter[str]) -> None:
         """Take in an applied turn, before its request. If it calls tools, that judges the request before it."""
         if turn.get("op") in ("replace", "forget"):
-            self._known_identifiers.clear()
+            self._needs = Needs()
         for message in messages_of(turn):
             if self._history_exceeded_budget and message["role"] == "assistant" and turn.get("op") in (None, "append"):
-                self._check_identifiers(message, counts)
+                self._check_call(message, counts)
             self._history_exceeded_budget = False
-            self._known_identifiers.update(dict.fromkeys(sorted(identifiers(text_of(message)))))
-        if len(self._known_identifiers) > _MAX_IDENTIFIERS:
-            self._known_identifiers = dict.fromkeys(list(self._known_identifiers)[-_MAX_IDENTIFIERS // 2 :])
+            self._needs.add(message)
 
     def add_request(self, result: ContextResult, counts: Counter[str]) -> SentRequest:
-        """Take in a request, and count its validity, size and reuse of the previous one."""
+        """Take in a request, and count its validity, size, reuse of the previous one, and loss of the task."""
         request, target = result.request, result.settings.target
         overhead = count_request({"messages": []}, target)
         sent = self._split(request, target, overhead)
@@ -75,20 +72,20 @@ class Scorer:
         counts["whole_reused"] += max(self._previous_history - overhead, 0) if self._previous_history <= history else 0
         self._previous, self._previous_tokens, self._previous_history = sent.sections, tokens, history
         self._history_exceeded_budget = history > result.tokens.budget
+        if self._history_exceeded_budget and (task := self._needs.task(result.tokens.budget)):
+            counts["task_used"] += 1
+            counts["task_lost"] += not self.holds(task)
         return sent
 
-    def holds(self, texts: tuple[str, ...]) -> bool:
+    def holds(self, texts: Iterable[str]) -> bool:
         """Whether the latest request has each of these, verbatim."""
         context = self._context()
         return all(text in context for text in texts)
 
-    def _check_identifiers(self, message: Mapping[str, Any], counts: Counter[str]) -> None:
-        if not (used := identifiers(argument_text(message))):
-            return
-        context, history = self._context(), "\n".join(self._known_identifiers)
-        known = [name for name in used if name in self._known_identifiers or name in history]
-        counts["identifiers_used"] += len(known)
-        counts["identifiers_lost"] += sum(name not in context for name in known)
+    def _check_call(self, message: Mapping[str, Any], counts: Counter[str]) -> None:
+        for kind, text in self._needs.of_call(message):
+            counts[f"{kind}_used"] += 1
+            counts[f"{kind}_lost"] += not any(text in section.text for section in self._previous)
 
     def _context(self) -> str:
         return "\n".join(section.text for section in self._previous)

@@ -27,15 +27,30 @@ def content_texts(message: Any) -> list[str]:
     return [text.strip() for text in _texts(content) if text.strip()]
 
 
-def argument_text(message: Mapping[str, Any]) -> str:
-    """The values that a message passes to tools."""
-    content = message.get("content")
+def own_texts(message: Mapping[str, Any]) -> list[str]:
+    """As `content_texts`, without the tool results that a user message may carry."""
+    parts = [part for part in _parts(message) if part.get("type") != "tool_result"]
+    return content_texts({"content": parts} if _parts(message) else message)
+
+
+def result_text(message: Mapping[str, Any]) -> str:
+    """The text of the tool results among a message's parts."""
+    return text_of([part for part in _parts(message) if part.get("type") == "tool_result"])
+
+
+def argument_values(message: Mapping[str, Any]) -> list[str]:
+    """The strings that a message passes to tools, at any depth."""
     calls = [
         *(call["function"] for call in message.get("tool_calls") or ()),
         *(message.get("tools") or ()),
-        *(part for part in (content if isinstance(content, list) else ()) if part.get("type") == "tool_use"),
+        *(part for part in _parts(message) if part.get("type") == "tool_use"),
     ]
-    return "\n".join(text for call in calls for text in _arguments(call))
+    return [text for call in calls for text in _arguments(call)]
+
+
+def _parts(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    content = message.get("content")
+    return content if isinstance(content, list) else []
 
 
 def _texts(value: Any) -> Iterator[str]:
