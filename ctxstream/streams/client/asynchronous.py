@@ -1,21 +1,25 @@
 """The client for asyncio."""
 
 import asyncio
+import functools
 import inspect
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from pydantic import BaseModel
 
-from ctxstream.streams.client.errors import ClientClosed, Conflict, HistoryGap
+from ctxstream.streams.client.connections import Connections
+from ctxstream.streams.client.errors import Conflict, HistoryGap
 from ctxstream.streams.client.link import Link, open_link
 from ctxstream.streams.client.messages import MessageLike, is_one_message, plain_message
 from ctxstream.streams.client.reports import plain_reports, usage_in
 from ctxstream.streams.client.settings import service_config
+from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.records.reply import Reply
 
 
@@ -52,6 +56,7 @@ HistoryLoader = Callable[[str], Loaded | Awaitable[Loaded]]
 class Client:
     """One for each process is enough: calls may overlap. It connects on entering `async with`, or on the first call.
 
+    It may be used from several event loops, at once or one after another; each gets a connection of its own.
     Every call returns that turn's `Reply`, or raises a `TurnError`, `ReplyTimeout` or `ClusterError`.
     """
 
@@ -70,18 +75,19 @@ class Client:
 
         The client reads only `reply_partition` of `contexts`, by default one at random. Clients may share one.
         `load_history(session_id)` returns a session's earlier messages, or None, when ctxstream lacks them.
+        `timeout` is the seconds that a call may take to connect and get its reply.
         """
         self._service = service_config(config, {"brokers": brokers, "prefix": prefix, "kafka": kafka})
-        self._reply_partition = reply_partition
         self._load_history = load_history
         self._timeout = timeout
-        self._link: Link | None = None
-        self._resources = AsyncExitStack()
-        self._connecting = asyncio.Lock()
-        self._closed = False
+        self._connections = Connections(functools.partial(open_link, self._service, reply_partition))
 
     async def __aenter__(self) -> Self:
-        await self.connect()
+        try:
+            await self.connect()
+        except BaseException:
+            await self._connections.disconnect()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -89,13 +95,11 @@ class Client:
 
     async def connect(self) -> None:
         """Connect now, so that a wrong address or login shows before the first turn."""
-        await self._connected()
+        await self._connected(self._timeout)
 
     async def close(self) -> None:
         """Disconnect for good. Calls that are waiting raise `ClientClosed`."""
-        async with self._connecting:
-            self._closed = True
-            await self._resources.aclose()
+        await self._connections.close()
 
     async def send(
         self,
@@ -136,22 +140,23 @@ class Client:
         """Erase the session."""
         return await self._turn(session_id, options, op="forget")
 
-    async def _connected(self) -> Link:
-        async with self._connecting:
-            if self._closed:
-                raise ClientClosed("the client is closed")
-            if self._link is None:
-                self._link = await self._resources.enter_async_context(open_link(self._service, self._reply_partition))
-            return self._link
+    async def _connected(self, timeout: float) -> Link:
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._connections.link()
+        except TimeoutError:
+            cause = f"no answer in {timeout:g} s, and nothing was sent"
+            raise BrokerUnreachable(f"cannot reach Kafka at {self._service.brokers}: {cause}") from None
 
     async def _turn(self, session_id: str, options: TurnOptions, **content: Any) -> Reply:
         fields: dict[str, Any] = {name: value for name, value in {**options, **content}.items() if value is not None}
         timeout = fields.pop("timeout", self._timeout)
         headers = [(name, _as_bytes(value)) for name, value in fields.pop("headers", {}).items()]
         turn = {"session_id": session_id, "id": uuid.uuid4().hex, **fields, **plain_reports(fields)}
-        link = await self._connected()
+        started = time.monotonic()
+        link = await self._connected(timeout)
         try:
-            return await link.ask(turn, headers, timeout)
+            return await link.ask(turn, headers, timeout, spent=time.monotonic() - started)
         except HistoryGap as gap:
             if not await self._backfill(turn, gap, timeout):
                 raise

@@ -67,8 +67,13 @@ class BlockingClient:
         new_client()  # A wrong setting is reported now, not on the first call.
         self._new_client = new_client
         self._backgrounds: dict[int, _Background] = {}  # By process, because threads do not survive a fork.
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
         self._closed = False
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """This process's. The parent's may have been held at the fork, by a thread that the child does not have."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _run(self, call: Callable[[Client], Coroutine[Any, Any, T]]) -> T:
         with self._lock:

@@ -31,13 +31,13 @@ class Link:
     inbox: Inbox
     reply_partition: int
 
-    async def ask(self, turn: Mapping[str, Any], headers: Headers, timeout: float) -> Reply:
-        """Raises `TurnError` for an error reply."""
+    async def ask(self, turn: Mapping[str, Any], headers: Headers, timeout: float, spent: float = 0) -> Reply:
+        """Raises `TurnError` for an error reply. `spent` is how much of the time-out went on connecting."""
         key, value = _encode({**turn, "reply_partition": self.reply_partition})
         call_headers, reply = self.inbox.expect()
         writing = asyncio.create_task(self._write(key, value, [*headers, *call_headers], reply))
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(timeout and timeout - spent):
                 return raise_for_error(Reply.model_validate(loads(await reply)))
         except TimeoutError:
             raise self._timeout(turn, timeout, written=writing.done()) from None

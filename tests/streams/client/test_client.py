@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import subprocess
 import sys
@@ -204,3 +205,47 @@ def test_a_backend_may_fork_and_exit_without_closing_and_loads_no_worker_code(se
         command, env=clean_environment(**served.env), capture_output=True, text=True, timeout=TIMEOUT
     )
     assert (result.stdout, result.stderr) == ("2\n3\n[]\n", "")
+
+
+FORK_DURING_A_CALL = """
+import asyncio, os, signal, sys, threading
+from ctxstream.streams.client import BlockingClient
+
+client, paused, forked = BlockingClient(), threading.Event(), threading.Event()
+
+def pause_while_handing_over(frame, event, _):
+    if event == "call" and frame.f_code is asyncio.run_coroutine_threadsafe.__code__:
+        paused.set()
+        forked.wait()
+
+def send():
+    sys.setprofile(pause_while_handing_over)
+    print(client.send(sys.argv[1], "parent").seq)
+
+client.connect()
+threading.Thread(target=send).start()
+paused.wait()
+if os.fork() == 0:
+    signal.alarm(30)
+    print(client.send(sys.argv[1], "child").seq, flush=True)
+    os._exit(0)
+os.wait()
+forked.set()
+"""
+
+
+def test_a_child_forked_while_another_thread_is_inside_a_call_can_send(served, session_id):
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORK_DURING_A_CALL, session_id]
+    result = subprocess.run(
+        command, env=clean_environment(**served.env), capture_output=True, text=True, timeout=TIMEOUT
+    )
+    assert (result.stdout, result.stderr) == ("1\n2\n", "")
+
+
+def test_a_client_works_in_one_event_loop_after_another_and_leaves_no_socket_open(address, session_id):
+    client, open_before = Client(**address), len(os.listdir("/dev/fd"))
+    assert [asyncio.run(client.send(session_id, text)).seq for text in ("One", "Two", "Three")] == [1, 2, 3]
+    assert len(os.listdir("/dev/fd")) <= open_before
+    asyncio.run(client.close())
+    with pytest.raises(ClientClosed):
+        asyncio.run(client.send(session_id, "Four"))

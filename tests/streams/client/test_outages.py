@@ -1,10 +1,12 @@
 """The client when the worker or the broker is away."""
 
 import asyncio
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ctxstream.streams.client import BrokerUnreachable, Client, ClientClosed, ReplyTimeout
+from ctxstream.streams.client import BlockingClient, BrokerUnreachable, Client, ClientClosed, ReplyTimeout
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.local.broker import LocalBroker
@@ -27,6 +29,35 @@ async def unserved(service):
 async def test_no_broker_is_said_at_once():
     with pytest.raises(BrokerUnreachable, match="Connection refused"):
         await Client(f"127.0.0.1:{free_port()}").send("s", "Hi")
+
+
+@pytest.fixture
+def silent():
+    """Accepts connections, and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server
+
+
+def test_the_time_out_covers_connecting_and_callers_share_one_attempt(silent):
+    client = BlockingClient(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.3)
+    with ThreadPoolExecutor(5) as threads:
+        calls = [threads.submit(client.send, "s", "Hi") for _ in range(5)]
+    client.close()
+    for call in calls:
+        assert isinstance(call.exception(), BrokerUnreachable) and "no answer in 0.3 s" in str(call.exception())
+    silent.accept()[0].close()
+    silent.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        silent.accept()
+
+
+async def test_closing_ends_a_call_that_is_still_connecting(silent):
+    client = Client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=TIMEOUT)
+    waiting = asyncio.create_task(client.send("s", "Hi"))
+    await asyncio.sleep(0)
+    await client.close()
+    with pytest.raises(ClientClosed):
+        await waiting
 
 
 async def test_a_time_out_names_the_turn(unserved):
