@@ -16,6 +16,7 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reading import read_topic
 from ctxstream.streams.kafka.writing import open_writer
 from ctxstream.streams.records.dead_letter import DeadLetter
+from ctxstream.streams.records.framing import unframed
 from ctxstream.streams.replay.sources.bounds import parse_time
 from ctxstream.streams.system.terminal import counted, note, print_json_line, printable, warn
 
@@ -100,7 +101,7 @@ def _place(letter: DeadLetter) -> str:
 
 def _as_line(letter: DeadLetter) -> bytes:
     """A file has no keys, so a session that only the key named is written into the turn."""
-    value = letter.original().value or b""
+    value = unframed(letter.original()).value or b""
     try:
         fields = loads(value)
         if isinstance(fields, dict) and letter.session_id and fields.get("session_id") is None:

@@ -13,6 +13,7 @@ from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.processors.settings.validation import describe
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id
+from ctxstream.streams.records.framing import refuse_framed, unframed
 from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.turn import MAX_NESTING, MAX_TURN_BYTES, MAX_TURN_MESSAGES, Turn
 from ctxstream.streams.records.wire import Record
@@ -31,9 +32,10 @@ class Ingested(NamedTuple):
 
 def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = None) -> Ingested:
     """`reply_partitions` is the number of partitions of `contexts`, if there is such a topic."""
+    plain = unframed(record)
     try:
-        fields = _validate(record, reply_partitions)
-        session_id = fields.get("session_id") or _key_as_id(record.key)
+        fields = _validate(plain, reply_partitions)
+        session_id = fields.get("session_id") or _key_as_id(plain.key)
         if session_id is None:
             raise Refusal(
                 "invalid_turn",
@@ -41,7 +43,7 @@ def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = 
             )
     except Refusal as refusal:
         return _reject(record, topic, refusal, reply_partitions)
-    return Ingested(TurnEvent(session_id, record, fields))
+    return Ingested(TurnEvent(session_id, plain, fields))
 
 
 def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
@@ -52,6 +54,7 @@ def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
         raise Refusal("too_large", f"the turn has {len(value)} bytes; the limit is {MAX_TURN_BYTES}")
     if _oversized_envelope(record):
         raise Refusal("too_large", f"headers: with the key, more than {MAX_HEADER_BYTES} bytes")
+    refuse_framed(value)
     try:
         fields = loads(value)
     except orjson.JSONDecodeError as error:
@@ -129,8 +132,9 @@ def _salvage(value: bytes | None) -> dict[str, Any]:
 
 
 def _reject(record: Record, topic: str, refusal: Refusal, reply_partitions: int | None) -> Ingested:
-    fields = _salvage(record.value)
-    session_id = _as_id(fields.get("session_id")) or _key_as_id(record.key)
+    plain = unframed(record)
+    fields = _salvage(plain.value)
+    session_id = _as_id(fields.get("session_id")) or _key_as_id(plain.key)
     letter = DeadLetter.of(topic, record, refusal.code, refusal.reason, session_id)
     if session_id is None:
         return Ingested(None, letter)
