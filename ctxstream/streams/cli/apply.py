@@ -18,10 +18,11 @@ from ctxstream.streams.system.terminal import print_json_line, warn
 
 @command()
 @click.argument("file", default="-")
-async def apply(config: Configuration, file: str) -> None:
+async def apply(config: Configuration, file: str) -> int:
     """Build a request from each history in FILE (by default standard input), with no broker."""
     config.engines  # noqa: B018 - a plugin that cannot be loaded is one error, not one for each line
     configure_logging(config.service.log_level)
+    failed = False
     for history in read_histories(file):
         event = _as_event(history, history.session_id or f"line-{history.line}")
         _, outputs = await step(Session(event.session_id), 0, event, config)
@@ -31,8 +32,10 @@ async def apply(config: Configuration, file: str) -> None:
             message = json.loads(outputs.reply.value)["error"]["message"]
             place = "" if history.problem else f"line {history.line}: "
             warn(place + message)
+            failed = True
         if outputs.failure:
             log_failure(outputs.failure)
+    return int(failed)
 
 
 def _as_event(history: History, session_id: str) -> Event:

@@ -23,7 +23,7 @@ _ALWAYS_SHOWN = ("pipeline", "model", "target", "max_context_tokens", "context_c
 @command(*KAFKA)
 @click.argument("session")
 @click.option("--file", metavar="FILE", help="play the session from this file instead of reading Kafka")
-@click.option("--turn", metavar="ID", help="with --file: stop just after this turn")
+@click.option("--turn", metavar="ID", help="with --file: explain this turn's request; the report shows the ids")
 @click.option("--find", metavar="TEXT", default="", help="list only the messages that hold this text")
 @click.option("--json", is_flag=True, help="print everything, with whole texts, as JSON")
 async def inspect(
@@ -31,12 +31,14 @@ async def inspect(
 ) -> None:
     """Explain what the model sees of one session."""
     if file is not None:
-        state = await session_from_traffic(FileSource(file, Selection(frozenset([session]))), config, session, turn)
+        source = FileSource(file, Selection(frozenset([session])), ask_questions=turn is not None)
+        state, built = await session_from_traffic(source, config, session, turn)
     elif turn is not None:
         raise CtxstreamError("--turn needs --file; `ctxstream replay --topic --session ID --export FILE` makes one")
     else:
-        state = await session_from_changelog(config.service, session)
-    found, wanted = await describe(state, config), find.casefold()
+        state, built = await session_from_changelog(config.service, session), None
+    found, wanted = await describe(state, config, built), find.casefold()
+    found["turn_id"] = turn
     outcomes = Counter(message["fate"] for message in found["messages"])
     found["messages"] = [message for message in found["messages"] if wanted in message["text"].casefold()]
     if json:
@@ -47,7 +49,8 @@ async def inspect(
 
 def _lines(found: dict[str, Any], outcomes: Counter[str], wanted: str) -> Iterator[str]:
     tokens = found["tokens"]
-    yield f"Session {found['session_id']}, after {found['seq']:,} turns, under configuration {found['config']}"
+    moment = f"after {found['seq']:,} turns" if found["turn_id"] is None else f"at turn {found['turn_id']}"
+    yield f"Session {found['session_id']}, {moment}, under configuration {found['config']}"
     yield f"Context: {tokens['context']:,} of {tokens['budget']:,} tokens. Whole history: {tokens['history']:,}."
     yield "Messages: " + (", ".join(f"{count:,} {name}" for name, count in outcomes.most_common()) or "none")
     yield ""
@@ -57,6 +60,9 @@ def _lines(found: dict[str, Any], outcomes: Counter[str], wanted: str) -> Iterat
         yield from table(_rows(found["messages"], wanted), right=[2])
     yield from ("", "Summary")
     yield from (f"  {line}" for line in (found["summary"] or "none").split("\n"))
+    for name in ("knowledge", "memories"):
+        if found[name]:
+            yield from ("", name.title(), *(f"  {_preview(text, wanted)}" for text in found[name]))
     yield from ("", "Settings (the rest have their defaults)")
     defaults = SessionConfig().model_dump(mode="json")
     for name, value in found["settings"].items():

@@ -18,7 +18,8 @@ from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.replay import run, table
 from ctxstream.streams.replay.comparison import summarize
 from ctxstream.streams.replay.conditions import Condition
-from ctxstream.streams.replay.output_file import exporting, open_output
+from ctxstream.streams.replay.export import Export
+from ctxstream.streams.replay.output_file import open_output
 from ctxstream.streams.replay.plan import Plan, Side, Sink, SummaryMode
 from ctxstream.streams.replay.processes import collect_garbage_rarely
 from ctxstream.streams.replay.report_page import build_report
@@ -94,17 +95,17 @@ async def _replay(
         plan = Plan(sides, _is_scored(arguments), bool(arguments.html), learns)
         sinks = await _open_sinks(arguments, plan, source, stack)
         report = stack.enter_context(open_output(arguments.html)) if arguments.html else None
-        items = source.items()
-        if arguments.export:
-            items = exporting(items, stack.enter_context(open_output(arguments.export)))
+        export = Export(source, stack.enter_context(open_output(arguments.export))) if arguments.export else None
+        items = (export or source).items()
         source.advance = stack.enter_context(progress("records read", source.total))
-        if _only_exports(arguments):
-            count = 0
+        if export and _only_exports(arguments):
             async for _ in items:
-                count += 1
-            return {"notes": [f"Exported {count:,} records of {source.name}.", *source.notes()], "conditions": []}
+                pass
+            done = f"Exported {export.written:,} records of {source.name}."
+            return {"notes": [done, *source.notes(), *export.notes()], "conditions": []}
         replayed = await stack.enter_async_context(run.replay(plan, items, sinks, arguments.jobs))
         summary = summarize(source, plan, replayed.totals)
+        summary["notes"] += export.notes() if export else ()
         if not summary["turns"]:
             raise CtxstreamError(" ".join([f"{source.name}: found no turn to replay.", *summary["notes"]]))
         summary["conditions"] = [condition.check(summary) for condition in conditions]

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from ctxstream.processors.engine.result import Explanation
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
@@ -12,6 +13,7 @@ from ctxstream.streams.replay.shard import event_of
 from ctxstream.streams.replay.sources.source import Source
 from ctxstream.streams.replay.summaries import Summaries
 from ctxstream.streams.session import Session, explain, fold
+from ctxstream.streams.session.change import Change
 from ctxstream.streams.storage.codec import decode_row
 from ctxstream.streams.storage.rows import row_prefix, split_row_key
 
@@ -43,26 +45,33 @@ async def session_from_changelog(service: ServiceConfig, session_id: str) -> Ses
     return session
 
 
-async def session_from_traffic(source: Source, config: Configuration, session_id: str, turn_id: str | None) -> Session:
-    """The state at the end, or just after the turn. The source holds this session alone."""
+async def session_from_traffic(
+    source: Source, config: Configuration, session_id: str, turn_id: str | None
+) -> tuple[Session, Explanation | None]:
+    """The state at the end or just after the turn, and that turn's own request, if it had one.
+
+    The source holds this session alone.
+    """
     player, found = Player(session_id), False
     summaries = Summaries(Side("", config, "recorded" if source.is_log else "local"))
     async for item in source.items():
         if event := event_of(item)[0]:
             found = True
-            await player.play(event, item.record.offset, summaries, Counter())
-            if isinstance(event, TurnEvent | RejectedEvent) and event.turn_id == turn_id:
-                return player.session
+            is_wanted = isinstance(event, TurnEvent | RejectedEvent) and event.turn_id == turn_id
+            outputs = await player.play(event, item.record.offset, summaries, Counter(), explain=is_wanted)
+            if is_wanted:
+                return player.session, outputs.result.explanation if outputs.result else None
     if not found:
         raise CtxstreamError(f"{source.name} holds no session {session_id!r}")
     if turn_id is not None:
         raise CtxstreamError(f"session {session_id!r} has no turn {turn_id!r} in {source.name}")
-    return player.session
+    return player.session, None
 
 
-async def describe(session: Session, config: Configuration) -> dict[str, Any]:
-    """What `inspect --json` prints."""
-    explanation = await explain(session, config)
+async def describe(session: Session, config: Configuration, built: Explanation | None = None) -> dict[str, Any]:
+    """What `inspect --json` prints: about the request that was `built`, or else one built now."""
+    explanation = built or await explain(session, config)
+    knowledge, memories = Change(session, session.offset).snippets
     return {
         "session_id": session.id,
         "seq": session.seq,
@@ -70,5 +79,7 @@ async def describe(session: Session, config: Configuration) -> dict[str, Any]:
         "tokens": explanation.tokens._asdict(),
         "settings": explanation.settings.model_dump(mode="json"),
         "summary": explanation.summary,
+        "knowledge": [snippet.text for snippet in knowledge],
+        "memories": [snippet.text for snippet in memories],
         "messages": [message._asdict() for message in explanation.messages],
     }

@@ -3,16 +3,13 @@
 import gzip
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.files import Recorded
-from ctxstream.streams.files.recorded import SESSION_LOG, TURNS
 from ctxstream.streams.records.wire import Headers
-from ctxstream.streams.replay.plan import Item, Purpose
 
 
 class OutputFile:
@@ -54,15 +51,6 @@ def open_output(path: str) -> Iterator[OutputFile]:
                 file.close()
             if not in_place:
                 partial.replace(target)
-
-
-async def exporting(items: AsyncIterator[Item], file: OutputFile) -> AsyncIterator[Item]:
-    """Pass the items on, writing each as a line that `replay` and `send` can read."""
-    async for item in items:
-        if item.purpose != Purpose.PROBE:
-            topic = SESSION_LOG if item.from_log else TURNS
-            file.write(Recorded(topic, item.record, warm_up=item.purpose == Purpose.WARM_UP).encode() + b"\n")
-        yield item
 
 
 @contextmanager

@@ -25,8 +25,13 @@ class Player:
         self._answered: dict[str, bool] = {}
         """The latest summary requests by id, oldest first."""
 
-    async def play(self, event: Event, offset: int, summaries: Summaries, notes: Counter[str]) -> Outputs:
-        """`offset` is the event's place in the recording. What became of each summary is counted in `notes`."""
+    async def play(
+        self, event: Event, offset: int, summaries: Summaries, notes: Counter[str], explain: bool = False
+    ) -> Outputs:
+        """`offset` is the event's place in the recording. What became of each summary is counted in `notes`.
+
+        With `explain`, the result says what the request shows of each message.
+        """
         if isinstance(event, SummaryEvent):
             if not summaries.are_recorded:
                 return Outputs()
@@ -36,7 +41,7 @@ class Player:
                 return Outputs()
             event = event._replace(newest_offset=self.session.offset)
         newest = self.session.offset
-        outputs = await self._step(event, summaries)
+        outputs = await self._step(event, summaries, explain)
         if self.session.offset != newest:
             self._newest_recorded = offset
         if isinstance(outputs.summary_request, SummaryRequest):
@@ -48,10 +53,10 @@ class Player:
                 await self._step(answer, summaries)
         return outputs
 
-    async def _step(self, event: Event, summaries: Summaries) -> Outputs:
+    async def _step(self, event: Event, summaries: Summaries, explain: bool = False) -> Outputs:
         offset = self._next_offset
         self._next_offset += 1
-        row, outputs = await step(self.session, offset, event, summaries.config)
+        row, outputs = await step(self.session, offset, event, summaries.config, explain=explain)
         if row is not None:
             fold(self.session, row)
             self._rows[offset] = encode_row(row)

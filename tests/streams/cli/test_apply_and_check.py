@@ -12,13 +12,18 @@ def test_apply_answers_every_line_in_order_even_bad_ones(tmp_path, capfd):
         json.dumps({"messages": [user("Hi")], "settings": {"target": "anthropic"}}),
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    assert main(["apply", str(tmp_path / "in.jsonl"), "--set", "model=m"]) == 0
+    assert main(["apply", str(tmp_path / "in.jsonl"), "--set", "model=m"]) == 1
     out, err = capfd.readouterr()
     replies = [json.loads(line) for line in out.splitlines()]
     assert [reply["status"] for reply in replies] == ["ok", "error", "error", "ok"]
     assert replies[0]["session_id"] == "a" and replies[0]["request"]["model"] == "m"
     assert replies[3]["request"]["max_tokens"] == 4096
     assert "line 2" in err and "line 3: messages.0.content: holds a lone surrogate" in err
+
+
+def test_apply_ends_with_0_if_no_reply_is_an_error(tmp_path):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"messages": [user("Hi")]}))
+    assert main(["apply", str(tmp_path / "in.jsonl")]) == 0
 
 
 def test_an_unknown_setting_is_one_line(capfd):

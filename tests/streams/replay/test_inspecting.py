@@ -18,6 +18,20 @@ def test_each_message_has_the_fate_that_the_request_shows(ctxstream, chats):
     assert found["summary"].split("\n")[-1] in "\n".join(filter(None, sent))
 
 
+def test_a_turn_is_explained_with_its_own_overrides_and_knowledge(ctxstream, tmp_path):
+    knowledge = [{"text": "Parcels are held for nine days."}]
+    turns = [say("s", f"t{n}", f"Question {n}. " + "Where is my parcel now? " * 30) for n in range(8)]
+    turns[6] |= {"overrides": {"max_context_tokens": 700}, "knowledge": knowledge}
+    file = write_lines(tmp_path / "turns.jsonl", turns)
+    reply = json.loads(ctxstream("replay", file, "--output", "-").out.splitlines()[6])
+    found = ctxstream("inspect", "s", "--file", file, "--turn", "t6", "--json").json
+    assert (found["tokens"], found["settings"]["max_context_tokens"]) == (reply["tokens"], 700)
+    assert {message["fate"] for message in found["messages"]} > {"sent"}
+    out = ctxstream("inspect", "s", "--file", file, "--turn", "t6").out
+    assert "at turn t6" in out and "Knowledge\n  Parcels are held for nine days." in out
+    assert ctxstream("inspect", "s", "--file", file, "--turn", "t7", "--json").json["knowledge"] == []
+
+
 def test_the_table_shows_fates_summary_and_settings(ctxstream, chats):
     out = ctxstream("inspect", "ada", "--file", chats, *BUDGET, "--find", "scan 3 of PARCEL 0").out
     [row] = [line.split() for line in out.splitlines() if "Scan 3 of parcel 0" in line]

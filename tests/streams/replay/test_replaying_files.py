@@ -197,3 +197,11 @@ def test_a_mistake_gets_one_line(ctxstream, chats, arguments, message):
     ran = ctxstream("replay", *arguments)
     assert (ran.status, ran.err.count("\n")) == (2, 1)
     assert message in ran.err
+
+
+def test_an_export_leaves_out_what_was_forgotten_later(ctxstream, tmp_path):
+    forget = {"session_id": "ada", "op": "forget"}
+    turns = [say("ada", "1", "A secret"), say("bo", "1", "Do not forget me"), forget, say("ada", "2", "Afresh")]
+    ran = ctxstream("replay", write_lines(tmp_path / "turns.jsonl", turns), "--export", "-")
+    assert [json.loads(json.loads(line)["value"]) for line in ran.out.splitlines()] == turns[1:]
+    assert "Exported 3 records" in ran.err and "leaves out 1 record of sessions that were forgotten" in ran.err

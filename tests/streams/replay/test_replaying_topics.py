@@ -7,6 +7,10 @@ import pytest
 from ctxstream.streams.kafka.connection import admin_client
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
+from ctxstream.streams.records.events import SummaryEvent
+from ctxstream.streams.records.ingest import ingest
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.storage.codec import encode_event
 from tests.streams.replay.traffic import BUDGET, interleaved_turns, read_lines, say
 from tests.support.llm_server import LlmServer
 from tests.support.topics import produce, read_all, read_replies, read_until, send_turns
@@ -132,3 +136,20 @@ async def test_replies_go_to_another_topic_and_nothing_else_changes(run, service
     for topic in (names.contexts, names.turns, Names.of(neighbour).contexts):
         assert "no production topic" in (await run("replay", "--topic", "turns", "--output-topic", topic)).err
     assert [len(await read_all(service, topic)) for topic in astuple(names)[:6]] == [1, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("topic", ["turns", "session-log"])
+async def test_an_export_leaves_out_a_session_that_was_forgotten_after_the_range(run, service, topic):
+    names = Names.of(service)
+    await ensure_topics(service, only=[names.turns, names.session_log])
+    turns = [say("ada", "1", "A secret"), say("bo", "1", "Hello"), {"session_id": "ada", "op": "forget"}]
+    records = [(turn["session_id"].encode(), json.dumps(turn).encode()) for turn in turns]
+    if topic == "session-log":
+        records = [
+            (key, encode_event(ingest(Record(0, n, 0, key, value)).event)) for n, (key, value) in enumerate(records)
+        ]
+        records.insert(2, (b"ada", encode_event(SummaryEvent("ada", "r1", 0, "A secret, in short"))))
+    await produce(service, f"{service.prefix}.{topic}", [{"key": k, "value": v, "partition": 0} for k, v in records])
+    for chosen in ([], ["--offsets", f"0=0:{len(records) - 1}"]):
+        ran = await run("replay", "--topic", topic, *chosen, "--export", "-")
+        assert "Hello" in ran.out and "secret" not in ran.out and "that were forgotten" in ran.err

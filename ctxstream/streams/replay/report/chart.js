@@ -75,7 +75,8 @@ class Chart {
     pen.textAlign = "center";
     const step = roundStep(this.turns.length / 10);
     for (let count = step; count <= this.turns.length; count += step) {
-      pen.fillText(compact(count), this.x(count - 1), this.height - 9);
+      const { id } = this.turns[count - 1];
+      pen.fillText(id.length > 7 ? `${id.slice(0, 6)}…` : id, this.x(count - 1), this.height - 9);
     }
   }
 

@@ -124,13 +124,19 @@ function showReadout(index) {
   byId("readout").textContent = `Turn ${id}. ${sides.map((side, n) => `${names[n]}: ${describeSide(side)}`).join(". ")}.`;
 }
 
+// A turn that asked for no request is not listed. Where ids are numbers, the next one that did stands in.
+function indexOfTurn(wanted) {
+  const tests = [({ id }) => id === wanted, ({ id }) => wanted && Number(id) > Number(wanted)];
+  return tests.map((test) => view.turns.findIndex(test)).find((index) => index >= 0) ?? view.index;
+}
+
 function openTurn(index) {
   if (!(index >= 0 && index < view.turns.length)) return;
   view.index = index;
   chart.draw(view.turns, index);
   showReadout(index);
   byId("turn-title").textContent = `Turn ${view.turns[index].id}, message by message`;
-  Object.assign(byId("position"), { value: index + 1, max: view.turns.length });
+  byId("position").value = view.turns[index].id;
   const targets = {
     previous: index - 1,
     next: index + 1 < view.turns.length ? index + 1 : -1,
@@ -217,7 +223,7 @@ function start() {
   }
   byId("next-change").hidden = !comparing;
   byId("search").oninput = showSessions;
-  byId("position").onchange = (event) => openTurn(Math.round(event.target.valueAsNumber) - 1);
+  byId("position").onchange = (event) => openTurn(indexOfTurn(event.target.value.trim()));
   Object.assign(chart.canvas, {
     onclick: (event) => chart.turns && openTurn(chart.turnAt(event)),
     onmousemove: (event) => chart.turns && showReadout(chart.turnAt(event)),

@@ -30,6 +30,12 @@ class Source(ABC):
     def items(self) -> AsyncIterator[Item]:
         """The records to play, in order."""
 
+    async def later_items(self) -> AsyncIterator[Item]:
+        """What was recorded after `items`, or beside them in other partitions. A file has none."""
+        nothing: tuple[Item, ...] = ()
+        for item in nothing:
+            yield item
+
     def note_began_before(self, session_id: str) -> None:
         """Record a session that has records before the range."""
         self.began_before_count += 1

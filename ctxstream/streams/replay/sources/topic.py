@@ -25,6 +25,10 @@ class TopicSource(Source):
         super().__init__(name, is_log)
         self._reader, self._ranges, self._selection = reader, ranges, selection
         self._earlier = {partition: range(extent[partition].start, part.start) for partition, part in ranges.items()}
+        self._later = {
+            partition: range(ranges[partition].stop, whole.stop) if partition in ranges else whole
+            for partition, whole in extent.items()
+        }
         self.start_is_gone = any(extent[partition].start for partition in ranges)
         self.total = _size(ranges) * (2 if _size(self._earlier) else 1) + _size(self._earlier)
 
@@ -36,6 +40,11 @@ class TopicSource(Source):
                     if self.warms_up:
                         yield item._replace(purpose=Purpose.WARM_UP.value)
         async for item in self._read(self._ranges):
+            yield item
+
+    async def later_items(self) -> AsyncIterator[Item]:
+        """From the end of the range to the end of the topic, and the partitions that the range leaves out."""
+        async for item in self._read(self._later):
             yield item
 
     async def _earlier_items(self, sessions: Connection) -> AsyncIterator[Item]:
