@@ -39,6 +39,11 @@ def test_configuration_examples_are_valid(page):
     assert Configuration(tomllib.loads(example)).digest != Configuration().digest
 
 
+def test_the_recipes_for_managed_kafka_are_valid():
+    recipes = [Configuration(tomllib.loads(recipe)).service.kafka for recipe in blocks("managed-kafka.md", "toml")]
+    assert len(recipes) == 4 and all(kafka.tls and kafka.sasl for kafka in recipes)
+
+
 def test_every_session_setting_is_listed():
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in SessionConfig.model_fields if f"`{name}`" not in page] == []

@@ -11,8 +11,10 @@ from ctxstream.streams.cli.options import KAFKA, command
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.access import ROLES, grants
 from ctxstream.streams.kafka.layout import topic_specs
+from ctxstream.streams.kafka.limits import describe_limits
+from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import survey_topics
-from ctxstream.streams.system.terminal import counted, table, warn
+from ctxstream.streams.system.terminal import counted, note, table, warn
 
 
 @command(*KAFKA)
@@ -46,6 +48,9 @@ async def _survey(service: ServiceConfig, create: bool) -> int:
         print(line)
     for problem in (*(f"warning: {warning}" for warning in report.findings.warnings), *report.findings.problems):
         warn(problem)
+    if report.findings.warnings or service.kafka.model_fields_set & {"max_message_bytes", "topic_settings"}:
+        for line in describe_limits(Names.of(service), report.configs):
+            note(line)
     return 1 if report.findings.problems else 0
 
 
@@ -55,7 +60,7 @@ def _creation_commands(service: ServiceConfig) -> str:
         lines = [
             f"kafka-topics.sh --bootstrap-server {shlex.quote(service.brokers)} --create --topic {spec.name}",
             f"--partitions {spec.partitions} --replication-factor {spec.replication_factor}",
-            *(f"--config {key}={value}" for key, value in spec.configs.items()),
+            *(f"--config {shlex.quote(f'{key}={value}')}" for key, value in spec.configs.items()),
         ]
         commands.append(" \\\n  ".join(lines))
     return "\n\n".join(commands)

@@ -14,6 +14,7 @@ from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.client.errors import InvalidTurn, ReplyTimeout, TooLarge, raise_for_error
 from ctxstream.streams.client.inbox import Inbox, open_inbox
 from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.errors import RecordTooLarge
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.kafka.writing import TopicWriter, open_writer
@@ -50,7 +51,7 @@ class Link:
             await self.writer.deliver(key, value, headers)
         except Exception as error:
             if not reply.done():
-                reply.set_exception(error)
+                reply.set_exception(TooLarge(str(error)) if isinstance(error, RecordTooLarge) else error)
 
     def _timeout(self, turn: Mapping[str, Any], seconds: float, written: bool) -> ReplyTimeout:
         cause = (

@@ -1,11 +1,13 @@
 """The `[kafka]` section: connections, topics and groups."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ctxstream.processors.settings.validation import StrictModel
+from ctxstream.streams.config.sasl import SaslConfig
 
 KafkaName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 Hours = Annotated[float, Field(gt=0, le=1_000_000)]
@@ -26,20 +28,6 @@ class TlsConfig(StrictModel):
     def _key_has_a_certificate(self) -> Self:
         if self.key_file and not self.cert_file:
             raise ValueError("key_file needs cert_file")
-        return self
-
-
-class SaslConfig(StrictModel):
-    mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
-    username: str = Field(min_length=1)
-    password: str | None = Field(None, repr=False, exclude=True)
-    """Best given as `CTXSTREAM_KAFKA_SASL_PASSWORD`."""
-    password_file: Path | None = None
-
-    @model_validator(mode="after")
-    def _has_one_password(self) -> Self:
-        if (self.password is None) == (self.password_file is None):
-            raise ValueError("set either password (CTXSTREAM_KAFKA_SASL_PASSWORD) or password_file")
         return self
 
 
@@ -74,10 +62,48 @@ class RetentionHours(StrictModel):
     """`history` is compacted: this is how long a deleted row may wait for that."""
 
 
+class TopicSettings(StrictModel):
+    """Kafka's own topic settings, such as `segment.ms`, in place of ctxstream's choice. `false` leaves one out."""
+
+    all: dict[str, Any] = {}
+    """For every topic. A topic's own table wins."""
+    turns: dict[str, Any] = {}
+    session_log: dict[str, Any] = {}
+    contexts: dict[str, Any] = {}
+    summary_requests: dict[str, Any] = {}
+    dead_letters: dict[str, Any] = {}
+    history: dict[str, Any] = {}
+
+    @field_validator("*")
+    @classmethod
+    def _check(cls, table: dict[str, Any]) -> dict[str, Any]:
+        settings = dict(_dotted(table))
+        for key, value in settings.items():
+            if key == "cleanup.policy":
+                raise ValueError("cleanup.policy cannot be changed: any other would lose records")
+            if value is True or not isinstance(value, str | int | float):
+                raise ValueError(f'{key}: expected a number or a string (such as "true"), or false to leave it out')
+            is_whole = value is False or str(value).removeprefix("-").isdecimal()
+            if key.endswith((".ms", ".bytes", ".insync.replicas")) and not is_whole:
+                raise ValueError(f"{key}: expected a whole number")
+        return settings
+
+
+def _dotted(table: dict[str, Any], under: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML and `--set` read `segment.ms` as a table within a table."""
+    for key, value in table.items():
+        yield from _dotted(value, f"{under}{key}.") if isinstance(value, dict) else [(under + key, value)]
+
+
 class KafkaConfig(StrictModel):
     tls: TlsConfig | None = None
     """A table, or `true` for TLS with the system's certificates."""
     sasl: SaslConfig | None = None
+
+    compression: Literal["zstd", "gzip", "snappy", "lz4", "none"] = "zstd"
+    """The codec of everything that ctxstream writes."""
+    max_message_bytes: int | None = Field(None, ge=2**14, lt=2**31)
+    """The cluster's cap on a batch or a request, after compression. Unset: whatever the topics allow."""
 
     create_topics: bool = True
     """Whether workers create missing topics."""
@@ -88,6 +114,7 @@ class KafkaConfig(StrictModel):
     replication_factor: int | None = Field(None, ge=1, le=100)
     """Unset: 3, or the number of brokers if there are fewer."""
     retention_hours: RetentionHours = RetentionHours()
+    topic_settings: TopicSettings = TopicSettings()
     topics: TopicNames = TopicNames()
     groups: GroupNames = GroupNames()
 

@@ -14,9 +14,16 @@ from aiokafka.admin import AIOKafkaAdminClient
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError
-from ctxstream.streams.kafka.patches import MetadataRequest, close_without_flushing, collect_hosts, create_conn
+from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError, RecordTooLarge
+from ctxstream.streams.kafka.patches import (
+    CheckedConnection,
+    MetadataRequest,
+    close_without_flushing,
+    collect_hosts,
+    limit_requests,
+)
 from ctxstream.streams.kafka.security import security_options
+from ctxstream.streams.kafka.token_sources import NoToken
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 
 MAX_BATCH_BYTES = MAX_RECORD_BYTES + 2 * 2**20
@@ -25,6 +32,8 @@ CONNECT_TIMEOUT_MS = 10_000
 FLUSH_SECONDS = 2
 RETRY_SECONDS = 0.2
 """Between attempts to reach a broker."""
+# aiokafka has no class for UNSUPPORTED_COMPRESSION_TYPE, and calls it unknown.
+_UNSUPPORTED_CODEC = (kafka_errors.UnsupportedForMessageFormatError, kafka_errors.UnknownError)
 _NOT_ALLOWED = (
     kafka_errors.TopicAuthorizationFailedError,
     kafka_errors.GroupAuthorizationFailedError,
@@ -42,13 +51,22 @@ def client_options(service: ServiceConfig) -> dict[str, Any]:
 
 def new_producer(service: ServiceConfig, **options: Any) -> AIOKafkaProducer:
     """Not yet started. It is idempotent, and partitions by murmur2 like Java's."""
+    codec, cap = service.kafka.compression, service.kafka.max_message_bytes
     defaults = {
         "enable_idempotence": True,
-        "compression_type": "zstd",
+        "compression_type": None if codec == "none" else codec,
         "max_request_size": MAX_BATCH_BYTES,
-        "max_batch_size": 512 * 2**10,
+        "max_batch_size": min(512 * 2**10, (cap or MAX_BATCH_BYTES) // 2),
     }
-    return AIOKafkaProducer(**client_options(service) | defaults | options)
+    producer = AIOKafkaProducer(**client_options(service) | defaults | options)
+    if cap:
+        limit_requests(producer, sure_to_fit(cap))
+    return producer
+
+
+def sure_to_fit(cap: int) -> int:
+    """This many bytes stay under the cap with their framing, even if compression adds to them."""
+    return cap - cap // 64
 
 
 async def stop_producer(producer: AIOKafkaProducer) -> None:
@@ -100,12 +118,20 @@ def explained(service: ServiceConfig) -> Iterator[None]:
         yield
     except _NOT_ALLOWED as error:
         raise AccessRefused(f"Kafka's ACLs do not allow this: {error}") from None
+    except (kafka_errors.MessageSizeTooLargeError, kafka_errors.RecordListTooLargeError):
+        raise RecordTooLarge("the record is larger, once compressed, than its topic's max.message.bytes") from None
     except (kafka_errors.OutOfOrderSequenceNumber, kafka_errors.UnknownProducerId) as error:
         raise BrokerUnreachable(f"a write to Kafka at {service.brokers} was interrupted: {error}") from None
     except kafka_errors.KafkaError as error:
         if error.retriable or isinstance(error, kafka_errors.KafkaTimeoutError):
             raise BrokerUnreachable(f"Kafka at {service.brokers} is unavailable: {error}") from None
-        raise ClusterError(f"Kafka refused a request: {error}") from None
+        raise ClusterError(f"Kafka refused a request: {error}{codec_hint(service, error)}") from None
+
+
+def codec_hint(service: ServiceConfig, error: Exception) -> str:
+    """Advice to append, if the error is one that clusters give for a codec that they lack."""
+    hint = f"; if the cluster lacks {service.kafka.compression}, set kafka.compression"
+    return hint if isinstance(error, _UNSUPPORTED_CODEC) else ""
 
 
 def _servers(service: ServiceConfig) -> list[str]:
@@ -122,7 +148,8 @@ def _servers(service: ServiceConfig) -> list[str]:
 async def _greet(server: str, security: dict[str, Any], service: ServiceConfig) -> ClusterError | None:
     [(host, port, _)] = collect_hosts([server])
     try:
-        connection = await create_conn(host, port, request_timeout_ms=CONNECT_TIMEOUT_MS, **security)
+        connection = CheckedConnection(host, port, request_timeout_ms=CONNECT_TIMEOUT_MS, **security)
+        await connection.connect()
         try:
             await connection.send(MetadataRequest([]))
         finally:
@@ -137,6 +164,10 @@ def _diagnose(error: Exception, server: str, service: ServiceConfig) -> ClusterE
     match error:
         case ssl.SSLCertVerificationError():
             return AccessRefused(f"the certificate of Kafka at {server} is not trusted: {error.verify_message}")
+        case NoToken():
+            return (AccessRefused if error.refused else BrokerUnreachable)(error.cause)
+        case kafka_errors.SaslAuthenticationFailed() if sasl and sasl.mechanism == "OAUTHBEARER":
+            return AccessRefused(f"Kafka at {server} refused the token: {error.args[0]}")
         case kafka_errors.SaslAuthenticationFailed() if sasl:
             return AccessRefused(f"Kafka at {server} refused the user name or password of {sasl.username!r}")
         case kafka_errors.UnsupportedSaslMechanismError() | kafka_errors.IllegalSaslStateError() if sasl:

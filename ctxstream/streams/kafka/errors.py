@@ -12,8 +12,12 @@ class BrokerUnreachable(ClusterError):
 
 
 class AccessRefused(ClusterError):
-    """A certificate, a password or an ACL is wrong."""
+    """A certificate, a password, a token or an ACL is wrong."""
 
 
 class TopicError(ClusterError):
     """A topic is missing or wrongly configured."""
+
+
+class RecordTooLarge(ClusterError):
+    """A record is larger than its topic or the cluster takes."""

@@ -41,6 +41,10 @@ def examine(
         wanted, policy = spec.configs["cleanup.policy"], actual.get("cleanup.policy")
         if policy is not None and policy != wanted:
             findings.problems.append(f"{spec.name} has cleanup.policy={policy}, which loses records; it needs {wanted}")
+        elif policy is None and wanted == "compact" and spec.name in partitions:
+            findings.warnings.append(
+                f"cannot see the cleanup.policy of {spec.name}: unless it is compact, sessions will be lost"
+            )
         findings.warnings += _weakened(spec, actual)
     return findings
 
@@ -66,7 +70,7 @@ def _weakened(spec: TopicSpec, actual: Mapping[str, str]) -> Iterator[str]:
 def _consequence(key: str, value: str, wanted: str) -> str | None:
     match key:
         case "max.message.bytes" if int(value) < int(wanted):
-            return "the largest records will not fit"
+            return "a record that is larger once compressed gets too_large"
         case "message.timestamp.type" if value != wanted:
             return "idle time will follow the backends' clocks"
         case "retention.ms" | "segment.ms" | "max.compaction.lag.ms" if not 0 <= int(value) <= int(wanted):

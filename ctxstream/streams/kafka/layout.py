@@ -1,6 +1,7 @@
 """The topics that ctxstream needs, and how each is configured."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import MAX_BATCH_BYTES
@@ -27,7 +28,7 @@ class TopicSpec:
 
 
 def topic_specs(service: ServiceConfig, brokers: int = PREFERRED_REPLICAS) -> list[TopicSpec]:
-    """`brokers` is the size of the cluster."""
+    """The topics as they should be created. `brokers` is the size of the cluster."""
     kafka, names, hours = service.kafka, Names.of(service), service.kafka.retention_hours
     replicas = kafka.replication_factor or min(brokers, PREFERRED_REPLICAS)
     # Idle time is measured by the broker's clock, whatever a backend's says.
@@ -41,15 +42,21 @@ def topic_specs(service: ServiceConfig, brokers: int = PREFERRED_REPLICAS) -> li
         names.history: _compacted(hours.history),
     }
     shared = {"max.message.bytes": MAX_BATCH_BYTES, "min.insync.replicas": 2 if replicas >= 3 else 1}
-    return [
-        TopicSpec(
-            name,
-            (kafka.reply_partitions if name == names.contexts else None) or kafka.partitions,
-            replicas,
-            {key: str(value) for key, value in sorted((shared | own).items())},
-        )
-        for name, own in own_configs.items()
-    ]
+    specs = []
+    for name, own in own_configs.items():
+        configs: dict[str, Any] = shared | own
+        configs["max.message.bytes"] = min(configs["max.message.bytes"], kafka.max_message_bytes or MAX_BATCH_BYTES)
+        configs |= chosen_settings(service, name)
+        partitions = (kafka.reply_partitions if name == names.contexts else None) or kafka.partitions
+        asked = {key: str(value) for key, value in sorted(configs.items()) if value is not False}
+        specs.append(TopicSpec(name, partitions, replicas, asked))
+    return specs
+
+
+def chosen_settings(service: ServiceConfig, topic: str) -> dict[str, Any]:
+    """What `kafka.topic_settings` says about a topic."""
+    tables, names = service.kafka.topic_settings, vars(Names.of(service))
+    return tables.all | next((table for role, table in tables if names.get(role) == topic), {})
 
 
 def _expiring(hours: float) -> dict[str, object]:

@@ -4,14 +4,15 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Collection, Generator
 from contextlib import suppress
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.client import AIOKafkaClient as AIOKafkaClient
+from aiokafka.conn import AIOKafkaConnection
 from aiokafka.conn import collect_hosts as collect_hosts
-from aiokafka.conn import create_conn as create_conn
 from aiokafka.consumer.fetcher import READ_COMMITTED, PartitionRecords
 from aiokafka.producer.message_accumulator import BatchBuilder as BatchBuilder
 from aiokafka.protocol.commit import OffsetFetchRequest
@@ -22,6 +23,9 @@ from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
 
 from ctxstream.streams.records.wire import Headers, Record
 from ctxstream.streams.system.tasks import stop_all
+
+CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
+"""As a record batch numbers them."""
 
 
 class GroupMember(AIOKafkaConsumer):  # type: ignore[misc]
@@ -96,6 +100,41 @@ class GroupMember(AIOKafkaConsumer):  # type: ignore[misc]
             return response
 
         coordinator._send_req = send_and_check
+
+
+class CheckedConnection(AIOKafkaConnection):  # type: ignore[misc]
+    """Raises if its token is refused. aiokafka takes the broker's error for success, and is then hung up on."""
+
+    def authenticator_oauth(self) -> Any:
+        authenticator = super().authenticator_oauth()
+        step = authenticator.step
+
+        async def check_and_step(challenge: bytes | None) -> Any:
+            if challenge:
+                raise errors.SaslAuthenticationFailed(challenge.decode(errors="replace"))
+            return await step(challenge)
+
+        authenticator.step = check_and_step
+        return authenticator
+
+
+def limit_requests(producer: AIOKafkaProducer, max_bytes: int) -> None:
+    """aiokafka puts a batch of every partition into one request, however large. This holds the newest ones back."""
+    accumulator = producer._message_accumulator
+    drain = accumulator.drain_by_nodes
+
+    def drain_what_fits(ignore_nodes: Any, muted_partitions: Collection[TopicPartition] = ()) -> Any:
+        held_back, sizes = set(muted_partitions), Counter[int]()
+        ready = [queue[0] for tp, queue in accumulator._batches.items() if queue and tp not in held_back]
+        for batch in sorted(ready, key=lambda batch: batch._ctime):
+            leader, size = accumulator._cluster.leader_for_partition(batch.tp), batch._builder.size()
+            if sizes[leader] and sizes[leader] + size > max_bytes:
+                held_back.add(batch.tp)
+            else:
+                sizes[leader] += size
+        return drain(ignore_nodes, held_back)
+
+    accumulator.drain_by_nodes = drain_what_fits
 
 
 async def stop_consumer(consumer: AIOKafkaConsumer) -> None:

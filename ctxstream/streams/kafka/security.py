@@ -4,7 +4,9 @@ import ssl
 from typing import Any
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.streams.config.kafka import KafkaConfig, SaslConfig, TlsConfig
+from ctxstream.streams.config.kafka import KafkaConfig, TlsConfig
+from ctxstream.streams.kafka.token_sources import read_secret
+from ctxstream.streams.kafka.tokens import token_provider
 
 
 def security_options(kafka: KafkaConfig) -> dict[str, Any]:
@@ -13,10 +15,13 @@ def security_options(kafka: KafkaConfig) -> dict[str, Any]:
     options: dict[str, Any] = {"security_protocol": f"SASL_{transport}" if kafka.sasl else transport}
     if kafka.tls:
         options["ssl_context"] = _ssl_context(kafka.tls)
-    if kafka.sasl:
-        options["sasl_mechanism"] = kafka.sasl.mechanism
-        options["sasl_plain_username"] = kafka.sasl.username
-        options["sasl_plain_password"] = _password(kafka.sasl)
+    if sasl := kafka.sasl:
+        options["sasl_mechanism"] = sasl.mechanism
+        if sasl.mechanism == "OAUTHBEARER":
+            options["sasl_oauth_token_provider"] = token_provider(sasl)
+        else:
+            password = read_secret("password_file", sasl.password_file) if sasl.password_file else sasl.password
+            options |= {"sasl_plain_username": sasl.username, "sasl_plain_password": password}
     return options
 
 
@@ -34,16 +39,6 @@ def _ssl_context(tls: TlsConfig) -> ssl.SSLContext:
             hint = ", or the key or its password is wrong" if isinstance(error, ssl.SSLError) else ""
             raise ConfigError(f"kafka.tls.cert_file: cannot load {files}: {_reason(error)}{hint}") from None
     return context
-
-
-def _password(sasl: SaslConfig) -> str | None:
-    if sasl.password_file is None:
-        return sasl.password
-    try:
-        return sasl.password_file.read_text(encoding="utf-8-sig").rstrip("\r\n")
-    except (OSError, UnicodeDecodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
-        raise ConfigError(f"kafka.sasl.password_file: cannot read {sasl.password_file}: {reason}") from None
 
 
 def _reason(error: OSError) -> str | None:

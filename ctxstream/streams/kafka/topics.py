@@ -1,9 +1,11 @@
 """Create the topics that are missing, and check that those which exist are fit for their job."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka import errors as kafka_errors
@@ -14,13 +16,19 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
 from ctxstream.streams.kafka.fitness import Findings, examine
-from ctxstream.streams.kafka.layout import TopicSpec, topic_specs
+from ctxstream.streams.kafka.layout import TopicSpec, chosen_settings, topic_specs
+from ctxstream.streams.kafka.negotiation import allowed_spec
 from ctxstream.streams.kafka.patches import stop_consumer
 
 __all__ = ["TopicReport", "create_topics", "ensure_topics", "partition_counts", "survey_topics"]
 
 log = logging.getLogger(__name__)
 CREATION_TIMEOUT_SECONDS = 60
+_REFUSED_SETTINGS = (
+    kafka_errors.PolicyViolationError,
+    kafka_errors.InvalidConfigurationError,
+    kafka_errors.InvalidRequestError,
+)
 
 
 @dataclass
@@ -29,7 +37,7 @@ class TopicReport:
 
     partitions: dict[str, int]
     configs: dict[str, dict[str, str]]
-    """As the cluster has them. Empty for a topic whose configuration this user may not describe."""
+    """As the cluster has them. What it does not show is missing, unless the configuration states it."""
     created: list[str] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
 
@@ -74,7 +82,8 @@ async def survey_topics(
             created, new_counts = await create_topics(service, admin, missing)
             counts |= new_counts
         partitions = {spec.name: counts[spec.name] for spec in specs if spec.name in counts}
-        configs = await _configs(admin, partitions)
+        shown = await _configs(admin, partitions)
+    configs = {topic: _with_stated(service, topic, shown.get(topic, {})) for topic in partitions}
     return TopicReport(partitions, configs, created, examine(service, specs, partitions, configs))
 
 
@@ -99,12 +108,17 @@ async def _counts(admin: AIOKafkaAdminClient) -> dict[str, int]:
 async def create_topics(
     service: ServiceConfig, admin: AIOKafkaAdminClient, specs: list[TopicSpec]
 ) -> tuple[list[str], dict[str, int]]:
-    """Waits until they all take writes. Returns those that nobody else made first, and each one's partition count."""
-    wanted = [
-        NewTopic(spec.name, spec.partitions, spec.replication_factor, topic_configs=spec.configs) for spec in specs
-    ]
+    """Waits until they all take writes. Returns those that nobody else made first, and each one's partition count.
+
+    Settings that the cluster refuses are lowered or left out, apart from `cleanup.policy` and the user's own.
+    """
     created = []
-    for name, code, *detail in (await admin.create_topics(wanted)).topic_errors:
+    for spec in specs:
+        name, code, *detail = await _request_creation(admin, spec)
+        if kafka_errors.for_code(code) in _REFUSED_SETTINGS:
+            required = {"cleanup.policy", *chosen_settings(service, name)}
+            allowed = await allowed_spec(spec, required, functools.partial(_would_create, admin))
+            name, code, *detail = await _request_creation(admin, allowed)
         error = kafka_errors.for_code(code)
         if error is kafka_errors.NoError:
             created.append(name)
@@ -116,6 +130,17 @@ async def create_topics(
     counts = await _await_topics(admin, [spec.name for spec in specs])
     await _await_leaders(service, counts)
     return created, counts
+
+
+async def _request_creation(admin: AIOKafkaAdminClient, spec: TopicSpec, validate_only: bool = False) -> Any:
+    """The topic's name, an error code and perhaps a message."""
+    topic = NewTopic(spec.name, spec.partitions, spec.replication_factor, topic_configs=spec.configs)
+    return (await admin.create_topics([topic], validate_only=validate_only)).topic_errors[0]
+
+
+async def _would_create(admin: AIOKafkaAdminClient, spec: TopicSpec) -> bool:
+    _, code, *_ = await _request_creation(admin, spec, validate_only=True)
+    return kafka_errors.for_code(code) not in _REFUSED_SETTINGS
 
 
 async def _await_topics(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, int]:
@@ -140,9 +165,21 @@ async def _await_leaders(service: ServiceConfig, counts: dict[str, int]) -> None
 
 
 async def _configs(admin: AIOKafkaAdminClient, topics: Collection[str]) -> dict[str, dict[str, str]]:
-    responses = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic) for topic in topics])
+    resources = [ConfigResource(ConfigResourceType.TOPIC, topic) for topic in topics]
+    try:
+        responses = await admin.describe_configs(resources)
+    except kafka_errors.IncompatibleBrokerVersion:  # The service does not offer the request.
+        return {}
     return {
-        name: {entry[0]: entry[1] for entry in entries}
+        name: {entry[0]: entry[1] for entry in entries if entry[1] is not None}
         for response in responses
         for _code, _message, _type, name, entries in response.resources
     }
+
+
+def _with_stated(service: ServiceConfig, topic: str, shown: dict[str, str]) -> dict[str, str]:
+    stated = {key: str(value) for key, value in chosen_settings(service, topic).items() if value is not False}
+    config = stated | shown
+    if cap := service.kafka.max_message_bytes:
+        config["max.message.bytes"] = str(min(cap, int(config.get("max.message.bytes", cap))))
+    return config

@@ -9,8 +9,8 @@ from aiokafka import AIOKafkaProducer
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_producer, stop_producer
-from ctxstream.streams.kafka.errors import BrokerUnreachable
-from ctxstream.streams.kafka.patches import fail_unsent
+from ctxstream.streams.kafka.errors import BrokerUnreachable, RecordTooLarge
+from ctxstream.streams.kafka.patches import CODECS, compressed_size, fail_unsent
 from ctxstream.streams.records.wire import Headers
 
 __all__ = ["TopicWriter", "open_writer"]
@@ -30,6 +30,7 @@ class TopicWriter:
         self, key: bytes | None, value: bytes | None, headers: Headers = (), partition: int | None = None
     ) -> Awaitable[None]:
         """Queue a record behind those before it. Await the result for the broker's acknowledgement."""
+        self._check_size(key, value or b"", headers)
         with explained(self._service):
             producer = await self.connect()
             sent = await producer.send(self._topic, value, key, partition, headers=list(headers))
@@ -60,6 +61,15 @@ class TopicWriter:
         if producer:
             await stop_producer(producer)
             fail_unsent(producer)
+
+    def _check_size(self, key: bytes | None, value: bytes, headers: Headers) -> None:
+        """A service may hang up on a request that is too large, and the producer would send it again for ever."""
+        kafka = self._service.kafka
+        whole = len(key or b"") + len(value) + sum(len(name) + len(header or b"") for name, header in headers)
+        if (cap := kafka.max_message_bytes) and whole > cap // 2:
+            size = compressed_size(CODECS[kafka.compression], key, value, headers)
+            if size > cap:
+                raise RecordTooLarge(f"the record has {size} bytes once compressed; kafka.max_message_bytes is {cap}")
 
     def _note_failure(self, producer: AIOKafkaProducer, sent: asyncio.Future[Any]) -> None:
         # A failed batch leaves a hole in the producer's sequence numbers, and the broker refuses all that follow.

@@ -64,11 +64,12 @@ class LocalBroker:
         properties: Mapping[str, str] | None = None,
         listeners: Mapping[str, tuple[str, int]] | None = None,
         format_arguments: Sequence[str] = (),
+        plugins: Sequence[Path] = (),
     ) -> None:
         """`port` defaults to a free one. Benchmarks turn `quick_start` off, since it costs peak speed.
 
         `properties` go into server.properties, `listeners` maps further names to a security protocol and a port, and
-        `format_arguments` go to Kafka's storage tool.
+        `format_arguments` go to Kafka's storage tool. `plugins` are added to the class path.
         """
         self.data_dir = data_dir.resolve()
         self.port = port or free_port()
@@ -77,6 +78,7 @@ class LocalBroker:
         self._properties = dict(properties or {})
         self._listeners = {"PLAINTEXT": ("PLAINTEXT", self.port), **(listeners or {})}
         self._format_arguments = format_arguments
+        self._plugins = plugins
         self._child: Child | None = None
         self._lock: IO[str] | None = None
 
@@ -111,7 +113,7 @@ class LocalBroker:
         """Returns once the broker answers."""
         self.prepare()
         java = [
-            *java_command(),
+            *java_command(*self._plugins),
             *self._jvm_options,
             f"-Dlog4j2.configurationFile={self.data_dir / 'log4j2.properties'}",
         ]

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple, Self
 from aiokafka import errors
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, new_producer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, codec_hint, new_producer
 from ctxstream.streams.kafka.errors import AccessRefused, ClusterError
 from ctxstream.streams.kafka.patches import BatchBuilder, close_without_flushing
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.errors import StartOver
-from ctxstream.streams.runtime.topology import ZSTD, Topology
+from ctxstream.streams.runtime.topology import Topology
 
 Destination = tuple[str, int]
 Outgoing = tuple[bytes | None, bytes | None, Headers]
 """Key, value, headers."""
 
 _BATCH_BYTES = 2**22
-"""Before compression. A session's replies repeat each other, which zstd can use only within a batch."""
+"""Before compression. A session's replies repeat each other, which a codec can use only within a batch."""
 _WORTH_COMPRESSING = 2048
 _RETRIED = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced, errors.KafkaTimeoutError)
 
@@ -76,13 +76,13 @@ class Publisher:
 
     def _batches(self, place: Destination, records: Sequence[Outgoing], now: int) -> Iterator[tuple[Destination, Any]]:
         size = min(_BATCH_BYTES, self._topology.batch_bytes[place[0]])
-        # Starting zstd costs more than a whole small turn.
+        # Starting a codec costs more than a whole small turn.
         small = len(records) == 1 and not records[0][2] and len(records[0][1] or b"") < _WORTH_COMPRESSING
-        batch = BatchBuilder(size, 0 if small else ZSTD)
+        batch = BatchBuilder(size, 0 if small else self._topology.codec)
         for key, value, headers in records:
             while batch.append(timestamp=now, key=key, value=value, headers=list(headers)) is None:
                 yield place, batch
-                batch = BatchBuilder(size, ZSTD)
+                batch = BatchBuilder(size, self._topology.codec)
         yield place, batch
 
     async def _send(self, place: Destination, batch: Any) -> Any:
@@ -103,4 +103,4 @@ class Publisher:
             return StartOver(f"a write to {topic} failed with {type(error).__name__}")
         if isinstance(error, errors.TopicAuthorizationFailedError):
             return AccessRefused(f"Kafka's ACLs do not allow writing to {topic}")
-        return ClusterError(f"Kafka refused a write to {topic}: {error}")
+        return ClusterError(f"Kafka refused a write to {topic}: {error}{codec_hint(self._service, error)}")

@@ -5,14 +5,14 @@ from functools import lru_cache
 from aiokafka.partitioner import murmur2
 
 from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import sure_to_fit
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.fitness import WHY_PARTITIONS_ARE_FIXED
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.kafka.patches import compressed_size
+from ctxstream.streams.kafka.patches import CODECS, compressed_size
 from ctxstream.streams.kafka.topics import TopicReport, survey_topics
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES, Headers
 
-ZSTD = 4
 MIN_RECORD_BYTES = 2**14
 """What every topic must take, so that a refusal always fits where its record did not."""
 _KAFKA_DEFAULTS = {"max.message.bytes": "1048588", "delete.retention.ms": "86400000", "compression.type": "unknown"}
@@ -26,6 +26,7 @@ class Topology:
         self._service = service
         self.names = Names.of(service)
         self.session_partitions = report.partitions.get(self.names.session_log, 0)
+        self.codec = CODECS[service.kafka.compression]
         self._caps: dict[str, int] = {}
         self._adopt(report)
 
@@ -58,7 +59,7 @@ class Topology:
         if len(value) > MAX_RECORD_BYTES:
             return False
         # The limit applies to the batch as the broker stores it, which is as we compressed it unless it recodes.
-        stored = compressed_size(ZSTD, key, value, headers) if topic in self._kept_compressed else size
+        stored = compressed_size(self.codec, key, value, headers) if topic in self._kept_compressed else size
         return stored + _FRAMING_BYTES <= self.limits[topic]
 
     def note_refusal(self, topic: str, limit: int) -> None:
@@ -74,7 +75,8 @@ class Topology:
         configs = {topic: _KAFKA_DEFAULTS | report.configs.get(topic, {}) for topic in report.partitions}
         self.partitions = report.partitions
         self.tombstone_seconds = int(configs[self.names.history]["delete.retention.ms"]) / 1000
-        self._kept_compressed = {name for name in configs if configs[name]["compression.type"] in ("producer", "zstd")}
+        unchanged = ("producer", self._service.kafka.compression)
+        self._kept_compressed = {name for name in configs if configs[name]["compression.type"] in unchanged}
         self.limits: dict[str, int] = {}
         self.batch_bytes: dict[str, int] = {}
         """A batch of this size before compression is sure to fit."""
@@ -86,7 +88,7 @@ class Topology:
         if limit < MIN_RECORD_BYTES:
             raise TopicError(f"{topic} takes records of only {limit} bytes; max.message.bytes must be 16384 or more")
         self.limits[topic] = limit
-        self.batch_bytes[topic] = min(limit - limit // 64, MAX_RECORD_BYTES)
+        self.batch_bytes[topic] = min(sure_to_fit(limit), MAX_RECORD_BYTES)
 
 
 @lru_cache(maxsize=2**14)

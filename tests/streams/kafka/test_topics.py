@@ -6,12 +6,14 @@ import pytest
 from aiokafka.admin import NewPartitions, NewTopic
 from confluent_kafka import Producer
 
+from ctxstream.streams.client import Client, TooLarge
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import admin_client
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import topic_specs
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics, survey_topics
+from ctxstream.streams.kafka.writing import open_writer
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 from tests.support.topics import produce, read_all
@@ -115,3 +117,40 @@ async def test_more_replicas_than_brokers_is_explained(service):
 def test_replication_follows_the_size_of_the_cluster(size, replicas, in_sync):
     specs = topic_specs(ServiceConfig(), size)
     assert {(spec.replication_factor, spec.configs["min.insync.replicas"]) for spec in specs} == {(replicas, in_sync)}
+
+
+async def test_the_users_settings_replace_ours_or_leave_them_out(service):
+    names = Names.of(service)
+    chosen = {"all": {"segment": {"ms": 600_000}}, "contexts": {"segment.ms": False, "retention.bytes": 10**9}}
+    service = with_kafka(service, partitions=1, topic_settings=chosen, max_message_bytes=2**21)
+    await ensure_topics(service, only=[names.turns, names.contexts])
+    report = await survey_topics(with_kafka(service), only=[names.turns, names.contexts])
+    turns, contexts = report.configs[names.turns], report.configs[names.contexts]
+    assert (turns["segment.ms"], turns["max.message.bytes"]) == ("600000", "2097152")
+    assert (contexts["segment.ms"], contexts["retention.bytes"]) == ("604800000", "1000000000")
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"), [({"cleanup.policy": "delete"}, "would lose records"), ({"segment.ms": "1d"}, "whole number")]
+)
+def test_a_wrong_topic_setting_is_refused(table, cause):
+    with pytest.raises(ValueError, match=cause):
+        ServiceConfig(kafka={"topic_settings": {"history": table}})
+
+
+async def test_the_client_calls_a_turn_too_large_that_someone_elses_topic_refuses(service):
+    names = Names.of(service)
+    await create(service, names.turns, max_message_bytes="20000")
+    await ensure_topics(service, only=[names.turns, names.contexts])
+    async with Client(service.brokers, prefix=service.prefix) as client:
+        with pytest.raises(TooLarge, match=r"max\.message\.bytes"):
+            await client.send("s", os.urandom(50_000).hex())
+
+
+@pytest.mark.parametrize("codec", ["gzip", "snappy", "lz4", "none"])
+async def test_every_codec_is_written_and_read(service, codec):
+    service, turns = with_kafka(service, partitions=1, compression=codec), Names.of(service).turns
+    await ensure_topics(service, only=[turns])
+    async with open_writer(service, turns) as writer:
+        await writer.deliver(b"s", b"word " * 1000)
+    assert [record.value for record in await read_all(service, turns)] == [b"word " * 1000]
