@@ -28,12 +28,12 @@ class Driver:
         self.rows, self.offset, self.now = {}, -1, START
         self.outputs = self.event = None
         self.summary_requests = []
-        self.written = 0
+        self.written = self.sent = 0
 
     def send(self, message=None, **turn):
         value = json.dumps(turn | ({"message": message} if message else {})).encode()
-        self.now += 1000
-        return self.deliver(ingest(Record(0, self.offset + 1, self.now, b"s", value)).event)
+        self.now, self.sent = self.now + 1000, max(self.sent, self.offset + 1) + 1
+        return self.deliver(ingest(Record(0, self.sent - 1, self.now, b"s", value)).event)
 
     def play(self, messages):
         return [self.send(message, id=f"t{self.offset + 1}") for message in messages]

@@ -28,6 +28,7 @@ COMMANDS = {
     "dead-letters": "list rejected records, or send them again",
     "check": "validate the configuration and its connections",
     "topics": "create, verify or print the topics",
+    "repartition": "move all sessions to a larger number of partitions",
     "schema": "print JSON Schemas",
 }
 EXIT_ERROR = 2  # 1 is left for results: a failed `--fail-if`, an error reply.

@@ -9,7 +9,8 @@ ROLES = {
     "backend": "A chat backend, `send` and `tail`",
     "process": "`ctxstream process`",
     "summarize": "`ctxstream summarize`",
-    "operator": "`topics`, `check`, `inspect`, `replay --topic` and `dead-letters`",
+    "operator": "`topics`, `check`, `inspect`, `replay --topic`, `dead-letters`, `sessions` and `forget`",
+    "repartition": "`ctxstream repartition`",
 }
 
 
@@ -27,6 +28,13 @@ def grants(service: ServiceConfig, role: str) -> list[Grant]:
     names = Names.of(service)
     everything = [names.turns, names.session_log, names.contexts, names.summary_requests, names.dead_letters]
     everything.append(names.history)
+    if role == "repartition":
+        state = [Grant("topic", topic, ("Read", "Write", "Alter")) for topic in (names.session_log, names.history)]
+        groups_used = [
+            Grant("group", names.process_group, ("Read",)),
+            Grant("group", names.summarize_group, ("Describe",)),
+        ]
+        return [*state, Grant("topic", names.summary_requests, ("Alter",)), *groups_used]
     reads, writes, groups = {
         "backend": ([names.contexts], [names.turns], []),
         "process": ([names.turns, names.session_log, names.history], everything[1:], [names.process_group]),
@@ -39,4 +47,6 @@ def grants(service: ServiceConfig, role: str) -> list[Grant]:
         needs = {"Read": topic in reads, "Write": topic in writes, "DescribeConfigs": role != "backend"}
         operations = [name for name, needed in (needs | {"Create": creates}).items() if needed]
         found.append(Grant("topic", topic, tuple(operations)))
+    if role == "operator":  # `forget --owner` waits for the workers' commits.
+        found.append(Grant("group", names.process_group, ("Describe",)))
     return found + [Grant("group", group, ("Read",)) for group in groups]

@@ -9,7 +9,7 @@ from ctxstream.streams.kafka.names import Names
 
 WHY_PARTITIONS_ARE_FIXED = (
     "a session's state lives in the partition that its id hashes to, so with another count sessions would lose their "
-    "history. To change the count, move to a new prefix and let backends backfill"
+    "history. Stop the workers and run `ctxstream repartition --partitions N`; then any kafka.partitions must be N"
 )
 
 

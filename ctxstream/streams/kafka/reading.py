@@ -26,6 +26,11 @@ class TopicReader:
         self._consumer = consumer
         self._partitions = partitions
 
+    def seek(self, offset: int) -> None:
+        """Go to this offset in every partition."""
+        for partition in self._partitions:
+            self._consumer.seek(partition, offset)
+
     async def seek_to_end(self) -> None:
         """Whatever is written after this returns will be read."""
         for partition, offset in (await self._consumer.end_offsets(self._partitions)).items():

@@ -128,7 +128,7 @@ async def create_topics(
             reason = str(detail[0] if detail and detail[0] else error.message).rstrip(".")
             raise TopicError(f"cannot create topic {name}: {reason}; `ctxstream topics print` shows what to create")
     counts = await _await_topics(admin, [spec.name for spec in specs])
-    await _await_leaders(service, counts)
+    await await_leaders(service, counts)
     return created, counts
 
 
@@ -153,7 +153,7 @@ async def _await_topics(admin: AIOKafkaAdminClient, names: list[str]) -> dict[st
     raise BrokerUnreachable(f"new topics did not appear within {CREATION_TIMEOUT_SECONDS} s: {', '.join(names)}")
 
 
-async def _await_leaders(service: ServiceConfig, counts: dict[str, int]) -> None:
+async def await_leaders(service: ServiceConfig, counts: dict[str, int]) -> None:
     """A partition is listed before its leader takes writes, and a refused first batch is overtaken (KAFKA-15591)."""
     partitions = [TopicPartition(topic, number) for topic, count in counts.items() for number in range(count)]
     consumer = AIOKafkaConsumer(**client_options(service), retry_backoff_ms=20)

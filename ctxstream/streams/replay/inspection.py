@@ -58,7 +58,7 @@ async def session_from_traffic(
         if event := event_of(item)[0]:
             found = True
             is_wanted = isinstance(event, TurnEvent | RejectedEvent) and event.turn_id == turn_id
-            outputs = await player.play(event, item.record.offset, summaries, Counter(), explain=is_wanted)
+            outputs = await player.play(event, item.record, summaries, Counter(), explain=is_wanted)
             if is_wanted:
                 return player.session, outputs.result.explanation if outputs.result else None
     if not found:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ctxstream.streams.records.events import Event, ExpireEvent, SummaryEvent
 from ctxstream.streams.records.summary import SummaryRequest
+from ctxstream.streams.records.wire import Record
 from ctxstream.streams.replay.summaries import NOT_RECORDED, Summaries
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.session.outputs import Outputs
@@ -21,14 +22,15 @@ class Player:
         self._rows: dict[int, bytes] = {}
         # Offsets are the player's own, since summaries that it makes need a place between recorded events.
         self._next_offset = 0
-        self._newest_recorded = -1
+        self._newest_recorded = (-1, -1)
+        """The partition and offset of the last recorded event that left a row."""
         self._answered: dict[str, bool] = {}
         """The latest summary requests by id, oldest first."""
 
     async def play(
-        self, event: Event, offset: int, summaries: Summaries, notes: Counter[str], explain: bool = False
+        self, event: Event, record: Record, summaries: Summaries, notes: Counter[str], explain: bool = False
     ) -> Outputs:
-        """`offset` is the event's place in the recording. What became of each summary is counted in `notes`.
+        """`record` gives the event's place in the recording. What became of each summary is counted in `notes`.
 
         With `explain`, the result says what the request shows of each message.
         """
@@ -37,13 +39,14 @@ class Player:
                 return Outputs()
             event = self._recorded_answer(event, notes)
         elif isinstance(event, ExpireEvent):
-            if self._newest_recorded > event.newest_offset:
+            partition, offset = self._newest_recorded  # After a repartition, the tick is in another partition.
+            if partition == record.partition and offset > event.newest_offset:
                 return Outputs()
             event = event._replace(newest_offset=self.session.offset)
         newest = self.session.offset
         outputs = await self._step(event, summaries, explain)
         if self.session.offset != newest:
-            self._newest_recorded = offset
+            self._newest_recorded = (record.partition, record.offset)
         if isinstance(outputs.summary_request, SummaryRequest):
             self._answered[outputs.summary_request.id] = False
             self._answered = dict(list(self._answered.items())[-_REMEMBERED_REQUESTS:])

@@ -13,7 +13,7 @@ import orjson
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
-from ctxstream.streams.records.wire import Headers, MalformedRecord
+from ctxstream.streams.records.wire import Headers, MalformedRecord, Record
 from ctxstream.streams.replay.cache import SessionCache
 from ctxstream.streams.replay.plan import Item, Plan, Purpose, Sink
 from ctxstream.streams.replay.player import Player
@@ -131,7 +131,7 @@ class Shard:
         if isinstance(event, TurnEvent) and not self._plan.learns:
             event = _without_reports(event)
         counted = item.purpose != Purpose.WARM_UP
-        results = await self._play_sides(state, event, item.record.offset, counted)
+        results = await self._play_sides(state, event, item.record, counted)
         self._note_refusal(item, results[0].dead_letter)
         if isinstance(event, TurnEvent | RejectedEvent) and results[0].reply:
             sent = self._score(state, item, event, results) if state.scorers else []
@@ -143,12 +143,12 @@ class Shard:
                     await state.details.add(event, sides, changed)
         return results[0]
 
-    async def _play_sides(self, state: _SessionRun, event: Event, offset: int, counted: bool) -> list[Outputs]:
+    async def _play_sides(self, state: _SessionRun, event: Event, record: Record, counted: bool) -> list[Outputs]:
         # Whichever side goes second finds the CPU's caches warm, and its processors look faster. So they take turns.
         order = -1 if self._totals.counts["compared"] % 2 else 1
         sides = list(zip(state.players, self._summaries, self._totals.sides, strict=True))
         return [
-            await player.play(event, offset, summaries, totals.summaries if counted else Counter())
+            await player.play(event, record, summaries, totals.summaries if counted else Counter())
             for player, summaries, totals in sides[::order]
         ][::order]
 

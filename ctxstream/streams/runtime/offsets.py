@@ -37,6 +37,10 @@ async def starts(services: Services, assigned: Collection[TopicPartition]) -> di
     unknown = CommitNote(topology.session_partitions, changelog=0, turns=None)
     notes = {tp: decode_note(commit.metadata) or unknown for tp, commit in committed.items()}
     for note in notes.values():
+        if note.move:
+            raise TopicError(
+                f"`ctxstream repartition --partitions {note.partitions}` is unfinished: let it run to its end"
+            )
         topology.require_session_partitions(note.partitions)
     for partition, position in {note.turns for note in notes.values() if note.turns}:
         await require_length(services, TopicPartition(topology.names.turns, partition), position)

@@ -17,7 +17,7 @@ from ctxstream.processors.state.memory import Item, Memory, Pending, Summary
 from ctxstream.processors.tokens.calibration import Calibration
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.wire import FIRST_FORMAT, MalformedRecord, Record, load_versioned
-from ctxstream.streams.storage.progress import Checkpoint, CommitNote
+from ctxstream.streams.storage.progress import Checkpoint, CommitNote, Move
 from ctxstream.streams.storage.rows import Base, Row, Snippets
 from ctxstream.streams.storage.shapes import Array, Changes, Converted, Each, Key, Object
 
@@ -99,7 +99,13 @@ _ROW = Object(
     unstored=("offset", "encoded"),
 )
 _CHECKPOINT = Object(Checkpoint, Key("position"), Key("last_record", _TUPLE), Key("log_offset"), Key("current_at"))
-_COMMIT_NOTE = Object(CommitNote, Key("partitions"), Key("changelog"), Key("turns", _TUPLE))
+_COMMIT_NOTE = Object(
+    CommitNote,
+    Key("partitions"),
+    Key("changelog"),
+    Key("turns", _TUPLE),
+    Key("move", Object(Move, Key("log_end"), Key("copied")), since=2),
+)
 
 _TURN_KEY = b',"turn":'
 _FIRST_OPS = {"append", "replace", "edit", "delete", "forget"}

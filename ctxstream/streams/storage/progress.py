@@ -16,6 +16,15 @@ class Checkpoint(NamedTuple):
     """When the disk was last known to have missed no tombstone."""
 
 
+class Move(NamedTuple):
+    """How far `ctxstream repartition` has come with one partition."""
+
+    log_end: int
+    """Where its session log ended when the move began."""
+    copied: bool
+    """Whether all that must leave it is in its new place."""
+
+
 class CommitNote(NamedTuple):
     """What the other topics looked like when an offset of the session log was committed."""
 
@@ -25,3 +34,5 @@ class CommitNote(NamedTuple):
     """How far this partition's changelog had come."""
     turns: tuple[int, int] | None
     """A partition of `turns`, and how far it had been read."""
+    move: Move | None = None
+    """Set while the sessions are being moved to `partitions`."""

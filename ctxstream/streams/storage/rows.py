@@ -74,3 +74,12 @@ def row_key(session_id: str, offset: int) -> bytes:
 def split_row_key(key: bytes) -> tuple[str, int]:
     """The inverse of `row_key`."""
     return key[key.index(b":") + 1 : -_OFFSET_DIGITS - 1].decode(), int(key[-_OFFSET_DIGITS:])
+
+
+def parse_row_key(key: bytes | None) -> tuple[str, int] | None:
+    """`split_row_key` for a key that someone else may have written. None if it is not a row's."""
+    try:
+        parts = split_row_key(key or b"")
+    except ValueError:
+        return None
+    return parts if row_key(*parts) == key else None

@@ -14,7 +14,7 @@ from ctxstream.streams.records.events import ExpireEvent, RejectedEvent, Summary
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
 from ctxstream.streams.records.wire import NewerFormat, Record
 from ctxstream.streams.storage import codec
-from ctxstream.streams.storage.progress import Checkpoint, CommitNote
+from ctxstream.streams.storage.progress import Checkpoint, CommitNote, Move
 from ctxstream.streams.storage.rows import Base, Row, Snippets, row_key, row_prefix, split_row_key
 from tests.support.sessions import Driver
 
@@ -129,6 +129,9 @@ def test_commit_notes():
         CommitNote(partitions=1, changelog=2, turns=(3, 4)),
         '{"v":1,"partitions":1,"changelog":2,"turns":[3,4]}',
     )
+    assert (codec.encode_note(note), codec.decode_note(text)) == (text, note)
+    note = note._replace(move=Move(log_end=5, copied=False))
+    text = '{"v":2,"partitions":1,"changelog":2,"turns":[3,4],"move":{"log_end":5,"copied":false}}'
     assert (codec.encode_note(note), codec.decode_note(text)) == (text, note)
     assert codec.decode_note("") is None
 

@@ -1,0 +1,96 @@
+"""The workers' consumer groups and topics, seen from outside the groups."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import errors as kafka_errors
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions
+from aiokafka.structs import OffsetAndMetadata
+
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options, stop_consumer
+from ctxstream.streams.kafka.errors import BrokerUnreachable, ClusterError
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.topics import await_leaders, partition_counts
+
+_ATTEMPTS = 150
+_COORDINATOR_IS_BUSY = (
+    kafka_errors.GroupCoordinatorNotAvailableError,
+    kafka_errors.GroupLoadInProgressError,
+    kafka_errors.NotCoordinatorForGroupError,
+)
+
+
+class Cluster:
+    """Offsets are by partition number, and commits are those of the `process` workers."""
+
+    def __init__(self, service: ServiceConfig, admin: AIOKafkaAdminClient, consumer: AIOKafkaConsumer) -> None:
+        self.service, self.names = service, Names.of(service)
+        self._admin, self._consumer = admin, consumer
+
+    async def members(self, group: str) -> int:
+        """How many workers are in the group now."""
+        for _ in range(_ATTEMPTS):
+            with suppress(*_COORDINATOR_IS_BUSY):
+                [response] = await self._admin.describe_consumer_groups([group])
+                [(code, *_, members)] = [description[:6] for description in response.groups]
+                if code:
+                    raise kafka_errors.for_code(code)(group)
+                return len(members)
+            await asyncio.sleep(RETRY_SECONDS)
+        raise BrokerUnreachable(f"the coordinator of the group {group} does not answer")
+
+    async def extent(self, topic: str) -> dict[int, range]:
+        """The offsets that each partition holds now."""
+        partitions = await self._partitions(topic)
+        starts, ends = await self._consumer.beginning_offsets(partitions), await self._consumer.end_offsets(partitions)
+        return {tp.partition: range(starts[tp], ends[tp]) for tp in partitions}
+
+    async def committed(self, topic: str) -> dict[int, OffsetAndMetadata]:
+        """Partitions without a commit are left out."""
+        partitions = await self._partitions(topic)
+        for _ in range(_ATTEMPTS):
+            with suppress(*_COORDINATOR_IS_BUSY):
+                found = await self._admin.list_consumer_group_offsets(self.names.process_group, partitions=partitions)
+                if len(found) == len(partitions):  # A coordinator that is still loading lists none.
+                    return {tp.partition: commit for tp, commit in found.items() if commit.offset >= 0}
+            await asyncio.sleep(RETRY_SECONDS)
+        raise BrokerUnreachable(f"the coordinator of the group {self.names.process_group} does not answer")
+
+    async def commit(self, topic: str, offsets: Mapping[int, OffsetAndMetadata]) -> None:
+        """All or none. Kafka accepts this only while the group has no member."""
+        by_partition = {TopicPartition(topic, number): commit for number, commit in offsets.items()}
+        self._consumer.assign(list(by_partition))
+        self._consumer.pause(*by_partition)
+        try:
+            await self._consumer.commit(by_partition)
+        except kafka_errors.CommitFailedError:
+            raise ClusterError("a `process` worker has started: stop it, and run this again") from None
+
+    async def grow(self, topics: Collection[str], count: int) -> None:
+        """Give each topic at least `count` partitions, and wait until they take writes."""
+        counts = await partition_counts(self.service, *topics)
+        if short := {topic: NewPartitions(count) for topic in topics if counts[topic] < count}:
+            await self._admin.create_partitions(short)
+        while min((await partition_counts(self.service, *topics)).values()) < count:
+            await asyncio.sleep(RETRY_SECONDS)
+        await await_leaders(self.service, dict.fromkeys(topics, count))
+
+    async def _partitions(self, topic: str) -> list[TopicPartition]:
+        return [TopicPartition(topic, number) for number in range((await partition_counts(self.service, topic))[topic])]
+
+
+@asynccontextmanager
+async def open_cluster(service: ServiceConfig) -> AsyncIterator[Cluster]:
+    """Kafka's failures inside the block become `ClusterError`."""
+    async with admin_client(service) as admin:
+        # It never subscribes, so it commits for the group without joining it.
+        group = {"group_id": Names.of(service).process_group, "enable_auto_commit": False}
+        consumer = AIOKafkaConsumer(**client_options(service), **group)
+        try:
+            await consumer.start()
+            yield Cluster(service, admin, consumer)
+        finally:
+            await stop_consumer(consumer)

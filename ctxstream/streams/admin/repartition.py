@@ -1,0 +1,232 @@
+"""Give the session log and the history more partitions, and move each session to the one that its id then hashes to.
+
+1. Each committed offset of the session log gets a note that a move is under way. Workers refuse to start on it.
+2. The topics grow.
+3. One partition after another: its leaving sessions' rows are copied, and the events that no worker has finished are
+   written again to where they now belong. Its offset is committed past those, and only then are the old rows deleted.
+4. The notes get the new count.
+
+A second run repeats whatever the notes do not show as done, which is harmless: a row's copy always has the same key and
+value, and a session drops an event that it has seen.
+"""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.partitioner import murmur2
+from aiokafka.structs import OffsetAndMetadata
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.admin.cluster import Cluster, open_cluster
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import new_producer, stop_producer
+from ctxstream.streams.kafka.reading import open_reader, read_topic
+from ctxstream.streams.records.events import ExpireEvent
+from ctxstream.streams.records.wire import Headers, MalformedRecord, Record
+from ctxstream.streams.storage.codec import decode_event, decode_note, encode_event, encode_note
+from ctxstream.streams.storage.progress import CommitNote, Move
+from ctxstream.streams.storage.renumbering import renumbered
+from ctxstream.streams.storage.rows import parse_row_key, row_key
+
+Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
+"""Given the number of history records to read, opens a function to call for each."""
+
+_MOST_IN_FLIGHT = 1000
+
+
+class Moved(NamedTuple):
+    """What was done for one of the old partitions."""
+
+    partition: int
+    sessions: int
+    events: int
+    """Unfinished events that were written again."""
+
+
+async def repartition(service: ServiceConfig, count: int, progress: Progress, report: Callable[[Moved], None]) -> bool:
+    """Returns False if the state already has this many partitions. Raises `CtxstreamError` if a worker runs."""
+    async with open_cluster(service) as cluster:
+        names = cluster.names
+        await _require_no_workers(cluster)
+        if not (moving := await _begin(cluster, count)):
+            return False
+        await cluster.grow([names.session_log, names.history, names.summary_requests], count)
+        history = await cluster.extent(names.history)
+        producer = new_producer(service, linger_ms=5)
+        try:
+            await producer.start()
+            with progress(sum(len(history[partition]) for partition in moving)) as advance:
+                for partition in moving:
+                    report(await _PartitionMove(cluster, _Sender(producer), partition, count).run(advance))
+        finally:
+            await stop_producer(producer)
+        await _require_no_workers(cluster)
+        await _finish(cluster, count)
+    return True
+
+
+async def _require_no_workers(cluster: Cluster) -> None:
+    for worker, group in (("process", cluster.names.process_group), ("summarize", cluster.names.summarize_group)):
+        if members := await cluster.members(group):
+            raise CtxstreamError(
+                f"the group {group} has {members} running: stop every `{worker}` worker first. "
+                "One that was killed counts until its session times out, some seconds later"
+            )
+
+
+async def _notes(cluster: Cluster) -> dict[int, tuple[int, CommitNote | None]]:
+    committed = await cluster.committed(cluster.names.session_log)
+    return {partition: (commit.offset, decode_note(commit.metadata)) for partition, commit in committed.items()}
+
+
+async def _begin(cluster: Cluster, count: int) -> list[int]:
+    """Returns the partitions that sessions are to leave."""
+    log, history = await cluster.extent(cluster.names.session_log), await cluster.extent(cluster.names.history)
+    notes = await _notes(cluster)
+    if moving := {partition: note for partition, (_, note) in notes.items() if note and note.move}:
+        if (begun := next(iter(moving.values())).partitions) != count:
+            raise CtxstreamError(f"a move to {begun} partitions is unfinished: run it again with --partitions {begun}")
+        return sorted(moving)
+    if count < (present := max(len(log), len(history))):
+        raise CtxstreamError(f"there are {present} partitions, and Kafka cannot remove any: {count} is too few")
+    if {len(log), len(history), *(note.partitions for _, note in notes.values() if note)} == {count}:
+        return []
+    marked = {}
+    for partition, held in log.items():
+        position, note = notes.get(partition, (held.start, None))
+        note = note or CommitNote(count, changelog=0, turns=None)
+        if note.changelog > (end := history.get(partition, range(0)).stop):
+            lost = f"ends at {end}, but {note.changelog} records were written to it"
+            raise CtxstreamError(f"partition {partition} of {cluster.names.history} {lost}; see what `process` says")
+        marked[partition] = _commit(position, note._replace(partitions=count, move=Move(held.stop, copied=False)))
+    await cluster.commit(cluster.names.session_log, marked)
+    return sorted(marked)
+
+
+async def _finish(cluster: Cluster, count: int) -> None:
+    notes, history = await _notes(cluster), await cluster.extent(cluster.names.history)
+    finished = {}
+    for partition in range(count):
+        position, note = notes.get(partition, (0, None))
+        finished[partition] = _commit(
+            position, CommitNote(count, history[partition].stop, note.turns if note else None)
+        )
+    await cluster.commit(cluster.names.session_log, finished)
+
+
+def _commit(position: int, note: CommitNote) -> OffsetAndMetadata:
+    return OffsetAndMetadata(position, encode_note(note))
+
+
+class _Sender:
+    """Sends many records at once, but never two with one key: if the first failed, the second could overtake it."""
+
+    def __init__(self, producer: AIOKafkaProducer) -> None:
+        self._producer = producer
+        self._in_flight: dict[object, asyncio.Future[Any]] = {}
+
+    async def send(
+        self,
+        topic: str,
+        partition: int,
+        key: bytes | None,
+        value: bytes | None,
+        headers: Headers = (),
+        ordered: bool = True,
+    ) -> None:
+        name = key if ordered else object()
+        if name in self._in_flight or len(self._in_flight) >= _MOST_IN_FLIGHT:
+            await self.flush()
+        self._in_flight[name] = await self._producer.send(topic, value, key, partition, headers=list(headers))
+
+    async def flush(self) -> None:
+        await asyncio.gather(*self._in_flight.values())
+        self._in_flight.clear()
+
+
+class _PartitionMove:
+    def __init__(self, cluster: Cluster, sender: _Sender, partition: int, count: int) -> None:
+        self._cluster, self._sender, self._partition, self._count = cluster, sender, partition, count
+        self._log, self._history = cluster.names.session_log, cluster.names.history
+        self._rows = sqlite3.connect("")  # A nameless temporary file, since a partition need not fit in memory.
+        self._rows.execute("CREATE TABLE rows (session BLOB, offset, value, PRIMARY KEY (session, offset))")
+
+    async def run(self, advance: Callable[[], None]) -> Moved:
+        with closing(self._rows):
+            await self._read_leaving_rows(advance)
+            # Read after the rows: unless it says `copied`, no other run has deleted any of them.
+            position, note = (await _notes(self._cluster))[self._partition]
+            if note is None or note.move is None:
+                raise CtxstreamError("another `repartition` has finished meanwhile")
+            sessions = events = 0
+            if not note.move.copied:
+                sessions = await self._copy_rows()
+                events = await self._copy_events(range(position, note.move.log_end))
+                copied = _commit(note.move.log_end, note._replace(move=note.move._replace(copied=True)))
+                await self._cluster.commit(self._log, {self._partition: copied})
+            for session, offset in self._rows.execute("SELECT session, offset FROM rows"):
+                await self._sender.send(self._history, self._partition, row_key(session.decode(), offset), None)
+            await self._sender.flush()
+        return Moved(self._partition, sessions, events)
+
+    def _home(self, session: bytes) -> int:
+        return (int(murmur2(session)) & 0x7FFFFFFF) % self._count
+
+    async def _read_leaving_rows(self, advance: Callable[[], None]) -> None:
+        async for record in read_topic(self._cluster.service, self._history, partitions=[self._partition]):
+            advance()
+            if (key := parse_row_key(record.key)) and self._home(session := key[0].encode()) != self._partition:
+                if record.value is None:
+                    self._rows.execute("DELETE FROM rows WHERE session = ? AND offset = ?", (session, key[1]))
+                else:
+                    self._rows.execute("REPLACE INTO rows VALUES (?, ?, ?)", (session, key[1], record.value))
+
+    def _leaving(self) -> Iterator[tuple[bytes, dict[int, bytes]]]:
+        ordered = self._rows.execute("SELECT session, offset, value FROM rows ORDER BY session, offset")
+        for session, rows in groupby(ordered, key=lambda row: row[0]):
+            yield session, {offset: value for _, offset, value in rows}
+
+    async def _copy_rows(self) -> int:
+        """A session ignores events at or below its newest row's offset, so its new log is padded to reach past that."""
+        ends = {partition: held.stop for partition, held in (await self._cluster.extent(self._log)).items()}
+        sessions = 0
+        for session, rows in self._leaving():
+            home, session_id, sessions = self._home(session), session.decode(), sessions + 1
+            for offset, value in enumerate(renumbered(rows)):
+                await self._sender.send(self._history, home, row_key(session_id, offset), value)
+            padding = encode_event(ExpireEvent(session_id, newest_offset=-1, at=0))  # It expires nothing.
+            while ends[home] < len(rows):
+                await self._sender.send(self._log, home, session, padding, ordered=False)
+                ends[home] += 1
+        await self._sender.flush()
+        return sessions
+
+    async def _copy_events(self, unfinished: range) -> int:
+        events = 0
+        async with open_reader(self._cluster.service, self._log, [self._partition]) as reader:
+            reader.seek(unfinished.start)
+            async for record in reader.read_to_end():
+                if record.offset in unfinished:
+                    home = self._home(record.key) if record.key else self._partition
+                    await self._sender.send(self._log, home, record.key, self._for_new_rows(record), record.headers)
+                    events += 1
+        await self._sender.flush()
+        return events
+
+    def _for_new_rows(self, record: Record) -> bytes | None:
+        """An expiry tick names a row by its offset, which a move changes."""
+        try:
+            event = decode_event(record)
+        except MalformedRecord:
+            return record.value
+        if isinstance(event, ExpireEvent):
+            query = "SELECT count(*), max(offset) FROM rows WHERE session = ?"
+            rows, newest = self._rows.execute(query, (record.key,)).fetchone()
+            if rows:
+                return encode_event(event._replace(newest_offset=rows - 1 if newest == event.newest_offset else -1))
+        return record.value

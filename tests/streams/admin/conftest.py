@@ -1,0 +1,3 @@
+from tests.streams.runtime.conftest import backend
+
+__all__ = ["backend"]
