@@ -45,6 +45,7 @@ FULL = Plan(
         Fleet.restart_broker: 1,
         Fleet.kill_broker: 1,
         Fleet.kill_summarizer: 2,
+        Fleet.repartition: 1,
     },
 )
 SHORT = Plan(
@@ -96,6 +97,8 @@ def _run(plan, stack, config, seed):
     chance = random.Random(seed)
     faults = sorted((fault for fault, count in plan.faults.items() for _ in range(count)), key=lambda f: f.__name__)
     chance.shuffle(faults)
+    faults.sort(key=lambda fault: fault is Fleet.repartition)
+    faults.insert(len(faults) // 2, faults.pop())
     started = time.monotonic()
     traffic = Traffic(seed, plan.sessions, plan.idle_seconds)
     driver = Driver(stack.broker.address, stack.names.turns, traffic, plan.rate, plan.turns)
@@ -115,6 +118,7 @@ def _run(plan, stack, config, seed):
         "brokers": stack.service.brokers,
         "prefix": stack.service.prefix,
         "disks": [str(disk) for disk in fleet.shut_down()],
+        "ends_before_repartition": stack.ends_before_repartition,
         "sent": driver.sent,
     }
 

@@ -7,7 +7,7 @@ from collections import Counter
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
-from tests.support.waiting import TIMEOUT
+from tests.support.waiting import TIMEOUT, wait_until
 
 _http = build_opener(ProxyHandler({}))
 
@@ -85,15 +85,37 @@ class Fleet:
     def kill_summarizer(self):
         """kill -9 the LLM worker, and start it again."""
         self._summarizer.kill()
-        data_dir = self._summarizer.data_dir
-        self._summarizer = self._stack.commands.worker("summarize", *self._arguments, data_dir=data_dir, ready=False)
+        self._restart_summarizer()
         self.inflicted["killed LLM workers"] += 1
+
+    def repartition(self):
+        """With one worker killed and the rest stopped, add three partitions. The first attempt is killed halfway."""
+        stack = self._stack
+        self._kill(self.workers[0])
+        for worker in (*self.workers[1:], self._summarizer):
+            self._stop(worker)
+        time.sleep(self._session_timeout + 2)
+        stack.ends_before_repartition = stack.ends(stack.names.session_log)
+        count = len(stack.ends_before_repartition) + 3
+        doomed = stack.commands.start("repartition", "--partitions", count)
+        wait_until(lambda: "partition 1: moved" in doomed.output() or not doomed.running, "the move to get going")
+        doomed.kill()
+        done = stack.commands.run("repartition", "--partitions", count, timeout=600)
+        assert done.returncode == 0, done.stderr
+        stack.commands.env["CTXSTREAM_KAFKA_PARTITIONS"] = str(count)
+        self._restart_summarizer()
+        self.workers = [self._start(worker.data_dir) for worker in self.workers]
+        self.inflicted["repartitions"] += 1
 
     def shut_down(self):
         """Stop them all, then restore everything onto one empty disk. Returns every disk, that one last."""
         self._summarizer.stop()
         disks = [self._stop(worker).data_dir for worker in self.workers]
         return [*disks, self._stop(self._start().wait_ready()).data_dir]
+
+    def _restart_summarizer(self):
+        data_dir = self._summarizer.data_dir
+        self._summarizer = self._stack.commands.worker("summarize", *self._arguments, data_dir=data_dir, ready=False)
 
     def _revive_broker(self):
         self._stack.broker.start()

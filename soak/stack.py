@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import tempfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
@@ -26,6 +26,7 @@ class Stack:
         self.folder, self.broker, self.commands = folder, broker, commands
         self.service = ServiceConfig(brokers=broker.address, prefix=PREFIX)
         self.names = Names.of(self.service)
+        self.ends_before_repartition = []
         asyncio.run(ensure_topics(self.service))
 
     def consumer(self, group="soak-observer"):
@@ -33,12 +34,18 @@ class Stack:
         options = {"enable.auto.commit": False, "fetch.wait.max.ms": 100, "fetch.queue.backoff.ms": 10, "log_level": 0}
         return Consumer({"bootstrap.servers": self.broker.address, "group.id": group, **options})
 
+    def ends(self, topic):
+        """The end offset of each partition."""
+        with closing(self.consumer()) as consumer:
+            numbers = sorted(consumer.list_topics(topic, 60).topics[topic].partitions)
+            return [consumer.get_watermark_offsets(TopicPartition(topic, one), timeout=60)[1] for one in numbers]
+
     def await_caught_up(self, timeout=600):
         """Until the workers have committed all that is on `turns` now, and all that this put in the session log."""
         consumer = self.consumer(self.names.process_group)
         for topic in (self.names.turns, self.names.session_log):
-            partitions = [TopicPartition(topic, number) for number in range(PARTITIONS)]
-            ends = [consumer.get_watermark_offsets(partition, timeout=60)[1] for partition in partitions]
+            ends = self.ends(topic)
+            partitions = [TopicPartition(topic, number) for number in range(len(ends))]
             wait_until(lambda p=partitions, e=ends: _reached(consumer, p, e), f"the workers to finish {topic}", timeout)
         consumer.close()
 

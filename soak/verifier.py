@@ -15,7 +15,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartiti
 
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.records.events import RejectedEvent, TurnEvent
+from ctxstream.streams.records.events import ExpireEvent, RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.storage.codec import decode_event, decode_row
@@ -24,6 +24,8 @@ from soak.driver import NUMBER_HEADER
 
 MUST_HAVE_HAPPENED = ("llm summaries", "expiries by tick", "purges", "trims", "forgets", "live sessions at the end")
 """A run that exercised none of one of these proves too little."""
+AFTER_REPARTITION = 10**12
+"""Added to later offsets, so that each session's keep rising although it has changed partition."""
 
 
 class Topics:
@@ -65,6 +67,7 @@ class Verifier:
         self._names = Names.of(self._config.service)
         self._topics = Topics(evidence["brokers"], self._names)
         self._sent, self._disks = evidence["sent"], [Path(disk) for disk in evidence["disks"]]
+        self._old_ends = dict(enumerate(evidence["ends_before_repartition"]))
         self._sessions = {}
         self._replies = {}
         self._dead_letters = set()
@@ -74,19 +77,25 @@ class Verifier:
     async def verify(self):
         """Run all checks."""
         committed = self._topics.committed(self._names.session_log)
-        for record in self._topics.read(self._names.session_log):
-            if record.offset < committed[record.partition]:  # A last tick may have come after the workers stopped.
-                await self._replay(record)
+        for shift in (0, AFTER_REPARTITION) if self._old_ends else (0,):
+            for record in self._topics.read(self._names.session_log):
+                is_later = bool(self._old_ends) and record.offset >= self._old_ends.get(record.partition, 0)
+                # A last tick may have come after the workers stopped.
+                if is_later == bool(shift) and record.offset < committed[record.partition]:
+                    await self._replay(record, shift)
         self._fault("turns that never reached their session", set(range(len(self._sent))) - self._replies.keys())
         self._check_replies()
         self._check_dead_letters()
         self._check_state()
         self._fault("things that never happened", [name for name in MUST_HAVE_HAPPENED if not self.seen[name]])
 
-    async def _replay(self, record):
+    async def _replay(self, record, shift):
         event = decode_event(record)
         session = self._sessions.setdefault(event.session_id, Session(event.session_id))
-        row, outputs = await step(session, record.offset, event, self._config)
+        if shift and isinstance(event, ExpireEvent) and event.newest_offset >= 0:
+            is_untouched = session.offset < shift  # Then its rows have offsets here that no worker knows.
+            event = event._replace(newest_offset=session.offset if is_untouched else event.newest_offset + shift)
+        row, outputs = await step(session, record.offset + shift, event, self._config)
         if row is not None:
             fold(session, row)
         session.discard(outputs.obsolete)
@@ -139,7 +148,7 @@ class Verifier:
             for key, value in rows.items():
                 session_id, offset = split_row_key(key)
                 fold(restored.setdefault(session_id, Session(session_id)), decode_row(offset, value))
-        states = [{id: one.snapshot() for id, one in both.items() if one.exists} for both in (restored, self._sessions)]
+        states = [{id: _state(one) for id, one in both.items() if one.exists} for both in (restored, self._sessions)]
         differing = [id for id in states[0].keys() | states[1].keys() if states[0].get(id) != states[1].get(id)]
         self._fault("restored sessions that differ from the replay", differing)
         self.seen["live sessions at the end"] = sum(bool(one.history) for one in restored.values())
@@ -148,6 +157,13 @@ class Verifier:
         self.faults[what] += len(cases)
         if cases:
             print(f"{what}, for example: {sorted(cases)[:5]}")
+
+
+def _state(session):
+    """Without the offsets of rows, which a repartition changes."""
+    counters = (session.seq, session.active_at, session.ended, session.next_position, len(session.rows))
+    content = (tuple(session.history), session.settings, session.snippets, session.memory)
+    return counters, content, session.sources, list(session.turns)
 
 
 def _number(record):

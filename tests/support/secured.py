@@ -9,7 +9,7 @@ from ctxstream.streams.local.child import free_port
 ADMIN = "admin"
 PASSWORD = "correct-horse"
 KEY_PASSWORD = "battery-staple"
-PLAIN_USERS = (ADMIN, "ctxstream-backend", "ctxstream-process", "ctxstream-summarize", "ctxstream-operator")
+PLAIN_USERS = (ADMIN, *(f"ctxstream-{role}" for role in ("backend", "process", "summarize", "operator", "repartition")))
 
 
 class SecuredBroker(LocalBroker):

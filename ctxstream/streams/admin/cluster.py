@@ -10,9 +10,10 @@ from aiokafka.admin import AIOKafkaAdminClient, NewPartitions
 from aiokafka.structs import OffsetAndMetadata
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options, stop_consumer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable, ClusterError
 from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.topics import await_leaders, partition_counts
 
 _ATTEMPTS = 150

@@ -17,6 +17,11 @@ class TurnEvent(NamedTuple):
         """The turn's own id, or else the default."""
         return self.fields.get("id") or default_turn_id(self.source)
 
+    @property
+    def reply_partition(self) -> int | None:
+        """Where on `contexts` the sender waits."""
+        return self.fields.get("reply_partition")
+
 
 class RejectedEvent(NamedTuple):
     """An invalid turn, already dead-lettered. It passes through the log so that its reply keeps its place."""

@@ -15,9 +15,10 @@ async def ingest_batch(services: Services, batch: Batch) -> None:
     """Validate a batch of turns, and send each on to its session's partition of the session log."""
     topology, writer = services.topology, batch.writer
     names = topology.names
-    reply_partitions = topology.partitions[names.contexts]
     async for record in batch:
-        event, letter = ingest(record, names.turns, reply_partitions)
+        event, letter = ingest(record, names.turns)
+        if event and event.reply_partition and not await topology.has_reply_partition(event.reply_partition):
+            event, letter = ingest(record, names.turns, topology.partitions[names.contexts])
         if event is not None:
             key, value, headers = event.session_id.encode(), encode_event(event), event.source.headers
             if not topology.fits(names.session_log, key, value, headers):

@@ -89,6 +89,8 @@ class Publisher:
         topic, partition = place
         try:
             if partition not in await self._producer.partitions_for(topic):
+                await self._producer.client.force_metadata_update()
+            if partition not in await self._producer.partitions_for(topic):
                 raise errors.StaleMetadata(topic)
             return await self._producer.send_batch(batch, topic, partition=partition)
         except errors.KafkaError as error:

@@ -52,6 +52,8 @@ def _decode(services: Services, record: Record) -> Event:
 
 async def _apply(services: Services, writer: Writer, record: Record, event: Event) -> None:
     partition, offset, session_id = record.partition, record.offset, event.session_id
+    if isinstance(event, TurnEvent | RejectedEvent) and event.reply_partition:
+        await services.topology.has_reply_partition(event.reply_partition)  # Another worker may have ingested it.
     session = services.cache.get(session_id)
     if session is None:
         session = _load(services, writer, partition, event)

@@ -1,5 +1,7 @@
 """The topics as the cluster has them: how many partitions, and how large a record each will take."""
 
+import asyncio
+import time
 from functools import lru_cache
 
 from aiokafka.partitioner import murmur2
@@ -28,6 +30,7 @@ class Topology:
         self.session_partitions = report.partitions.get(self.names.session_log, 0)
         self.codec = CODECS[service.kafka.compression]
         self._caps: dict[str, int] = {}
+        self._asking, self._asked_at = asyncio.Lock(), 0.0
         self._adopt(report)
 
     async def refresh(self) -> None:
@@ -35,6 +38,15 @@ class Topology:
         report = await survey_topics(self._service)
         if len(report.partitions) == len(self.partitions):  # A broker that is starting may not know them all yet.
             self._adopt(report)
+
+    async def has_reply_partition(self, partition: int) -> bool:
+        """A client may learn of new partitions of `contexts` first, so this asks again, at most once a second."""
+        if partition >= self.partitions[self.names.contexts]:
+            async with self._asking:
+                if time.monotonic() - self._asked_at > 1:
+                    await self.refresh()
+                    self._asked_at = time.monotonic()
+        return partition < self.partitions[self.names.contexts]
 
     def require_session_partitions(self, count: int) -> None:
         """Raises `TopicError` unless this is the count that the worker started with."""

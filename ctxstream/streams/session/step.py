@@ -43,9 +43,7 @@ async def _answer(
         outputs = Outputs(to.error(change, event.code, event.reason))
     else:
         turn = event.fields
-        to = Recipient(
-            event.turn_id, turn.get("metadata"), turn.get("reply_partition"), event.source.headers, config.digest
-        )
+        to = Recipient(event.turn_id, turn.get("metadata"), event.reply_partition, event.source.headers, config.digest)
         try:
             outputs = await answer_turn(change, event, to, config, explain)
             if len(encode_row(row := finish(change))) > MAX_VALUE_BYTES:

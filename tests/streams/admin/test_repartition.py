@@ -5,9 +5,12 @@ from contextlib import nullcontext, suppress
 
 import pytest
 from aiokafka import AIOKafkaProducer
+from confluent_kafka.admin import NewPartitions
 
 from ctxstream.streams.admin.cluster import Cluster
 from ctxstream.streams.admin.repartition import repartition
+from ctxstream.streams.client import BlockingClient
+from ctxstream.streams.kafka.topics import await_leaders
 from ctxstream.streams.records.events import ExpireEvent, SummaryEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.storage.codec import encode_event
@@ -16,6 +19,7 @@ from tests.streams.runtime.backend import assert_counted_once, error_code, last_
 from tests.support.histories import chat
 from tests.support.sessions import WITH_LLM
 from tests.support.topics import produce
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.kafka
 SESSIONS = 12
@@ -116,3 +120,14 @@ def test_waiting_summaries_and_expiry_ticks_and_ended_sessions_survive(backend, 
         assert "PROSE" in str(texts(backend.ask(f"summarized-{name}", messages=chat(4)[2:])))
         assert error_code(backend.ask(f"idle-{name}", "Still there?")) == "history_gap"
         assert error_code(backend.ask(f"forgotten-{name}", "SECRET", id="first")) == "superseded"
+
+
+def test_a_new_partition_of_contexts_takes_replies_at_once(backend, commands):
+    commands.worker("process")
+    backend.ask("s", "Hello")
+    backend.admin.create_partitions([NewPartitions(backend.names.contexts, 4)])[backend.names.contexts].result()
+    asyncio.run(await_leaders(backend.service, {backend.names.contexts: 4}))
+    with BlockingClient(backend.service.brokers, prefix=backend.service.prefix, reply_partition=3) as client:
+        assert client.send("s", "Again").seq == 2
+    backend.send("s", "Nowhere", reply_partition=4)
+    assert "has no partition 4" in wait_until(backend.dead_letters)[0]["reason"]

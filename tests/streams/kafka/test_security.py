@@ -162,7 +162,11 @@ async def test_a_locked_down_cluster_works_with_the_printed_acls_and_no_more(sec
             result = commands.run(*command.split(), env=operator)
             assert result.returncode == 0, result.stderr
 
-        workers[0].stop()
+        for worker in workers:
+            worker.stop()
+        moved = commands.run("repartition", "--partitions", 3, env=secured.env("ctxstream-repartition") | names)
+        assert moved.returncode == 0, moved.stderr
+        commands.env["CTXSTREAM_KAFKA_PARTITIONS"] = "3"
         commands.worker("process", env=process)  # It restores the session from `history`.
         async with Client(secured.addresses["SASL"], prefix=prefix, kafka=kafka) as client:
             assert "Hello" in json.dumps((await client.send("s", "Again")).request)
