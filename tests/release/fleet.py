@@ -69,7 +69,9 @@ def assert_continued(commands, release, group, before):
         return ("send", f"{group}-{kind}", options)
 
     kinds = ("llm", "trimmed", "pending", "forgotten")
-    retries = [send("trimmed", message=user("Again"), id=turn_id) for turn_id in ("t79", "t2")]
+    # Claude's tokens count more than they did, so at the old budget the stored summary would at once be condensed.
+    roomy = {"overrides": {"max_context_tokens": 8000}}
+    retries = [send("trimmed", message=user("Again"), id=turn_id, **roomy) for turn_id in ("t79", "t2")]
     calls = [*retries, *(send(kind, message=user("Which slot was the last?")) for kind in kinds)]
     retried, superseded, *replies = call_client(commands, release, calls)
     assert (retried["seq"], retried["head_id"]) == (before[f"{group}-trimmed"]["seq"], "t79")
@@ -79,7 +81,9 @@ def assert_continued(commands, release, group, before):
     llm, trimmed, _, forgotten = (json.dumps(reply["request"]) for reply in replies)
     assert PROSE in llm and "KS-024" in llm and "pottery studio" in llm
     only_in_the_summary = re.findall(r"KS-00\d", json.dumps(before[f"{group}-trimmed"]["request"]))
-    assert only_in_the_summary and all(slot in trimmed for slot in (*only_in_the_summary, "KS-040"))
+    assert len(set(only_in_the_summary)) > 5
+    assert [slot for slot in only_in_the_summary if slot not in json.dumps(retried["request"])] == []
+    assert "KS-001" in trimmed and "KS-040" in trimmed
     assert "Erase this." not in forgotten
 
     def pending_is_answered():
