@@ -1,8 +1,8 @@
 """The workers' consumer groups and topics, seen from outside the groups."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka import errors as kafka_errors
@@ -15,6 +15,9 @@ from ctxstream.streams.kafka.errors import BrokerUnreachable, ClusterError
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.topics import await_leaders, partition_counts
+
+Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
+"""Given the number of history records to read, opens a function to call for each."""
 
 _ATTEMPTS = 150
 _COORDINATOR_IS_BUSY = (

@@ -13,7 +13,7 @@ value, and a session drops an event that it has seen.
 import asyncio
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from aiokafka.partitioner import murmur2
 from aiokafka.structs import OffsetAndMetadata
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.admin.cluster import Cluster, open_cluster
+from ctxstream.streams.admin.cluster import Cluster, Progress, open_cluster
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import new_producer, stop_producer
 from ctxstream.streams.kafka.reading import open_reader, read_topic
@@ -32,9 +32,6 @@ from ctxstream.streams.storage.codec import decode_event, decode_note, encode_ev
 from ctxstream.streams.storage.progress import CommitNote, Move
 from ctxstream.streams.storage.renumbering import renumbered
 from ctxstream.streams.storage.rows import parse_row_key, row_key
-
-Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
-"""Given the number of history records to read, opens a function to call for each."""
 
 _MOST_IN_FLIGHT = 1000
 

@@ -22,6 +22,8 @@ COMMANDS = {
     "summarize": "run the worker that makes LLM summaries",
     "send": "produce turns from a file",
     "tail": "follow replies",
+    "sessions": "list the stored sessions, by owner or age",
+    "forget": "erase sessions, by name or by owner",
     "inspect": "explain what the model sees of one session",
     "apply": "build a request from each history in a file, with no broker",
     "replay": "run recorded traffic again, or compare two configurations on it",

@@ -1,7 +1,6 @@
 """`ctxstream dead-letters`."""
 
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from typing import Any
 
 import click
@@ -18,7 +17,7 @@ from ctxstream.streams.kafka.writing import open_writer
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.framing import unframed
 from ctxstream.streams.replay.sources.bounds import parse_time
-from ctxstream.streams.system.terminal import counted, note, print_json_line, printable, warn
+from ctxstream.streams.system.terminal import counted, iso_time, note, print_json_line, printable, warn
 
 
 @command(*KAFKA)
@@ -55,7 +54,7 @@ async def _list(letters: AsyncIterator[DeadLetter], json: bool) -> None:
         if json:
             print_json_line(letter.encode())
         else:
-            time = f"{datetime.fromtimestamp(letter.at / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
+            time = iso_time(letter.at)
             print(printable(f"{time}  {_place(letter)}  {letter.session_id or '-'}  {letter.code}  {letter.reason}"))
     if letter is None:
         note("no dead letters found")

@@ -15,7 +15,7 @@ from ctxstream.streams.client.errors import (
     TurnError,
 )
 from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError, TopicError
-from ctxstream.streams.records.reply import Reply
+from ctxstream.streams.records.reply import Reply, StoredHistory
 
 __all__ = [
     "AccessRefused",
@@ -32,6 +32,7 @@ __all__ = [
     "ProcessorFailed",
     "Reply",
     "ReplyTimeout",
+    "StoredHistory",
     "Superseded",
     "TooLarge",
     "TopicError",

@@ -15,18 +15,20 @@ from pydantic import BaseModel
 
 from ctxstream.streams.client.connections import Connections
 from ctxstream.streams.client.errors import Conflict, HistoryGap
+from ctxstream.streams.client.history import read_history
 from ctxstream.streams.client.link import Link, open_link
 from ctxstream.streams.client.messages import MessageLike, is_one_message, plain_message
 from ctxstream.streams.client.reports import plain_reports, usage_in
 from ctxstream.streams.client.settings import service_config
 from ctxstream.streams.kafka.errors import BrokerUnreachable
-from ctxstream.streams.records.reply import Reply
+from ctxstream.streams.records.reply import Reply, StoredHistory
 
 
 class TurnOptions(TypedDict, total=False):
     """A turn's fields, its Kafka `headers`, and a `timeout` in seconds for this call."""
 
     id: str | None
+    owner: str | None
     parent_id: str | None
     rewind: bool
     settings: Mapping[str, Any] | None
@@ -43,10 +45,11 @@ class TurnOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Backfill:
-    """What `load_history` returns when the session's settings are to be restored too."""
+    """What `load_history` returns when the session's settings or its owner are to be restored too."""
 
     messages: Iterable[MessageLike]
     settings: Mapping[str, Any] | None = None
+    owner: str | None = None
 
 
 Loaded = Iterable[MessageLike] | Backfill | None
@@ -57,7 +60,7 @@ class Client:
     """One for each process is enough: calls may overlap. It connects on entering `async with`, or on the first call.
 
     It may be used from several event loops, at once or one after another; each gets a connection of its own.
-    Every call returns that turn's `Reply`, or raises a `TurnError`, `ReplyTimeout` or `ClusterError`.
+    A call that sends a turn returns its `Reply`. Any call may raise a `TurnError`, `ReplyTimeout` or `ClusterError`.
     """
 
     def __init__(
@@ -140,6 +143,29 @@ class Client:
         """Erase the session."""
         return await self._turn(session_id, options, op="forget")
 
+    async def history(
+        self,
+        session_id: str,
+        *,
+        limit: int | None = None,
+        before: str | None = None,
+        owner: str | None = None,
+        timeout: float | None = None,
+    ) -> StoredHistory:
+        """The session's stored messages, or the newest `limit` of them, after every turn that has been answered.
+
+        `before` is a message's id, and leaves out that one and all later ones. With `owner`, someone else's session
+        raises `Conflict`. Reading changes nothing, and `state` tells an unknown or ended session from an empty one.
+        """
+        timeout, started = self._timeout if timeout is None else timeout, time.monotonic()
+        link = await self._connected(timeout)
+
+        async def ask(limit: int | None, before: str | None) -> Reply:
+            turn = {"session_id": session_id, "id": uuid.uuid4().hex, "op": "read", "owner": owner}
+            return await link.ask(turn | {"limit": limit, "before": before}, (), timeout, time.monotonic() - started)
+
+        return await read_history(ask, limit, before)
+
     async def _connected(self, timeout: float) -> Link:
         try:
             async with asyncio.timeout(timeout):
@@ -179,6 +205,7 @@ class Client:
                 # If another backend fills an empty session first, its later turns must not be overwritten.
                 if_absent=gap.reply is not None and gap.reply.head_id is None,
                 settings=backfill.settings,
+                owner=turn.get("owner") or backfill.owner,
                 emit=False,
                 timeout=timeout,
             )

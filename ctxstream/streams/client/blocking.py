@@ -43,6 +43,7 @@ class BlockingClient:
     edit = _blocking(Client.edit)
     delete = _blocking(Client.delete)
     forget = _blocking(Client.forget)
+    history = _blocking(Client.history)
 
     def __enter__(self) -> Self:
         try:

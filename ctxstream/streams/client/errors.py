@@ -50,7 +50,7 @@ class HistoryGap(TurnError):
 
 
 class Conflict(TurnError):
-    """`parent_id` is no longer the latest message."""
+    """`parent_id` is no longer the latest message, or the session has another `owner`."""
 
     code = "conflict"
 

@@ -55,6 +55,24 @@ class TraceEntry(_Tolerant):
     """Why it was skipped, under the `skip` error policy."""
 
 
+class StoredHistory(_Tolerant):
+    """What a session holds, or the newest part of it."""
+
+    state: Literal["active", "expired", "forgotten", "unknown"]
+    """`unknown` if the session has never had a turn applied, or ended too long ago to be remembered."""
+    messages: list[dict[str, Any]]
+    """Oldest first, as they were sent or last edited, each with its `id`. They are not redacted."""
+    more: bool
+    """Whether older messages are stored. To get them, read again with the first one's id as `before`."""
+    trimmed: bool
+    """Whether the session has outgrown its window, so that its oldest messages are no longer stored."""
+    owner: str | None
+    settings: dict[str, Any]
+    """Those that its turns have set. Empty with `before`."""
+    active_at: int | None
+    """When it last applied a turn, or ended, in epoch milliseconds."""
+
+
 class Reply(_Tolerant):
     """The answer to one turn: a request for the model (`ok`), an acknowledgement (`stored`), or an `error`."""
 
@@ -75,4 +93,6 @@ class Reply(_Tolerant):
     summary: SummaryInfo | None = None
     trace: list[TraceEntry] | None = None
     pending_tool_call_ids: list[str] = []
+    history: StoredHistory | None = None
+    """The answer to the op `read`."""
     error: ErrorInfo | None = None

@@ -10,6 +10,7 @@ from ctxstream.processors.settings.validation import StrictModel
 MAX_TURN_BYTES = 8 * 2**20
 MAX_TURN_MESSAGES = 10_000
 MAX_NESTING = 64
+_READ_FIELDS = {"session_id", "id", "op", "owner", "limit", "before", "metadata", "reply_partition"}
 
 
 class Snippet(StrictModel):
@@ -29,13 +30,19 @@ class Turn(StrictModel):
     """Defaults to the record's key."""
     id: Identifier | None = None
     """Names the turn, so that sending it again adds nothing. Defaults to the record's position."""
-    op: Literal["append", "replace", "edit", "delete", "forget"] = "append"
+    op: Literal["append", "replace", "edit", "delete", "forget", "read"] = "append"
+    owner: Identifier | None = None
+    """Whose session this is. The first one given lasts until `forget`, and a turn that names another is refused."""
     message: MessageShape | None = None
     messages: list[MessageShape] | None = Field(None, max_length=MAX_TURN_MESSAGES)
     message_id: Identifier | None = None
     """The message to edit or delete."""
     if_absent: bool = False
     """With `replace`: leave an existing history alone."""
+    limit: int | None = Field(None, ge=1, le=2**31)
+    """With `read`: the most messages to return, counted from the newest."""
+    before: Identifier | None = None
+    """With `read`: return only messages that precede this one."""
     parent_id: Identifier | None = None
     """The message that this turn follows."""
     rewind: bool = False
@@ -55,6 +62,15 @@ class Turn(StrictModel):
     metadata: Any = None
     """Echoed in the reply."""
     reply_partition: int | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _a_read_changes_nothing(self) -> Self:
+        if self.op != "read":
+            if self.limit is not None or self.before is not None:
+                raise ValueError("op: limit and before apply to read only")
+        elif extra := sorted(name for name in self.model_fields_set - _READ_FIELDS if getattr(self, name)):
+            raise ValueError(f"{extra[0]}: read takes none")
+        return self
 
     @model_validator(mode="after")
     def _fields_suit_the_op(self) -> Self:
@@ -78,6 +94,6 @@ class Turn(StrictModel):
         if self.overflow and (op == "forget" or self.emit is False):
             raise ValueError("overflow: asks for a request, which this turn rules out")
         has_work = self.message or self.messages or self.rewind or self.emit or self.settings or self.overflow
-        if op == "append" and not has_work and (self.knowledge, self.memories, self.usage) == (None, None, None):
+        if op == "append" and not has_work and (self.knowledge, self.memories, self.usage, self.owner) == (None,) * 4:
             raise ValueError("message: the turn has no message, and nothing else to do")
         return self

@@ -80,9 +80,9 @@ class Sweep:
 
     def _status_of(self, partition: int, newest: Newest, now: int) -> _Status:
         try:
-            active_at, ended = peek(newest.value)
+            active_at, _, ended, _ = peek(newest.value)
             older = self._services.store.rows(partition, newest.session_id) if ended and not newest.alone else ()
-            has_leftovers = not all(peek(value)[1] for _, value in older)
+            has_leftovers = not all(peek(value).ended for _, value in older)
         except (NewerFormat, StoreError):
             raise
         except Exception:

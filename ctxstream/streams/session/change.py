@@ -31,7 +31,7 @@ class Change:
 
     def __init__(self, session: Session, offset: int) -> None:
         self.session = session
-        self.row = Row(offset, session.active_at, session.seq, session.ended)
+        self.row = Row(offset, session.active_at, session.seq, session.ended, session.owner)
         self.history, self.next_position = session.history, session.next_position
         self.settings, self.snippets, self.memory = session.settings, session.snippets, session.memory
         self.base_from: int | None = None
@@ -45,14 +45,21 @@ def apply_turn(change: Change, turn: Fields, config: Configuration) -> None:
     op = turn.get("op", "append")
     if op == "forget":
         end(change, "forgotten", change.row.active_at)
+        change.row.owner = None  # It outlives expiry, so that a session is still its owner's after a backfill.
         return
-    change.row.ended = None
+    change.row.ended, change.row.owner = None, turn.get("owner") or change.row.owner
     if turn.get("settings"):
         _merge_settings(change, turn["settings"], config)
     if turn.get("parent_id") is not None:
         _follow_parent(change, turn)
     _OPS[op](change, turn)
     _set_snippets(change, turn)
+
+
+def check_owner(change: Change, turn: Fields) -> None:
+    """A session never passes to someone else, since erasing its first owner's sessions would then miss their words."""
+    if change.row.owner is not None and turn.get("owner") not in (None, change.row.owner):
+        raise Refusal("conflict", "owner: the session has another owner")
 
 
 def messages_of(turn: Fields) -> Sequence[Fields]:
@@ -72,7 +79,7 @@ def _merge_settings(change: Change, update: Fields, config: Configuration) -> No
 
 
 def _follow_parent(change: Change, turn: Fields) -> None:
-    parent, messages = _find(change, turn, "parent_id").position, messages_of(turn)
+    parent, messages = find_message(change, turn, "parent_id").position, messages_of(turn)
     later = list(takewhile(lambda message: message.position > parent, reversed(change.history)))
     if later and turn.get("rewind"):
         change.row.rewind_to = parent
@@ -119,14 +126,14 @@ def _replace(change: Change, turn: Fields) -> None:
 
 
 def _edit(change: Change, turn: Fields) -> None:
-    old, fields = _find(change, turn, "message_id"), turn["message"]
+    old, fields = find_message(change, turn, "message_id"), turn["message"]
     new = StoredMessage.of(fields, old.position, old.id, old.at, opens=old.kind == "head")
     change.row.edit = new._replace(id=old.id, pinned=old.pinned if fields.get("pinned") is None else new.pinned)
     _revise(change, old, new)
 
 
 def _delete(change: Change, turn: Fields) -> None:
-    old = _find(change, turn, "message_id")
+    old = find_message(change, turn, "message_id")
     change.row.delete = old.position
     _revise(change, old)
 
@@ -181,7 +188,8 @@ def finish(change: Change) -> Row:
     return row
 
 
-def _find(change: Change, turn: Fields, field: str) -> StoredMessage:
+def find_message(change: Change, turn: Fields, field: str) -> StoredMessage:
+    """The message whose id is in this field of the turn."""
     position = _position_of(change, turn[field])
     if position is None:
         raise Refusal("history_gap", f"{field}: the session has no such message; send its history with op replace")

@@ -6,6 +6,7 @@ from typing import Any
 
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.messages.json_text import dumps
+from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.records.reply import REPLY_VERSION
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.session.change import Change
@@ -21,6 +22,12 @@ class Recipient:
     partition: int | None
     headers: Headers
     config_digest: str
+
+    @classmethod
+    def of(cls, event: TurnEvent | RejectedEvent, config_digest: str) -> "Recipient":
+        """The sender of a turn, valid or not."""
+        metadata = event.fields.get("metadata") if isinstance(event, TurnEvent) else event.metadata
+        return cls(event.turn_id, metadata, event.reply_partition, event.source.headers, config_digest)
 
     def ok(self, change: Change, result: ContextResult) -> OutgoingReply:
         """The reply that carries a request."""
@@ -39,6 +46,11 @@ class Recipient:
         """The reply to a turn that needs no request. `awaited` names the calls that still lack a result."""
         fields = self._opening("stored", change)
         fields["pending_tool_call_ids"] = awaited
+        return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
+
+    def history(self, change: Change, page: dict[str, Any]) -> OutgoingReply:
+        """The reply to a `read`."""
+        fields = self._opening("stored", change) | {"history": page}
         return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
 
     def error(self, change: Change, code: str, message: str) -> OutgoingReply:

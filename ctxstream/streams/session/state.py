@@ -44,6 +44,7 @@ class Session:
         self.seq = 0
         self.active_at = 0
         self.ended: str | None = None
+        self.owner: str | None = None
         self.history = History()
         self.next_position = 0
         self.settings = NO_SETTINGS
@@ -88,7 +89,7 @@ class Session:
 
     def snapshot(self) -> tuple[Any, ...]:
         """All that is stored, as a comparable value."""
-        counters = (self.offset, self.seq, self.active_at, self.ended, self.next_position, self.floor)
+        counters = (self.offset, self.seq, self.active_at, self.ended, self.owner, self.next_position, self.floor)
         content = (tuple(self.history), self.settings, self.snippets, self.memory)
         return (*counters, *content, sorted(self.sources.items()), list(self.turns.items()))
 
@@ -116,6 +117,7 @@ def fold(session: Session, row: Row) -> None:
     """Apply a row. Those under a later base may be there or not: the base overrides all that they did."""
     start = row.append[0].position if row.append else session.next_position
     session.offset, session.seq, session.active_at, session.ended = row.offset, row.seq, row.active_at, row.ended
+    session.owner = row.owner
     if row.source:
         session.sources[row.source[0]] = row.source[1]
     if row.turn_id is not None:

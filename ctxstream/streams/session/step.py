@@ -5,8 +5,9 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.refusal import DEAD_LETTERED, Refusal
-from ctxstream.streams.session.change import Change, end, finish
+from ctxstream.streams.session.change import Change, check_owner, end, finish
 from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.session.reading import history_page
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.state import Session
 from ctxstream.streams.session.turns import MAX_VALUE_BYTES, answer_turn
@@ -37,13 +38,12 @@ async def step(session: Session, offset: int, event: Event, config: Configuratio
 async def _answer(
     session: Session, offset: int, event: TurnEvent | RejectedEvent, config: Configuration, explain: bool
 ) -> Stepped:
-    change = _on_arrival(session, offset, event, config)
+    change, to = _on_arrival(session, offset, event, config), Recipient.of(event, config.digest)
     if isinstance(event, RejectedEvent):
-        to = Recipient(event.turn_id, event.metadata, event.reply_partition, event.source.headers, config.digest)
         outputs = Outputs(to.error(change, event.code, event.reason))
+    elif event.fields.get("op") == "read":
+        return None, _read(change, event, to)
     else:
-        turn = event.fields
-        to = Recipient(event.turn_id, turn.get("metadata"), event.reply_partition, event.source.headers, config.digest)
         try:
             outputs = await answer_turn(change, event, to, config, explain)
             if len(encode_row(row := finish(change))) > MAX_VALUE_BYTES:
@@ -66,6 +66,14 @@ def _on_arrival(session: Session, offset: int, event: TurnEvent | RejectedEvent,
     elif not session.ended and source.at - session.active_at > config.service.window.idle_seconds * 1000:
         end(change, "expired", source.at)
     return change
+
+
+def _read(change: Change, event: TurnEvent, to: Recipient) -> Outputs:
+    try:
+        check_owner(change, event.fields)
+        return Outputs(to.history(change, history_page(change, event.fields)))
+    except Refusal as refusal:
+        return Outputs(to.error(change, refusal.code, refusal.reason))
 
 
 def _refuse(change: Change, event: TurnEvent, to: Recipient, refusal: Refusal, config: Configuration) -> Outputs:

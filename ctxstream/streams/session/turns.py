@@ -8,7 +8,7 @@ from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.summary import ForgetRequest
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 from ctxstream.streams.session.answering import build_request, settings_for, summary_request
-from ctxstream.streams.session.change import Change, Fields, apply_turn, messages_of
+from ctxstream.streams.session.change import Change, Fields, apply_turn, check_owner, messages_of
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.reports import Report, take_reports
@@ -21,6 +21,7 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
     """Raises `Refusal` if the turn must leave the session as it was."""
     turn, row = event.fields, change.row
     reports: tuple[Report, ...] = ()
+    check_owner(change, turn)
     try:
         if _is_new(change, turn, to.turn_id):
             row.active_at, row.seq, row.turn_id = max(row.active_at, event.source.at), row.seq + 1, to.turn_id

@@ -18,8 +18,11 @@ from ctxstream.processors.tokens.calibration import Calibration
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.wire import FIRST_FORMAT, MalformedRecord, Record, load_versioned
 from ctxstream.streams.storage.progress import Checkpoint, CommitNote, Move
-from ctxstream.streams.storage.rows import Base, Row, Snippets
+from ctxstream.streams.storage.rows import Base, Row, Snippets, Status
 from ctxstream.streams.storage.shapes import Array, Changes, Converted, Each, Key, Object
+
+UNREADABLE = (MalformedRecord, LookupError, TypeError, ValueError)
+"""What reading a damaged row raises."""
 
 _TUPLE = Converted(tuple, tuple)
 _TUPLES = Each(_TUPLE)
@@ -84,6 +87,7 @@ _ROW = Object(
     Key("active_at"),
     Key("seq"),
     Key("ended"),
+    Key("owner", since=2),
     Key("source", _TUPLE),
     Key("turn_id"),
     Key("rewind_to"),
@@ -128,10 +132,10 @@ def decode_row(offset: int, value: bytes) -> Row:
     return row
 
 
-def peek(value: bytes) -> tuple[int, bool]:
-    """From a session's newest row: when it was last active, or ended, and whether it has ended."""
+def peek(value: bytes) -> Status:
+    """Cheaper than `decode_row`."""
     fields = load_versioned(value)
-    return fields["active_at"], "ended" in fields
+    return Status(int(fields["active_at"]), fields["seq"], fields.get("ended"), fields.get("owner"))
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:

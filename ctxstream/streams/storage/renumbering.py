@@ -3,8 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 
-from ctxstream.streams.records.wire import MalformedRecord
-from ctxstream.streams.storage.codec import decode_row, encode_row
+from ctxstream.streams.storage.codec import UNREADABLE, decode_row, encode_row
 
 
 def renumbered(rows: Mapping[int, bytes]) -> Iterator[bytes]:
@@ -13,7 +12,7 @@ def renumbered(rows: Mapping[int, bytes]) -> Iterator[bytes]:
     for offset in offsets:
         try:
             row = decode_row(offset, rows[offset])
-        except (MalformedRecord, LookupError, TypeError, ValueError):
+        except UNREADABLE:
             yield rows[offset]  # A worker says so when the session is next used.
             continue
         if base := row.base:

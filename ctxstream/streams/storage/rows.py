@@ -42,6 +42,8 @@ class Row:
     active_at: int
     seq: int
     ended: str | None = None
+    owner: str | None = None
+    """Every row repeats it, as it does the three fields before, so that the newest row alone gives a `Status`."""
     source: tuple[int, int] | None = None
     """The partition and offset on `turns`."""
     turn_id: str | None = None
@@ -58,6 +60,15 @@ class Row:
     calibration: Calibrations | None = None
     """`Memory.calibration`, if it changed. Every request changes it, and here an earlier release can pass over it."""
     encoded: bytes | None = field(default=None, compare=False, repr=False)
+
+
+class Status(NamedTuple):
+    """What a session's newest row says of it. `active_at` is when it was last active, or ended."""
+
+    active_at: int
+    seq: int
+    ended: str | None
+    owner: str | None
 
 
 def row_prefix(session_id: str) -> bytes:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -38,6 +39,11 @@ def warn(problem: str) -> None:
 def counted(count: int, noun: str) -> str:
     """Such as `1 turn` or `1,200 turns`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def iso_time(at: int) -> str:
+    """Epoch milliseconds as UTC, to the second."""
+    return f"{datetime.fromtimestamp(at / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> list[str]:

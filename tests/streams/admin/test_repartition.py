@@ -92,12 +92,13 @@ def test_runs_that_die_at_ever_later_writes_lose_nothing_while_backends_go_on(ba
     assert len(replies) == SESSIONS * turns
 
 
+@pytest.mark.slow
 def test_waiting_summaries_and_expiry_ticks_and_ended_sessions_survive(backend, commands):
     options = ("--set", "max_context_tokens=600", "--set", f"summarizer={json.dumps(WITH_LLM['summarizer'])}")
     names, worker = [f"s{number}" for number in range(4)], commands.worker("process", *options)
     for name in names:
         backend.ask(f"summarized-{name}", op="replace", messages=chat(20))
-        backend.ask(f"idle-{name}", "Hello")
+        backend.ask(f"idle-{name}", "Hello", owner=name)
         backend.ask(f"forgotten-{name}", "SECRET", id="first")
         backend.ask(f"forgotten-{name}", op="forget")
     refused = commands.run("repartition", "--partitions", 7)
@@ -119,6 +120,7 @@ def test_waiting_summaries_and_expiry_ticks_and_ended_sessions_survive(backend, 
     for name in names:
         assert "PROSE" in str(texts(backend.ask(f"summarized-{name}", messages=chat(4)[2:])))
         assert error_code(backend.ask(f"idle-{name}", "Still there?")) == "history_gap"
+        assert backend.ask(f"idle-{name}", op="read")["history"]["owner"] == name
         assert error_code(backend.ask(f"forgotten-{name}", "SECRET", id="first")) == "superseded"
 
 

@@ -158,7 +158,7 @@ async def test_a_locked_down_cluster_works_with_the_printed_acls_and_no_more(sec
 
         assert "mesage" in commands.run("dead-letters", env=operator).stdout
         assert "Hello" in commands.run("inspect", "s", env=operator).stdout
-        for command in ("check", "replay --topic", "dead-letters resend --all"):
+        for command in ("check", "replay --topic", "dead-letters resend --all", "sessions", "forget --owner nobody"):
             result = commands.run(*command.split(), env=operator)
             assert result.returncode == 0, result.stderr
 

@@ -37,6 +37,10 @@ class Bounds(NamedTuple):
             raise CtxstreamError(f"--since {since} is not before --until {until}")
         return bounds
 
+    def includes(self, at: int) -> bool:
+        """Whether this time, in epoch milliseconds, lies within `since` and `until`."""
+        return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
+
     def offsets_in(self, partition: int) -> OffsetRange | None:
         """None if the ranges name only other partitions."""
         ranges = {each.partition: each for each in self.offsets or [OffsetRange(None, 0, None)]}
