@@ -5,7 +5,7 @@ import time
 
 import click
 
-from ctxstream.streams.cli.options import command
+from ctxstream.streams.cli.options import FORMAT, command
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.files import History, read_histories
 from ctxstream.streams.observability.logs import configure_logging, log_failure
@@ -13,18 +13,19 @@ from ctxstream.streams.records.events import Event, RejectedEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, step
-from ctxstream.streams.system.terminal import print_json_line, warn
+from ctxstream.streams.system.terminal import note, print_json_line, warn
 
 
 @command()
-@click.argument("file", default="-")
-async def apply(config: Configuration, file: str) -> int:
-    """Build a request from each history in FILE (by default standard input), with no broker."""
+@click.argument("files", metavar="[FILE]...", nargs=-1)
+@FORMAT
+async def apply(config: Configuration, files: tuple[str, ...], format: str | None) -> int:
+    """Build a request from each history in the files or folders (by default standard input), with no broker."""
     config.engines  # noqa: B018 - a plugin that cannot be loaded is one error, not one for each line
     configure_logging(config.service.log_level)
     failed = False
-    for history in read_histories(file):
-        event = _as_event(history, history.session_id or f"line-{history.line}")
+    for history in read_histories(files or "-", format=format, tell=note):
+        event = _as_event(history, history.session_id or f"line-{history.line:d}")
         _, outputs = await step(Session(event.session_id), 0, event, config)
         assert outputs.reply is not None
         print_json_line(outputs.reply.value)

@@ -10,39 +10,41 @@ from typing import BinaryIO
 import click
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.cli.options import command
+from ctxstream.streams.cli.options import FORMAT, command
 from ctxstream.streams.client.playing import play
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.files import FileTurn, read_turns
+from ctxstream.streams.files.inputs import is_among
 from ctxstream.streams.local.demo import outage_turns
 from ctxstream.streams.local.demo.report import Summary, TurnByTurn
 from ctxstream.streams.local.stack import Stack, local_stack
 from ctxstream.streams.system.tasks import first_of, interrupt_on_termination
-from ctxstream.streams.system.terminal import progress, table
+from ctxstream.streams.system.terminal import note, progress, table
 
 REPLY_TIMEOUT_SECONDS = 300
 
 
 @command()
-@click.argument("file", required=False)
+@click.argument("files", metavar="[FILE]...", nargs=-1)
+@FORMAT
 @click.option("--output", metavar="FILE", type=Path, help="write every reply here, one a line")
-def demo(config: Configuration, file: str | None, output: Path | None) -> None:
+def demo(config: Configuration, files: tuple[str, ...], format: str | None, output: Path | None) -> None:
     """Play a conversation through a local stack and show what happens. FILE holds your own; - is standard input."""
     interrupt_on_termination()
-    turns, report = (_opened(file), Summary()) if file else (outage_turns(config), TurnByTurn())
-    with _created(output, file) if output else nullcontext() as replies, local_stack(config) as stack:
+    turns, report = (_opened(files, format), Summary()) if files else (outage_turns(config), TurnByTurn())
+    with _created(output, files) if output else nullcontext() as replies, local_stack(config) as stack:
         asyncio.run(first_of(_play(stack, turns, report, replies), stack.watch()))
     print("", *table(report.rows()), sep="\n")
 
 
-def _opened(path: str) -> Iterator[FileTurn]:
+def _opened(paths: tuple[str, ...], format: str | None) -> Iterator[FileTurn]:
     """A file that cannot be read is reported before Kafka starts."""
-    turns = read_turns(path)
+    turns = read_turns(paths, format=format, tell=note)
     return itertools.chain(list(itertools.islice(turns, 1)), turns)
 
 
-def _created(path: Path, played: str | None) -> BinaryIO:
-    if played and path.exists() and Path(played).exists() and path.samefile(played):
+def _created(path: Path, played: tuple[str, ...]) -> BinaryIO:
+    if is_among(path, played):
         raise CtxstreamError(f"--output {path} would overwrite the file being played")
     try:
         return path.open("wb")

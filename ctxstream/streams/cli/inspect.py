@@ -9,7 +9,7 @@ import orjson
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.settings.session import SessionConfig
-from ctxstream.streams.cli.options import KAFKA, command
+from ctxstream.streams.cli.options import FORMAT, KAFKA, command
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.replay.inspection import describe, session_from_changelog, session_from_traffic
 from ctxstream.streams.replay.sources.file import FileSource
@@ -22,16 +22,23 @@ _ALWAYS_SHOWN = ("pipeline", "model", "target", "max_context_tokens", "context_c
 
 @command(*KAFKA)
 @click.argument("session")
-@click.option("--file", metavar="FILE", help="play the session from this file instead of reading Kafka")
+@click.option("--file", metavar="FILE", multiple=True, help="play the session from files or folders, not from Kafka")
+@FORMAT
 @click.option("--turn", metavar="ID", help="with --file: explain this turn's request; the report shows the ids")
 @click.option("--find", metavar="TEXT", default="", help="list only the messages that hold this text")
 @click.option("--json", is_flag=True, help="print everything, with whole texts, as JSON")
 async def inspect(
-    config: Configuration, session: str, file: str | None, turn: str | None, find: str, json: bool
+    config: Configuration,
+    session: str,
+    file: tuple[str, ...],
+    format: str | None,
+    turn: str | None,
+    find: str,
+    json: bool,
 ) -> None:
     """Explain what the model sees of one session."""
-    if file is not None:
-        source = FileSource(file, Selection(frozenset([session])), ask_questions=turn is not None)
+    if file:
+        source = FileSource(file, Selection(frozenset([session])), format=format, ask_questions=turn is not None)
         state, built = await session_from_traffic(source, config, session, turn)
     elif turn is not None:
         raise CtxstreamError("--turn needs --file; `ctxstream replay --topic --session ID --export FILE` makes one")

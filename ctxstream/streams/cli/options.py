@@ -25,6 +25,7 @@ WORKER = (
 )
 LOCAL_DATA_DIR = shorthand("--data-dir", "DIR", "keep the data here; by default it is deleted on exit")
 PORT = click.option("--port", default=9092, help="Kafka's (default 9092); 0 picks a free one")
+FORMAT = click.option("--format", metavar="NAME", help="the files' format, if it is not recognised; see docs/files.md")
 _CONFIGURATION = (
     click.Option(["--config"], metavar="FILE", type=Path, envvar="CTXSTREAM_CONFIG", help="a TOML configuration file"),
     click.Option(["--set"], metavar="NAME=VALUE", multiple=True, help="one setting; repeatable"),

@@ -13,8 +13,9 @@ import orjson
 from click import option
 
 from ctxstream.processors.errors import ConfigError, CtxstreamError
-from ctxstream.streams.cli.options import KAFKA, command, shorthand
+from ctxstream.streams.cli.options import FORMAT, KAFKA, command, shorthand
 from ctxstream.streams.config import ConfigSources, Configuration
+from ctxstream.streams.files.inputs import is_among
 from ctxstream.streams.replay import run, table
 from ctxstream.streams.replay.comparison import summarize
 from ctxstream.streams.replay.conditions import Condition
@@ -34,7 +35,8 @@ _MODES = click.Choice(get_args(SummaryMode))
 
 
 @command(*KAFKA, shorthand("--data-dir", "DIR", "holds the cache of live summaries (default: the LLM worker's)"))
-@click.argument("file", required=False)
+@click.argument("files", metavar="[FILE]...", nargs=-1)
+@FORMAT
 @option("--topic", is_flag=False, flag_value="session-log", metavar="[NAME]", help="session-log (default) or turns")
 @option("--since", metavar="TIME", help="such as 24h, 2026-03-01 or 2026-03-01T09:30+01:00; UTC unless it says")
 @option("--until", metavar="TIME", help="the first moment left out")
@@ -59,7 +61,7 @@ _MODES = click.Choice(get_args(SummaryMode))
 def replay(config: Configuration, **_options: Any) -> int:
     """Run recorded traffic again, or compare two configurations on it.
 
-    The traffic is a --topic, or a FILE of turns, conversations or exported records; - is standard input.
+    The traffic is a --topic, or files and folders of turns, conversations or logs; - is standard input.
     """
     arguments = SimpleNamespace(**click.get_current_context().params)
     _check(arguments)
@@ -116,9 +118,11 @@ async def _replay(
 
 async def _open_source(arguments: SimpleNamespace, config: Configuration, stack: AsyncExitStack) -> Source:
     selection = Selection(frozenset(arguments.session), arguments.sample)
-    if arguments.file is not None:
-        asks = _is_scored(arguments)
-        return FileSource(arguments.file, selection, ask_questions=asks, with_tools=not arguments.without_tools)
+    if arguments.files:
+        asks, with_tools = _is_scored(arguments), not arguments.without_tools
+        return FileSource(
+            arguments.files, selection, format=arguments.format, ask_questions=asks, with_tools=with_tools
+        )
     from ctxstream.streams.replay.sources.topic import open_topic  # A file is replayed without loading Kafka's client.
 
     bounds = Bounds.parse(arguments.since, arguments.until, arguments.offsets)
@@ -172,7 +176,7 @@ def _sides(
 
 
 def _check(arguments: SimpleNamespace) -> None:
-    if (arguments.file is None) == (arguments.topic is None):
+    if (not arguments.files) == (arguments.topic is None):
         raise CtxstreamError("replay needs either a FILE or --topic")
     for name in ("since", "until", "offsets", "warm_up") if arguments.topic is None else ("without_tools",):
         if getattr(arguments, name):
@@ -181,8 +185,10 @@ def _check(arguments: SimpleNamespace) -> None:
     written = [path for path in (arguments.output, arguments.export, arguments.html) if path]
     if written.count("-") + arguments.json > 1:
         raise CtxstreamError("only one result can go to standard output")
-    taken = [Path(path).resolve() for path in (arguments.file, arguments.config, arguments.against) if path]
+    taken = [Path(path).resolve() for path in (arguments.config, arguments.against) if path]
     for path in written:
+        if path != "-" and is_among(path, arguments.files):
+            raise CtxstreamError(f"{path} is among the files to be read, and would be overwritten")
         if path != "-" and Path(path).resolve() in taken:
             raise CtxstreamError(f"{path} is named twice, and would be overwritten")
         taken.append(Path(path).resolve())

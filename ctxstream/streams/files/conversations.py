@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import orjson
@@ -28,12 +28,15 @@ class Conversation(NamedTuple):
     """Its `settings`, with its `tools` among them."""
     qa: Any
     line: int
+    turn_fields: Mapping[int, dict[str, Any]] = {}
+    """What else goes into a message's turn, by the message's index."""
 
     def turns(self) -> Iterator[FileTurn]:
         """One message a turn, named by its index. The settings go with the first."""
         key = self.session_id.encode()
         for index, message in enumerate(self.messages):
             turn = {"session_id": self.session_id, "id": str(index), "message": message}
+            turn |= self.turn_fields.get(index, {})
             if index == 0 and self.settings:
                 turn["settings"] = self.settings
             yield FileTurn(key, to_json(turn), self.line)
@@ -69,6 +72,12 @@ def session_id_of(fields: dict[str, Any]) -> str | None:
         if type(value) in (str, int) and 0 < len(text := str(value)) <= _MAX_ID_LENGTH:
             return text.encode(errors="replace").decode()
     return None
+
+
+def messages_in(fields: dict[str, Any]) -> Any:
+    """An entry's `messages`, after its `system` if it has one."""
+    messages, system = fields.get("messages"), fields.get("system")
+    return [{"role": "system", "content": system}, *messages] if system and isinstance(messages, list) else messages
 
 
 def settings_of(fields: dict[str, Any]) -> Any:

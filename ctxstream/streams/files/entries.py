@@ -1,18 +1,25 @@
-"""Split a file into entries, whether it is JSON Lines, a JSON array, or pretty-printed values one after another."""
+"""Split a file into entries: JSON Lines, a JSON array, pretty-printed values one after another, or CSV."""
 
+import csv
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
+from zipfile import BadZipFile
 
 import orjson
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.files.scanner import NotJson, Scanner
+from ctxstream.streams.files.scanner import MAX_VALUE_CHARACTERS, NotJson, Scanner, TooLong
 from ctxstream.streams.system.textfile import open_text
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_EMPTY_CELLS = ("", "null", "\\N")
+_MARKS_WITHOUT_A_ROLE = (  # Of Pydantic AI's messages, LangChain's, and items of the Responses API.
+    *({"kind", "parts"}, {"type", "data"}, {"lc", "kwargs"}),
+    *({"type", "call_id"}, {"type", "id", "summary"}, {"type", "id", "action"}, {"type", "encrypted_content"}),
+)
 
 
 class Entry(NamedTuple):
@@ -24,29 +31,46 @@ class Entry(NamedTuple):
     problem: str | None = None
 
 
-def read_entries(path: str | Path) -> Iterator[Entry]:
+def read_entries(path: str | Path, opened: Callable[[], IO[bytes]] | None = None) -> Iterator[Entry]:
     """A bad line of JSON Lines is an entry with a problem. Damage with no line to resume at raises."""
-    with open_text(path) as stream:
+    with open_text(path, opened) as stream:
         scanner = Scanner(stream)
         try:
-            yield from _entries(scanner)
+            yield from _rows(scanner) if str(path).lower().endswith((".csv", ".csv.gz")) else _entries(scanner)
+        except csv.Error as error:
+            raise CtxstreamError(f"{place(path, scanner.line - 1)}: not valid CSV: {error}") from None
         except NotJson as error:
             raise CtxstreamError(f"{place(path, error.line)}: {error.cause}") from None
         except UnicodeError:
             raise CtxstreamError(f"{place(path, scanner.line)} or later: not UTF-8 or UTF-16 text") from None
-        except (OSError, EOFError, zlib.error) as error:
+        except (OSError, EOFError, zlib.error, BadZipFile) as error:
             raise CtxstreamError(f"{place(path, scanner.line)}: cannot read further: {error}") from None
 
 
 def place(path: str | Path, line: int | None = None) -> str:
     """A file, and perhaps a line, as an error names them."""
     name = "standard input" if str(path) == "-" else str(path)
-    return name if line is None else f"{name}, line {line}"
+    return name if line is None else f"{name}, line {line:d}"
 
 
 def is_message(value: Any) -> bool:
     """Whether a value is a bare message, and not a turn or a conversation."""
-    return isinstance(value, dict) and "role" in value and not {"messages", "message", "session_id"} & value.keys()
+    if not isinstance(value, dict) or not {"messages", "message", "session_id"}.isdisjoint(value):
+        return False
+    return "role" in value or any(marks <= value.keys() for marks in _MARKS_WITHOUT_A_ROLE)
+
+
+def _rows(scanner: Scanner) -> Iterator[Entry]:
+    """Each row is an object, without its empty cells."""
+    csv.field_size_limit(MAX_VALUE_CHARACTERS)
+    rows = csv.reader(iter(lambda: scanner.skip(len(scanner.lines_ahead())), ""), strict=True)
+    names = next(filter(any, rows), [])
+    line = scanner.line
+    for row in rows:
+        if any(row):
+            fields = {name: cell for name, cell in zip(names, row, strict=False) if cell not in _EMPTY_CELLS}
+            yield _checked(line, fields, ",".join(row))
+        line = scanner.line
 
 
 def _entries(scanner: Scanner) -> Iterator[Entry]:
@@ -72,7 +96,7 @@ def _value_or_bad_line(scanner: Scanner, across_lines: bool) -> Entry:
         scanner.skip_trailing_comma()
         return entry
     except NotJson as error:
-        if across_lines and _opens_document(scanner):
+        if isinstance(error, TooLong) or (across_lines and _opens_document(scanner)):
             raise
         text = scanner.skip(len(scanner.lines_ahead())).rstrip("\n")
         return Entry(line, None, text, error.cause if error.line == line else "not valid JSON: it ends too early")

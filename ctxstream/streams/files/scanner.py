@@ -1,6 +1,7 @@
 """Take JSON values from a stream of text, keeping count of lines and holding little more than one value."""
 
 import json
+import re
 from typing import Any, TextIO
 
 import orjson
@@ -8,7 +9,8 @@ import orjson
 from ctxstream.processors.messages.json_text import loads
 
 _CHUNK = 2**20
-_BLANK = " \t\n\ufeff\x1a\xa0"  # Joined files keep their byte order marks, and DOS ends a file with 0x1a.
+MAX_VALUE_CHARACTERS = 2**28
+_NOT_BLANK = re.compile("[^ \t\n\ufeff\x1a\xa0]")  # Joined files keep their byte order marks; DOS ends one with 0x1a.
 _DECODER = json.JSONDecoder()
 
 
@@ -17,6 +19,10 @@ class NotJson(Exception):
 
     def __init__(self, line: int, cause: str) -> None:
         self.line, self.cause = line, cause
+
+
+class TooLong(NotJson):
+    """A value is too long to hold, so nothing after it can be read."""
 
 
 class Scanner:
@@ -30,10 +36,10 @@ class Scanner:
     def peek(self) -> str:
         """Skip blanks and return the next character, which is empty at the end."""
         while self._at < len(self._text) or self._read():
-            character = self._text[self._at]
-            if character not in _BLANK:
-                return character
-            self.skip(1)
+            if found := _NOT_BLANK.search(self._text, self._at):
+                self.skip(found.start() - self._at)
+                return found[0]
+            self.skip(len(self._text))
         return ""
 
     def skip(self, count: int) -> str:
@@ -101,6 +107,10 @@ class Scanner:
 
     def _read(self, at_least: int = 0) -> bool:
         """Callers ask for as much again as they hold, so that a long value is parsed only a few times."""
+        if len(self._text) - self._at > MAX_VALUE_CHARACTERS:
+            raise TooLong(
+                self.line, f"one value is over {MAX_VALUE_CHARACTERS >> 20} MiB; write its entries one a line"
+            )
         chunks, size = [], 0
         while size <= at_least and (chunk := self._stream.readline(_CHUNK)):
             chunks.append(chunk)

@@ -1,9 +1,8 @@
 """The turns in a file, for `send`, `demo` and `replay` alike."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +11,35 @@ from ctxstream.streams.files.conversations import (
     Conversation,
     FileTurn,
     SessionNames,
+    messages_in,
     session_id_of,
     settings_of,
     tidy_roles,
     to_json,
 )
-from ctxstream.streams.files.entries import Entry, is_message, place, read_entries
+from ctxstream.streams.files.entries import Entry, place
+from ctxstream.streams.files.inputs import Paths
+from ctxstream.streams.files.readers.base import Chat
+from ctxstream.streams.files.reading import Reading, Tell
 from ctxstream.streams.files.recorded import TURNS, Recorded, is_recorded
 from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.records.wire import MalformedRecord
 from ctxstream.streams.storage.codec import decode_event
 from ctxstream.streams.system import terminal
 
-Warn = Callable[[str], None]
-
-_MAX_BAD_FIRST_LINES = 100
 _SESSION_ID = re.compile(r'"session_id"\s*:\s*"([^"\\]{1,512})"')
 
 
-def read_turns(path: str | Path, warn: Warn = terminal.warn) -> Iterator[FileTurn]:
-    """Every turn in a file of turns or conversations, in order. `-` is standard input.
+def read_turns(
+    paths: Paths, warn: Tell = terminal.warn, *, format: str | None = None, tell: Tell = lambda _: None
+) -> Iterator[FileTurn]:
+    """Every turn in files, folders or archives of any known format, in order. `-` is standard input.
 
-    An invalid turn is yielded like any other, to get its error reply or dead letter. So is a line that is not JSON,
-    after `warn` is told its number and fault. A file that is unreadable or holds no turns raises `CtxstreamError`.
+    An invalid turn is yielded like any other, to get its error reply or dead letter. So is a line of our own format
+    that is not JSON, after `warn` is told its number and fault. At the end, `tell` gets a line on what was found.
+    Input that is unreadable or of no known format raises `CtxstreamError`.
     """
-    for item in read_traffic(path, warn):
+    for item in read_traffic(paths, warn, format=format, tell=tell):
         if isinstance(item, FileTurn):
             yield item
         elif isinstance(item, Conversation):
@@ -45,50 +48,33 @@ def read_turns(path: str | Path, warn: Warn = terminal.warn) -> Iterator[FileTur
             yield turn
 
 
-def read_traffic(path: str | Path, warn: Warn = terminal.warn) -> Iterator[FileTurn | Conversation | Recorded]:
+def read_traffic(
+    paths: Paths, warn: Tell = terminal.warn, *, format: str | None = None, tell: Tell = lambda _: None
+) -> Iterator[FileTurn | Conversation | Recorded]:
     """Like `read_turns`, but conversations and exported records come whole."""
+    reading = Reading(paths, format, warn, tell)
     with closing(SessionNames()) as names:
-        for entry in _gather_messages(_from_first_readable(path)):
+        for item in reading:
+            if isinstance(item, Chat):
+                tidy_roles(item.messages)
+                session_id = names.assign(session_id_of({"id": item.name}), item.messages)
+                settings = settings_of({"tools": item.tools})
+                yield Conversation(session_id, item.messages, settings, None, item.line, item.turn_fields)
+                continue
+            file, entry = item
             if entry.problem:
-                warn(f"{place(path, entry.line)}: {entry.problem}")
+                warn(f"{place(file, entry.line)}: {entry.problem}")
             fields = {"messages": entry.value} if isinstance(entry.value, list) else entry.value
             if not isinstance(fields, dict):
                 named = _SESSION_ID.search(entry.text)
                 yield FileTurn(_encode(named[1]) if named else None, _encode(entry.text), entry.line)
             elif is_recorded(fields):
-                yield _recorded(fields, path, entry.line)
+                yield _recorded(fields, file, entry.line)
             elif _is_conversation(fields):
+                reading.found.conversations += 1
                 yield _conversation(fields, names, entry.line)
             else:
                 yield _turn(fields, entry)
-
-
-def _from_first_readable(path: str | Path) -> Iterator[Entry]:
-    """Holds back bad lines at the start, so that a file of another kind is refused whole."""
-    entries, leading = read_entries(path), []
-    for entry in entries:
-        leading.append(entry)
-        if isinstance(entry.value, dict | list):
-            yield from leading
-            yield from entries
-            return
-        if len(leading) == _MAX_BAD_FIRST_LINES:
-            break
-    if not leading:
-        raise CtxstreamError(f"{place(path)} holds no turns or conversations")
-    cause = leading[0].problem or "not a JSON object"
-    raise CtxstreamError(f"{place(path, leading[0].line)}: {cause}; expected turns or conversations as JSON")
-
-
-def _gather_messages(entries: Iterator[Entry]) -> Iterator[Entry]:
-    """Bare messages, one a line, are one conversation."""
-    for bare, group in groupby(entries, lambda entry: is_message(entry.value)):
-        if bare:
-            run = list(group)
-            first = next((entry for entry in run if entry.problem), run[0])
-            yield Entry(first.line, [entry.value for entry in run], "", first.problem)
-        else:
-            yield from group
 
 
 def _is_conversation(fields: dict[str, Any]) -> bool:
@@ -98,7 +84,7 @@ def _is_conversation(fields: dict[str, Any]) -> bool:
 
 
 def _conversation(fields: dict[str, Any], names: SessionNames, line: int) -> Conversation | FileTurn:
-    messages = fields["messages"]
+    messages = messages_in(fields)
     tidy_roles(messages)
     session_id = names.assign(session_id_of(fields), messages)
     if not isinstance(messages, list) or not messages:

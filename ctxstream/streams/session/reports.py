@@ -23,7 +23,9 @@ def take_reports(memory: Memory, turn: Mapping[str, Any]) -> tuple[Memory, tuple
     if turn.get("usage") is None:
         return memory, overflow
     usage, known = read_usage(turn["usage"]), memory.calibration
-    if usage is None or not is_plausible(known, usage.input_tokens):
+    # Another app's log has the usage of requests that held the whole history.
+    is_of_another_request = turn["usage"].get("uncompacted") and (memory.cut or memory.cleared or memory.clips)
+    if usage is None or is_of_another_request or not is_plausible(known, usage.input_tokens):
         return memory, (Report("unusable_usage"), *overflow)
     report = Report("usage", known[0].expected, *usage)
     return memory._replace(calibration=with_usage(known, usage.input_tokens)), (report, *overflow)

@@ -5,20 +5,26 @@ import io
 import json
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from ctxstream.processors.errors import CtxstreamError
 
 
 @contextmanager
-def open_text(path: str | Path) -> Iterator[TextIO]:
-    """`-` is standard input. Lines end at LF, CRLF or CR. Bytes that are not UTF-8 come through as lone surrogates."""
+def open_text(path: str | Path, opened: Callable[[], IO[bytes]] | None = None) -> Iterator[TextIO]:
+    """`-` is standard input. Lines end at LF, CRLF or CR. Bytes that are not UTF-8 come through as lone surrogates.
+
+    `opened` opens something that is no file of its own, such as a member of an archive.
+    """
     with ExitStack() as stack:
         try:
-            stream: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
+            if opened:
+                stream: Any = stack.enter_context(opened())
+            else:
+                stream = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=stream)
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")

@@ -1,19 +1,19 @@
-"""Traffic from a file of turns, conversations or exported records."""
+"""Traffic from files of turns, conversations, logs or exported records."""
 
 from collections.abc import AsyncIterator, Iterator
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 from ctxstream.streams.files import Conversation, FileTurn, Recorded, read_traffic
 from ctxstream.streams.files.conversations import to_json
-from ctxstream.streams.files.entries import place
+from ctxstream.streams.files.inputs import Paths, name_of
 from ctxstream.streams.files.recorded import SESSION_LOG
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.replay.plan import Item, Purpose
 from ctxstream.streams.replay.scores.text import content_texts
 from ctxstream.streams.replay.sources.selection import Selection, session_of, session_of_key
 from ctxstream.streams.replay.sources.source import Source
+from ctxstream.streams.system.terminal import note
 
 FILE_TIME = 1_767_225_600_000
 """2026-01-01 UTC. A file does not say when its turns arrived, and the clock would make two replays differ."""
@@ -27,13 +27,19 @@ class FileSource(Source):
     """Plays a file once. With `ask_questions`, each conversation is followed by questions from its `qa`."""
 
     def __init__(
-        self, path: str | Path, selection: Selection, *, ask_questions: bool = False, with_tools: bool = True
+        self,
+        paths: Paths,
+        selection: Selection,
+        *,
+        format: str | None = None,
+        ask_questions: bool = False,
+        with_tools: bool = True,
     ) -> None:
         self._selection, self._ask_questions, self._with_tools = selection, ask_questions, with_tools
         self._offsets, self._probe_offsets = count(), count()
-        self._traffic = read_traffic(path)
+        self._traffic = read_traffic(paths, format=format, tell=note)
         self._first = next(self._traffic, None)
-        super().__init__(place(path), isinstance(self._first, Recorded) and self._first.topic == SESSION_LOG)
+        super().__init__(name_of(paths), isinstance(self._first, Recorded) and self._first.topic == SESSION_LOG)
 
     async def items(self) -> AsyncIterator[Item]:
         """The selected sessions' records, in the file's order."""
@@ -53,6 +59,7 @@ class FileSource(Source):
         else:
             if not self._with_tools and isinstance(entry.settings, dict):
                 entry = entry._replace(settings={name: v for name, v in entry.settings.items() if name != "tools"})
+                entry = entry._replace(turn_fields={})  # The recorded usage counts the tools.
             yield from map(self._item, entry.turns())
             if self._ask_questions:
                 yield from self._probes(entry)

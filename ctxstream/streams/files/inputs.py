@@ -1,0 +1,101 @@
+"""The files behind the paths that a command is given: files themselves, folders and zip archives."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.files import archives
+from ctxstream.streams.files.entries import Entry, place, read_entries
+from ctxstream.streams.files.readers.base import Skipped
+
+Paths = str | Path | Sequence[str | Path]
+
+_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".zip")
+
+
+class Input(NamedTuple):
+    """One file. Its entries must be read before the next file is asked for."""
+
+    name: str
+    entries: Iterator[Entry]
+    is_named: bool
+    """Whether it was asked for by name, and not just found in a folder or an archive."""
+
+
+class LineOfFile(int):
+    """A line's number where there are several files. In a message it reads `3 of chats.jsonl`."""
+
+    file: str
+
+    def __str__(self) -> str:
+        return f"{self:d} of {self.file}"
+
+
+def as_list(paths: Paths) -> list[str | Path]:
+    """One path or several, as a list."""
+    return [paths] if isinstance(paths, str | Path) else list(paths)
+
+
+def name_of(paths: Paths) -> str:
+    """The paths in a few words."""
+    first, *others = as_list(paths)
+    return place(first) + (f" and {len(others):,} more" if others else "")
+
+
+def is_among(output: str | Path, paths: Paths) -> bool:
+    """Whether a file that is about to be written would also be read."""
+    written = Path(output).resolve()
+    return any(
+        written.is_relative_to(path) and _may_hold_chats(written.relative_to(path))
+        if path.is_dir()
+        else path == written or (path.exists() and written.exists() and path.samefile(written))
+        for path in (Path(one).resolve() for one in as_list(paths))
+    )
+
+
+def inputs(paths: Paths, skipped: Skipped) -> Iterator[Input]:
+    """A folder stands for the data files and archives in it at any depth, in order of their names."""
+    given = as_list(paths)
+    for path in given:
+        if str(path) != "-" and not Path(path).exists():  # Before any other file is played.
+            raise CtxstreamError(f"cannot read {path}: No such file or directory")
+    for path in given:
+        is_folder = str(path) != "-" and Path(path).is_dir()
+        for file in _in_folder(Path(path), skipped) if is_folder else [path]:
+            for found in _in_file(file, not is_folder, skipped):
+                is_alone = found.is_named and len(given) == 1
+                yield found if is_alone else found._replace(entries=_naming_their_file(found))
+
+
+def _in_folder(folder: Path, skipped: Skipped) -> Sequence[str | Path]:
+    files = [one for one in folder.rglob("*") if one.is_file() and not _is_hidden(one.relative_to(folder))]
+    wanted = sorted(one for one in files if _may_hold_chats(one.relative_to(folder)))
+    skipped["file in no known format"] += len(files) - len(wanted)
+    return wanted
+
+
+def _in_file(path: str | Path, is_named: bool, skipped: Skipped) -> Iterator[Input]:
+    if str(path) == "-" or not archives.is_zip(Path(path)):
+        yield Input(place(path), read_entries(path), is_named)
+        return
+    for name, opened in archives.members(Path(path), _may_hold_chats):
+        if name.lower().endswith(".zip"):
+            skipped["archive inside an archive"] += 1
+        else:
+            yield Input(name, read_entries(name, opened), False)
+
+
+def _naming_their_file(file: Input) -> Iterator[Entry]:
+    for entry in file.entries:
+        line = LineOfFile(entry.line)
+        line.file = file.name
+        yield entry._replace(line=line)
+
+
+def _may_hold_chats(path: PurePath) -> bool:
+    return not _is_hidden(path) and path.name.lower().removesuffix(".gz").endswith(_ENDINGS)
+
+
+def _is_hidden(path: PurePath) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in path.parts)

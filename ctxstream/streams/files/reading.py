@@ -1,0 +1,147 @@
+"""One pass over the input: each entry goes to the reader of its format, and calls are joined at the end."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.streams.files.call_log import chats_in
+from ctxstream.streams.files.call_tree import CallTree
+from ctxstream.streams.files.entries import Entry, place
+from ctxstream.streams.files.findings import Findings
+from ctxstream.streams.files.inputs import Input, Paths, inputs, name_of
+from ctxstream.streams.files.readers.base import Call, Chat, Malformed, Reader, Skipped
+from ctxstream.streams.files.readers.requests import Requests
+from ctxstream.streams.files.recognizing import (
+    FORMAT_NAMES,
+    KNOWN_FORMATS,
+    OWN_FORMAT,
+    Recognized,
+    UnknownFormat,
+    recognized,
+)
+
+Tell = Callable[[str], None]
+
+_OWN_LABEL = "ctxstream's own format"
+_OF_ANOTHER_SHAPE = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+
+
+class OwnEntry(NamedTuple):
+    """An entry in ctxstream's own format, which may be invalid, and the name of its file."""
+
+    file: str
+    entry: Entry
+
+
+class Reading:
+    """Iterate over it once. `warn` is told of each bad entry, and `tell`, at the end, what was found of other tools."""
+
+    def __init__(self, paths: Paths, format: str | None, warn: Tell, tell: Tell, *, as_histories: bool = False) -> None:
+        """With `as_histories`, each request stays an entry of its own, and nothing on standard input is held back."""
+        if format not in (None, *FORMAT_NAMES):
+            raise ConfigError(f"--format: expected one of {', '.join(FORMAT_NAMES)}")
+        self._paths, self._format, self._warn, self._tell, self._as_histories = paths, format, warn, tell, as_histories
+        self.found = Findings()
+        """The caller adds the conversations that it makes of an `OwnEntry`."""
+
+    def __iter__(self) -> Iterator[OwnEntry | Chat]:
+        """Conversations made of calls come last, since any later call may continue them."""
+        found = self.found
+        for item in self._all():
+            if isinstance(item, Chat) and not item.messages:
+                found.skipped["empty conversation"] += 1
+            else:
+                found.conversations += isinstance(item, Chat)
+                yield item
+        if not found.formats and (found.skipped.total() or not self._as_histories):
+            raise CtxstreamError(f"{name_of(self._paths)} holds no turns or conversations; {KNOWN_FORMATS}")
+        if found.formats.keys() - {_OWN_LABEL} or found.skipped.total():
+            self._tell(f"{name_of(self._paths)}: {found}")
+
+    def _all(self) -> Iterator[OwnEntry | Chat]:
+        with closing(CallTree()) as calls:
+            for file in inputs(self._paths, self.found.skipped):
+                for kind, run in groupby(self._recognized(file), itemgetter(1)):
+                    entries = map(itemgetter(0), run)
+                    if kind is None:
+                        yield from (self._own(file, entry) for entry in entries)
+                        continue
+                    self.found.formats[kind.label] = None
+                    if kind is Requests and self._as_histories:
+                        yield from (self._request_alone(file, entry) for entry in entries)
+                    else:
+                        yield from self._chats(file, kind(self.found.skipped), entries, calls)
+            yield from chats_in(calls, self.found.skipped)
+
+    def _recognized(self, file: Input) -> Iterable[Recognized]:
+        """A folder or an archive may hold files of any other kind."""
+        is_interactive = self._as_histories and file.name == place("-")
+        try:
+            return recognized(file, self._format, assume=OWN_FORMAT if is_interactive else None)
+        except CtxstreamError as error:
+            if file.is_named:
+                raise
+            if not isinstance(error, UnknownFormat):
+                self._warn(str(error))
+            self.found.skipped["file in no known format"] += 1
+            return ()
+
+    def _own(self, file: Input, entry: Entry) -> OwnEntry:
+        """Messages with no id are another tool's, such as a fine-tuning file, though we read them as our own."""
+        is_bare = isinstance(entry.value, list) or (
+            isinstance(entry.value, dict) and entry.value.keys() & {"messages", "id", "session_id"} == {"messages"}
+        )
+        self.found.formats["lists of messages" if is_bare else _OWN_LABEL] = None
+        return OwnEntry(file.name, entry)
+
+    def _chats(self, file: Input, reader: Reader, entries: Iterator[Entry], calls: CallTree) -> Iterator[Chat]:
+        for entry in entries:
+            tolerating = partial(self._tolerating, place(file.name, entry.line), reader)
+            chats: list[Chat] = []
+            with tolerating():
+                for part in reader.parts(entry):
+                    with tolerating():
+                        chats += self._sort(reader.read(part), calls)
+            yield from chats
+        chats = []
+        with self._tolerating(file.name, reader):
+            chats += self._sort(reader.rest(), calls)
+        yield from chats
+
+    def _sort(self, items: Iterable[Chat | Call], calls: CallTree) -> Iterator[Chat]:
+        """Conversations go on, and calls wait."""
+        for item in items:
+            self.found.add_model(item.model)
+            if isinstance(item, Chat):
+                yield item
+            else:
+                self.found.skipped["earlier history that only the model API has"] += not calls.add(item)
+                self.found.calls += 1
+
+    def _request_alone(self, file: Input, entry: Entry) -> OwnEntry | Chat:
+        """What is no request is left to get an error reply."""
+        reader = Requests(Skipped())
+        try:
+            (call,) = (call for part in reader.parts(entry) for call in reader.read(part))
+        except _OF_ANOTHER_SHAPE:
+            return OwnEntry(file.name, entry)
+        self.found.add_model(call.model)
+        if isinstance(call, Chat):
+            return call
+        self.found.skipped["earlier history that only the model API has"] += bool(call.follows)
+        return Chat(call.session or call.name, call.messages, call.tools, line=call.line)
+
+    @contextmanager
+    def _tolerating(self, where: str, reader: Reader) -> Iterator[None]:
+        """Readers index into an entry without checking it. One of another shape is named, and the rest go on."""
+        try:
+            yield
+        except _OF_ANOTHER_SHAPE as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else "a field has another type"
+            problem = error if isinstance(error, Malformed) else f"not in the format {reader.name}: {cause}"
+            self._warn(f"{where}: {problem}")
+            self.found.skipped["malformed entry"] += 1
