@@ -21,9 +21,9 @@ def lines(data):
 
 @pytest.fixture(scope="session")
 def ctxstream():
-    def run(*words):
+    def run(*words, status=0):
         done = subprocess.run([sys.executable, "-m", "ctxstream", *map(str, words)], capture_output=True, timeout=900)
-        assert done.returncode == 0, (done.stdout[-2000:], done.stderr[-2000:])
+        assert done.returncode == status, (done.stdout[-2000:], done.stderr[-2000:])
         return done.stdout
 
     return run

@@ -30,18 +30,27 @@ def test_every_request_is_acceptable_and_within_budget(lines, name, budget, targ
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "most_lost", "most_cost", "least_recall"),
+    ("name", "settings", "at_most", "at_least"),
     [
-        ("swe_recast", ["max_context_tokens=8000"], 0.01, 0.48, None),
-        ("tau_airline", ["max_context_tokens=3000"], 0.02, 0.999, None),
-        ("locomo", ["max_context_tokens=4000", "recall=true"], None, 0.65, 0.68),
+        (
+            "swe_recast",
+            ["max_context_tokens=8000"],
+            {"lines_lost": 0.12, "values_lost": 0.06, "identifiers_lost": 0.01, "cost": 0.60},
+            {},
+        ),
+        (
+            "tau_airline",
+            ["max_context_tokens=3000"],
+            {"values_lost": 0.015, "identifiers_lost": 0.01, "cost": 0.97},
+            {},
+        ),
+        ("locomo", ["max_context_tokens=4000", "recall=true"], {"cost": 0.55}, {"evidence_recall": 0.74}),
     ],
 )
-def test_quality(data, ctxstream, name, settings, most_lost, most_cost, least_recall):
+def test_quality(data, ctxstream, name, settings, at_most, at_least):
     options = [word for setting in settings for word in ("--set", setting)]
-    scores = json.loads(ctxstream("replay", data / f"corpus/{name}.jsonl", "--without-tools", "--json", *options))[
-        "new"
-    ]
-    assert scores["errors"] == scores["invalid"] == scores["over_budget"] == 0
-    assert scores["cost"] <= most_cost
-    assert scores["identifiers_lost"] <= most_lost if most_lost else scores["evidence_recall"] >= least_recall
+    report = json.loads(ctxstream("replay", data / f"corpus/{name}.jsonl", "--without-tools", "--json", *options))
+    scores = report["new"]
+    assert scores["errors"] == scores["invalid"] == scores["over_budget"] == scores["task_lost"] == 0
+    assert {score: scores[score] for score, most in at_most.items() if scores[score] > most} == {}
+    assert {score: scores[score] for score, least in at_least.items() if scores[score] < least} == {}

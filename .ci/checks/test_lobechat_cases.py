@@ -5,7 +5,7 @@ from ctxstream.processors.testing import violations
 
 
 def test_the_preset_matches_the_reference_except_for_its_defects(data, lines, ctxstream):
-    output = ctxstream("apply", "--set", "pipeline=lobechat", data / "cases/lobechat.jsonl")
+    output = ctxstream("apply", "--set", "pipeline=lobechat", data / "cases/lobechat.jsonl", status=1)
     kinds = {"exact": 0, "structure": 0, "provider_specific": 0, "wrong": 0, "rejected": 0}
     for case, line in zip(lines("cases/lobechat.jsonl"), output.splitlines(), strict=True):
         messages = json.loads(line).get("request", {}).get("messages")
@@ -23,7 +23,7 @@ def test_the_preset_matches_the_reference_except_for_its_defects(data, lines, ct
 
 def test_the_default_pipeline_makes_every_case_valid_for_both_targets(data, ctxstream):
     for target in ("openai", "anthropic"):
-        output = ctxstream("apply", "--set", f"target={target}", data / "cases/lobechat.jsonl")
+        output = ctxstream("apply", "--set", f"target={target}", data / "cases/lobechat.jsonl", status=1)
         replies = [json.loads(line) for line in output.splitlines()]
         assert sum(reply["status"] == "error" for reply in replies) == 2  # An unknown role, and no messages.
         assert [

@@ -1,32 +1,33 @@
 """The compaction policy."""
 
-from ctxstream.processors.compaction.oversized import cut_hopeless, squeeze
-from ctxstream.processors.compaction.retention import clear_results
-from ctxstream.processors.compaction.summaries import (
-    ask,
-    can_ask,
-    rewrite_summary,
-    summarize_before,
-    summary_cap,
-    take_answer,
-)
-from ctxstream.processors.ledger.entry import Entry
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ctxstream.processors.compaction.forecast import Forecast, forecast
+from ctxstream.processors.compaction.local_summary import adopt_with_summary, summary_cap
+from ctxstream.processors.compaction.oversized import cut_hopeless, cut_opening_request, squeeze
+from ctxstream.processors.compaction.protection import protected, unseen
+from ctxstream.processors.compaction.retention import boundaries_to_try
+from ctxstream.processors.compaction.summaries import ask, can_ask, summarize_before, take_answer
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.state.memory import Memory
 
-_SHARE_KEPT = 0.4
-"""Of the room under the threshold. Every compaction forfeits the prompt cache, so it should not come again soon."""
+_SHARE_KEPT = 0.35
+"""Of what could be freed. Every compaction forfeits the prompt cache, so it should not come again soon."""
 _LEAST_GAIN = 0.15
 """Of the threshold. Where less could be freed, compaction waits for the limit."""
+_SUMMARY_SHARE_OF_CLEARED = 0.5
+_LATEST_SHARE_OF_ROOM = 0.1
 
 
 class TokenBudget(Compactor):
     """Keeps the request within `max_context_tokens`.
 
-    1. Below the threshold, do nothing, so that each request starts with the previous one.
-    2. At the threshold, clear old tool results.
-    3. If that is not enough, ask the LLM for a summary, and carry on until the limit while it works.
+    1. Below the threshold, do nothing, so that each request starts with the previous one. If nothing needs the room
+       above it, wait for the limit.
+    2. From there, condense old tool use and clear old results, if that frees enough.
+    3. If not, ask the LLM for a summary, and carry on until the limit while it works.
     4. At the limit, or with no LLM, summarize locally.
     5. If the newest messages alone are too much, cut them.
     """
@@ -36,76 +37,106 @@ class TokenBudget(Compactor):
             take_answer(ledger)
         if ledger.memory.held != ledger.question_position and 0 <= ledger.question_position < ledger.memory.cut:
             ledger.adopt(ledger.memory._replace(held=ledger.question_position))
-        tokens = ledger.tokens
-        if tokens > ledger.limit:
-            cut_hopeless(ledger, _newest(ledger))
-        if tokens > ledger.limit or (tokens >= ledger.threshold and ledger.memory.pending is None):
+        if ledger.tokens > ledger.limit:
+            cut_hopeless(ledger)
+        if _is_due(ledger, ledger.tokens - (ledger.limit - ledger.room)):
             _bring_down(ledger)
+        if ledger.tokens > ledger.limit:
+            squeeze(ledger)
         return ledger.memory
 
 
-def _bring_down(ledger: Ledger) -> None:
-    old = _removable(ledger)
-    freeable = sum(entry.shown.tokens for entry in old)
-    if ledger.tokens <= ledger.limit and (
-        ledger.tokens < ledger.threshold or freeable < _LEAST_GAIN * ledger.threshold
-    ):
-        return
-    protected = ledger.tokens - freeable - ledger.summary.tokens
-    goal = protected + int(_SHARE_KEPT * max(ledger.threshold - protected, 0))
-    near_enough = min((3 * goal + ledger.threshold) // 4, ledger.limit)
-    index = clear_results(ledger, goal, old)
-    # Writing the summary is the dear part, so it is done once even if a local summary follows.
-    if index and not (ledger.tokens > near_enough and _cannot_wait(ledger)):
-        rewrite_summary(ledger, ledger.memory, index, ledger.shown)
-        index = None
-    if old and ledger.tokens > near_enough:
-        cut = _choose_cut(ledger, old, goal)
-        if _cannot_wait(ledger):
-            summarize_before(ledger, cut, unwritten=index)
-            if ledger.tokens > ledger.limit:
-                summarize_before(ledger, old[-1].end + 1)
-        if can_ask(ledger):
-            ask(ledger, max(cut, ledger.memory.cut))
+def _is_due(ledger: Ledger, freeable: int) -> bool:
     if ledger.tokens > ledger.limit:
-        squeeze(ledger)
+        return True
+    if ledger.tokens < ledger.threshold or ledger.memory.pending:
+        return False
+    return ledger.headroom > 0 and freeable >= ledger.threshold * _LEAST_GAIN
 
 
-def _cannot_wait(ledger: Ledger) -> bool:
-    """Whether there is no room, or no LLM, to wait for."""
-    return ledger.tokens > ledger.limit or not (can_ask(ledger) or ledger.memory.pending)
+def _bring_down(ledger: Ledger) -> None:
+    staying = protected(ledger)
+    entries = sorted((entry for entry in ledger.shown if entry not in staying), key=lambda entry: entry.end)
+    freeable = sum(entry.shown.tokens for entry in entries)
+    if not _is_due(ledger, freeable):
+        return
+    full = min(ledger.tokens, ledger.limit)
+    cut_opening_request(ledger)
+    old = [forecast(ledger, entry) for entry in entries]
+    least = ledger.tokens - freeable - ledger.summary.tokens
+    goal = least + int(_SHARE_KEPT * max(full - least, 0))
+    near_enough = min((3 * goal + full) // 4, ledger.limit)
+    if _shorten(ledger, old, goal, near_enough) and ledger.tokens <= near_enough:
+        return
+    cut = ledger.memory.cut
+    if ledger.tokens > ledger.limit or not can_ask(ledger):
+        cut = _choose_cut(ledger, [(one, min(one.condensed, one.shown)) for one in old], goal)
+        summarize_before(ledger, cut, condensed=_seen_through(ledger, old))
+        if old and ledger.tokens > ledger.limit:
+            summarize_before(ledger, old[-1].entry.end + 1)
+    else:
+        cut = _choose_cut(ledger, [(one, one.shown) for one in old], goal)
+    if old and can_ask(ledger):
+        ask(ledger, max(cut, ledger.memory.cut))
 
 
-def _choose_cut(ledger: Ledger, old: list[Entry], goal: int) -> int:
-    """The earliest cut that meets the goal, moved on to the start of a user turn if one is near."""
+def _shorten(ledger: Ledger, old: Sequence[Forecast], goal: int, near_enough: int) -> bool:
+    """Condense, and clear as few results as reach the goal. A step that would not come near it is not taken."""
+    before, seen = ledger.memory, _seen_through(ledger, old)
+    old = [one for one in old if one.entry.end < seen]
+    scaled, cap = ledger.target.counter.scaled, summary_cap(ledger)
+    for boundary in boundaries_to_try(ledger, old):
+        cleared = sum(one.condensed - one.cleared for one in old if one.entry.end < boundary)
+        summary = min(cap, ledger.summary_size + int(cleared * _SUMMARY_SHARE_OF_CLEARED))
+        freed = sum(one.shown - one.condensed for one in old) + cleared
+        expected = ledger.tokens - freed + scaled(max(summary - ledger.summary_size, 0))
+        if expected <= goal:
+            break
+    is_asked_for = ledger.state.settings.tool_response_retention_strategy.type == "remove_after_turns" and cleared
+    if not freed or (expected > near_enough and not is_asked_for):
+        return False
+    ledger.count("condensed", sum(one.condensed < one.shown for one in old if one.entry.end >= boundary))
+    memory = before._replace(condensed=seen, cleared=boundary)
+    if cleared:
+        adopt_with_summary(ledger, memory, summary)
+    else:
+        ledger.adopt(memory)
+    return True
+
+
+def _seen_through(ledger: Ledger, old: Sequence[Forecast]) -> int:
+    """The position below which exchanges may be shortened."""
+    if not any(one.entry.is_tool_use for one in old):
+        return ledger.memory.condensed
+    return max(min(entry.end for entry in unseen(ledger)), ledger.memory.condensed)
+
+
+def _choose_cut(ledger: Ledger, old: Sequence[tuple[Forecast, int]], goal: int) -> int:
+    """The earliest cut that meets the goal, moved on to the start of a user turn if one is near.
+
+    Each exchange comes with the tokens that it would take if it stayed.
+    """
+    if not old:
+        return ledger.memory.cut
     growth = max(ledger.target.counter.scaled(summary_cap(ledger)) - ledger.summary.tokens, 0)
-    excess = ledger.tokens + growth - goal
-    count = 0
-    while count < len(old) and (excess > 0 or not count):
-        excess -= old[count].shown.tokens
+    excess = ledger.tokens + growth - goal - sum(one.shown - tokens for one, tokens in old)
+    count, most = 0, len(old) - _count_of_latest(ledger, old)
+    while not count or (count < most and excess > 0):
+        excess -= old[count][1]
         count += 1
     for later in range(count, len(old)):
-        if old[later].is_question:
-            return old[later - 1].end + 1
-        excess -= old[later].shown.tokens
+        if old[later][0].entry.is_question:
+            return old[later - 1][0].entry.end + 1
+        excess -= old[later][1]
         if -excess > goal // 10:
             break
-    return old[count - 1].end + 1
+    return old[count - 1][0].entry.end + 1
 
 
-def _newest(ledger: Ledger) -> list[Entry]:
-    """What the model has not seen yet, other than the question."""
-    end = _last_position(ledger)
-    return [
-        entry for entry in ledger.shown if entry.end == end and entry is not ledger.question and not entry.permanent
-    ]
-
-
-def _removable(ledger: Ledger) -> list[Entry]:
-    end = _last_position(ledger)
-    old = [entry for entry in ledger.shown if entry.end < end and entry is not ledger.question and not entry.permanent]
-    return sorted(old, key=lambda entry: entry.end)
-
-
-def _last_position(ledger: Ledger) -> int:
-    return max((entry.end for entry in ledger.shown), default=-1)
+def _count_of_latest(ledger: Ledger, old: Sequence[tuple[Forecast, int]]) -> int:
+    """How many exchanges stay even if that misses the goal, so that the conversation does not seem to start anew."""
+    room = ledger.room * _LATEST_SHARE_OF_ROOM - sum(entry.shown.tokens for entry in unseen(ledger))
+    fitting = sum(total <= room for total in accumulate(tokens for _, tokens in reversed(old)))
+    # A user's message makes little sense without the one that it answers.
+    is_reply = ledger.shown[-1:] == [ledger.question] and old[-1][0].entry.kind == "assistant"
+    return max(fitting, is_reply)

@@ -1,6 +1,7 @@
 """`max_turns` and `history_count`, with a summary of what falls outside them."""
 
-from ctxstream.processors.compaction.summaries import ask, can_ask, summarize_before, summary_cap, take_answer
+from ctxstream.processors.compaction.local_summary import summary_cap
+from ctxstream.processors.compaction.summaries import ask, can_ask, summarize_before, take_answer
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.settings.session import SessionConfig
@@ -26,7 +27,7 @@ def _first_kept(ledger: Ledger) -> int:
     settings = ledger.state.settings
     start, messages, questions = None, 0, 0
     for entry in reversed(ledger.shown):
-        messages += 0 if entry.permanent else len(entry.exchange.messages)
+        messages += 0 if entry.permanent or entry.is_note else len(entry.exchange.messages)
         too_many = settings.message_limit is not None and messages > settings.message_limit
         if start is not None and (too_many or questions == settings.max_turns):
             return start

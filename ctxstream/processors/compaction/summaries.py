@@ -1,84 +1,68 @@
 """Move the cut: with a local summary at once, or by asking an LLM and swapping its answer in later."""
 
 import hashlib
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection
 
 import orjson
 
-from ctxstream.processors.compaction.digest import Span, digested, identifiers_in, indexed
+from ctxstream.processors.compaction.local_summary import adopt_with_summary, summary_cap
+from ctxstream.processors.compaction.protection import protected, unseen
 from ctxstream.processors.compaction.words import plain_text
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
-from ctxstream.processors.ledger.summary_text import PROSE_SHARE, fitted, summary_body
+from ctxstream.processors.ledger.summary_fitting import PROSE_SHARE
+from ctxstream.processors.ledger.summary_text import summary_body
 from ctxstream.processors.settings.texts import fill
 from ctxstream.processors.state.memory import Memory, Pending, Summary, SummaryTask
 
-_USEFUL_TOKENS = 96
 _LONGEST_LINE = 24_000
 _SHORTEST_TRANSCRIPT, _LONGEST_TRANSCRIPT = 200_000, 2_000_000
+_MOST_SHARE_OF_COVERED = 0.3
+"""A summary that is not much smaller than what it replaces would be no gain."""
 
 
-class Rewrite(NamedTuple):
-    """A summary that is not yet cut to size, and the tokens that it may take."""
+def summarize_before(
+    ledger: Ledger, cut: int, prose: str | None = None, condensed: int = 0, staying: Collection[Entry] | None = None
+) -> None:
+    """Summarize what ends below `cut` locally, except what is `protected`, or else the entries in `staying`.
 
-    summary: Summary
-    tokens: int
-
-
-def summary_cap(ledger: Ledger) -> int:
-    """In the vocabulary's tokens: a fifth of the room for history, or a third where that is very little."""
-    room = int(max(ledger.limit - ledger.fixed_tokens, 0) / ledger.target.counter.safety_factor)
-    return min(ledger.state.settings.summary_max_tokens, max(room // 5, min(_USEFUL_TOKENS, room // 3)))
-
-
-def leaves_at(ledger: Ledger, cut: int) -> list[Entry]:
-    """The shown entries that a cut here would remove."""
-    return [entry for entry in ledger.shown if entry.end < cut and not entry.permanent and entry is not ledger.question]
-
-
-def summarize_before(ledger: Ledger, cut: int, prose: str | None = None, unwritten: Rewrite | None = None) -> None:
-    """Summarize everything below `cut` locally. `prose`, if given, is an LLM's account of the same span.
-
-    It adds to `unwritten`, or else to the summary that is shown.
+    `prose`, if given, is an LLM's account of the same span. What remains below `condensed` is condensed.
     """
     before, through = ledger.memory, cut
-    cut = max(cut, before.cut)
-    leaving = leaves_at(ledger, cut)
+    cut, staying = max(cut, before.cut), protected(ledger) if staying is None else staying
+    leaving = [entry for entry in ledger.shown if entry.end < cut and entry not in staying]
     if not leaving and prose is None:
         return
-    summary, tokens = unwritten or (before.summary, ledger.summary.tokens)
-    summary = digested(summary, _span(ledger, leaving), opens_session=before.source is None)
-    # The identifiers of cleared results went into the index when they were cleared.
-    unindexed = [(one.end, one.shown.messages if one.end < before.cleared else ledger.messages(one)) for one in leaving]
-    summary = indexed(summary, unindexed)
-    # A summary that is not much smaller than what it replaces would be no gain.
-    covered = sum(ledger.whole(entry).tokens for entry in leaving)
-    tokens = min(summary_cap(ledger), tokens + covered // 2)
-    if prose is not None:
-        summary, tokens = summary._replace(prose=prose, prose_through=through), summary_cap(ledger)
-    gone, gone_positions = set(map(id, leaving)), {entry.position for entry in leaving}
-    memory = before._replace(
-        cut=cut,
-        held=ledger.question_position if ledger.question_position < cut else -1,
-        clips=tuple(clip for clip in before.clips if clip[0] not in gone_positions),
+    covered, gone = sum(ledger.whole(entry).tokens for entry in leaving), {entry.position for entry in leaving}
+    memory = with_cut(ledger, cut, staying)._replace(
+        clips=tuple(clip for clip in before.clips if clip[0] not in gone),
+        condensed=max(condensed, before.condensed),
         covered_tokens=before.covered_tokens + covered,
-        source="local" if prose is None else "llm",
-        reason=before.reason if prose is None else None,
+        source="local",
     )
-    ledger.count("summarized", sum(len(entry.exchange.messages) for entry in leaving))
-    rewrite_summary(
-        ledger, memory, Rewrite(summary, tokens), [entry for entry in ledger.shown if id(entry) not in gone]
-    )
+    tokens = min(summary_cap(ledger), ledger.summary_size + int(covered * _MOST_SHARE_OF_COVERED))
+    if prose is not None:
+        summary, tokens = before.summary._replace(prose=prose, prose_through=through), summary_cap(ledger)
+        memory = memory._replace(summary=summary, source="llm", reason=None)
+    adopt_with_summary(ledger, memory, tokens)
 
 
-def rewrite_summary(ledger: Ledger, memory: Memory, rewrite: Rewrite, shown: Iterable[Entry]) -> None:
-    """Adopt `memory` with the summary cut to size. Identifiers that the model can still see need no place in it."""
-    summary, tokens = rewrite
-    visible = identifiers_in(message for entry in shown for message in entry.shown.messages)
-    summary = summary._replace(identifiers=tuple(item for item in summary.identifiers if item.text not in visible))
-    summary = fitted(summary, tokens, ledger.target.counter, ledger.state.settings.texts.cut_mark)
-    ledger.adopt(memory._replace(summary=summary, summary_room=None))
+def with_cut(ledger: Ledger, cut: int, staying: Collection[Entry]) -> Memory:
+    """The ledger's memory with the cut moved, and the entries in `staying` still shown."""
+    memory, question = ledger.memory, ledger.question
+    below = [entry for entry in ledger.shown if entry in staying and entry.end < cut and not entry.permanent]
+    kept = {entry.position for entry in below if not entry.is_note and entry is not question}
+    if ledger.first_request and ledger.first_request in staying:
+        kept.add(ledger.first_request.position)
+    # A kept exchange is there for its exempt results, not for those of the calls beside them.
+    seen = min([cut, *(entry.end for entry in unseen(ledger))]) if any(one.is_tool_use for one in below) else 0
+    return memory._replace(
+        cut=cut,
+        held=question.position if question and question.position < cut else -1,
+        kept=tuple(sorted(kept)),
+        notes_cut=min([cut, *(entry.position for entry in below if entry.is_note)]),
+        cleared=max(memory.cleared, seen),
+    )
 
 
 def can_ask(ledger: Ledger) -> bool:
@@ -92,8 +76,7 @@ def ask(ledger: Ledger, through: int) -> None:
     lines, start = _transcript(ledger, through)
     if not lines:
         return
-    # Local notes stand in for messages that have left the window, or that the transcript has no room for.
-    previous = summary_body(memory.summary.before(start)._replace(identifiers=(), keywords=()), state.settings.texts)
+    previous = summary_body(_known_before(memory.summary, start), state.settings.texts)
     max_tokens = max(int(summary_cap(ledger) * PROSE_SHARE), 1)
     request_id = hashlib.sha256(orjson.dumps([previous, lines, max_tokens])).hexdigest()[:32]
     ledger.summary_task = SummaryTask(request_id, previous, tuple(lines), max_tokens)
@@ -118,8 +101,13 @@ def take_answer(ledger: Ledger) -> None:
         summarize_before(ledger, pending.through)
 
 
-def _span(ledger: Ledger, entries: Iterable[Entry]) -> Span:
-    return [(entry.end, ledger.messages(entry)) for entry in entries]
+def _known_before(summary: Summary, start: int) -> Summary:
+    """The prose, and local items for messages that have left the window or that the transcript has no room for."""
+    summary = summary.before(start)
+    said, calls = (
+        [one for one in items if one.position >= summary.prose_through] for items in (summary.said, summary.calls)
+    )
+    return summary._replace(said=tuple(said), calls=tuple(calls), results=(), identifiers=())
 
 
 def _transcript(ledger: Ledger, through: int) -> tuple[list[tuple[str, str]], int]:
@@ -128,8 +116,9 @@ def _transcript(ledger: Ledger, through: int) -> tuple[list[tuple[str, str]], in
     room = min(max(8 * ledger.limit, _SHORTEST_TRANSCRIPT), _LONGEST_TRANSCRIPT)
     first, start = max(ledger.memory.summary.prose_through, ledger.memory.floor), through
     lines: list[tuple[str, str]] = []
+    standing_notes = {entry for entry in protected(ledger) if entry.is_note}
     for entry in reversed(ledger.entries):
-        if first <= entry.end < through and not entry.permanent and room > 0:
+        if first <= entry.end < through and not entry.permanent and entry not in standing_notes and room > 0:
             for message in reversed(ledger.messages(entry)):
                 text = plain_text(message)
                 if (excess := len(text) - _LONGEST_LINE) > 0:

@@ -2,11 +2,12 @@
 
 import re
 import string
+import zlib
 from itertools import filterfalse
 
 import orjson
 
-from ctxstream.processors.messages.json_text import loads
+from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.message import Message, ToolCall
 
 _CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -60,19 +61,30 @@ def identifiers(text: str) -> list[str]:
     return _IDENTIFIER.findall(f" {b' '.join(runs).decode()} ")
 
 
-def argument_text(call: ToolCall) -> str:
-    """A call's values without their names, and with JSON escapes undone."""
+def fingerprint(text: str) -> str:
+    """Equal for texts that differ only in spacing."""
+    return f"{zlib.crc32(b''.join(text.encode().split())):x}"
+
+
+def one_line(text: str, characters: int) -> str:
+    """The start of `text`, on one line."""
+    line = " ".join(text[: characters * 4].split())
+    return line if len(line) <= characters else line[: characters - 1] + "…"
+
+
+def argument_values(call: ToolCall) -> list[tuple[str, str]]:
+    """A call's values at any depth, each with its nearest name, and with JSON escapes undone."""
     try:
-        unvisited, values = [loads(call.arguments)], []
+        unvisited, values = [("", loads(call.arguments))], []
     except orjson.JSONDecodeError:
-        return call.arguments
+        return [("", call.arguments)]
     while unvisited:
-        value = unvisited.pop()
+        name, value = unvisited.pop()
         if isinstance(value, dict | list):
-            unvisited += reversed(value.values() if isinstance(value, dict) else value)
+            unvisited += reversed(value.items()) if isinstance(value, dict) else [(name, one) for one in value[::-1]]
         else:
-            values.append(str(value))
-    return ", ".join(values)
+            values.append((name, value if isinstance(value, str) else dumps(value).decode()))
+    return values
 
 
 def plain_text(message: Message) -> str:

@@ -1,4 +1,4 @@
-"""The last stage of a run: compact, drop stale reasoning, and join the pieces into the request."""
+"""The last stage of a run: compact, drop stale reasoning, and join the rendered messages into the request."""
 
 import math
 import zlib
@@ -10,7 +10,7 @@ from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.result import ContextResult, Step, SummaryInfo, TokenCounts
 from ctxstream.processors.engine.runner import Processed
 from ctxstream.processors.errors import CannotFit, InvalidMessage, ProcessorError
-from ctxstream.processors.formats.base import Layout, Rendered
+from ctxstream.processors.formats.base import Layout
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shortening import has_thinking
 from ctxstream.processors.plugin.base import Compactor
@@ -73,13 +73,6 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     )
 
 
-def around_conversation(ledger: Ledger) -> tuple[list[Rendered], list[Rendered], list[Rendered]]:
-    """The pieces that go before the conversation, before its current question, and after it."""
-    before = [piece for piece in (ledger.surroundings.preface, ledger.summary, ledger.opening) if piece.body]
-    within = [piece for piece in (ledger.quotation, ledger.tail) if piece.body]
-    return before, within, [ledger.closing] if ledger.closing.body else []
-
-
 def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step]) -> None:
     tokens = ledger.tokens
     for compactor in compactors:
@@ -106,15 +99,11 @@ def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step])
 
 
 def _layout(ledger: Ledger) -> Layout:
-    before, within, after = around_conversation(ledger)
-    bodies = ledger.bodies.copy()
-    if within:
-        bodies[ledger.turn_start : ledger.turn_start] = [piece.body for piece in within]
-    if before:
-        bodies[:0] = [piece.body for piece in before]
-    if after:
-        bodies.append(after[0].body)
-    return Layout(ledger.surroundings.head.body, bodies, len(before) + ledger.turn_start)
+    bodies, turn_start = ledger.bodies.copy(), ledger.turn_start
+    for index, inserted in reversed(ledger.insertions):
+        bodies.insert(index, inserted.body)
+        turn_start += index <= ledger.turn_start and inserted is not ledger.quotation and inserted is not ledger.tail
+    return Layout(ledger.surroundings.head.body, bodies, turn_start)
 
 
 def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
@@ -125,7 +114,7 @@ def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
     memory = ledger.memory
     stream = _stream(ledger, layout)
     if memory.sent is None:
-        intact = not (memory.cut or memory.cleared or memory.clips or ledger.quotation.body)
+        intact = not (memory.cut or memory.cleared or memory.condensed or memory.clips or ledger.quotation.body)
     else:
         intact = zlib.crc32(memoryview(stream)[: memory.sent[0]]) == memory.sent[1]
     if not intact and any(has_thinking(message) for entry in ledger.shown for message in entry.shown.messages):
@@ -147,10 +136,9 @@ def _reused_tokens(ledger: Ledger, layout: Layout, tokens: int, cache: RenderCac
         return 0
     if layout.bodies[: len(last[2])] == last[2]:
         return min(last[3], tokens)
-    before, within, _ = around_conversation(ledger)
     sizes = ledger.sizes.copy()
-    sizes[ledger.turn_start : ledger.turn_start] = [piece.tokens for piece in within]
-    sizes[:0] = [piece.tokens for piece in before]
+    for index, inserted in reversed(ledger.insertions):
+        sizes.insert(index, inserted.tokens)
     same = min(len(last[2]), len(layout.bodies))
     # Usually only the previous turn's tail differs, so try a long prefix before going one by one.
     start = max(same - 16, 0) if layout.bodies[: max(same - 16, 0)] == last[2][: max(same - 16, 0)] else 0

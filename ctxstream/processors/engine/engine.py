@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 from weakref import WeakValueDictionary
 
-from ctxstream.processors.compaction.summaries import summarize_before
+from ctxstream.processors.compaction.protection import protected, required
+from ctxstream.processors.compaction.summaries import summarize_before, with_cut
 from ctxstream.processors.engine.assembly import assemble, stamped, undo_compaction_if_settings_changed
 from ctxstream.processors.engine.blocking import run_blocking
 from ctxstream.processors.engine.cache import RenderCache
@@ -139,21 +140,24 @@ class ContextEngine:
                 result.explanation = explainer.explain(result, processed.ledger)
         return result
 
-    async def release(self, state: AgentState, memory: Memory, cache: RenderCache, boundary: int) -> Release:
-        """Prepare for the messages below position `boundary` to leave the history: summarize any that still show."""
+    async def release(
+        self, state: AgentState, memory: Memory, cache: RenderCache, boundary: int, keeps_more: bool = True
+    ) -> Release:
+        """Prepare for the messages below position `boundary` to leave the history: summarize any that still show.
+
+        The opening request, the newest system notes and exempt results stay, unless `keeps_more` is off.
+        """
         with _Guard(cache):
             plan, state = self._plan(state, cache)
             memory = undo_compaction_if_settings_changed(memory, plan)
             ledger, surroundings, context, _ = await _process(plan, state, cache)
             ledger.begin(state, surroundings, memory, plan.budget.room(memory.calibration), plan.schema_tokens)
+            staying = protected(ledger) if keeps_more else required(ledger)
             if context.compactors:
-                summarize_before(ledger, boundary)
-        memory = stamped(ledger.memory, plan)._replace(floor=boundary, cut=max(ledger.memory.cut, boundary))
-        needed = [
-            entry
-            for entry in ledger.entries
-            if entry.end >= boundary or entry.permanent or entry is ledger.question or entry.position == memory.held
-        ]
+                summarize_before(ledger, boundary, staying=staying)
+            ledger.adopt(with_cut(ledger, max(ledger.memory.cut, boundary), staying))
+        memory = stamped(ledger.memory, plan)._replace(floor=boundary)
+        needed = [entry for entry in ledger.entries if entry.end >= boundary or ledger.shows(entry)]
         positions = {message.origin.position for entry in needed for message in entry.exchange.messages}
         return Release(memory, frozenset(positions | {stored.position for stored in state.history if stored.permanent}))
 

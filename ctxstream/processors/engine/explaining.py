@@ -6,16 +6,15 @@ from collections.abc import Iterable, Sequence
 import orjson
 
 from ctxstream.processors.compaction.words import plain_text
-from ctxstream.processors.engine.assembly import around_conversation
 from ctxstream.processors.engine.result import ContextResult, Explanation, MessageFate
 from ctxstream.processors.formats.base import Rendered
-from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.entry import WHOLE, Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.message import Message, Origin
 
-_LEAST_SHOWN_LAST = ("dropped", "sent", "cut", "cleared", "summarized")
+_LEAST_SHOWN_LAST = ("dropped", "sent", "condensed", "cut", "cleared", "summarized")
 _AUTHORS = {
-    "TokenBudget": ("summary", "summarized", "cleared", "cut"),
+    "TokenBudget": ("summary", "summarized", "condensed", "cleared", "cut"),
     "Recall": ("recall", "recalled"),
     "ProviderRulesProcessor": ("opening", "closing"),
 }
@@ -54,12 +53,12 @@ class Explainer:
                 names += _authors_of(fates.get(message.origin.position, message.origin.kind))
             return tuple(dict.fromkeys(names))
 
-        before, within, after = around_conversation(ledger)
         shown: list[Rendered] = [entry.shown for entry in ledger.shown]
-        shown[ledger.turn_start : ledger.turn_start] = within
+        for index, inserted in reversed(ledger.insertions):
+            shown.insert(index, inserted)
         head = [ledger.surroundings.head] if ledger.target.head_is_message else []
         found = []
-        for piece in (*head, *before, *shown, *after):
+        for piece in (*head, *shown):
             count = len(orjson.loads(b"[%b]" % piece.body))
             one_each = count == len(piece.messages)
             found += [authors([one]) for one in piece.messages] if one_each else [authors(piece.messages)] * count
@@ -92,7 +91,10 @@ def _fate(ledger: Ledger, entry: Entry, stored: Message) -> str:
     shown = list(map(plain_text, entry.shown.messages))
     if all(plain_text(one) in shown for one in carriers):
         return "sent"
-    return "cleared" if entry.shortening and entry.shortening.cleared and stored.role == "tool" else "cut"
+    shortening = entry.shortening or WHOLE
+    if shortening.cleared and stored.role == "tool":
+        return "cleared"
+    return "condensed" if shortening.condensed and shortening.clip is None else "cut"
 
 
 def _authors_of(fate_or_kind: str) -> list[str]:

@@ -45,7 +45,7 @@ class MessageFate(NamedTuple):
     role: str
     tokens: int
     fate: str
-    """`sent`, `cleared`, `cut`, `summarized`, `recalled` or `dropped`."""
+    """`sent`, `condensed`, `cleared`, `cut`, `summarized`, `recalled` or `dropped`."""
     processors: tuple[str, ...]
     """Those that changed it."""
     text: str

@@ -73,6 +73,7 @@ class Format(InputFormat):
         self.settings = settings
         self.model = model_facts(settings)
         self.costs = Costs(settings)
+        self.offers_history = False
         self.counter = self.costs.counter
         self._last_head = (0, 0)
         """A hash and a token count. Sessions share the format and often the prompt, but its text must go with them."""

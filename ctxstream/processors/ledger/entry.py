@@ -7,12 +7,11 @@ from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 
-_PERMANENT_KINDS = ("head", *SYSTEM_ROLES)
-
 
 class Shortening(NamedTuple):
     """How the memory has an exchange shown."""
 
+    condensed: bool = False
     cleared: bool = False
     clip: int | None = None
     drops_thinking: bool = False
@@ -23,10 +22,15 @@ NOTHING = Rendered()
 
 
 class Entry:
+    """An exchange stands at the `position` of its first message, and is as old as its last, at `end`."""
+
     __slots__ = (
         "end",
         "exchange",
+        "is_note",
         "is_question",
+        "is_tool_use",
+        "kind",
         "permanent",
         "position",
         "prepared",
@@ -43,8 +47,12 @@ class Entry:
         """As far as the pipeline has taken it. The ledger applies the remaining transforms."""
         origin = exchange.messages[0].origin
         self.position = self.end = origin.position
+        self.kind = origin.kind
         self.is_question = origin.kind == "user"
-        self.permanent = origin.pinned or origin.kind in _PERMANENT_KINDS
+        self.is_note = origin.kind in SYSTEM_ROLES
+        """Whether it is a system message that does not open the history."""
+        self.is_tool_use = origin.kind == "tool" or bool(exchange.messages[0].tool_calls)
+        self.permanent = origin.pinned or origin.kind == "head"
         for result in exchange.messages[1:]:
             self.end = max(self.end, result.origin.position)
             self.permanent = self.permanent or result.origin.pinned

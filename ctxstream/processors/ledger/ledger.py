@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ctxstream.processors.formats.base import Format, Rendered
@@ -10,6 +11,7 @@ from ctxstream.processors.ledger.shortening import clipped, shortened
 from ctxstream.processors.ledger.summary_text import summary_text
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
+from ctxstream.processors.settings.session import DEFAULT_THRESHOLD
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import Memory, SummaryTask
 from ctxstream.processors.tokens.calibration import Room
@@ -50,6 +52,8 @@ class Ledger:
         self.entries: list[Entry] = []
         self.question: Entry | None = None
         """The current user request."""
+        self.first_request: Entry | None = None
+        """The session's opening user request, if it is shown."""
         self.surroundings = RenderedSurroundings()
         self.memory = Memory()
         self.derived: dict[str, Any] = earlier.derived if earlier else {}
@@ -72,7 +76,8 @@ class Ledger:
         """The positions of the messages in `quotation`."""
         self._prepare = prepare
         self._shown_tokens = self._whole_tokens = 0
-        self._listed = 0
+        self._listed = self._after_first_request = 0
+        self._has_listed_question = False
         self._view: object = None
         self._clips: dict[int, int] = {}
         self._summary_view: object = None
@@ -110,17 +115,17 @@ class Ledger:
     def adopt(self, memory: Memory) -> None:
         """Show the history as `memory` has it."""
         self.memory = memory
-        view = (memory.cut, memory.held, memory.cleared, memory.clips, memory.reasoning_floor)
-        if view != self._view:
+        if (view := memory.view) != self._view:
             self._view, self._clips = view, dict(memory.clips)
             self.shown, self.bodies, self.sizes = [], [], []
             self._shown_tokens = self._whole_tokens = self._listed = self.turn_start = 0
+            self.first_request, self._has_listed_question = None, False
         for index in range(self._listed, len(self.entries)):
             self._list(self.entries[index])
             self._listed = index + 1
         summary_view = (memory.summary, memory.summary_room, memory.source)
         if summary_view != self._summary_view:
-            self.summary = self.note(summary_text(memory, self.target.settings.texts, self.target.counter), "summary")
+            self.summary = self.note(summary_text(memory, self.target), "summary")
             self._summary_view = summary_view
         self.tail = self.surroundings.tail
         if memory.tail_clip and memory.tail_clip[0] == self.question_position:
@@ -135,6 +140,43 @@ class Ledger:
     def question_position(self) -> int:
         """The position of the latest user message, or -1."""
         return self.question.position if self.question else -1
+
+    @property
+    def room(self) -> int:
+        """The tokens that the conversation after the opening request may take."""
+        opening = self.first_request.shown.tokens if self.first_request else 0
+        if self.first_request is not self.question:
+            opening = min(opening, self.budget // 3)
+        return self.limit - self.fixed_tokens - opening
+
+    @property
+    def headroom(self) -> int:
+        """The tokens under the limit that are kept free: for requests to grow while an LLM works, and for recall.
+
+        With neither, there are none, unless the threshold was lowered on purpose.
+        """
+        settings = self.state.settings
+        has_llm = self.state.summary_wait_ms is not None and settings.enable_ai_summary
+        is_needed = has_llm or settings.recall or settings.context_compression_threshold < DEFAULT_THRESHOLD
+        return self.limit - self.threshold if is_needed else 0
+
+    @property
+    def summary_size(self) -> int:
+        """The summary's tokens before the safety factor."""
+        return int(self.summary.tokens / self.target.counter.safety_factor)
+
+    @property
+    def insertions(self) -> list[tuple[int, Rendered]]:
+        """ctxstream's own messages in order, each with the index in `shown` before which it goes."""
+        places = (
+            (0, self.surroundings.preface),
+            (0, self.opening),
+            (self._summary_index(), self.summary),
+            (self.turn_start, self.quotation),
+            (self.turn_start, self.tail),
+            (len(self.shown), self.closing),
+        )
+        return sorted([place for place in places if place[1].body], key=itemgetter(0))
 
     @property
     def history_tokens(self) -> int:
@@ -154,14 +196,22 @@ class Ledger:
 
     def shows(self, entry: Entry) -> bool:
         """Whether the entry is in the request, and not only in the summary."""
-        is_kept_question = entry is self.question or (entry.is_question and entry.end == self.memory.held)
-        return entry.end >= self.memory.cut or entry.permanent or is_kept_question
+        memory = self.memory
+        if entry.end >= memory.cut or entry.permanent or entry.position in memory.kept:
+            return True
+        if entry.is_note:
+            return entry.end >= memory.notes_cut
+        return entry is self.question or (entry.is_question and entry.end == memory.held)
 
     def whole(self, entry: Entry) -> Rendered:
         """The entry as rendered with nothing shortened."""
         if entry.whole is None:
             entry.whole = self.target.rendered(self.messages(entry), self.known)
         return entry.whole
+
+    def tokens_if_cleared(self, entry: Entry) -> int:
+        """What the entry would take without the results that may be cleared."""
+        return self._rendered(entry, Shortening(cleared=True)).tokens
 
     def note(self, text: str | None, kind: str) -> Rendered:
         """A user message of ctxstream's own."""
@@ -180,19 +230,27 @@ class Ledger:
 
     def _list(self, entry: Entry) -> None:
         memory = self.memory
+        # Once the window has moved, the first question in it opened the session only if it was kept for that.
+        is_first = entry.is_question and not self._has_listed_question
+        self._has_listed_question = self._has_listed_question or is_first
         if not self.shows(entry):
             return
+        if is_first and (not memory.floor or entry.position in memory.kept):
+            self.first_request, self._after_first_request = entry, len(self.shown) + 1
         if entry is self.question:
             self.turn_start = len(self.shown)
         whole = self.whole(entry)
         shortening = WHOLE
-        if entry.position < memory.cleared or entry.position < memory.reasoning_floor or self._clips:
-            cleared = entry.end < memory.cleared and not entry.permanent
-            stale = entry.position < memory.reasoning_floor and self.target.binds_reasoning
-            shortening = Shortening(cleared, None if entry.permanent else self._clips.get(entry.position), stale)
+        if self._clips or entry.position < max(memory.cleared, memory.condensed, memory.reasoning_floor):
+            is_old_call = entry.is_tool_use and not entry.permanent
+            shortening = Shortening(
+                is_old_call and entry.end < memory.condensed,
+                is_old_call and entry.end < memory.cleared,
+                None if entry.permanent else self._clips.get(entry.position),
+                entry.position < memory.reasoning_floor and self.target.binds_reasoning,
+            )
         if shortening != entry.shortening:
-            messages = whole.messages if shortening == WHOLE else shortened(whole.messages, shortening, self.target)
-            entry.shown = whole if messages == whole.messages else self.target.rendered(messages, self.known)
+            entry.shown = whole if shortening == WHOLE else self._rendered(entry, shortening)
             entry.shortening = shortening
         if entry.shown.body:
             self.shown.append(entry)
@@ -201,13 +259,23 @@ class Ledger:
             self._shown_tokens += entry.shown.tokens
             self._whole_tokens += whole.tokens
 
+    def _rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
+        whole = self.whole(entry)
+        messages = shortened(whole.messages, entry.exchange, shortening, self.target)
+        return whole if messages == whole.messages else self.target.rendered(messages, self.known)
+
     def _unlist(self) -> None:
         self.bodies.pop()
         self._shown_tokens -= self.sizes.pop()
         self._whole_tokens -= self.whole(self.shown.pop()).tokens
 
+    def _summary_index(self) -> int:
+        """The summary follows the opening request, which so stays in order and in the prompt cache."""
+        first, memory = self.first_request, self.memory
+        return self._after_first_request if first and first.end + 1 < max(memory.cut, memory.cleared) else 0
+
     def _opening(self) -> Rendered:
-        if self.summary.body or self.surroundings.preface.body:
+        if (self.summary.body and not self._summary_index()) or self.surroundings.preface.body:
             return NOTHING
         for entry in self.shown:
             role = entry.shown.messages[0].role

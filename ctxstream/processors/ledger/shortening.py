@@ -1,11 +1,15 @@
 """The ways in which a shown exchange can be smaller than the stored one. Each leaves a visible mark."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import orjson
 
 from ctxstream.processors.formats.base import Format, omitted
+from ctxstream.processors.ledger.condensing import with_dense_results, with_less_commentary
 from ctxstream.processors.ledger.entry import Shortening
+from ctxstream.processors.ledger.results import Result, results_in
+from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.message import THINKING_TYPES, Message, Part, text_part
 from ctxstream.processors.settings.texts import fill
@@ -14,12 +18,23 @@ _MEDIA_TYPES = ("image_url", "image", "file", "input_audio", "video_url")
 _WORTH_A_NOTE = 32
 
 
-def shortened(messages: Sequence[Message], shortening: Shortening, target: Format) -> Sequence[Message]:
+def shortened(
+    messages: Sequence[Message], stored: Exchange, shortening: Shortening, target: Format
+) -> Sequence[Message]:
+    """`messages` were made from `stored`. The results of exempt tools are neither cleared nor condensed."""
+    settings = target.settings
     if shortening.drops_thinking:
         messages = tuple(map(_without_thinking, messages))
-    if shortening.cleared:
-        messages = _cleared(messages, target)
-    return messages if shortening.clip is None else clipped(messages, shortening.clip, target)
+    if shortening.cleared or shortening.condensed:
+        names, results = settings.tool_response_retention_strategy.exempt_tools, results_in(messages, stored)
+        exempt = [result.message for result in results if result.call and result.call.name in names]
+        if shortening.cleared:
+            messages = _cleared([result for result in results if result.message not in exempt], messages, target)
+        if shortening.condensed:
+            messages = with_less_commentary(with_dense_results(messages, settings.texts, exempt), settings.texts)
+    if shortening.clip is None:
+        return messages
+    return clipped(with_dense_results(messages, settings.texts), shortening.clip, target)
 
 
 def has_thinking(message: Message) -> bool:
@@ -29,12 +44,13 @@ def has_thinking(message: Message) -> bool:
 def clipped(messages: Sequence[Message], tokens: int, target: Format) -> Sequence[Message]:
     """Cut the middle out of every text longer than `tokens`, and leave out any larger part that cannot be cut."""
 
-    def clip(text: str) -> str:
-        return target.counter.clip(text, tokens, target.settings.texts.cut_mark)
-
     def clip_message(message: Message) -> Message:
-        if message.origin.pinned or message.role not in ("user", "assistant", "tool"):
+        if message.origin.pinned:
             return message
+        mark, position = target.settings.texts.cut_mark, message.origin.position
+        if target.offers_history and position >= 0:
+            mark += fill(target.settings.texts.read_back, id=f"#{position}") + "\n"
+        clip = partial(target.counter.clip, tokens=tokens, mark=mark)
         if isinstance(reasoning := message.extra.get("reasoning_content"), str):
             message = message.replace(extra={**message.extra, "reasoning_content": clip(reasoning)})
         cut = message.map_all_text(clip, lambda arguments: _clipped_arguments(arguments, clip))
@@ -73,25 +89,23 @@ def _without_thinking(message: Message) -> Message:
     return message.replace(content=[part for part in message.parts if part["type"] not in THINKING_TYPES])
 
 
-def _cleared(messages: Sequence[Message], target: Format) -> Sequence[Message]:
-    exempt = target.settings.tool_response_retention_strategy.exempt_tools
-    spared = {call.id for message in messages for call in message.tool_calls if call.name in exempt}
-    shown = []
-    for message in messages:
-        if message.origin.kind == "tool" and message.tool_call_id not in spared:
-            shown.append(_placeholder(message, target))
-        elif spared or not _holds_result_images(message):
-            shown.append(message)
-    return tuple(shown)
+def _cleared(results: Sequence[Result], messages: Sequence[Message], target: Format) -> Sequence[Message]:
+    placeholders = {id(result.message): _placeholder(result, target) for result in results}
+    clears_all = len(results) == sum(message.origin.kind == "tool" for message in messages)
+    return tuple(placeholders.get(id(one), one) for one in messages if not (clears_all and _holds_result_images(one)))
 
 
-def _placeholder(result: Message, target: Format) -> Message:
-    texts, text = target.settings.texts, result.text
-    placeholder = fill(texts.cleared_result, characters=len(text))
-    has_media = any(part["type"] != "text" or part["text"] == texts.image_follows for part in result.parts)
+def _placeholder(result: Result, target: Format) -> Message:
+    message, texts, text = result.message, target.settings.texts, result.message.text
+    placeholder = fill(texts.cleared_result, id=result.id, characters=len(text))
+    if (failure := result.failure()) is not None:
+        placeholder += " " + fill(texts.failed, error=failure)
+    if target.offers_history:
+        placeholder += " " + fill(texts.read_back, id=result.id)
+    has_media = any(part["type"] != "text" or part["text"] == texts.image_follows for part in message.parts)
     count = target.counter.count_cached
     is_longer = len(text) > 8 * len(placeholder) or count(text) > count(placeholder)  # Only short text is counted.
-    return result.replace(content=placeholder) if has_media or is_longer else result
+    return message.replace(content=placeholder) if has_media or is_longer else message
 
 
 def _holds_result_images(message: Message) -> bool:

@@ -37,7 +37,7 @@ class StoredMessage(NamedTuple):
     @property
     def permanent(self) -> bool:
         """Whether it stays verbatim however old it gets."""
-        return self.pinned or self.kind == "head" or self.kind in SYSTEM_ROLES
+        return self.pinned or self.kind == "head"
 
 
 def _created_at(value: str | float | None, fallback: int | None) -> int | None:

@@ -68,7 +68,7 @@ class _Search:
         assert ledger.question is not None
         self._catch_up(ledger)
         question = "\n".join(message.text for message in ledger.messages(ledger.question))
-        asked = (weakref.ref(ledger), self.index, len(self.index.exchanges), question, ledger.memory[:4], allowance)
+        asked = (weakref.ref(ledger), self.index, len(self.index.exchanges), question, ledger.memory.view, allowance)
         if asked != self._asked:
             self._asked, self._chosen, self._quoted = asked, self._search(ledger, question, allowance), ([], Rendered())
         return self._chosen

@@ -14,6 +14,7 @@ from ctxstream.processors.settings.validation import Count, Positive, Share, Str
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _BUILT_BY_TARGET = {"model", "messages", "system", "tools"}
+DEFAULT_THRESHOLD = 0.8
 DEFAULT_MODELS = {
     "openai": "gpt-5.4",
     "openai_responses": "gpt-6.2-sol",
@@ -101,10 +102,10 @@ class SessionConfig(StrictModel):
     supports_vision: bool | None = None
     supports_video: bool = False
 
-    context_compression_threshold: Share = 0.8
+    context_compression_threshold: Share = DEFAULT_THRESHOLD
     """Share of the budget at which compaction starts."""
     enable_ai_summary: bool = True
-    summary_max_tokens: Positive = 2000
+    summary_max_tokens: Positive = 4000
     """Size cap of the summary, which also never takes more than a fifth of the room for history."""
     tool_response_retention_strategy: Retention = Retention()
     max_turns: Positive | None = None

@@ -11,23 +11,30 @@ class Item(NamedTuple):
     text: str
     position: int
     weight: float
+    subject: str = ""
+    """Hashes of what it is about. A newer item about the same thing replaces it."""
 
 
 class Summary(NamedTuple):
-    """LLM prose for positions below `prose_through`, and a local digest up to the cut."""
+    """LLM prose for positions below `prose_through`, and the local summary's sections up to the cut."""
 
     prose: str = ""
     prose_through: int = 0
     notes: tuple[Item, ...] = ()
+    """The gist of the assistant's answers, and of system notes."""
     calls: tuple[Item, ...] = ()
     keywords: tuple[Item, ...] = ()
+    """Only in summaries of storage format 1, and not shown."""
     identifiers: tuple[Item, ...] = ()
+    said: tuple[Item, ...] = ()
+    """Users' messages."""
+    results: tuple[Item, ...] = ()
 
     def before(self, position: int, excluding: int = -1) -> "Summary":
         """Without anything taken from `position` onwards, or from the message at `excluding`."""
         lists = [
             tuple(item for item in items if item.position < position and item.position != excluding)
-            for items in (self.notes, self.calls, self.keywords, self.identifiers)
+            for items in (self.notes, self.calls, self.keywords, self.identifiers, self.said, self.results)
         ]
         keeps_prose = self.prose_through <= position and not 0 <= excluding < self.prose_through
         return Summary(self.prose, self.prose_through, *lists) if keeps_prose else Summary("", 0, *lists)
@@ -89,6 +96,18 @@ class Memory(NamedTuple):
     """Length and checksum of the last request to a provider that binds thinking blocks to what precedes them."""
     calibration: Calibrations = ()
     """What the model API's usage and overflow errors have shown about our counts."""
+    kept: tuple[int, ...] = ()
+    """Exchanges that are sent even if they are below the cut, such as the opening request."""
+    notes_cut: int = 0
+    """The cut for system messages other than the opening ones. It lags, since the newest of them stay."""
+    condensed: int = 0
+    """Calls and results below this are sent in a denser form."""
+
+    @property
+    def view(self) -> object:
+        """Equal for memories that show the same messages in the same form."""
+        shown = (self.cut, self.held, self.kept, self.notes_cut, self.floor)
+        return shown, self.condensed, self.cleared, self.clips, self.reasoning_floor
 
     def awaits(self, request_id: str) -> bool:
         """Whether the summary request with this id is still unanswered."""
@@ -117,8 +136,8 @@ class Memory(NamedTuple):
             prose_through = self.summary.prose_through
             return memory._reopened(prose_through if prose_through <= position else 0, excluding=position)
         if position < self.cleared:
-            return memory._replace(cleared=0, summary=self.summary.before(self.cut))
-        return memory
+            memory = memory._replace(cleared=0, summary=self.summary.before(self.cut))
+        return memory._replace(condensed=min(self.condensed, position))
 
     def reopened(self) -> "Memory":
         """Undo compaction as far back as the window reaches, for settings that may show more."""
@@ -133,6 +152,8 @@ class Memory(NamedTuple):
             cut=cut,
             held=self.held if self.held < cut else -1,
             cleared=0,
+            condensed=0,
+            notes_cut=min(self.notes_cut, cut),
             covered_tokens=self.covered_tokens * cut // max(self.cut, 1),
             summary=summary,
             source=("llm" if summary.prose else "local") if cut else None,

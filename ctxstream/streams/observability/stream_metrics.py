@@ -20,7 +20,7 @@ _WAIT_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300)
 _TOKENS = tuple(250 * 2**power for power in range(15))
 _SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
 _COUNT_RATIOS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 1, 1.02, 1.05, 1.1, 1.25, 1.5, 2, 4)
-_ACTIONS = ("cleared", "summarized", "cut", "recalled", "summary_requested", "summary_applied")
+_ACTIONS = ("condensed", "cleared", "summarized", "cut", "recalled", "summary_requested", "summary_applied")
 
 
 class StreamMetrics(WorkerMetrics):

@@ -204,9 +204,11 @@ def _position_of(change: Change, message_id: str) -> int | None:
 
 def _revise(change: Change, *versions: StoredMessage) -> None:
     change.history = History(revised(change.history, change.row))
-    # System messages never enter a summary, so changing one costs the session nothing else.
-    is_system = all(version.kind in ("head", *SYSTEM_ROLES) for version in versions)
-    change.memory = change.memory.after_change(change.next_position if is_system else versions[0].position)
+    memory, position = change.memory, versions[0].position
+    # Changing a system message that is in no summary costs the session nothing else.
+    unsummarized = ("head", *SYSTEM_ROLES) if position >= memory.notes_cut and not memory.pending else ("head",)
+    is_free = all(version.kind in unsummarized for version in versions)
+    change.memory = memory.after_change(change.next_position if is_free else position)
 
 
 def _clear_history(change: Change) -> None:

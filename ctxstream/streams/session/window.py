@@ -17,12 +17,21 @@ def overflows(history: History, window: WindowConfig) -> bool:
 
 async def trim(change: Change, config: Configuration) -> None:
     """Drop the oldest messages from the change, which makes its row a base row."""
-    session = change.session
-    boundary = max(_boundary(change.history, config.service.window), change.memory.floor)
+    session, history, window = change.session, change.history, config.service.window
+    permanent = History(message for message in history if message.permanent)
+    if overflows(permanent, window):
+        raise Refusal("too_large", "pinned and the opening system messages alone exceed the session's window")
     state = agent_state(change, session.resolve(config, change.settings), None)
     engine = config.engines[state.settings.pipeline]
-    change.memory, still_needed = await engine.release(state, change.memory, session.cache, boundary)
-    change.history = History(one for one in change.history if one.position >= boundary or one.position in still_needed)
+    boundary = max(_boundary(history, permanent, window), change.memory.floor)
+    memory, needed = await engine.release(state, change.memory, session.cache, boundary)
+    staying = History(one for one in history if one.permanent or (one.position < boundary and one.position in needed))
+    if overflows(_from(history, boundary, needed), window):
+        # What stays from before the boundary needs room too. If that is most of the window, it is summarized instead.
+        fits = 2 * (staying.size - permanent.size) <= window.max_bytes - permanent.size
+        boundary = max(_boundary(history, staying if fits else permanent, window), boundary)
+        memory, needed = await engine.release(state, change.memory, session.cache, boundary, keeps_more=fits)
+    change.memory, change.history = memory, _from(history, boundary, needed)
     change.first = boundary
     if change.base_from is None:
         rows = [mark for mark in session.rows if mark.offset >= session.floor]
@@ -30,13 +39,14 @@ async def trim(change: Change, config: Configuration) -> None:
         change.base_from = reaching[-1] if reaching else rows[0].offset if rows else change.row.offset
 
 
-def _boundary(history: History, window: WindowConfig) -> int:
-    """The oldest position to keep."""
-    permanent = History(message for message in history if message.permanent)
-    if overflows(permanent, window):
-        raise Refusal("too_large", "pinned and system messages alone exceed the session's window")
-    messages = (window.max_messages - len(permanent)) * _SHARE_KEPT
-    size = (window.max_bytes - permanent.size) * _SHARE_KEPT
+def _from(history: History, boundary: int, needed: frozenset[int]) -> History:
+    return History(one for one in history if one.position >= boundary or one.position in needed)
+
+
+def _boundary(history: History, staying: History, window: WindowConfig) -> int:
+    """The oldest position to keep, beside the messages that stay in any case."""
+    messages = (window.max_messages - len(staying)) * _SHARE_KEPT
+    size = (window.max_bytes - staying.size) * _SHARE_KEPT
     boundary = None
     for message in reversed(history):
         if not message.permanent:

@@ -38,7 +38,7 @@ _MESSAGE = Array(
     Key("body", _JSON_BYTES),
 )
 _SNIPPETS = Each(Array(Snippet, Key("text"), Key("id"), Key("source")))
-_ITEMS = Each(Array(Item, Key("text"), Key("position"), Key("weight")))
+_ITEMS = Each(Array(Item, Key("text"), Key("position"), Key("weight"), Key("subject", since=2)))
 _SUMMARY = Array(
     Summary,
     Key("prose"),
@@ -47,6 +47,8 @@ _SUMMARY = Array(
     Key("calls", _ITEMS),
     Key("keywords", _ITEMS),
     Key("identifiers", _ITEMS),
+    Key("said", _ITEMS, since=2),
+    Key("results", _ITEMS, since=2),
 )
 _PENDING = Array(Pending, Key("id"), Key("through"), Key("requested_at"), Key("deadline"), Key("text"), Key("failure"))
 _MEMORY = Changes(
@@ -68,6 +70,9 @@ _MEMORY = Changes(
     Key("policy"),
     Key("reasoning_floor"),
     Key("sent", _TUPLE),
+    Key("kept", _TUPLE, since=2),
+    Key("notes_cut", since=2),
+    Key("condensed", since=2),
     unstored=("calibration",),  # It has a key in the row.
 )
 _CALIBRATION = Array(

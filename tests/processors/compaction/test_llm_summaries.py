@@ -28,12 +28,12 @@ def test_the_llm_is_asked_at_the_threshold_and_the_context_keeps_growing_meanwhi
     assert not any(built.summary_task for built in requests[index + 1 : index + 4])
 
 
-def test_the_swap_keeps_what_arrived_meanwhile_and_adds_the_index():
+def test_the_swap_keeps_what_arrived_meanwhile_and_adds_users_own_words():
     requests = run(ScriptedSummarizer("PROSE", delay=2))
     index = asked_at(requests)
     swapped = requests[index + 3]
     assert swapped.messages[-7:] == chat(index + 4)[-7:]
-    assert "PROSE\nIdentifiers: " in swapped.messages[1]["content"] and swapped.tokens.context < 600
+    assert "PROSE\nSaid, in order:" in swapped.messages[2]["content"] and swapped.tokens.context < 600
 
 
 def test_at_the_limit_the_local_summary_takes_over_and_late_prose_still_replaces_it():
@@ -54,7 +54,7 @@ def test_a_failure_ends_as_a_local_summary_with_the_reason(reply, reason):
 def test_with_the_setting_off_nothing_is_asked():
     requests = run(ScriptedSummarizer("PROSE"), enable_ai_summary=False)
     assert not any(built.summary_task for built in requests)
-    assert max(built.tokens.context for built in requests) < 800
+    assert requests[-1].summary.source == "local"
 
 
 @pytest.mark.parametrize("delay", [0, 3, 9])

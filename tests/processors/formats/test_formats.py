@@ -154,7 +154,7 @@ def test_compaction_drops_all_thinking_so_far_for_good_and_keeps_later_blocks():
     for number, built in enumerate(list(play(thinking_loop(30), CLAUDE | {"max_context_tokens": 1500}))[1:]):
         expected = [] if built.actions else [*expected, f"c{number}"]
         assert signatures(built) == expected
-    assert built.memory.cleared
+    assert built.summary
 
 
 @pytest.mark.parametrize("change", [{"system_prompt": "New."}, {"tools": TOOLS}, {"input_template": "> {{text}}"}])

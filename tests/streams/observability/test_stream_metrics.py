@@ -36,7 +36,7 @@ async def test_the_totals_are_those_of_the_replies():
     assert 0 < metric(shown, "budget_use_ratio_bucket", le="0.5") == half_full < len(requests)
     assert 0 < metric(shown, "summarized_contexts_total", source="local") == sum(bool(r["summary"]) for r in requests)
     assert 0 < metric(shown, "prefix_reused_tokens_total") < metric(shown, "context_tokens_sum")
-    assert metric(shown, "compaction_actions_total", action="cleared") > 0
+    assert metric(shown, "compaction_actions_total", action="summarized") > 0
 
 
 async def test_reported_usage_is_set_beside_the_estimate():

@@ -105,8 +105,7 @@ def test_what_is_lost_is_shown_and_can_fail_a_run(ctxstream, tmp_path):
         calling(old=f"{line}\n", at="Lisbon"),
     ]
     file = write_lines(tmp_path / "chat.jsonl", [{"id": "a", "messages": messages}])
-    # A history limit drops all but the last message, whatever compaction would have kept.
-    limit = ["--set", "enable_history_count=true", "--set", "history_count=1", "--set", "max_context_tokens=600"]
+    limit = ["--set", "history_count=1", "--set", "summary_max_tokens=1", "--set", "max_context_tokens=600"]
     ran = ctxstream("replay", file, *limit, "--fail-if", "lines_lost > 12%", "--fail-if", "values_lost > 1")
     assert ran.status == 1 and "Failed: lines_lost > 12%" in ran.err and "values_lost" not in ran.err
     assert all(label in ran.out for label in ("Task lost", "Lines lost", "Values lost"))

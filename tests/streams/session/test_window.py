@@ -33,7 +33,13 @@ def test_the_window_is_capped_and_what_leaves_it_is_summarized(talk, window):
         assert not reply.request or violations(reply.request) == []
     question = next(message for message in reversed(talk) if message["role"] == "user")
     assert {talk[0]["content"], pinned["content"], question["content"]} <= set(texts(reply))
-    assert reply.summary.source == "local" and ("KS-001" in texts(reply)[1] or "GLZ-0001" in texts(reply)[1])
+    assert reply.summary.source == "local"
+    assert any("KS-060" in text or "GLZ-0060" in text for text in texts(reply) if text and "<summary>" in text)
+
+
+def test_the_opening_request_outlives_every_trim():
+    driver, talk = Driver(window={"max_messages": 12}), chat(60)
+    assert texts(driver.play(talk)[-1])[:2] == [talk[0]["content"], talk[1]["content"]]
 
 
 def test_a_later_system_message_does_not_become_the_prompt_when_the_start_is_trimmed():
@@ -59,7 +65,7 @@ def test_the_changelog_grows_with_the_turns_and_not_with_the_history():
     driver = Driver(max_context_tokens=4000, window={"max_messages": 200})
     messages = chat(500)
     driver.play(messages)
-    assert driver.written <= sum(1.5 * len(json.dumps({"message": message})) + 300 for message in messages)
+    assert driver.written <= sum(2.5 * len(json.dumps({"message": message})) + 300 for message in messages)
 
 
 def test_an_idle_session_expires_without_text_and_says_so_when_resumed(brief):

@@ -108,7 +108,7 @@ async def test_the_summary_is_asked_for_at_80_percent_and_swapped_in_around_late
     assert (swapped.summary.source, shown.count(PROSE)) == ("llm", 1)
     assert swapped.tokens.context < 0.6 * BUDGET
     assert swapped.request["messages"][-6:] == conversation.sent[-6:]
-    assert conversation.sent[0] not in swapped.request["messages"]
+    assert [sent in swapped.request["messages"] for sent in conversation.sent[:3]] == [True, False, False]
     assert all(sent["content"] in shown or sent["content"] in llm.calls[0].prompt for sent in conversation.sent)
 
     await conversation.say(islice(messages, 60), until=lambda reply: reply.tokens.context >= THRESHOLD)
@@ -120,7 +120,8 @@ async def test_the_summary_is_asked_for_at_80_percent_and_swapped_in_around_late
 async def test_results_are_cleared_oldest_first_up_to_the_stage_that_is_enough(conversation, large_results, stage):
     sizes = [200 // large_results] * large_results + [2] * (10 - large_results)
     loop = [message for number, rows in enumerate(sizes) for message in garden.reading(number, rows)]
-    before = await conversation.say([garden.question(0), *loop], settings={"profile": "working"})
+    settings = {"profile": "working", "summary_max_tokens": 1}
+    before = await conversation.say([garden.question(0), *loop], settings=settings)
     assert before.tokens.context == before.tokens.history < THRESHOLD
 
     after = await conversation.say(garden.reading(10, 40))

@@ -43,10 +43,11 @@ class Attribution:
     async def _explain(self, session: Session, config: Configuration, built: ContextResult) -> dict[str, Sequence[str]]:
         memory, view = session.memory, Change(session, session.offset)
         first, self._explained_before = min(self._explained_before, memory.cut), memory.cut
+        held = {memory.held, *memory.kept}
         view.history = History(
             one
             for one in session.history
-            if one.position >= first or one.position == memory.held or one.pinned or one.kind in _ALWAYS_SENT
+            if one.position >= first or one.position in held or one.pinned or one.kind in _ALWAYS_SENT
         )
         state = agent_state(view, built.settings, None)
         result = await config.engines[built.settings.pipeline].run(state, memory, RenderCache(), explain=True)

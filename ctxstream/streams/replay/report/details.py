@@ -67,7 +67,7 @@ class SessionDetails:
         self._arrived.clear()
         self.requests += 1
         self.changed += changed
-        self.compactions += bool({"cleared", "summarized", "cut"} & set(sides[0].get("actions", ())))
+        self.compactions += bool({"condensed", "cleared", "summarized", "cut"} & set(sides[0].get("actions", ())))
 
     async def _side(self, index: int, played: Played) -> dict[str, Any]:
         result, sent, reply = played.outputs.result, played.sent, played.outputs.reply
