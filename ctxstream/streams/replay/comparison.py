@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from ctxstream.streams.replay.plan import Plan, Side
+from ctxstream.streams.replay.scores.money import NANODOLLARS
 from ctxstream.streams.replay.sources.source import Source
 from ctxstream.streams.replay.totals import SideTotals, Totals
 
@@ -18,7 +19,7 @@ class Metric(NamedTuple):
 
     name: str
     label: str
-    unit: Literal["count", "share", "ratio", "microseconds"]
+    unit: Literal["count", "share", "ratio", "dollars", "microseconds"]
     better: Literal["lower", "higher", "neither"]
     measure: Callable[[SideTotals], float | None]
     """None where the traffic gives nothing to measure."""
@@ -49,6 +50,13 @@ def _cost(side: SideTotals) -> float | None:
     return _over(_price(side.counts, "sent"), _price(side.counts, "whole"))
 
 
+def _dollars(name: str, less: str = "") -> Callable[[SideTotals], float | None]:
+    """A sum that leaves out some requests would mislead, so one model without a price means no dollars."""
+    return lambda side: (
+        (side.counts[name] - side.counts[less]) / NANODOLLARS if side.prices and not side.unpriced_models else None
+    )
+
+
 def _compression(side: SideTotals) -> float | None:
     return _over(side.counts["history_tokens"] - side.counts["tokens"], side.counts["history_tokens"])
 
@@ -65,8 +73,15 @@ METRICS = (
     Metric("tokens", "Tokens sent", "count", "lower", _count("tokens")),
     Metric("mean_tokens", "Tokens per request", "count", "lower", _share("tokens", "requests")),
     Metric("compression", "Compression", "share", "neither", _compression),
+    Metric("shortened", "Requests shortened", "count", "neither", _count("shortened")),
+    Metric("whole_too_long", "Too long without ctxstream", "count", "neither", _count("whole_too_long")),
     Metric("prefix_reuse", "Prefix reuse", "share", "higher", _share("sent_reused", "sent")),
     Metric("cost", "Cost against whole history", "ratio", "lower", _cost),
+    Metric("input_dollars", "Input cost", "dollars", "lower", _dollars("paid")),
+    Metric("whole_history_dollars", "  without ctxstream", "dollars", "neither", _dollars("paid_whole")),
+    Metric("dollars_saved", "  saved", "dollars", "higher", _dollars("paid_whole", less="paid")),
+    Metric("uncached_input_dollars", "Input cost with no cache", "dollars", "lower", _dollars("listed")),
+    Metric("uncached_whole_history_dollars", "  without ctxstream", "dollars", "neither", _dollars("listed_whole")),
     *(
         Metric(f"{need}_lost", f"{need.title()} lost", "share", "lower", _share(f"{need}_lost", f"{need}_used"))
         for need in _NEEDS
@@ -121,6 +136,8 @@ def _describe(side: Side, totals: SideTotals) -> dict[str, Any]:
         "config": side.config.digest,
         **{metric.name: metric.measure(totals) for metric in METRICS},
         **{f"{need}_used": totals.counts[f"{need}_used"] for need in _NEEDS},
+        "prices": [prices._asdict() for prices in sorted(totals.prices)],
+        "unpriced_models": sorted(totals.unpriced_models),
         "errors_by_code": dict(sorted(totals.errors.items())),
         "summaries": {"mode": side.summaries, **_summary_outcomes(totals.summaries)},
         "processors": processors,

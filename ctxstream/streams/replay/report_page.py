@@ -10,6 +10,7 @@ import orjson
 from ctxstream.processors.settings.texts import fill
 from ctxstream.streams.replay import table
 from ctxstream.streams.replay.processes import ShardHost
+from ctxstream.streams.replay.report.opening import opening
 from ctxstream.streams.replay.shard import Shard
 
 MAX_SESSIONS = 200
@@ -37,6 +38,7 @@ def _page(summary: dict[str, Any], sessions: list[dict[str, Any]]) -> bytes:
     data = {
         "summary": summary,
         "headline": table.headline(summary),
+        "opening": [finding._asdict() for finding in opening(summary)],
         "settings": [row._asdict() for row in table.setting_rows(summary)],
         "metrics": [row._asdict() for row in table.metric_rows(summary)],
         "processors": [row._asdict() for row in table.processor_rows(summary)],

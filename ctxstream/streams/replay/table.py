@@ -1,13 +1,20 @@
 """A replay's figures as rows of text, for the terminal and for the HTML report."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ctxstream.streams.replay.comparison import METRICS, Metric
+from ctxstream.streams.replay.money_text import dollars, what_is_modelled
 from ctxstream.streams.system.terminal import counted, table
 
-_FORMATS = {"count": "{:,.0f}", "share": "{:.1%}", "ratio": "{:.3f}", "microseconds": "{:,.1f} µs"}
+_FORMATS: dict[str, Callable[[float], str]] = {
+    "count": "{:,.0f}".format,
+    "share": "{:.1%}".format,
+    "ratio": "{:.3f}".format,
+    "dollars": dollars,
+    "microseconds": "{:,.1f} µs".format,
+}
 _ALWAYS_SHOWN = {"requests", "errors", "invalid", "over_budget", "compression", "summaries_requested"}
 _MAX_SETTING_LENGTH = 60
 
@@ -71,7 +78,7 @@ def metric_rows(summary: dict[str, Any]) -> Iterator[Row]:
     sides = sides_of(summary)
     for metric in METRICS:
         values = [side[metric.name] for side in sides]
-        if any(values) or metric.name in _ALWAYS_SHOWN or (metric.unit == "share" and 0 in values):
+        if any(values) or metric.name in _ALWAYS_SHOWN or (metric.unit in ("share", "dollars") and 0 in values):
             yield _row(metric, values)
         if metric.name == "errors":
             for code in sorted({code for side in sides for code in side["errors_by_code"]}):
@@ -101,15 +108,19 @@ def as_text(summary: dict[str, Any]) -> Iterator[str]:
     yield ""
     rows = [Row("", "", names, "change" if summary["against"] else ""), *metric_rows(summary), *processor_rows(summary)]
     yield from table(([row.label, *row.values, row.change, row.verdict] for row in rows), range(1, len(names) + 2))
+    if modelled := what_is_modelled(sides_of(summary)):
+        yield from ("", *modelled)
 
 
 def _row(metric: Metric, values: list[Any]) -> Row:
-    shown = ["n/a" if value is None else _FORMATS[metric.unit].format(value) for value in values]
+    shown = ["n/a" if value is None else _FORMATS[metric.unit](value) for value in values]
     if len(values) == 1 or None in values or shown[0] == shown[1]:
         return Row(metric.name, metric.label, shown)
     old, new = values
     if metric.unit == "share":
         change = f"{(new - old) * 100:+.1f} pt"
+    elif metric.unit == "dollars":
+        change = "+" * (new > old) + dollars(new - old)
     else:
         change = f"{new / old - 1:+.1%}" if old else f"{new:+,.0f}"
     verdict = "better" if (new < old) == (metric.better == "lower") else "worse"

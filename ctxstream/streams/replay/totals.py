@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
+from ctxstream.streams.replay.scores.money import Prices, prices_of
 from ctxstream.streams.session.outputs import Outputs
 
 MAX_REFUSALS = 5
@@ -19,15 +20,22 @@ class SideTotals:
     """Requests in which compaction or recall did each thing."""
     summaries: Counter[str] = field(default_factory=Counter)
     """`requested`, and what answered: `recorded`, `live` or `failed:REASON`. `unused` were recorded, not asked for."""
+    prices: Counter[Prices] = field(default_factory=Counter)
+    unpriced_models: Counter[str] = field(default_factory=Counter)
+    """Both count requests."""
     processor_runs: Counter[str] = field(default_factory=Counter)
     processor_ns: Counter[str] = field(default_factory=Counter)
 
     def add_request(self, outputs: Outputs) -> None:
-        """Add the tokens, actions and processor times of a turn's request, if it has one."""
+        """Add the tokens, prices, actions and processor times of a turn's request, if it has one."""
         if (result := outputs.result) is None:
             return
         self.counts["tokens"] += result.tokens.context
         self.counts["history_tokens"] += result.tokens.history
+        if prices := prices_of(result.settings):
+            self.prices[prices] += 1
+        else:
+            self.unpriced_models[result.settings.model] += 1
         if result.summary:
             self.counts[f"with_{result.summary.source}_summary"] += 1
         self.actions.update(name for name, count in result.actions.items() if count)

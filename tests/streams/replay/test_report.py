@@ -66,9 +66,25 @@ def test_the_report_leads_from_the_headline_to_the_processor_responsible(ctxstre
     expect(page.locator("#turn-title")).to_contain_text("Turn 45")
 
 
+def test_the_report_opens_with_what_would_be_saved_and_lost(ctxstream, chats, show):
+    price = ["--set", "model=m", "--set", "models.m.input_price=100"]
+    new = ctxstream("replay", chats, *BUDGET, *price, "--html", "report.html", "--json").json["new"]
+    saved, lost = show().locator("header ~ * .panel").all()[:2]
+    expect(saved).to_contain_text(f"What would be saved${new['dollars_saved']:.2f}")
+    expect(saved).to_contain_text("Dollars are modelled, at these prices for a million tokens. m: $100.00, no cache.")
+    expect(lost).to_contain_text(f"What would be lostSome history, in {new['shortened']} of 50 requests")
+
+
 def test_chat_text_stays_text(ctxstream, tmp_path, show):
     file = write_lines(tmp_path / "<b>turns.jsonl", [say(MARKUP, MARKUP, MARKUP)])
-    sides = ["--set", f"system_prompt={MARKUP[:50]}", "--against-set", "system_prompt=Be brief."]
+    sides = [
+        "--set",
+        f"model={MARKUP[:40]}",
+        "--set",
+        f"system_prompt={MARKUP[:50]}",
+        "--against-set",
+        "system_prompt=Be brief.",
+    ]
     ctxstream("replay", file, *sides, "--html", "report.html")
     page = show()
     unfold(page)

@@ -4,7 +4,7 @@ const { summary } = data;
 const comparing = summary.against !== null;
 const names = [summary.new.name, summary.against?.name];
 const HEADLINE_METRICS = [
-  "tokens", "cost", "task_lost", "lines_lost", "values_lost", "evidence_recall", "identifiers_lost", "prefix_reuse", "compression",
+  "tokens", "input_dollars", "task_lost", "lines_lost", "values_lost", "evidence_recall", "identifiers_lost", "prefix_reuse", "compression",
 ];
 const ROWS_AT_ONCE = 100;
 
@@ -27,12 +27,19 @@ function card(label, value, detail, verdict = "") {
 }
 
 function metricCard(row) {
-  const detail = comparing && (row.change ? `${row.change}, from ${row.values[0]}` : "unchanged");
-  return card(row.name === "cost" ? "Relative cost" : row.label, row.values.at(-1), detail, row.verdict);
+  const [before, after] = row.values;
+  const detail = comparing && (before === after ? "unchanged" : `${row.change ? `${row.change}, from` : "was"} ${before}`);
+  return card(row.label, row.values.at(-1), detail, row.verdict);
+}
+
+function finding({ title, headline, verdict, lines, small_print: smallPrint }) {
+  const list = element("ul", "", ...lines.map((text) => element("li", "", text)));
+  return element("section", "panel", element("h2", "", title), element("b", verdict, headline), list, element("p", "muted", smallPrint));
 }
 
 function showHeadlines() {
-  byId("title").textContent = comparing ? `${names[0]} against ${names[1]}` : names[0];
+  byId("opening").append(...data.opening.map(finding));
+  byId("title").textContent = comparing ? `${names[0]} against ${names[1]}` : names[0] === "result" ? "Your traffic through ctxstream" : names[0];
   byId("headline").textContent = data.headline;
   byId("settings").append(...data.settings.map((row) => element("li", "", `${row.label}: ${row.values.join(" → ")}`)));
   const metric = (name) => data.metrics.find((row) => row.name === name);

@@ -8,6 +8,7 @@ from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.formats import count_request
 from ctxstream.processors.formats.rules import violations
 from ctxstream.processors.settings.models import model_facts
+from ctxstream.streams.replay.scores.money import Meter
 from ctxstream.streams.replay.scores.needs import Needs
 from ctxstream.streams.replay.scores.text import text_of
 from ctxstream.streams.session.change import messages_of
@@ -40,6 +41,7 @@ class Scorer:
         self._previous_history = 0
         self._history_exceeded_budget = False
         self._needs = Needs()
+        self._meter = Meter()
 
     @property
     def weight(self) -> int:
@@ -57,7 +59,7 @@ class Scorer:
             self._needs.add(message)
 
     def add_request(self, result: ContextResult, counts: Counter[str]) -> SentRequest:
-        """Take in a request, and count its validity, size, reuse of the previous one, and loss of the task."""
+        """Take in a request, and count its validity, size, reuse of the previous one, price, and loss of the task."""
         request, target = result.request, result.settings.target
         overhead = count_request({"messages": []}, target)
         sent = self._split(request, target, overhead)
@@ -67,7 +69,9 @@ class Scorer:
         counts["invalid"] += bool(violations(request, target))
         counts["over_budget"] += tokens > result.tokens.budget
         counts["sent"] += tokens
-        counts["sent_reused"] += sum(section.tokens for section in sent.sections[: sent.shared])
+        reused = sum(section.tokens for section in sent.sections[: sent.shared])
+        counts["sent_reused"] += reused
+        self._meter.add(result, reused / max(self._previous_tokens, 1), counts)
         counts["whole"] += history
         counts["whole_reused"] += max(self._previous_history - overhead, 0) if self._previous_history <= history else 0
         self._previous, self._previous_tokens, self._previous_history = sent.sections, tokens, history
