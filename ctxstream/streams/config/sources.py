@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -57,7 +58,8 @@ def _split_assignment(assignment: str) -> tuple[list[str], str]:
     name, equals, text = assignment.partition("=")
     if not equals or not name.strip():
         raise ConfigError(f"--set {assignment}: expected NAME=VALUE")
-    return name.strip().split("."), text
+    keys = re.split(r'\.(?=[^"]*(?:"[^"]*"[^"]*)*$)', name.strip())  # As in TOML, a key in quotes may hold dots.
+    return [key.strip('"') for key in keys], text
 
 
 def _path_of_variable(name: str, under: tuple[str, ...] = ()) -> list[str] | None:
