@@ -44,6 +44,12 @@ def test_the_recipes_for_managed_kafka_are_valid():
     assert len(recipes) == 4 and all(kafka.tls and kafka.sasl for kafka in recipes)
 
 
+def test_the_probes_example_is_valid_and_its_settings_are_listed():
+    [example] = blocks("probe.md", "toml")
+    probe, page = Configuration(tomllib.loads(example)).service.probe, (ROOT / "docs/probe.md").read_text()
+    assert [name for name, _ in probe if f"`{name}`" not in page] == []
+
+
 def test_every_session_setting_is_listed():
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in SessionConfig.model_fields if f"`{name}`" not in page] == []

@@ -80,6 +80,26 @@ class Text:
 
 
 @dataclass
+class Calls:
+    """An answer of tool calls: pairs of a name and its arguments as JSON text."""
+
+    calls: list[tuple[str, str]]
+
+    def render(self, call):
+        status, headers, body = Text(None, "tool_calls").render(call)
+        made = [{"name": name, "arguments": arguments} for name, arguments in self.calls]
+        if call.api == "openai":
+            body["choices"][0]["message"]["tool_calls"] = [{"id": "c", "type": "function", "function": f} for f in made]
+        elif call.api == "openai_responses":
+            body["output"][-1:] = [{"type": "function_call", "call_id": "c", **each} for each in made]
+        else:
+            body["content"] = [
+                {"type": "tool_use", "id": "c", "name": name, "input": json.loads(text)} for name, text in self.calls
+            ]
+        return status, headers, body
+
+
+@dataclass
 class Failure:
     status: int
     code: str = "api_error"

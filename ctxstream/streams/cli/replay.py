@@ -2,11 +2,11 @@
 
 import asyncio
 import sys
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 import orjson
@@ -31,10 +31,13 @@ from ctxstream.streams.replay.sources.source import Source
 from ctxstream.streams.system.tasks import interrupt_on_termination
 from ctxstream.streams.system.terminal import note, printable, progress
 
+if TYPE_CHECKING:
+    from ctxstream.streams.replay.probe.run import Probe
+
 _MODES = click.Choice(get_args(SummaryMode))
 
 
-@command(*KAFKA, shorthand("--data-dir", "DIR", "holds the cache of live summaries (default: the LLM worker's)"))
+@command(*KAFKA, shorthand("--data-dir", "DIR", "holds the caches of live summaries and of the probe's answers"))
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @FORMAT
 @option("--topic", is_flag=False, flag_value="session-log", metavar="[NAME]", help="session-log (default) or turns")
@@ -51,6 +54,7 @@ _MODES = click.Choice(get_args(SummaryMode))
 @option("--against", metavar="FILE", type=Path, help="the configuration to compare with; --set does not apply to it")
 @option("--against-set", metavar="NAME=VALUE", multiple=True, help="a setting for that side; repeatable")
 @option("--against-summaries", type=_MODES, help="summaries for that side")
+@option("--probe", metavar="N", type=click.IntRange(1), help="have the [probe] model answer N compacted requests")
 @option("--fail-if", metavar="CONDITION", multiple=True, help='exit with 1 if, say, "changed > 0"')
 @option("--output", metavar="FILE", help="write every reply, one a line, in order; - for standard output")
 @option("--output-topic", metavar="TOPIC", help="write every reply to a topic that is not in production")
@@ -66,7 +70,8 @@ def replay(config: Configuration, **_options: Any) -> int:
     arguments = SimpleNamespace(**click.get_current_context().params)
     _check(arguments)
     against = _against(arguments, config)
-    conditions = [Condition.parse(text, comparing=against is not None) for text in arguments.fail_if]
+    comparing, probing = against is not None, arguments.probe is not None
+    conditions = [Condition.parse(text, comparing=comparing, probing=probing) for text in arguments.fail_if]
     collect_garbage_rarely()
     interrupt_on_termination()  # Working files hold chat text, and must be removed.
     try:
@@ -94,25 +99,29 @@ async def _replay(
     async with AsyncExitStack() as stack:
         source = await _open_source(arguments, config, stack)
         sides, learns = _sides(arguments, config, against, source), not (against or arguments.without_usage)
-        plan = Plan(sides, _is_scored(arguments), bool(arguments.html), learns)
+        plan = Plan(sides, _is_scored(arguments), bool(arguments.html), learns, probe=arguments.probe or 0)
+        probe = await _open_probe(config, source, stack) if plan.probe else None
         sinks = await _open_sinks(arguments, plan, source, stack)
         report = stack.enter_context(open_output(arguments.html)) if arguments.html else None
         export = Export(source, stack.enter_context(open_output(arguments.export))) if arguments.export else None
         items = (export or source).items()
-        source.advance = stack.enter_context(progress("records read", source.total))
+        reading = stack.enter_context(ExitStack())
+        source.advance = reading.enter_context(progress("records read", source.total))
         if export and _only_exports(arguments):
             async for _ in items:
                 pass
             done = f"Exported {export.written:,} records of {source.name}."
             return {"notes": [done, *source.notes(), *export.notes()], "conditions": []}
         replayed = await stack.enter_async_context(run.replay(plan, items, sinks, arguments.jobs))
+        reading.close()
         summary = summarize(source, plan, replayed.totals)
         summary["notes"] += export.notes() if export else ()
         if not summary["turns"]:
             raise CtxstreamError(" ".join([f"{source.name}: found no turn to replay.", *summary["notes"]]))
+        judged = await probe.run(replayed.totals.sample, summary) if probe else []
         summary["conditions"] = [condition.check(summary) for condition in conditions]
         if report:
-            report.write(await build_report(summary, replayed.shards))
+            report.write(await build_report(summary, replayed.shards, judged))
     return summary
 
 
@@ -129,6 +138,13 @@ async def _open_source(arguments: SimpleNamespace, config: Configuration, stack:
     source = await stack.enter_async_context(open_topic(config.service, arguments.topic, bounds, selection))
     source.warms_up = arguments.warm_up
     return source
+
+
+async def _open_probe(config: Configuration, source: Source, stack: AsyncExitStack) -> "Probe":
+    from ctxstream.streams.replay.probe.run import open_probe  # Other replays start without an HTTP client.
+
+    source.asks_for_probe = True
+    return await stack.enter_async_context(open_probe(config))
 
 
 async def _open_sinks(arguments: SimpleNamespace, plan: Plan, source: Source, stack: AsyncExitStack) -> list[Sink]:
@@ -199,8 +215,10 @@ def _is_comparing(arguments: SimpleNamespace) -> bool:
 
 
 def _is_scored(arguments: SimpleNamespace) -> bool:
-    asked = arguments.scores or arguments.json or arguments.html or arguments.fail_if or _is_comparing(arguments)
-    return bool(asked) or not (arguments.output or arguments.output_topic or arguments.export)
+    asked = arguments.scores or arguments.json or arguments.html or arguments.fail_if or arguments.probe
+    return (
+        bool(asked) or _is_comparing(arguments) or not (arguments.output or arguments.output_topic or arguments.export)
+    )
 
 
 def _only_exports(arguments: SimpleNamespace) -> bool:

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 
 from ctxstream.processors.settings.validation import StrictModel
 from ctxstream.streams.config.kafka import KafkaConfig
+from ctxstream.streams.config.probe import ProbeConfig
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.config.worker import WorkerConfig
 
@@ -76,6 +77,7 @@ class ServiceConfig(StrictModel):
     worker: WorkerConfig = WorkerConfig()
     window: WindowConfig = WindowConfig()
     summarizer: SummarizerConfig | None = None
+    probe: ProbeConfig | None = None
     locked: tuple[str, ...] = ()
     profiles: dict[str, Profile] = {}
     pipelines: dict[str, PipelineConfig] = {}

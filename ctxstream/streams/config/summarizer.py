@@ -1,23 +1,15 @@
 """The `[summarizer]` section: one LLM endpoint and its limits."""
 
-import re
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, field_validator
 
-from ctxstream.processors.settings.validation import StrictModel
+from ctxstream.streams.config.endpoint import EndpointConfig
 
 _BUILT_BY_WORKER = {"model", "messages", "system", "stream", "max_tokens", "max_completion_tokens"}
 
 
-class SummarizerConfig(StrictModel):
-    api: Literal["openai", "openai_responses", "anthropic"] = "openai"
-    base_url: str | None = None
-    """As the provider's SDK takes it. Unset: the provider's own."""
-    model: str = Field(min_length=1)
-    api_key_env: str | None = None
-    """The name of the environment variable that holds the key."""
+class SummarizerConfig(EndpointConfig):
     prompt: str | None = Field(None, pattern=r"\S")
     """Replaces the instructions. `{max_words}` and `{max_tokens}` stand for the room that the summary has."""
     request_params: dict[str, JsonValue] = Field(default_factory=dict)
@@ -62,29 +54,6 @@ class SummarizerConfig(StrictModel):
         thinking = self.request_params.get("thinking")
         budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
         return budget if isinstance(budget, int) else 0
-
-    @field_validator("base_url")
-    @classmethod
-    def _check_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        try:
-            parts = urlsplit(url)
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable or re.search(r"[\s\x00-\x1f\x7f]", url):
-            raise ValueError("expected a URL such as https://api.openai.com/v1")
-        if "@" in parts.netloc:
-            raise ValueError("put no credentials in the URL; name the key's variable in api_key_env")
-        return url
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _check_variable_name(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise ValueError("expected the name of an environment variable, not the key itself")
-        return name
 
     @field_validator("request_params")
     @classmethod

@@ -11,7 +11,18 @@ from ctxstream.streams.replay.totals import SideTotals, Totals
 
 REUSED_PRICE, FRESH_PRICE = 0.1, 1.25
 _NEEDS = ("task", "lines", "values", "identifiers")
-_NOT_SHAPING = ("brokers", "prefix", "data_dir", "http_host", "http_port", "log_level", "kafka", "worker", "summarizer")
+_NOT_SHAPING = (
+    "brokers",
+    "prefix",
+    "data_dir",
+    "http_host",
+    "http_port",
+    "log_level",
+    "kafka",
+    "worker",
+    "summarizer",
+    "probe",
+)
 
 
 class Metric(NamedTuple):

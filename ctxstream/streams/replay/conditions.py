@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.settings.validation import did_you_mean
 from ctxstream.streams.replay.comparison import CHANGE_COUNTS, METRICS, TRAFFIC_COUNTS
+from ctxstream.streams.replay.probe import figures
 
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">=": operator.ge,
@@ -17,12 +18,12 @@ _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">": operator.gt,
     "<": operator.lt,
 }
-_NAME, _NUMBER = r"[a-z_][a-z_.]*", r"(?:\d+\.?\d*|\.\d+)"
+_NAME, _NUMBER = r"[a-z_][a-z0-9_.]*", r"-?(?:\d+\.?\d*|\.\d+)"
 _CONDITION = re.compile(
     rf"(?P<left>{_NAME}) ?(?P<sign>{'|'.join(_COMPARISONS)}) ?"
     rf"(?:(?P<number>{_NUMBER}) ?(?P<percent>%)?|(?P<right>{_NAME})(?: ?\* ?(?P<factor>{_NUMBER}))?)"
 )
-_UNITS = {metric.name: metric.unit for metric in METRICS}
+_UNITS = {metric.name: metric.unit for metric in METRICS} | dict.fromkeys(figures.SCORES, "share")
 _NEED_TWO_SIDES = (*CHANGE_COUNTS, *(f"against.{name}" for name in _UNITS))
 _PERCENT_OF = {
     "changed": "compared",
@@ -43,19 +44,22 @@ class Condition(NamedTuple):
     right: str | None
 
     @classmethod
-    def parse(cls, text: str, *, comparing: bool) -> "Condition":
-        """Read one `--fail-if`. `comparing` says whether there is a second side to name."""
+    def parse(cls, text: str, *, comparing: bool, probing: bool) -> "Condition":
+        """Read one `--fail-if`. `comparing` says whether there is a second side, and `probing` a probe."""
         if not (match := _CONDITION.fullmatch(" ".join(text.lower().split()))):
             raise _refusal(text, 'expected a condition such as "changed > 0" or "cost > against.cost * 1.05"')
         left, right, factor = match["left"], match["right"], float(match["number"] or match["factor"] or 1)
-        known = (*TRAFFIC_COUNTS, *_UNITS, *_NEED_TWO_SIDES)
+        known = (*TRAFFIC_COUNTS, *_UNITS, *_NEED_TWO_SIDES, *figures.NAMES)
         for name in filter(None, (left, right)):
             if name not in known:
                 raise _refusal(text, f"no figure is named {name}{did_you_mean(name, known)}")
             if name in _NEED_TWO_SIDES and not comparing:
                 raise _refusal(text, f"{name} needs --against")
+            if name in figures.NAMES and not probing:
+                raise _refusal(text, f"{name} needs --probe")
         if match["percent"]:
-            if left not in _PERCENT_OF and _UNITS.get(left.removeprefix("against.")) not in ("share", "ratio"):
+            is_share = left in figures.NAMES or _UNITS.get(left.removeprefix("against.")) in ("share", "ratio")
+            if left not in _PERCENT_OF and not is_share:
                 raise _refusal(text, f"{left} is no share of anything; to limit its growth, compare it with against.*")
             factor, right = factor / 100, _PERCENT_OF.get(left)
         return cls(text, left, match["sign"], factor, right)
@@ -68,10 +72,13 @@ class Condition(NamedTuple):
 
     def _figure(self, summary: dict[str, Any], name: str) -> float:
         side, _, figure = name.rpartition(".")
-        value: float | None = summary[side or "new"][figure] if figure in _UNITS else summary[figure]
+        if name in figures.NAMES:
+            value = figures.by_name(summary)[name]
+        else:
+            value = summary[side or "new"][figure] if figure in _UNITS else summary[figure]
         if value is None:
             # A gate that has nothing to measure must not pass.
-            raise _refusal(self.text, f"this traffic gives no {figure}")
+            raise _refusal(self.text, f"this traffic gives no {name if side == 'whole' else figure}")
         return value
 
 

@@ -32,7 +32,7 @@ class Export:
         tables = "lines (session TEXT, is_summary, line BLOB)", "forgotten (session TEXT PRIMARY KEY, up_to)"
         with closing(scratch_database(*tables)) as disk:
             async for item in self._source.items():
-                if item.purpose != Purpose.PROBE:
+                if item.purpose in (Purpose.TRAFFIC, Purpose.WARM_UP):
                     if _is_forget(item):
                         disk.execute("REPLACE INTO forgotten VALUES (?, ?)", (item.session_id, self._read))
                     disk.execute(

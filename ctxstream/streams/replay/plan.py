@@ -16,10 +16,12 @@ class Purpose(IntEnum):
     """Why an item is played."""
 
     TRAFFIC = 0
-    PROBE = 1
+    QUESTION = 1
     """A question asked after a conversation. It is scored, but its reply is not written."""
     WARM_UP = 2
     """From before the range. It only brings its session up to date."""
+    PROBE = 3
+    """A question for `--probe`. It is put to a copy of the session, and counts in no other figure."""
 
 
 class Item(NamedTuple):
@@ -33,6 +35,8 @@ class Item(NamedTuple):
     """For a question: the texts that its context should hold."""
     line: int = 0
     """Where it starts in its file."""
+    answer: str = ""
+    """For a probe's question: the right answer."""
 
 
 class Side(NamedTuple):
@@ -61,6 +65,8 @@ class Plan(NamedTuple):
     """Whether turns' `usage` and `overflow` count. They describe the recorded requests, and no others."""
     cache_bytes: int = 128 * 2**20
     """For each process. Sessions beyond it wait on disk."""
+    probe: int = 0
+    """How many requests to sample for the probe."""
 
     @property
     def calls_llm(self) -> bool:

@@ -1,8 +1,10 @@
 """One session under one configuration: what the session agent and the LLM worker would do between them."""
 
 from collections import Counter
+from copy import deepcopy
 from typing import Any
 
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import Event, ExpireEvent, SummaryEvent
 from ctxstream.streams.records.summary import SummaryRequest
 from ctxstream.streams.records.wire import Record
@@ -44,7 +46,7 @@ class Player:
                 return Outputs()
             event = event._replace(newest_offset=self.session.offset)
         newest = self.session.offset
-        outputs = await self._step(event, summaries, explain)
+        outputs = await self._step(event, summaries.config, explain)
         if self.session.offset != newest:
             self._newest_recorded = (record.partition, record.offset)
         if isinstance(outputs.summary_request, SummaryRequest):
@@ -53,13 +55,21 @@ class Player:
             notes["requested"] += 1
             if answer := await summaries.answer(outputs.summary_request):
                 notes[f"failed:{answer.reason}" if answer.text is None else "live"] += 1
-                await self._step(answer, summaries)
+                await self._step(answer, summaries.config)
         return outputs
 
-    async def _step(self, event: Event, summaries: Summaries, explain: bool = False) -> Outputs:
+    async def try_out(self, event: Event, config: Configuration) -> tuple[Session, Outputs]:
+        """Play an event on a copy of the session, and return the copy. No LLM is asked for a summary."""
+        session = deepcopy(self).session
+        row, outputs = await step(session, self._next_offset, event, config)
+        if row is not None:
+            fold(session, row)
+        return session, outputs
+
+    async def _step(self, event: Event, config: Configuration, explain: bool = False) -> Outputs:
         offset = self._next_offset
         self._next_offset += 1
-        row, outputs = await step(self.session, offset, event, summaries.config, explain=explain)
+        row, outputs = await step(self.session, offset, event, config, explain=explain)
         if row is not None:
             fold(self.session, row)
             self._rows[offset] = encode_row(row)

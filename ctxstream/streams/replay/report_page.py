@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -9,18 +10,20 @@ import orjson
 
 from ctxstream.processors.settings.texts import fill
 from ctxstream.streams.replay import table
+from ctxstream.streams.replay.probe.scoring import Judged
 from ctxstream.streams.replay.processes import ShardHost
 from ctxstream.streams.replay.report.opening import opening
+from ctxstream.streams.replay.report.probe_panel import probe_panel
 from ctxstream.streams.replay.shard import Shard
 
 MAX_SESSIONS = 200
 MAX_DETAIL_BYTES = 12 * 2**20
 """Compressed. It keeps the file small enough to mail."""
 
-_SCRIPTS = ("diff.js", "chart.js", "report.js")
+_SCRIPTS = ("diff.js", "chart.js", "probe.js", "report.js")
 
 
-async def build_report(summary: dict[str, Any], shards: list[ShardHost]) -> bytes:
+async def build_report(summary: dict[str, Any], shards: list[ShardHost], judged: Sequence[Judged]) -> bytes:
     """The HTML page, with as many of the most changed sessions as fit."""
     ranked = [(session, shard) for shard in shards for session in await shard.call(Shard.top_sessions, MAX_SESSIONS)]
     ranked.sort(key=lambda pair: (-pair[0]["changed"], -pair[0]["shift"], pair[0]["id"]))
@@ -31,10 +34,10 @@ async def build_report(summary: dict[str, Any], shards: list[ShardHost]) -> byte
             break
         room -= len(packed)
         sessions.append(session | {"details": base64.b64encode(packed).decode()})
-    return _page(summary, sessions)
+    return _page(summary, sessions, judged)
 
 
-def _page(summary: dict[str, Any], sessions: list[dict[str, Any]]) -> bytes:
+def _page(summary: dict[str, Any], sessions: list[dict[str, Any]], judged: Sequence[Judged]) -> bytes:
     data = {
         "summary": summary,
         "headline": table.headline(summary),
@@ -43,6 +46,7 @@ def _page(summary: dict[str, Any], sessions: list[dict[str, Any]]) -> bytes:
         "metrics": [row._asdict() for row in table.metric_rows(summary)],
         "processors": [row._asdict() for row in table.processor_rows(summary)],
         "sessions": sessions,
+        "probe": probe_panel(summary, judged) if judged else None,
     }
     script = "\n".join(map(_asset, _SCRIPTS))
     # Users' text reaches the page only inside this JSON, where no `<` can end the element.

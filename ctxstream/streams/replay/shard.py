@@ -17,6 +17,8 @@ from ctxstream.streams.records.wire import Headers, MalformedRecord, Record
 from ctxstream.streams.replay.cache import SessionCache
 from ctxstream.streams.replay.plan import Item, Plan, Purpose, Sink
 from ctxstream.streams.replay.player import Player
+from ctxstream.streams.replay.probe.cases import Case, Sample
+from ctxstream.streams.replay.probe.sampling import Sampler
 from ctxstream.streams.replay.report.details import DetailStore, Played, SessionDetails
 from ctxstream.streams.replay.scores import Scorer, SentRequest
 from ctxstream.streams.replay.summaries import Summaries
@@ -46,6 +48,7 @@ class _SessionRun:
         self.players = [Player(session_id) for _ in plan.sides]
         self.scorers = [Scorer() for _ in plan.sides] if plan.scored else []
         self.details = SessionDetails() if plan.detailed else None
+        self.waiting_case: Case | None = None
         self.counted = self.changed = False
 
     @property
@@ -59,7 +62,8 @@ class Shard:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._totals = Totals([SideTotals() for _ in plan.sides])
+        self._totals = Totals([SideTotals() for _ in plan.sides], Sample(plan.probe))
+        self._sampler = Sampler(plan, self._totals.sample) if plan.probe else None
         self._sessions = SessionCache(lambda session_id: _SessionRun(session_id, plan), plan.cache_bytes)
         self._details = DetailStore()
         self._summaries = [Summaries(side) for side in plan.sides]
@@ -128,11 +132,17 @@ class Shard:
         if event is None:
             self._totals.counts["unanswerable"] += item.purpose == Purpose.TRAFFIC
             return None
+        if item.purpose == Purpose.PROBE:
+            if self._sampler and isinstance(event, TurnEvent):
+                await self._sampler.ask(event, item.answer, state.players)
+            return None
         if isinstance(event, TurnEvent) and not self._plan.learns:
             event = _without_reports(event)
         counted = item.purpose != Purpose.WARM_UP
         results = await self._play_sides(state, event, item.record, counted)
         self._note_refusal(item, results[0].dead_letter)
+        if self._sampler and isinstance(event, TurnEvent) and item.purpose == Purpose.TRAFFIC:
+            state.waiting_case = self._sampler.follow(state.waiting_case, event, state.players[0].session, results)
         if isinstance(event, TurnEvent | RejectedEvent) and results[0].reply:
             sent = self._score(state, item, event, results) if state.scorers else []
             if counted:
@@ -172,7 +182,7 @@ class Shard:
     def _count(self, state: _SessionRun, item: Item, results: list[Outputs]) -> bool:
         """Returns whether the two sides differ."""
         counts = self._totals.counts
-        counts["turns" if item.purpose == Purpose.TRAFFIC else "probes"] += 1
+        counts["turns"] += item.purpose == Purpose.TRAFFIC
         if not state.counted:
             state.counted = True
             counts["sessions"] += 1

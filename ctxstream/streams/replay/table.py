@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ctxstream.streams.replay.comparison import METRICS, Metric
 from ctxstream.streams.replay.money_text import dollars, what_is_modelled
+from ctxstream.streams.replay.probe import figures
 from ctxstream.streams.system.terminal import counted, table
 
 _FORMATS: dict[str, Callable[[float], str]] = {
@@ -110,6 +111,8 @@ def as_text(summary: dict[str, Any]) -> Iterator[str]:
     yield from table(([row.label, *row.values, row.change, row.verdict] for row in rows), range(1, len(names) + 2))
     if modelled := what_is_modelled(sides_of(summary)):
         yield from ("", *modelled)
+    if "probe" in summary:
+        yield from figures.as_text(summary)
 
 
 def _row(metric: Metric, values: list[Any]) -> Row:

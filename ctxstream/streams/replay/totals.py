@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
+from ctxstream.streams.replay.probe.cases import Sample
 from ctxstream.streams.replay.scores.money import Prices, prices_of
 from ctxstream.streams.session.outputs import Outputs
 
@@ -54,8 +55,10 @@ class Totals:
     """The sums for the traffic, and for each side."""
 
     sides: list[SideTotals]
+    sample: Sample
+    """For the probe."""
     counts: Counter[str] = field(default_factory=Counter)
-    """`sessions`, `turns`, `probes`, `unanswerable`, and with two sides `compared`, `changed`, `sessions_changed`."""
+    """`sessions`, `turns`, `unanswerable`, and with two sides `compared`, `changed`, `sessions_changed`."""
     refusals: list[tuple[int, str]] = field(default_factory=list)
     """The first few invalid turns of a file: the line, and the cause."""
 
@@ -66,6 +69,7 @@ class Totals:
     def merge(self, other: "Totals") -> None:
         """Add another shard's sums."""
         self.counts.update(other.counts)
+        self.sample.merge(other.sample)
         self.add_refusals(*other.refusals)
         for mine, theirs in zip(self.sides, other.sides, strict=True):
             mine.merge(theirs)

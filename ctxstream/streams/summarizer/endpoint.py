@@ -10,6 +10,7 @@ import httpx
 import orjson
 
 from ctxstream.processors.errors import ConfigError
+from ctxstream.streams.config.endpoint import EndpointConfig
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.summarizer.apis import APIS, Completion
 from ctxstream.streams.summarizer.failure import NoSummary, Reason, classify
@@ -41,14 +42,14 @@ def new_http_client() -> httpx.AsyncClient:
         problem = "expected a proxy's URL, such as http://proxy:3128"
     names = [name for name, value in sorted(os.environ.items()) if value and name.lower() in _PROXY_VARIABLES]
     raise ConfigError(
-        f"the summarizer cannot use the proxy in {' or '.join(names) or 'the system settings'}: {problem}"
+        f"calls to an LLM cannot use the proxy in {' or '.join(names) or 'the system settings'}: {problem}"
     )
 
 
 class Endpoint:
     """One LLM's URL and key. Raises `ConfigError`, naming the configuration's section `place`, if either is bad."""
 
-    def __init__(self, config: SummarizerConfig, client: httpx.AsyncClient, place: str = "summarizer") -> None:
+    def __init__(self, config: EndpointConfig, client: httpx.AsyncClient, place: str) -> None:
         self._config, self._client = config, client
         self._api = APIS[config.api]
         self._key = _read_key(config.api_key_env, place)
@@ -62,9 +63,8 @@ class Endpoint:
         self.address = str(self._url.copy_with(query=None, fragment=None))
         """The URL without its query, where some services take a key."""
 
-    async def complete(self, prompt: Prompt, cap: int, seconds: float) -> Completion:
-        """Make one call, with at most `cap` output tokens and `seconds` of time. Raises `NoSummary`."""
-        body = self._params_within(cap) | self._api.body(self._config, prompt, cap)
+    async def call(self, body: dict[str, Any], seconds: float) -> tuple[Completion, Any]:
+        """Make one call, in at most `seconds`. Returns the answer, and its whole body. Raises `NoSummary`."""
         try:
             async with asyncio.timeout(seconds):
                 response, answer = await self._post(orjson.dumps(body))
@@ -80,7 +80,14 @@ class Endpoint:
             completion = self._api.read(answer)
         except (LookupError, TypeError, AttributeError):
             raise NoSummary(Reason.BAD_RESPONSE, f"the answer is not in the {self._config.api} format") from None
-        return completion._replace(text=self._mask(completion.text))
+        return completion._replace(text=self._mask(completion.text)), answer
+
+    def explain(self, failure: NoSummary) -> str:
+        """One line on a failed call, for a terminal. It quotes the server, so it is not for a log."""
+        line = f"{self.address} {_MEANINGS.get(failure.reason, 'rejected the call')} ({failure.detail})"
+        if failure.said and failure.reason is not Reason.AUTH:  # Model APIs quote part of a wrong key.
+            line += ": " + "".join(letter if letter.isprintable() else " " for letter in failure.said[:200])
+        return line
 
     async def _post(self, content: bytes) -> tuple[httpx.Response, Any]:
         headers = {"content-type": "application/json", **self._api_headers()}
@@ -104,6 +111,20 @@ class Endpoint:
         is_azure = re.search(r"/openai/(deployments/|responses$)", self._url.path) and not self._key.startswith("eyJ")
         return {"api-key": self._key} if is_azure else {"authorization": f"Bearer {self._key}"}
 
+    def _mask(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key and len(self._key) >= _SHORTEST_SECRET else text
+
+
+class SummaryEndpoint(Endpoint):
+    """An endpoint that is given the summarizer's prompts."""
+
+    _config: SummarizerConfig
+
+    async def complete(self, prompt: Prompt, cap: int, seconds: float) -> Completion:
+        """Make one call, with at most `cap` output tokens and `seconds` of time. Raises `NoSummary`."""
+        completion, _ = await self.call(self._params_within(cap) | self._api.body(self._config, prompt, cap), seconds)
+        return completion
+
     def _params_within(self, cap: int) -> dict[str, Any]:
         """Anthropic refuses a thinking budget that is not below the cap."""
         params: dict[str, Any] = dict(self._config.request_params)
@@ -112,9 +133,6 @@ class Endpoint:
             if cap // 2 >= _LEAST_THINKING_BUDGET:
                 params["thinking"] = thinking | {"budget_tokens": cap // 2}
         return params
-
-    def _mask(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key and len(self._key) >= _SHORTEST_SECRET else text
 
 
 def _read_key(variable: str | None, place: str) -> str | None:
@@ -133,14 +151,10 @@ def _read_key(variable: str | None, place: str) -> str | None:
 async def check_summarizer(config: SummarizerConfig, place: str = "summarizer") -> str:
     """Try the endpoint with a call of a few tokens. Returns a line saying what answered, or raises `ConfigError`."""
     async with new_http_client() as client:
-        endpoint = Endpoint(config, client, place)
+        endpoint = SummaryEndpoint(config, client, place)
         started = time.monotonic()
         try:
             await endpoint.complete(_CHECK_PROMPT, _CHECK_TOKENS, config.timeout_seconds or _CHECK_SECONDS)
         except NoSummary as failure:
-            meaning = _MEANINGS.get(failure.reason, "rejected the call")
-            line = f"{place}: {endpoint.address} {meaning} ({failure.detail})"
-            if failure.said and failure.reason is not Reason.AUTH:  # Model APIs quote part of a wrong key.
-                line += ": " + "".join(letter if letter.isprintable() else " " for letter in failure.said[:200])
-            raise ConfigError(line) from None
+            raise ConfigError(f"{place}: {endpoint.explain(failure)}") from None
     return f"{config.model} answered at {endpoint.address} in {time.monotonic() - started:.1f} s"

@@ -15,7 +15,7 @@ from ctxstream.streams.observability.summary_metrics import SummarizerStatus, Su
 from ctxstream.streams.records.events import SummaryEvent
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
 from ctxstream.streams.summarizer.cache import Answer, CacheKey, SummaryCache
-from ctxstream.streams.summarizer.endpoint import Endpoint, new_http_client
+from ctxstream.streams.summarizer.endpoint import SummaryEndpoint, new_http_client
 from ctxstream.streams.summarizer.failure import UNUSABLE_ANSWERS, NoSummary, Reason
 from ctxstream.streams.summarizer.limits import Limits
 from ctxstream.streams.summarizer.summarizer import Summarizer
@@ -69,7 +69,7 @@ class Summaries:
             elif config is not None:
                 limits = old.limits if old else Limits(config, self._share)
                 self._client = self._client or new_http_client()  # An idle worker needs none, nor a usable proxy.
-                endpoint = Endpoint(config, self._client, place)
+                endpoint = SummaryEndpoint(config, self._client, place)
                 summarizers[name] = Summarizer(name, config, endpoint, limits, self.metrics)
         for summarizer in summarizers.values():
             summarizer.limits.config = summarizer.config

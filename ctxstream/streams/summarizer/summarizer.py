@@ -10,7 +10,7 @@ from ctxstream.processors.tokens import count_text
 from ctxstream.streams.config.summarizer import SummarizerConfig
 from ctxstream.streams.observability.summary_metrics import SummaryMetrics
 from ctxstream.streams.records.summary import SummaryRequest
-from ctxstream.streams.summarizer.endpoint import Endpoint
+from ctxstream.streams.summarizer.endpoint import SummaryEndpoint
 from ctxstream.streams.summarizer.failure import NoSummary, Reason
 from ctxstream.streams.summarizer.limits import Breaker, BreakerState, Limits
 from ctxstream.streams.summarizer.prompt import Prompt, extract_summary
@@ -26,7 +26,7 @@ class Summarizer:
     """One configured LLM. Deadlines here are on the monotonic clock."""
 
     def __init__(
-        self, name: str, config: SummarizerConfig, endpoint: Endpoint, limits: Limits, metrics: SummaryMetrics
+        self, name: str, config: SummarizerConfig, endpoint: SummaryEndpoint, limits: Limits, metrics: SummaryMetrics
     ) -> None:
         self.name, self.config, self.limits = name, config, limits
         self.breaker = Breaker(name, config.breaker_failures, config.breaker_seconds)

@@ -7,6 +7,7 @@ import pytest
 
 from ctxstream.streams.cli import main
 from tests.streams.replay.traffic import support_chat, write_lines
+from tests.support.llm_server import LlmServer
 
 
 class Ran(NamedTuple):
@@ -37,3 +38,20 @@ def ctxstream(capsys, monkeypatch, tmp_path):
 @pytest.fixture
 def chats(tmp_path):
     return write_lines(tmp_path / "chats.jsonl", [support_chat("ada"), support_chat("bo"), support_chat("cy", 1)])
+
+
+@pytest.fixture
+def model():
+    with LlmServer() as server:
+        yield server
+
+
+@pytest.fixture
+def probe(ctxstream, model, tmp_path):
+    """Replays these conversations with `--probe`, asking `model`. Keywords go into the `[probe]` table."""
+
+    def run(chats, count, *arguments, **settings):
+        file, table = write_lines(tmp_path / "probed.jsonl", chats), json.dumps(model.settings(**settings))
+        return ctxstream("replay", file, "--probe", count, "--data-dir", "data", "--set", f"probe={table}", *arguments)
+
+    return run

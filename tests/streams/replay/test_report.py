@@ -5,7 +5,8 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.streams.replay.traffic import BUDGET, read_lines, say, support_chat, write_lines
+from tests.streams.replay.traffic import BUDGET, quiz, read_lines, say, support_chat, write_lines
+from tests.support.llm_server import Text
 
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><!-- {data} {{script}}"
 SMALLER = [*BUDGET, "--against-set", "max_context_tokens=100000"]
@@ -45,6 +46,7 @@ def test_the_report_leads_from_the_headline_to_the_processor_responsible(ctxstre
     summary = ctxstream("replay", chats, *SMALLER, "--html", "report.html", "--json", "--output", "new.jsonl").json
     page = show()
     expect(page.locator(".card").first).to_contain_text(f"Requests changed{summary['changed']}")
+    expect(page.locator("#probe")).to_be_hidden()
     assert page.locator("#sessions b").all_text_contents()[-1] == "cy"
     expect(page.locator("#legend")).to_contain_text("summarized")
     assert set(page.locator("#diff .tag").all_text_contents()) & set(summary["new"]["processors"])
@@ -122,3 +124,19 @@ def test_a_report_of_100_000_turns_stays_small(ctxstream, tmp_path, show):
     expect(page.locator("#sessions-note")).to_contain_text("200 of 500")
     assert (tmp_path / "report.html").stat().st_size < 5 * 2**20
     assert page.locator("*").count() < 2000
+
+
+def test_a_probes_answers_stand_side_by_side_and_stay_text(probe, model, show):
+    model.default = lambda call: Text(MARKUP if "Be wrong." in str(call.body) and "Riddle 3" in call.prompt else "red")
+    chat = quiz(*["red"] * 5)
+    chat["qa"][3]["question"] += MARKUP
+    probe([chat], 5, *BUDGET, "--against-set", "system_prompt=Be wrong.", "--html", "report.html")
+    page = show()
+    cells = page.locator("#probe-scores tr").nth(1).locator("td").all_text_contents()
+    assert cells[:7] + cells[8:] == ["Answer F1", "new", "100.0%", "old", "80.0%", "5", "+20.0 pt", "too few to tell"]
+    first = page.locator(".case").first
+    expect(first).to_contain_text(f"Riddle 3?{MARKUP}")
+    assert first.locator(".message b").all_text_contents() == ["recorded", "old", "new", "whole history"]
+    assert first.locator("pre").all_text_contents() == ["red", MARKUP, "red", "red"]
+    page.locator("#probe button").click()
+    assert (page.locator(".case").count(), page.locator("img").count()) == (5, 0)

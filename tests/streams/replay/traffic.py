@@ -41,3 +41,21 @@ def write_lines(path, values):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def quiz(*answers, name="quiz"):
+    """A chat that is over `BUDGET`, with the questions `Riddle 0?`, `Riddle 1?` and so on."""
+    lines = [f"Note {number}: " + "nothing much happened that day. " * 12 for number in range(24)]
+    messages = [{"role": ("user", "assistant")[number % 2], "content": line} for number, line in enumerate(lines)]
+    questions = [{"question": f"Riddle {number}?", "answer": answer} for number, answer in enumerate(answers)]
+    return {"id": name, "messages": messages, "qa": questions}
+
+
+def errand(*calls, name="errand"):
+    """A chat that is over `BUDGET` when it ends with these calls: pairs of a name and its arguments."""
+    made = [
+        {"id": f"call{number}", "type": "function", "function": {"name": tool, "arguments": arguments}}
+        for number, (tool, arguments) in enumerate(calls)
+    ]
+    ending = [{"role": "user", "content": f"Go ahead, {name}."}, {"role": "assistant", "tool_calls": made}]
+    return {"id": name, "messages": [*quiz()["messages"], *ending], "tools": TOOLS}

@@ -103,7 +103,7 @@ class SessionDetails:
             self._ids = dict(list(self._ids.items())[_MAX_REMEMBERED_MESSAGES // 2 :])
         self._ids[key], self._next_id = self._next_id, self._next_id + 1
         role = section.value.get("role", "?") if section.field == "messages" else section.field
-        self.unsaved.append(orjson.dumps(["message", self._ids[key], role, section.tokens, _shorten(_show(section))]))
+        self.unsaved.append(orjson.dumps(["message", self._ids[key], role, section.tokens, shorten(_show(section))]))
         return self._ids[key]
 
 
@@ -181,6 +181,7 @@ def _json(value: Any) -> str:
     return dumps(value).decode()
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
+    """The text, or its start and its end if it is too long for a report."""
     excess, half = len(text) - MAX_MESSAGE_CHARACTERS, MAX_MESSAGE_CHARACTERS // 2
     return text if excess <= 0 else f"{text[:half]}\n⟨{excess:,} characters not shown in this report⟩\n{text[-half:]}"

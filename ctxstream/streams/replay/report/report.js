@@ -220,6 +220,7 @@ function messageCell({ id, authors }, className, facing) {
 
 function start() {
   showHeadlines();
+  if (data.probe) showProbe(data.probe);
   showTable("metrics", data.metrics);
   showTable("processors", data.processors.map((row) => ({ ...row, label: row.name })));
   byId("explorer").hidden = byId("turn-panel").hidden = !data.sessions.length;

@@ -1,5 +1,6 @@
 """Traffic from files of turns, conversations, logs or exported records."""
 
+import json
 from collections.abc import AsyncIterator, Iterator
 from itertools import chain, count
 from typing import Any
@@ -20,7 +21,7 @@ FILE_TIME = 1_767_225_600_000
 
 _QUESTION_STRIDE = 4
 _SHORT_REPLY = {"role": "assistant", "content": "Noted."}
-_PROBE_PARTITION = 2**31 - 1
+_QUESTION_PARTITION = 2**31 - 1
 
 
 class FileSource(Source):
@@ -36,7 +37,7 @@ class FileSource(Source):
         with_tools: bool = True,
     ) -> None:
         self._selection, self._ask_questions, self._with_tools = selection, ask_questions, with_tools
-        self._offsets, self._probe_offsets = count(), count()
+        self._offsets, self._question_offsets = count(), count()
         self._traffic = read_traffic(paths, format=format, tell=note)
         self._first = next(self._traffic, None)
         super().__init__(name_of(paths), isinstance(self._first, Recorded) and self._first.topic == SESSION_LOG)
@@ -61,31 +62,47 @@ class FileSource(Source):
                 entry = entry._replace(settings={name: v for name, v in entry.settings.items() if name != "tools"})
                 entry = entry._replace(turn_fields={})  # The recorded usage counts the tools.
             yield from map(self._item, entry.turns())
+            if self.asks_for_probe:
+                yield from self._probe_questions(entry)
             if self._ask_questions:
-                yield from self._probes(entry)
+                yield from self._evidence_questions(entry)
 
     def _item(self, turn: FileTurn) -> Item:
         record = Record(0, next(self._offsets), FILE_TIME, turn.key, turn.value)
         return Item(session_of_key(turn.key), record, line=turn.line)
 
-    def _probes(self, chat: Conversation) -> Iterator[Item]:
-        items = chat.qa if isinstance(chat.qa, list) else ()
-        answerable = [(item["question"], found) for item in items if (found := _evidence(item, chat.messages))]
-        for index, (question, evidence) in enumerate(answerable[::_QUESTION_STRIDE], 1):
-            yield self._probe(chat, f"question-{index}", {"role": "user", "content": question}, evidence)
-            yield self._probe(chat, f"answer-{index}", _SHORT_REPLY, ())
+    def _probe_questions(self, chat: Conversation) -> Iterator[Item]:
+        for index, item in _answerable(chat):
+            answer = (
+                item["answer"] if isinstance(item["answer"], str) else json.dumps(item["answer"], ensure_ascii=False)
+            )
+            asked = self._added(chat, f"qa-{index}", {"role": "user", "content": item["question"]})
+            yield asked._replace(purpose=Purpose.PROBE.value, answer=answer)
 
-    def _probe(self, chat: Conversation, turn_id: str, message: dict[str, str], evidence: tuple[str, ...]) -> Item:
-        # Probes have positions of their own, so that asking them changes no other turn's default id.
+    def _evidence_questions(self, chat: Conversation) -> Iterator[Item]:
+        usable = [
+            (item["question"], found) for _, item in _answerable(chat) if (found := _evidence(item, chat.messages))
+        ]
+        for index, (question, evidence) in enumerate(usable[::_QUESTION_STRIDE], 1):
+            yield self._added(chat, f"question-{index}", {"role": "user", "content": question}, evidence)
+            yield self._added(chat, f"answer-{index}", _SHORT_REPLY)
+
+    def _added(self, chat: Conversation, turn_id: str, message: dict[str, str], evidence: tuple[str, ...] = ()) -> Item:
+        # Questions have positions of their own, so that asking them changes no other turn's default id.
         value = to_json({"session_id": chat.session_id, "id": turn_id, "message": message})
-        record = Record(_PROBE_PARTITION, next(self._probe_offsets), FILE_TIME, chat.session_id.encode(), value)
-        return Item(chat.session_id, record, False, Purpose.PROBE.value, evidence)
+        record = Record(_QUESTION_PARTITION, next(self._question_offsets), FILE_TIME, chat.session_id.encode(), value)
+        return Item(chat.session_id, record, False, Purpose.QUESTION.value, evidence)
 
 
-def _evidence(item: Any, messages: list[Any]) -> tuple[str, ...]:
-    """Empty unless the item has a question, an answer, and evidence in this conversation."""
-    if not isinstance(item, dict) or not isinstance(item.get("question"), str) or item.get("answer") is None:
-        return ()
+def _answerable(chat: Conversation) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The items of its `qa` that have a question and an answer, each with its index."""
+    for index, item in enumerate(chat.qa if isinstance(chat.qa, list) else ()):
+        if isinstance(item, dict) and isinstance(item.get("question"), str) and item.get("answer") is not None:
+            yield index, item
+
+
+def _evidence(item: dict[str, Any], messages: list[Any]) -> tuple[str, ...]:
+    """The texts of the item's evidence in this conversation."""
     indexes = item["evidence"] if isinstance(item.get("evidence"), list) else ()
     known = [messages[index] for index in indexes if type(index) is int and 0 <= index < len(messages)]
     return tuple(text for message in known for text in content_texts(message))

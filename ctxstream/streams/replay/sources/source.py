@@ -22,6 +22,8 @@ class Source(ABC):
         """How many records there are to read, if that is known."""
         self.warms_up = False
         """Whether to play what the sessions did before the range."""
+        self.asks_for_probe = False
+        """Whether to add every question of a conversation's `qa`, with its answer."""
         self.start_is_gone = False
         self.began_before: list[str] = []
         self.began_before_count = 0

@@ -1,0 +1,98 @@
+"""The probe's figures: each side's scores, the differences between sides, and how they are shown."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from ctxstream.streams.replay.money_text import dollars
+from ctxstream.streams.replay.probe.intervals import paired_difference
+from ctxstream.streams.system.terminal import counted, table
+
+SCORES = {
+    "next_call_agreement": "Same next call",
+    "next_tool_agreement": "Same next tool",
+    "answer_f1": "Answer F1",
+}
+"""With their labels."""
+SIDES = ("new", "against", "whole")
+_CHANGES = {"_change": "change", "_change_low": "low", "_change_high": "high"}
+NAMES = (
+    *(side + name for name in SCORES for side in ("", "against.", "whole.")),
+    *(name + suffix for name in SCORES for suffix in _CHANGES),
+)
+"""What `--fail-if` may name."""
+HEADS = ("", "side", "score", "baseline", "score", "requests", "change", "95% interval", "")
+
+Marked = Mapping[str, Mapping[str, float]]
+"""One case: for each of the `SIDES` that answered it, its scores by name."""
+
+_PAIRS = (("new", "against"), ("new", "whole"), ("against", "whole"))
+
+
+def means(cases: Sequence[Marked], side: str) -> dict[str, float | None]:
+    """A side's mean of each score. None where no case has it."""
+    marks = {name: [case[side][name] for case in cases if name in case.get(side, ())] for name in SCORES}
+    return {name: fmean(values) if values else None for name, values in marks.items()}
+
+
+def comparisons(cases: Sequence[Marked]) -> Iterator[dict[str, Any]]:
+    """Each score of each two sides, on the cases that both answered."""
+    for name in SCORES:
+        for side, baseline in _PAIRS:
+            if shared := [case for case in cases if name in case.get(side, ()) and baseline in case]:
+                scores, bases = ([case[each][name] for case in shared] for each in (side, baseline))
+                difference = paired_difference(scores, bases)
+                what = {"name": name, "side": side, "baseline": baseline, "requests": len(shared)}
+                both = {"score": fmean(scores), "baseline_score": fmean(bases)}
+                yield what | both | difference._asdict() | {"verdict": difference.verdict}
+
+
+def by_name(summary: dict[str, Any]) -> dict[str, float | None]:
+    """The figure for each of the `NAMES`. A change is against the other side or, with none, the whole history."""
+    probe, baseline = summary["probe"], "against" if summary["against"] else "whole"
+    found: dict[str, float | None] = dict.fromkeys(NAMES)
+    for prefix, side in {"": summary["new"], "against.": summary["against"], "whole.": probe["whole"]}.items():
+        found |= {prefix + name: side[name] for name in SCORES if side}
+    for each in probe["comparisons"]:
+        if (each["side"], each["baseline"]) == ("new", baseline):
+            found |= {each["name"] + suffix: each[field] for suffix, field in _CHANGES.items()}
+    return found
+
+
+def side_names(summary: dict[str, Any]) -> dict[str, str]:
+    """What the reader calls each of the `SIDES` that this replay has."""
+    return {side: summary[side]["name"] for side in SIDES[:2] if summary[side]} | {"whole": "whole history"}
+
+
+def headline(summary: dict[str, Any]) -> str:
+    """One line on what was asked, and what it took."""
+    probe = summary["probe"]
+    price = f", {dollars(probe['dollars'])}" if probe["dollars"] else ""
+    return (
+        f"{probe['model']} answered {counted(probe['requests'], 'compacted request')}, and the whole history for "
+        f"{probe['whole']['requests']:,} of them. This run made {counted(probe['calls'], 'call')} "
+        f"({probe['input_tokens'] + probe['output_tokens']:,} tokens{price})."
+    )
+
+
+def rows(summary: dict[str, Any]) -> Iterator[list[str]]:
+    """The cells under `HEADS`. A score stands alone too if some of its requests have no baseline."""
+    names = side_names(summary)
+    for name, label in SCORES.items():
+        found = [each for each in summary["probe"]["comparisons"] if each["name"] == name]
+        count = summary["probe"]["requests_by_score"][name]
+        if count > max((each["requests"] for each in found), default=0):
+            yield [label, names["new"], f"{summary['new'][name]:.1%}", "", "", f"{count:,}", "", "", ""]
+        for each in found:
+            change, low, high = (f"{each[field] * 100:+.1f}" for field in ("change", "low", "high"))
+            yield [
+                *(label, names[each["side"]], f"{each['score']:.1%}"),
+                *(names[each["baseline"]], f"{each['baseline_score']:.1%}", f"{each['requests']:,}"),
+                *(f"{change} pt", f"{low} to {high}", each["verdict"] or "too few to tell"),
+            ]
+
+
+def as_text(summary: dict[str, Any]) -> Iterator[str]:
+    """The probe's part of the result, as lines for a terminal."""
+    yield from ("", f"Probe: {headline(summary)}", "")
+    yield from table([HEADS, *rows(summary)], right=(2, 4, 5, 6, 7))
