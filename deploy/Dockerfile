@@ -6,7 +6,7 @@ WORKDIR /source
 COPY constraints.txt LICENSE pyproject.toml README.md ./
 COPY ctxstream ctxstream
 RUN python -m venv /opt/ctxstream \
-    && /opt/ctxstream/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && /opt/ctxstream/bin/pip install --no-cache-dir --constraint constraints.txt '.[tokenizers]'
 
 FROM ${PYTHON_IMAGE}
 RUN groupadd --gid 10001 ctxstream \

@@ -17,7 +17,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from aiohttp import web
-from openai import APIError, AsyncOpenAI
+from openai import APIError, AsyncOpenAI, BadRequestError
 
 from ctxstream.streams.client import Backfill, Client, ClusterError, Conflict, ReplyTimeout, TurnError
 
@@ -76,12 +76,23 @@ class Backend:
     async def answer(self, chat, text):
         reply = await self.append(chat, [{"role": "user", "content": text}], settings=SETTINGS)
         for _ in range(MAX_MODEL_CALLS):
-            message = (await self.llm.chat.completions.create(**reply.request)).choices[0].message
+            response = await self.call_model(chat, reply)
+            message = response.choices[0].message
             results = [run_tool(call) for call in message.tool_calls or ()]
-            reply = await self.append(chat, [message.model_dump(exclude_none=True), *results])
+            reply = await self.append(chat, [message.model_dump(exclude_none=True), *results], usage=response.usage)
             if not results:
                 return message.content
         raise web.HTTPBadGateway(text="the model kept calling tools")
+
+    async def call_model(self, chat, reply):
+        """If the model finds the request too long, ctxstream learns from the error and builds a smaller one."""
+        try:
+            return await self.llm.chat.completions.create(**reply.request)
+        except BadRequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            reply = await self.ctx.send(chat, overflow=error)
+            return await self.llm.chat.completions.create(**reply.request)
 
     async def append(self, chat, messages, **options):
         """`parent_id` makes ctxstream notice a history that it lacks, and a second writer in the same chat."""

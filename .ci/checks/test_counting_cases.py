@@ -3,6 +3,7 @@
 import json
 import re
 from itertools import count, pairwise
+from statistics import median
 
 import pytest
 
@@ -111,15 +112,17 @@ def converse(messages, settings, counted):
 @pytest.mark.parametrize("name", CORPUS)
 def test_a_model_that_counts_more_than_we_do_and_says_so(lines, name, target):
     budget = {"crosswoz": 1000, "kdconv": 1000, "locomo": 4000, "tau_airline": 6000}.get(name, 16_000)
-    settings, used = SessionConfig(model="mine", target=target, max_context_tokens=budget), []
+    settings, used, before, requests = SessionConfig(model="mine", target=target, max_context_tokens=budget), [], [], 0
     for chat in lines(f"corpus/{name}.jsonl")[:10]:
         played = list(converse(chat["messages"], settings, lambda request: round(1.7 * tokens_of_request(request))))
         assert max(size for size, _, _ in played[1:]) <= budget
+        requests += len(played) - 1
+        before += [size / budget for (size, _, _), (_, _, compacted) in pairwise(played) if compacted]
         # What the request would have held: the one before it, and the new messages.
         used += [
             (size + tokens.history - earlier.history) / budget
             for (size, earlier, _), (_, tokens, compacted) in pairwise(played)
             if compacted
         ]
-    print(f"{name} {target}: {len(used)} compactions, the earliest at {min(used, default=0):.0%} of the budget")
-    assert used and min(used) >= 2 / 3
+    print(f"{name} {target}: {requests} requests, {len(used)} compactions, the earliest at {min(used):.0%}")
+    assert min(used) >= 2 / 3 and median(before) >= 2 / 3

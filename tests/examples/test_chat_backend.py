@@ -8,7 +8,7 @@ import pytest
 from ctxstream.streams.client import BlockingClient
 from ctxstream.streams.local.child import Child, free_port
 from tests.support.commands import clean_environment
-from tests.support.llm_server import LlmServer, Raw, Text
+from tests.support.llm_server import Failure, LlmServer, Raw, Text
 from tests.support.waiting import TIMEOUT, wait_until
 
 pytestmark = pytest.mark.kafka
@@ -69,3 +69,14 @@ def test_it_runs_tools_refills_a_lost_session_and_forgets(chat, llm, served, ses
     chat("DELETE").raise_for_status()
     chat("POST", text="Anyone there?").raise_for_status()
     assert last_request() == [("user", "Anyone there?")]
+
+
+def test_it_reports_usage_and_recovers_from_an_overflow(chat, llm, served, session_id):
+    story = "The kiln was loaded with bowls and left to cool. " * 100
+    llm.script(Text("Nice.", usage=(2000, 2)), Failure(400, "context_length_exceeded"), Text("Yes."))
+    chat("POST", text=story).raise_for_status()
+    with BlockingClient(served.service.brokers, prefix=served.service.prefix, timeout=TIMEOUT) as client:
+        assert client.send(session_id, emit=True).tokens.context > 2000  # tiktoken counts about 1,200.
+    assert chat("POST", text="Are they cool?").json() == {"text": "Yes."}
+    refused, smaller = (len(json.dumps(call.body)) for call in llm.calls[1:])
+    assert smaller < 0.8 * refused

@@ -24,7 +24,7 @@ def plain_message(message: Any) -> Any:
     fields = _plain(message)
     if not isinstance(fields, dict):
         return fields
-    if fields.get("object") == "chat.completion" and fields.get("choices"):
+    if "role" not in fields and fields.get("choices"):  # Compatible servers may leave out `object`.
         return fields["choices"][0].get("message")
     if fields.get("type") == "message" and "usage" in fields:
         return {"role": fields.get("role"), "content": fields.get("content")}

@@ -107,12 +107,13 @@ class Scanner:
 
     def _read(self, at_least: int = 0) -> bool:
         """Callers ask for as much again as they hold, so that a long value is parsed only a few times."""
-        if len(self._text) - self._at > MAX_VALUE_CHARACTERS:
+        room = MAX_VALUE_CHARACTERS - (len(self._text) - self._at)
+        if room < 0:
             raise TooLong(
                 self.line, f"one value is over {MAX_VALUE_CHARACTERS >> 20} MiB; write its entries one a line"
             )
         chunks, size = [], 0
-        while size <= at_least and (chunk := self._stream.readline(_CHUNK)):
+        while size <= min(at_least, room) and (chunk := self._stream.readline(_CHUNK)):
             chunks.append(chunk)
             size += len(chunk)
             if chunk.endswith("\n") and not self._text.endswith("\n"):
