@@ -79,9 +79,9 @@ def _arbitrary_message(chance, marker, open_calls):
         ]
         open_calls.extend(call_id for call_id in ids if chance.random() < 0.9)
         if kind == "calls":
-            return assistant(
-                content, *(call(call_id, chance.choice(["stock", "web.get"]), q=marker) for call_id in ids)
-            )
+            tools = [("stock", {}), ("web.get", {}), ("read_history", {"query": "kiln glaze"})]
+            chosen = [(call_id, *chance.choice(tools)) for call_id in ids]
+            return assistant(content, *(call(call_id, name, q=marker, **more) for call_id, name, more in chosen))
         thinking = {"type": "thinking", "thinking": "Let me look.", "signature": f"sig-{marker}"}
         uses = [{"type": "tool_use", "id": call_id, "name": "stock", "input": {"q": marker}} for call_id in ids]
         return assistant([thinking, {"type": "text", "text": text}, *uses])

@@ -39,7 +39,7 @@ def adopt_with_summary(ledger: Ledger, memory: Memory, tokens: int) -> None:
     ledger.count("cleared", len(cleared))
     ledger.count("summarized", sum(len(entry.exchange.messages) for entry in leaving))
 
-    messages = [(entry.end, message) for entry in leaving for message in ledger.whole(entry).messages]
+    messages = [(entry.end, message) for entry in leaving for message in ledger.messages(entry)]
     shown = [message for entry in ledger.shown for message in entry.shown.messages]
     opening = ledger.first_request.shown.messages[0].text if ledger.first_request else ""
     summary = with_conversation(earlier, (message for _, message in messages), shown, opening)
@@ -65,7 +65,7 @@ def _results(ledger: Ledger, entries: Iterable[Entry]) -> list[tuple[int, Result
         (entry.end, result)
         for entry in entries
         if entry.is_tool_use
-        for result in results_in(ledger.whole(entry).messages, entry.exchange)
+        for result in results_in(ledger.messages(entry), entry.exchange)
     ]
 
 

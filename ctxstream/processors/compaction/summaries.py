@@ -123,7 +123,7 @@ def _transcript(ledger: Ledger, through: int) -> tuple[list[tuple[str, str]], in
                 text = plain_text(message)
                 if (excess := len(text) - _LONGEST_LINE) > 0:
                     text = text[: _LONGEST_LINE // 2] + fill(mark, characters=excess) + text[-_LONGEST_LINE // 2 :]
-                if text.strip():
+                if text.strip() and message.origin.kind != "added":
                     speaker = f"{message.name}: " if message.name and message.role != "tool" else ""
                     lines.append(("tool" if message.origin.kind == "tool" else message.role, speaker + text))
                     room -= len(text) + 32

@@ -14,6 +14,7 @@ from ctxstream.processors.ledger.ledger import Ledger, RenderedSurroundings
 from ctxstream.processors.messages.exchanges import Grouping
 from ctxstream.processors.plugin.base import BaseProcessor, Transform
 from ctxstream.processors.plugin.context import Scope
+from ctxstream.processors.recall.read_back import with_answers
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.history import History
@@ -38,7 +39,7 @@ class PipelineCache:
         self.history = Stored(grouping)
         self.transformer = Transformer(scope)
         self.surroundings_steps: dict[BaseProcessor, SurroundingsStep] = {}
-        self.ledger = Ledger(scope.target, lambda exchange: exchange.messages, earlier)
+        self.ledger = Ledger(scope.target, lambda exchange: exchange.messages, earlier, with_answers)
         self._route: object = None
         self._rendered: list[tuple[Surroundings, RenderedSurroundings]] = []
         self._rendered_earlier: list[tuple[Surroundings, RenderedSurroundings]] = []
@@ -52,7 +53,8 @@ class PipelineCache:
         start = stage.first_change("ledger")
         if self._route != (stage, transforms):
             self._route, start = (stage, transforms), 0
-            self.ledger = Ledger(self.ledger.target, partial(self.transformer.messages, transforms), self.ledger)
+            prepare = partial(self.transformer.messages, transforms)
+            self.ledger = Ledger(self.ledger.target, prepare, self.ledger, with_answers)
         entries = list(map(Entry, stage.stored[start:], stage.exchanges[start:]))
         if start < len(self.ledger.entries):
             earlier = {(id(entry.exchange), id(entry.source)): entry for entry in self.ledger.entries[start:]}

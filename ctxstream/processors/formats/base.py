@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from ctxstream.processors.messages.json_text import dumps, json_to_keep
 from ctxstream.processors.messages.message import Message, Origin, Part, text_part
 from ctxstream.processors.messages.schema import MessageShape
+from ctxstream.processors.settings.history_tool import HISTORY_TOOL
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.texts import fill
@@ -73,11 +74,12 @@ class Format(InputFormat):
         self.settings = settings
         self.model = model_facts(settings)
         self.costs = Costs(settings)
-        self.offers_history = False
+        self.offers_history = settings.history_tool and self.model.supports_tools
         self.counter = self.costs.counter
         self._last_head = (0, 0)
         """A hash and a token count. Sessions share the format and often the prompt, but its text must go with them."""
-        self.tools = [_without_nulls(tool) for tool in settings.tools or ()] if self.model.supports_tools else []
+        definitions = [*(settings.tools or ()), *[HISTORY_TOOL] * settings.history_tool]
+        self.tools = [_without_nulls(tool) for tool in definitions] if self.model.supports_tools else []
 
     def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Rewrite what the API would refuse and `render` would let through. Returns `messages` if all is well."""

@@ -17,6 +17,8 @@ from ctxstream.processors.state.memory import Memory, SummaryTask
 from ctxstream.processors.tokens.calibration import Room
 
 Prepare = Callable[[Exchange], Sequence[Message]]
+Answer = Callable[["Ledger", Entry, Sequence[Message], int | None], Sequence[Message]]
+"""Adds the results that ctxstream gives itself to an entry's messages, each within that many tokens if given."""
 
 
 class RenderedSurroundings(NamedTuple):
@@ -40,7 +42,9 @@ class Ledger:
 
     state: AgentState
 
-    def __init__(self, target: Format, prepare: Prepare, earlier: "Ledger | None") -> None:
+    def __init__(
+        self, target: Format, prepare: Prepare, earlier: "Ledger | None", answer: Answer | None = None
+    ) -> None:
         """What `earlier` counted and derived is taken over, so that starting afresh costs little."""
         self.target = target
         self.known: dict[bytes, int] = {}
@@ -74,7 +78,7 @@ class Ledger:
         """The whole request, except for `quotation`, which takes only what room is left."""
         self.quoted: Collection[int] = ()
         """The positions of the messages in `quotation`."""
-        self._prepare = prepare
+        self._prepare, self._answer = prepare, answer if target.offers_history else None
         self._shown_tokens = self._whole_tokens = 0
         self._listed = self._after_first_request = 0
         self._has_listed_question = False
@@ -105,6 +109,8 @@ class Ledger:
             elif self.shown and self.shown[-1] is entry:
                 self._unlist()
         self.entries[start:] = entries
+        for entry in entries if self._answer else ():
+            entry.whole = entry.shortening = None  # Its answers may quote an entry that has changed.
         self._listed = min(self._listed, start)
         # A question under the cut is shown only while it is the current one.
         was_hidden = self.question is not None and self.question.end < self.memory.cut
@@ -206,7 +212,7 @@ class Ledger:
     def whole(self, entry: Entry) -> Rendered:
         """The entry as rendered with nothing shortened."""
         if entry.whole is None:
-            entry.whole = self.target.rendered(self.messages(entry), self.known)
+            entry.whole = self.target.rendered(self._answered(entry, self.messages(entry)), self.known)
         return entry.whole
 
     def tokens_if_cleared(self, entry: Entry) -> int:
@@ -261,8 +267,12 @@ class Ledger:
 
     def _rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
         whole = self.whole(entry)
-        messages = shortened(whole.messages, entry.exchange, shortening, self.target)
+        messages = shortened(self.messages(entry), entry.exchange, shortening, self.target)
+        messages = self._answered(entry, messages, shortening.clip)
         return whole if messages == whole.messages else self.target.rendered(messages, self.known)
+
+    def _answered(self, entry: Entry, messages: Sequence[Message], clip: int | None = None) -> Sequence[Message]:
+        return self._answer(self, entry, messages, clip) if self._answer else messages
 
     def _unlist(self) -> None:
         self.bodies.pop()

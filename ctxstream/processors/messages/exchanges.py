@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ctxstream.processors.messages.message import Message
@@ -50,12 +50,11 @@ class Exchange(NamedTuple):
                 results[waiting.popleft() if len(waiting) > 1 else waiting[0]].append(result)
         return results
 
-    def unanswered(self) -> list[str]:
-        """The ids of the calls that have no result."""
+    def unanswered(self, ignoring: Collection[str] = ()) -> list[str]:
+        """The ids of the calls that have no result, except those to the tools named in `ignoring`."""
         calls = self.messages[0].tool_calls
-        if not calls or len(self.messages) == 1:
-            return [call.id for call in calls]
-        return [call.id for call, results in zip(calls, self.results_by_call(), strict=True) if not results]
+        results = self.results_by_call() if calls and len(self.messages) > 1 else [[]] * len(calls)
+        return [call.id for call, own in zip(calls, results, strict=True) if not own and call.name not in ignoring]
 
 
 class Grouping:
@@ -90,19 +89,20 @@ class Grouping:
         self._newest = index
         self.unchanged = min(self.unchanged, index)
 
-    def awaited(self) -> list[str]:
-        """The calls whose results the next request should wait for."""
+    def awaited(self, ignoring: Collection[str] = ()) -> list[str]:
+        """The calls whose results the next request should wait for, except those to the tools in `ignoring`."""
         if not self.exchanges:
             return []
-        last = self.exchanges[-1].unanswered()
-        return last if self._newest == len(self.exchanges) - 1 else self.exchanges[self._newest].unanswered() + last
+        last = self.exchanges[-1].unanswered(ignoring)
+        is_late = self._newest < len(self.exchanges) - 1
+        return self.exchanges[self._newest].unanswered(ignoring) + last if is_late else last
 
-    def awaits_model(self) -> bool:
+    def awaits_model(self, ignoring: Collection[str] = ()) -> bool:
         """Whether the newest message is the user's, or completed a set of results."""
         if not self.exchanges:
             return False
         opening = self.exchanges[self._newest].messages[0]
-        return opening.role == "user" or (bool(opening.tool_calls) and not self.awaited())
+        return opening.role == "user" or (bool(opening.tool_calls) and not self.awaited(ignoring))
 
     def _take_early_results(self, caller: Message) -> list[Message]:
         """Results that were stored just before their call."""

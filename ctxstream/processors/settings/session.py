@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.settings.history_tool import HISTORY_TOOL_NAME
 from ctxstream.processors.settings.model_entry import ModelEntry
 from ctxstream.processors.settings.texts import Texts
 from ctxstream.processors.settings.validation import Count, Positive, Share, StrictModel, describe
@@ -103,10 +104,10 @@ class SessionConfig(StrictModel):
     supports_video: bool = False
 
     context_compression_threshold: Share = DEFAULT_THRESHOLD
-    """Share of the budget at which compaction starts."""
+    """Share of the budget at which compaction starts. From 0.8 up, it applies only with an LLM or recall."""
     enable_ai_summary: bool = True
     summary_max_tokens: Positive = 4000
-    """Size cap of the summary, which also never takes more than a fifth of the room for history."""
+    """Size cap of the summary, which also takes less than half of the room for history."""
     tool_response_retention_strategy: Retention = Retention()
     max_turns: Positive | None = None
     """User turns kept verbatim."""
@@ -117,6 +118,8 @@ class SessionConfig(StrictModel):
     """Bring back older messages that match the current question."""
     recall_share: Share = 0.2
     """The most of the budget that recalled text may take."""
+    history_tool: bool = False
+    """Offer the model `read_history`, with which it can read what compaction removed."""
 
     system_prompt: str | None = None
     tools: list[dict[str, Any]] | None = None
@@ -158,6 +161,11 @@ class SessionConfig(StrictModel):
     def message_limit(self) -> int | None:
         """`history_count`, or None if it is switched off."""
         return self.history_count if self.enable_history_count else None
+
+    @property
+    def answered_tools(self) -> tuple[str, ...]:
+        """The tools whose calls ctxstream answers itself."""
+        return (HISTORY_TOOL_NAME,) if self.history_tool else ()
 
     @model_validator(mode="before")
     @classmethod
@@ -211,6 +219,12 @@ class SessionConfig(StrictModel):
             except re.error as error:
                 raise ValueError(f"pattern {index} is not a regular expression: {error}") from None
         return patterns
+
+    @model_validator(mode="after")
+    def _check_history_tool(self) -> Self:
+        if any(tool["function"]["name"] in self.answered_tools for tool in self.tools or ()):
+            raise ValueError(f"history_tool: the session has its own tool named {HISTORY_TOOL_NAME}; rename that one")
+        return self
 
     @model_validator(mode="after")
     def _check_summary_format(self) -> Self:

@@ -58,6 +58,10 @@ class TokenCounter:
             return text
         return start + filled + end
 
+    def start_of(self, text: str, tokens: int) -> str:
+        """As much of the start of `text` as takes `tokens`."""
+        return self._edge(text, max(tokens, 0), from_end=False)
+
     def _edge(self, text: str, tokens: int, from_end: bool) -> str:
         # Long runs of spaces or dashes are few tokens, and not worth keeping at any length.
         reach = min(len(text), tokens * 12)

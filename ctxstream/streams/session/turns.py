@@ -31,11 +31,12 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
             erasure = ForgetRequest(session_id=event.session_id, at=row.active_at)
             return Outputs(to.stored(change, ()), erasure, ended="forgotten" if row.turn_id else None)
         settings = settings_for(change, turn.get("overrides"), config)
-        if _wants_request(change, turn):
+        if _wants_request(change, turn, settings):
             overflow = turn.get("overflow") if row.turn_id else None  # A retry must not shrink the request again.
             outputs = await _request(change, settings, to, config, explain, overflow)
         else:
-            outputs = Outputs(to.stored(change, change.session.cache.grouping(change.history).awaited()))
+            awaited = change.session.cache.grouping(change.history).awaited(settings.answered_tools)
+            outputs = Outputs(to.stored(change, awaited))
         if row.turn_id and overflows(change.history, config.service.window):
             await trim(change, config)
     except ConfigError as error:
@@ -59,13 +60,13 @@ def _is_new(change: Change, turn: Fields, turn_id: str) -> bool:
     return not is_retry and not (turn.get("if_absent") and change.history)
 
 
-def _wants_request(change: Change, turn: Fields) -> bool:
+def _wants_request(change: Change, turn: Fields, settings: SessionConfig) -> bool:
     if (emit := turn.get("emit")) is not None:
         return bool(emit)
     if turn.get("overflow"):
         return True
     moves_on = turn.get("op", "append") in ("append", "replace") and (messages_of(turn) or turn.get("rewind"))
-    return bool(moves_on) and change.session.cache.grouping(change.history).awaits_model()
+    return bool(moves_on) and change.session.cache.grouping(change.history).awaits_model(settings.answered_tools)
 
 
 async def _request(

@@ -21,7 +21,7 @@ def scenarios(draw):
         "max_context_tokens": draw(st.sampled_from([400, 700, 1500, 4000, 100_000])),
         "tool_response_retention_strategy": draw(st.sampled_from(["progressive", "keep_all", {"turns": 1}])),
         **draw(st.sampled_from([{}, {}, {"max_turns": 3}, {"history_count": 7}])),
-        **draw(st.sampled_from([{}, {}, {"supports_tools": False}, {"recall": True}])),
+        **draw(st.sampled_from([{}, {}, {"supports_tools": False}, {"recall": True}, {"history_tool": True}])),
         **draw(st.sampled_from([{}, {"system_prompt": "You help potters."}, {"input_template": "Q: {{text}}"}])),
     }
     llm = draw(st.sampled_from([None, ("The potter asked for much.", 2), (None, 0)]))

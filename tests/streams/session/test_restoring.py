@@ -37,6 +37,7 @@ def turns(refers_by=None, **fields):
 SETTINGS = {
     "target": st.sampled_from(["openai", "anthropic"]),
     "recall": st.booleans(),
+    "history_tool": st.booleans(),
     "redact": st.booleans(),
     "max_context_tokens": st.sampled_from([500, 900, 2000]),
 }
