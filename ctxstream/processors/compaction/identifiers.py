@@ -15,8 +15,8 @@ _USER_WEIGHT, _CALL_WEIGHT, _ASSISTANT_WEIGHT, _RESULT_WEIGHT = 4.0, 3.0, 2.0, 1
 _MOST_WEIGHT = 8.0
 _VALUE_SHARE = 0.25
 _SPEAKER_OR_TOOL = re.compile(r"^#\S+ [\w-]+")
-_FIELD_NAME_OR_TIME = re.compile(r'"(?:[A-Za-z_]++":|[\d-]*+T?\d*+:[\d:.+Z-]++")')
-"""Neither says anything without its record."""
+_FIELD_NAME_OR_TIME = re.compile(r'"(?:[A-Za-z_]++":(?! ?\d)|[\d-]*+T?\d*+:[\d:.+Z-]++")')
+"""Neither says anything without its record. The key of a number may be a name, as in a table of prices."""
 _JSON_VALUE = re.compile(r': ?"([^"\\]{3,32})"')
 
 
