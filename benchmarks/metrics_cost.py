@@ -18,7 +18,7 @@ def main() -> None:
         started = time.thread_time()
         for each in requests:
             metrics.stepped(each)
-            metrics.replied((0,))
+            metrics.replied([(0, each.variant)])
         rounds.append((time.thread_time() - started) / len(requests))
     started = time.thread_time()
     size = len(metrics.render(ready=True))

@@ -6,7 +6,7 @@ from grafana.source.promql import in_range, mean, percentiles, quantile, rate, s
 
 def overview() -> Dashboard:
     result = board("overview", "How much smaller requests are, how fast they come, and how the workers are doing.")
-    for add in (_headlines, _contexts, _reported, _traffic, _workers):
+    for add in (_headlines, _contexts, _variants, _reported, _traffic, _workers):
         add(result)
     return result
 
@@ -74,6 +74,30 @@ def _contexts(to: Dashboard) -> None:
             span=6,
         ),
         graph("Compaction", "Results cleared, messages summarized, cut or recalled.", "ops", actions, span=6),
+    )
+
+
+def _variants(to: Dashboard) -> None:
+    by = "profile, pipeline"
+    turns, sent = rate("turns_total", by), rate("context_tokens_sum", by)
+    errors = rate("turns_total", by, 'status="error"')
+    slowest = quantile(0.99, rate("turn_latency_seconds_bucket", f"le, {by}"))
+    kept_out = f"1 - {sent} / {rate('history_tokens_sum', by)}"
+    reused = f"{rate('prefix_reused_tokens_total', by)} / {sent}"
+    compared = [
+        ("Turns of each", "A canary should have about its share.", "ops", turns),
+        ("Errors of each", "The share of its replies that are errors.", "percentunit", f"{errors} / {turns}"),
+        ("p99 latency of each", "From a turn reaching Kafka to its reply doing so.", "s", slowest),
+        ("Request tokens of each", "The mean size of its requests.", "short", mean("context_tokens", by)),
+        ("Compression of each", "The share of history tokens kept out of requests.", "percentunit", kept_out),
+        ("Prefix reuse of each", "Tokens that the provider's prompt cache could serve.", "percentunit", reused),
+    ]
+    fallbacks = {"{{setting}}": rate("fallbacks_total", "setting")}
+    add_row(
+        to,
+        "By profile and pipeline",
+        *(graph(*texts, {"{{profile}} / {{pipeline}}": query}, span=6) for *texts, query in compared),
+        graph("Fallbacks", "Turns whose profile or pipeline was removed. The log names it.", "ops", fallbacks, span=12),
     )
 
 

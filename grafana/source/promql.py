@@ -1,8 +1,16 @@
-"""PromQL for ctxstream's metrics, limited to the jobs chosen on the dashboard. Names are given without the prefix."""
+"""PromQL for ctxstream's metrics, limited to what is chosen on the dashboard. Names are given without the prefix."""
+
+_BY_VARIANT = (
+    *("turn", "context_", "history_", "compression_", "budget_", "prefix_", "compaction_", "summarized_"),
+    *("model_reports_", "estimated_", "reported_", "processor_"),
+)
+"""How the names begin of the metrics that have the labels `profile` and `pipeline`."""
 
 
 def select(name: str, where: str = "") -> str:
-    return f'ctxstream_{name}{{job=~"$job"{where and ", " + where}}}'
+    chosen = ("job", "profile", "pipeline") if name.startswith(_BY_VARIANT) else ("job",)
+    matchers = [f'{label}=~"${label}"' for label in chosen]
+    return f"ctxstream_{name}{{{', '.join(filter(None, [*matchers, where]))}}}"
 
 
 def total(expression: str, by: str = "", how: str = "sum") -> str:

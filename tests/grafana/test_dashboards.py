@@ -46,6 +46,15 @@ def test_dashboards_and_alerts_name_only_metrics_that_exist(exported):
     assert used - exported == PROCESS_METRICS
 
 
+def test_the_choice_of_profile_limits_exactly_the_metrics_that_have_one():
+    labelled = {one.name for one in StreamMetrics()._instruments.collect() if "profile" in one._labelnames}
+    queries = " ".join(target["expr"] for name in DASHBOARDS for panel in panels(name) for target in panel["targets"])
+
+    for name, matchers in re.findall(r"(ctxstream_\w+?)(?:_bucket|_sum|_count|_total)?\{(.*?)\}", queries):
+        assert ('profile=~"$profile", pipeline=~"$pipeline"' in matchers) == (name in labelled), name
+    assert "$profile" in queries
+
+
 def test_every_metric_is_in_the_manual(exported):
     manual = (GRAFANA.parent / "docs/monitoring.md").read_text()
 

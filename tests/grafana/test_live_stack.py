@@ -36,14 +36,16 @@ pytestmark = [
 SESSIONS, TURNS_EACH = 24, 120
 SETTINGS = {"max_context_tokens": 1500, "system_prompt": "You advise allotment holders."}
 # These show trouble or change that this run need not have, so zero is a right answer for them.
-MAY_STAY_ZERO = {"Rebalances", "Restore", "Consumer lag", "Requests under way"}
+MAY_STAY_ZERO = {"Rebalances", "Restore", "Consumer lag", "Requests under way", "Fallbacks"}
 
 
 async def converse(client, number):
     session, settings = f"plot-{number}", SETTINGS | ({"profile": "locked-out"} if number % 6 == 0 else {})
     await asyncio.sleep(number / 4)  # `rate` sees nothing of what happens before a series is first scraped.
+    usage = None
     for index, message in enumerate(islice(garden.chat(rows=40 * (number % 4 == 1)), TURNS_EACH)):
-        await client.send(session, message, settings=None if index else settings, timeout=120)
+        reply = await client.send(session, message, settings=None if index else settings, usage=usage, timeout=120)
+        usage = reply.tokens and {"input_tokens": reply.tokens.context - 10, "cache_read_input_tokens": 10}
         await asyncio.sleep(0.05)  # Spreads the load over many scrapes.
     with suppress(CtxstreamError):
         await client.send(session, {"role": "narrator", "content": "No such role."}, timeout=120)
@@ -68,6 +70,7 @@ def run(brokers, tmp_path_factory):
     ):
         arguments = llm.arguments(input_price=1, output_price=5, tokens_per_day=10**7)
         arguments += ["--set", f"profiles.locked-out.summarizer={json.dumps(locked_out.settings())}"]
+        arguments += ["--set", "profiles.canary.share=0.3"]
         workers = [commands.worker(name, *arguments) for name in ("process", "process", "summarize")]
         wait_until(lambda: all("ctxstream_consumer_lag{" in worker.get("/metrics").text for worker in workers))
         with Prometheus(folder, [worker.http_port for worker in workers]) as prometheus:
@@ -87,10 +90,11 @@ def run(brokers, tmp_path_factory):
             )
 
 
-def filled(run, expression, processor=".+"):
+def filled(run, expression, processor=".+", profile=".*"):
     """As Grafana would fill in its variables."""
     seconds = math.ceil(run.end - run.start)
     values = {"$__rate_interval": "5s", "$__range": f"{seconds}s", "$job": ".+", "$processor": processor}
+    values |= {"$profile": profile, "$pipeline": ".*"}
     for name, value in values.items():
         expression = expression.replace(name, value)
     return expression
@@ -102,9 +106,9 @@ def shown(run, target, processor=".+"):
     )
 
 
-def headline(run, dashboard, title):
+def headline(run, dashboard, title, profile=".*"):
     [panel] = [panel for panel in panels(dashboard) if panel["title"] == title]
-    return run.prometheus.value(filled(run, panel["targets"][0]["expr"]), run.end)
+    return run.prometheus.value(filled(run, panel["targets"][0]["expr"], profile=profile), run.end)
 
 
 @pytest.mark.parametrize("dashboard", DASHBOARDS)
@@ -123,6 +127,7 @@ def test_the_variables_have_choices_and_each_processor_has_its_row(run):
     [runs] = [panel for panel in panels("processors") if panel["title"] == "Runs, skips and errors"]
 
     assert choices["job"] == ["ctxstream"]
+    assert (choices["profile"], choices["pipeline"]) == (["canary", "default", "locked-out"], ["default"])
     assert len(choices["processor"]) > 5
     for processor in choices["processor"]:
         assert any(any(shown(run, target, processor)) for target in runs["targets"]), processor
@@ -144,6 +149,16 @@ def test_the_headlines_agree_with_the_contexts_topic(run):
     # `increase` extrapolates from the last scrape to the end of the range.
     assert found == pytest.approx(expected, rel=0.1)
     assert found["Compression"] == pytest.approx(expected["Compression"], abs=0.01)
+
+
+def test_choosing_a_profile_leaves_only_its_sessions(run):
+    replies = [json.loads(record.value) for record in run.contexts]
+    canaries = {reply["session_id"] for reply in replies if reply.get("profile") == "canary"}
+    theirs = sum(reply["session_id"] in canaries for reply in replies)
+
+    assert 0 < len(canaries) < SESSIONS / 2
+    assert run.prometheus.value('sum(ctxstream_turns_total{profile="canary"})', run.end) == theirs
+    assert headline(run, "overview", "Turns", "canary") == pytest.approx(theirs, rel=0.1)
 
 
 @pytest.mark.parametrize(("title", "percent"), [("Median latency", 50), ("p99 latency", 99)])

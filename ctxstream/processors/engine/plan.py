@@ -51,12 +51,17 @@ class Plan:
         has_plugin = any(not is_built_in(one) and isinstance(one, Transform) for one in flattened(running))
         self.key = (pipeline, self.target, settings.model_dump_json(include=_ENVELOPE) if has_plugin else None)
         """Equal for plans under which every transform gives the same output."""
-        policy = settings.model_dump(mode="json", include=COMPACTION_POLICY, exclude_defaults=True)
-        self.policy = f"{zlib.crc32(orjson.dumps(policy, option=orjson.OPT_SORT_KEYS)):08x}" if policy else ""
+        self.policy = policy_checksum(settings)
 
     def planned(self, processors: Iterable[BaseProcessor]) -> list[Planned]:
         """Those that apply under the plan's settings."""
         return [Planned(one, _kind(one, self.incremental)) for one in processors if applies(one, self.settings)]
+
+
+def policy_checksum(settings: SessionConfig) -> str:
+    """Of the settings in `COMPACTION_POLICY`. It is blank while all have their defaults."""
+    policy = settings.model_dump(mode="json", include=COMPACTION_POLICY, exclude_defaults=True)
+    return f"{zlib.crc32(orjson.dumps(policy, option=orjson.OPT_SORT_KEYS)):08x}" if policy else ""
 
 
 def is_built_in(processor: BaseProcessor) -> bool:

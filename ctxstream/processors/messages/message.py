@@ -120,6 +120,12 @@ class Message(NamedTuple):
             changed = changed._replace(extra={**self.extra, "refusal": change(refusal)})
         return self if changed == self else changed
 
+    def prepend_text(self, text: str) -> "Message":
+        """A copy that opens with this paragraph or text part."""
+        if isinstance(self.content, list):
+            return self._replace(content=[text_part(text), *self.content])
+        return self._replace(content=f"{text}\n\n{self.content}" if self.content else text)
+
     def append_text(self, text: str) -> "Message":
         """A copy with one more paragraph or text part."""
         if isinstance(self.content, list):

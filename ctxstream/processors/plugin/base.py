@@ -30,6 +30,8 @@ class BaseProcessor(ABC):
     """Seconds allowed to an async `process`."""
     runs_before: tuple[type["BaseProcessor"], ...] = ()
     """Kinds of processor that must not come earlier. `ContextEngine.validate` checks it."""
+    redacts: bool = False
+    """Set to True if it hides text from the model. A session then never falls back to a pipeline without it."""
     name: str = "BaseProcessor"
     """Defaults to the class's name."""
 

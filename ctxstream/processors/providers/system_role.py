@@ -7,7 +7,10 @@ from ctxstream.processors.settings.session import SessionConfig
 
 
 class SystemRoleInjector(BaseProvider):
-    """Puts `system_prompt` first, unless the history opens with a system message of its own."""
+    """Puts `system_prompt` first, unless the history opens with a system message of its own.
+
+    With `enforce_system_prompt` it comes first even then, and the history's message follows it.
+    """
 
     reads_messages = False
 
@@ -19,7 +22,11 @@ class SystemRoleInjector(BaseProvider):
 
     def inject(self, context: PipelineContext, text: str | None) -> PipelineContext:
         first = context.messages[0] if context.messages else None
-        if first and opens_request(first) and first.origin.position >= 0 and has_text(first):
+        if not (first and opens_request(first) and first.origin.position >= 0 and has_text(first)):
+            return super().inject(context, text)
+        if text and context.settings.enforce_system_prompt and first.text != text:
+            context.messages[0] = first.prepend_text(text)
+            context.count("injected")
+        else:
             context.count("yielded_to_stored_prompt")
-            return context
-        return super().inject(context, text)
+        return context

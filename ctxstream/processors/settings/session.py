@@ -122,6 +122,8 @@ class SessionConfig(StrictModel):
     """Offer the model `read_history`, with which it can read what compaction removed."""
 
     system_prompt: str | None = None
+    enforce_system_prompt: bool = False
+    """Put `system_prompt` first even if the history has a system message. Locking `system_prompt` turns this on."""
     tools: list[dict[str, Any]] | None = None
     """OpenAI tool definitions."""
     inbox_guide: str = ""

@@ -34,6 +34,8 @@ class RedactionProcessor(MessageTransform):
     Signed thinking blocks and `reasoning_content` must go back to the model as it wrote them, and are left alone.
     """
 
+    redacts = True
+
     def applies(self, settings: SessionConfig) -> bool:
         return settings.redact or bool(settings.redact_patterns)
 

@@ -32,6 +32,7 @@ from ctxstream.streams.storage.codec import decode_event, decode_note, encode_ev
 from ctxstream.streams.storage.progress import CommitNote, Move
 from ctxstream.streams.storage.renumbering import renumbered
 from ctxstream.streams.storage.rows import parse_row_key, row_key
+from ctxstream.streams.system.terminal import counted
 
 _MOST_IN_FLIGHT = 1000
 
@@ -71,7 +72,7 @@ async def _require_no_workers(cluster: Cluster) -> None:
     for worker, group in (("process", cluster.names.process_group), ("summarize", cluster.names.summarize_group)):
         if members := await cluster.members(group):
             raise CtxstreamError(
-                f"the group {group} has {members} running: stop every `{worker}` worker first. "
+                f"stop every `{worker}` worker first: the group {group} has {counted(members, 'member')}. "
                 "One that was killed counts until its session times out, some seconds later"
             )
 

@@ -25,5 +25,5 @@ async def repartition(config: Configuration, partitions: int) -> None:
 
 
 def _report(moved: moving.Moved) -> None:
-    sessions, events = counted(moved.sessions, "session"), counted(moved.events, "waiting event")
-    note(f"partition {moved.partition}: moved {sessions}, and queued {events} again")
+    queued = f", and queued {counted(moved.events, 'waiting event')} again" if moved.events else ""
+    note(f"partition {moved.partition}: moved {counted(moved.sessions, 'session')}{queued}")

@@ -14,6 +14,7 @@ from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.settings.frozen import read_only
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.validation import describe, did_you_mean
+from ctxstream.streams.config.canaries import canary_of, share_problems
 from ctxstream.streams.config.service import Profile, ServiceConfig
 from ctxstream.streams.config.sources import ConfigSources
 
@@ -35,7 +36,7 @@ class Configuration:
         self._defaults, operator = _split(self.values, ServiceConfig.model_fields)
         if isinstance(operator.get("profiles"), dict):
             operator["profiles"] = {name: _gather_settings(table) for name, table in operator["profiles"].items()}
-        self._resolved: WeakValueDictionary[tuple[bytes, bytes], SessionConfig] = WeakValueDictionary()
+        self._resolved: WeakValueDictionary[tuple[bytes, bytes, str | None], SessionConfig] = WeakValueDictionary()
         """Weak, so that a session's prompt leaves memory with the session."""
         self.service, problems = _sound_sections(operator)
         if problems := problems + self._problems():
@@ -70,7 +71,7 @@ class Configuration:
 
     def profiles(self) -> dict[str | None, SessionConfig]:
         """What a new session's settings are under each profile, and with None, under no chosen one."""
-        return {name: self.settings(orjson.dumps({"profile": name})) for name in (None, *self.service.profiles)}
+        return {name: self._resolve(b"{}", b"{}", name) for name in (None, *self.service.profiles)}
 
     @cached_property
     def digest(self) -> str:
@@ -86,17 +87,43 @@ class Configuration:
                 if (summarizer := service.summarizer_for(name))
             },
         }
+        if shares := {name: profile.share for name, profile in service.profiles.items() if profile.share}:
+            shaping["shares"] = shares
         return hashlib.sha256(orjson.dumps(shaping, option=orjson.OPT_SORT_KEYS)).hexdigest()[:8]
 
-    def settings(self, session: bytes = b"{}", overrides: Mapping[str, Any] | None = None) -> SessionConfig:
-        """Defaults, the file, the profile, a session's settings (as JSON), then overrides. Equal input, same object."""
-        key = (session, dumps(overrides) if overrides else b"{}")
-        return self._resolved.get(key) or self._resolved.setdefault(key, self._merge(*key))
+    def settings(
+        self, session: bytes = b"{}", overrides: Mapping[str, Any] | None = None, session_id: str | None = None
+    ) -> SessionConfig:
+        """Defaults, the file, the profile, a session's settings (as JSON), then overrides. Equal input, same object.
 
-    def check_change(self, field: str, change: Mapping[str, Any], old_profile: Any, new_profile: Any) -> None:
+        With a `session_id`, a session that chooses no profile may fall to a canary.
+        """
+        canary = canary_of(session_id, self.service.profiles) if session_id else None
+        return self._resolve(session, dumps(overrides) if overrides else b"{}", canary)
+
+    def unknown_choices(self, chosen: Mapping[str, Any]) -> dict[str, str]:
+        """The `profile` and `pipeline` among a session's settings, if they name none here and no lock voids them."""
+        return {
+            setting: name
+            for setting in ("profile", "pipeline")
+            if isinstance(name := chosen.get(setting), str)
+            and name not in self._choices(setting)
+            and setting not in self.service.locked
+        }
+
+    def require_choice(self, setting: str, name: Any) -> None:
+        """Raises `ConfigError` unless there is a `profile` or `pipeline` of this name."""
+        if name not in (known := self._choices(setting)):
+            raise ConfigError(f"{setting}: no such {setting}{did_you_mean(str(name), known)}")
+
+    def check_change(
+        self, field: str, change: Mapping[str, Any], old_profile: Any, new_profile: Any, session_id: str
+    ) -> None:
         """Refuse a turn's `settings` or `overrides` if they reach for what the operator or either profile holds."""
         stays = str(old_profile or self._defaults.get("profile")) == str(new_profile or self._defaults.get("profile"))
         locked = {*self.service.locked, *self._locked_by(old_profile), *self._locked_by(new_profile)}
+        if new_profile is None and (canary := canary_of(session_id, self.service.profiles)):
+            locked.update(self._locked_by(canary))
         # A profile that locks `profile` can be entered, and not left.
         if stays or "profile" not in (*self.service.locked, *self._locked_by(old_profile)):
             locked.discard("profile")
@@ -115,26 +142,33 @@ class Configuration:
         if problems:
             raise ConfigError(*problems)
 
-    def _merge(self, session: bytes, overrides: bytes) -> SessionConfig:
+    def _resolve(self, session: bytes, overrides: bytes, unless_chosen: str | None) -> SessionConfig:
+        key = (session, overrides, unless_chosen)
+        return self._resolved.get(key) or self._resolved.setdefault(key, self._merge(*key))
+
+    def _merge(self, session: bytes, overrides: bytes, unless_chosen: str | None) -> SessionConfig:
         chosen = orjson.loads(session) | orjson.loads(overrides)
         chosen = {name: value for name, value in chosen.items() if value is not None}
         if "profile" in self.service.locked:
             chosen.pop("profile", None)
-        name = chosen.get("profile", self._defaults.get("profile"))
-        if name is not None and (not isinstance(name, str) or name not in self.service.profiles):
-            raise ConfigError(f"profile: no such profile{did_you_mean(str(name), self.service.profiles)}")
+        name = chosen.get("profile", unless_chosen or self._defaults.get("profile"))
+        if name is not None:
+            self.require_choice("profile", name)
         profile = self._profile(name)
         # What a session stored before a lock came into force gives way to it.
         locked = {*self.service.locked, *profile.locked} - {"profile"}
         allowed = {key: value for key, value in chosen.items() if key not in locked}
-        merged = self._defaults | profile.settings | allowed
+        merged = self._defaults | profile.settings | allowed | {"profile": name}
+        if "system_prompt" in locked and merged.get("system_prompt"):
+            merged["enforce_system_prompt"] = True
         if "models" in self._defaults and "models" in profile.settings:
             merged["models"] = self._defaults["models"] | profile.settings["models"]
         settings = read_only(SessionConfig.parse(merged))
-        pipelines = (*BUILT_IN_PIPELINES, *self.service.pipelines)
-        if settings.pipeline not in pipelines:
-            raise ConfigError(f"pipeline: no such pipeline{did_you_mean(settings.pipeline, pipelines)}")
+        self.require_choice("pipeline", settings.pipeline)
         return settings
+
+    def _choices(self, setting: str) -> tuple[str, ...]:
+        return (*self.service.profiles,) if setting == "profile" else (*BUILT_IN_PIPELINES, *self.service.pipelines)
 
     def _locked_by(self, profile: Any) -> tuple[str, ...]:
         return self._profile(str(profile or self._defaults.get("profile"))).locked
@@ -144,7 +178,7 @@ class Configuration:
 
     def _problems(self) -> list[str]:
         shared = _problems_in(self._defaults)
-        problems = list(shared)
+        problems = shared + share_problems(self.service.profiles)
         for name in (None, *self.service.profiles):
             place = f"profiles.{name}." if name else ""
             for setting in self._profile(name).locked if name else self.service.locked:
@@ -154,7 +188,7 @@ class Configuration:
             own = _problems_in(self._profile(name).settings)
             if not own and not shared:
                 try:
-                    self.settings(orjson.dumps({"profile": name}))
+                    self._resolve(b"{}", b"{}", name)
                 except ConfigError as error:
                     own = list(error.problems)
             problems += [place + problem for problem in own]

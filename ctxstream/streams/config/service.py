@@ -31,6 +31,8 @@ class Profile(StrictModel):
     """Written directly in the profile's table."""
     locked: tuple[str, ...] = ()
     """Settings that turns may not change."""
+    share: float = Field(0, ge=0, le=1, strict=True)
+    """Makes it a canary: this share of the sessions that choose no profile get it, picked by their ids."""
     summarizer: SummarizerConfig | None = None
 
 

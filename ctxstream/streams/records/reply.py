@@ -89,6 +89,8 @@ class Reply(_Tolerant):
     metadata: Any = None
     request: dict[str, Any] | None = None
     """Keyword arguments for the provider's SDK."""
+    profile: str | None = None
+    """The profile under which the request was built, whether chosen, the default or a canary."""
     tokens: Tokens | None = None
     summary: SummaryInfo | None = None
     trace: list[TraceEntry] | None = None

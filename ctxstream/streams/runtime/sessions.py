@@ -120,7 +120,7 @@ def _send(services: Services, writer: Writer, key: bytes, event: Event, outputs:
             partition = topology.partition_for(names.contexts, key)
         writer.send(names.contexts, partition, key, reply.value, reply.headers)
         if isinstance(event, TurnEvent | RejectedEvent):
-            writer.note_reply(event.source.at)
+            writer.note_reply(event.source.at, outputs.variant)
     if outputs.summary_request is not None:
         if topology.fits(names.summary_requests, key, request := outputs.summary_request.encode()):
             writer.send(names.summary_requests, topology.partition_for(names.summary_requests, key), key, request)

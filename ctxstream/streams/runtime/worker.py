@@ -60,6 +60,7 @@ class _Worker:
         self._config = config
         self._data_dir = data_dir
         self._metrics = StreamMetrics()
+        self._metrics.configured(config)
         self._kafka_answers = True
         self._services: Services | None = None
         self._phase = "starting"
@@ -91,6 +92,7 @@ class _Worker:
     def _reload(self, config: Configuration) -> None:
         _load_engines(config)
         self._config = config
+        self._metrics.configured(config)
         if self._services is not None:
             self._services.config = config
 

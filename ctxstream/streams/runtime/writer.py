@@ -23,6 +23,7 @@ from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.errors import StartOver
 from ctxstream.streams.runtime.publisher import Destination, Outgoing, Publisher, Receipt
 from ctxstream.streams.runtime.services import Services
+from ctxstream.streams.session.outputs import Variant
 from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_key
 
@@ -39,7 +40,7 @@ class _WriteBatch:
         self.rows: defaultdict[int, list[Outgoing]] = defaultdict(list)
         self.log_offsets: dict[int, int] = {}
         self.positions: dict[TopicPartition, int] = {}
-        self.turn_times: list[int] = []
+        self.turn_times: list[tuple[int, Variant]] = []
         self.output_bytes = self.row_bytes = 0
 
 
@@ -83,9 +84,9 @@ class Writer:
         self._open.output_bytes += size
         self._bytes += size
 
-    def note_reply(self, turn_time: int) -> None:
+    def note_reply(self, turn_time: int, variant: Variant) -> None:
         """Count a reply's latency from this time, once Kafka has acknowledged it."""
-        self._open.turn_times.append(turn_time)
+        self._open.turn_times.append((turn_time, variant))
 
     def put_row(self, partition: int, key: bytes, log_offset: int, value: bytes) -> None:
         """Add the row of the session log's event at `log_offset`."""

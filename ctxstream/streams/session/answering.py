@@ -15,6 +15,7 @@ from ctxstream.processors.state.agent import AgentState
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.summary import SummaryRequest, TranscriptLine
 from ctxstream.streams.session.change import Change
+from ctxstream.streams.session.resolving import require_no_weaker_redaction
 from ctxstream.streams.session.state import Session
 
 _SHAPES_COMPACTION = {*COMPACTION_POLICY, "pipeline"}
@@ -22,13 +23,18 @@ _ABOUT_LAST_REQUEST = ("reasoning_floor", "sent", "calibration")
 
 
 def settings_for(change: Change, overrides: Mapping[str, Any] | None, config: Configuration) -> SessionConfig:
-    """The session's settings after the change, with the turn's overrides."""
-    lasting = change.session.resolve(config, change.settings)
+    """The session's settings after the change, with the turn's overrides. The change notes what they redact."""
+    session = change.session
+    lasting = session.resolve(config, change.settings)
+    if lasting.removed:
+        require_no_weaker_redaction(lasting, session.masks, session.memory)
+    else:
+        change.masks = lasting.masks
     if not overrides:
-        return lasting
-    profile = orjson.loads(change.settings).get("profile")
-    config.check_change("overrides", overrides, profile, overrides.get("profile", profile))
-    return config.settings(change.settings, overrides)
+        return lasting.settings
+    profile = orjson.loads(lasting.usable).get("profile")
+    config.check_change("overrides", overrides, profile, overrides.get("profile", profile), session.id)
+    return config.settings(lasting.usable, overrides, session.id)
 
 
 async def build_request(
@@ -36,7 +42,7 @@ async def build_request(
 ) -> ContextResult:
     """Run the session's pipeline, and note in the change what compaction decided."""
     session = change.session
-    lasting = session.resolve(config, change.settings)
+    lasting = session.resolve(config, change.settings).settings
     # An override of the budget or the policy is for this reply alone, and so is the compaction that it causes.
     overrides_compaction = settings is not lasting and (
         input_budget(settings) != input_budget(lasting)
@@ -72,8 +78,9 @@ async def explain(session: Session, config: Configuration) -> Explanation:
     """What a request built now would show of each message. The session is left as it is."""
     if not session.history:
         raise CtxstreamError(f"the session is {session.ended or 'empty'}, so it has no messages")
-    settings = config.settings(session.settings)
-    state = agent_state(Change(session, session.offset), settings, _summary_wait_ms(settings, config))
+    change = Change(session, session.offset)
+    settings = settings_for(change, None, config)
+    state = agent_state(change, settings, _summary_wait_ms(settings, config))
     result = await config.engines[settings.pipeline].run(state, session.memory, RenderCache(), explain=True)
     assert result.explanation is not None
     return result.explanation

@@ -9,6 +9,7 @@ from ctxstream.processors.formats import read
 from ctxstream.processors.messages.json_text import dumps, json_to_keep, loads
 from ctxstream.processors.messages.message import SYSTEM_ROLES
 from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
@@ -27,13 +28,14 @@ Fields = Mapping[str, Any]
 class Change:
     """A session as it would be after an event. The session is not touched, so a refused turn leaves no mark."""
 
-    __slots__ = ("base_from", "first", "history", "memory", "next_position", "row", "session", "settings", "snippets")
-
     def __init__(self, session: Session, offset: int) -> None:
         self.session = session
         self.row = Row(offset, session.active_at, session.seq, session.ended, session.owner)
         self.history, self.next_position = session.history, session.next_position
         self.settings, self.snippets, self.memory = session.settings, session.snippets, session.memory
+        self.masks = session.masks
+        self.in_force: SessionConfig | None = None
+        """The settings of the turn, once they are known."""
         self.base_from: int | None = None
         """If set, the row is a base row, and the rows below this offset become obsolete."""
         self.first = 0
@@ -71,7 +73,10 @@ def messages_of(turn: Fields) -> Sequence[Fields]:
 def _merge_settings(change: Change, update: Fields, config: Configuration) -> None:
     stored = loads(change.settings)
     merged = {name: value for name, value in (stored | update).items() if value is not None}
-    config.check_change("settings", update, stored.get("profile"), merged.get("profile"))
+    config.check_change("settings", update, stored.get("profile"), merged.get("profile"), change.session.id)
+    for setting, name in config.unknown_choices(update).items():
+        if name != stored.get(setting):  # Many backends repeat their settings with every turn, even a removed one.
+            config.require_choice(setting, name)
     encoded = json_to_keep(dict(sorted(merged.items())))
     if len(encoded) > MAX_SETTINGS_BYTES:
         raise Refusal("too_large", f"settings: {len(encoded)} bytes in all; the limit is {MAX_SETTINGS_BYTES}")
@@ -149,7 +154,7 @@ _OPS: dict[str, Callable[[Change, Fields], None]] = {
 def end(change: Change, how: str, at: int) -> None:
     """End the session as `expired` or `forgotten`. Only turn ids and positions are left."""
     _clear_history(change)
-    change.settings, change.memory = NO_SETTINGS, BLANK_MEMORY
+    change.settings, change.masks, change.memory = NO_SETTINGS, None, BLANK_MEMORY
     change.row.ended, change.row.active_at = how, at
 
 
@@ -173,6 +178,7 @@ def finish(change: Change) -> Row:
         turns_to_keep += len(change.history)
     if change.base_from is None:
         row.settings = None if change.settings == session.settings else change.settings
+        row.masks = None if change.masks == session.masks else change.masks
         row.snippets = None if change.snippets == session.snippets else change.snippets
         if change.memory is not session.memory:
             _record_memory(row, change.memory, session.memory)
@@ -183,7 +189,7 @@ def finish(change: Change) -> Row:
     turns = [(turn, offset) for turn, offset in session.turns.items() if offset < floor][-turns_to_keep:]
     row.base = Base(floor, first, kept, change.next_position, tuple(sources), tuple(turns))
     row.append = tuple(message for message in row.append if message.position >= first)
-    row.settings, row.snippets = change.settings, change.snippets
+    row.settings, row.masks, row.snippets = change.settings, change.masks, change.snippets
     _record_memory(row, change.memory, BLANK_MEMORY)
     return row
 

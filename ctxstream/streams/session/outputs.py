@@ -1,9 +1,11 @@
 """What one step hands back to whoever drives it: the Faust agent, replay, or a verifier."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from ctxstream.processors.errors import ProcessorError
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
 from ctxstream.streams.records.wire import Headers
@@ -11,6 +13,21 @@ from ctxstream.streams.session.reports import Report
 
 if TYPE_CHECKING:
     from ctxstream.processors.engine.result import ContextResult
+
+
+class Variant(NamedTuple):
+    """The profile and pipeline under which a turn was answered. Both are names from the configuration."""
+
+    profile: str
+    pipeline: str
+
+    @classmethod
+    def of(cls, settings: SessionConfig) -> "Variant":
+        """Settings without a profile count as `default`."""
+        return cls(settings.profile or "default", settings.pipeline)
+
+
+_DEFAULT_VARIANT = Variant("default", "default")
 
 
 @dataclass(slots=True)
@@ -34,6 +51,10 @@ class Outputs:
     obsolete: tuple[int, ...] = ()
     """Offsets of this session's rows to delete, after the new row is written."""
 
+    variant: Variant = _DEFAULT_VARIANT
+    """Set with every reply."""
+    removed: Mapping[str, str] = field(default_factory=dict)
+    """The session's `profile` or `pipeline`, if the default stood in for it."""
     result: "ContextResult | None" = None
     """The engine's account of an `ok` reply, for metrics and reports."""
     failure: ProcessorError | None = None

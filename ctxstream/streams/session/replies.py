@@ -37,6 +37,8 @@ class Recipient:
         fields["summary"] = result.summary and {
             name: value for name, value in result.summary._asdict().items() if value
         }
+        if result.settings.profile:
+            fields["profile"] = result.settings.profile
         if result.settings.include_context_trace:
             fields["trace"] = result.trace
         value = b"".join((dumps(fields)[:-1], b',"request":', result.request_json, b"}"))

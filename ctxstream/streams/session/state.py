@@ -6,10 +6,10 @@ from typing import Any
 
 from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.messages.stored import StoredMessage
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.session.resolving import Masks, Resolved, resolve
 from ctxstream.streams.storage.codec import encode_row
 from ctxstream.streams.storage.rows import Base, Row, Snippets
 
@@ -48,6 +48,7 @@ class Session:
         self.history = History()
         self.next_position = 0
         self.settings = NO_SETTINGS
+        self.masks: Masks | None = None
         self.snippets = NO_SNIPPETS
         self.memory = BLANK_MEMORY
         self.sources: dict[int, int] = {}
@@ -67,7 +68,7 @@ class Session:
     def drop_caches(self) -> None:
         """Forget all that can be worked out again from the stored state."""
         self.cache = RenderCache()
-        self._resolved: tuple[Configuration, bytes, SessionConfig] | None = None
+        self._resolved: tuple[Configuration, bytes, Resolved] | None = None
 
     @property
     def exists(self) -> bool:
@@ -90,13 +91,13 @@ class Session:
     def snapshot(self) -> tuple[Any, ...]:
         """All that is stored, as a comparable value."""
         counters = (self.offset, self.seq, self.active_at, self.ended, self.owner, self.next_position, self.floor)
-        content = (tuple(self.history), self.settings, self.snippets, self.memory)
+        content = (tuple(self.history), self.settings, self.masks, self.snippets, self.memory)
         return (*counters, *content, sorted(self.sources.items()), list(self.turns.items()))
 
-    def resolve(self, config: Configuration, settings: bytes) -> SessionConfig:
+    def resolve(self, config: Configuration, settings: bytes) -> Resolved:
         """The configuration keeps resolved settings only while a session holds them, as this does."""
         if self._resolved is None or self._resolved[0] is not config or self._resolved[1] != settings:
-            self._resolved = (config, settings, config.settings(settings))
+            self._resolved = (config, settings, resolve(self.id, settings, config))
         return self._resolved[2]
 
     def rows_below(self, floor: int) -> tuple[int, ...]:
@@ -137,6 +138,8 @@ def fold(session: Session, row: Row) -> None:
         _rebase(session, row.base)
     if row.settings is not None:
         session.settings = row.settings
+    if row.masks is not None or row.base:
+        session.masks = row.masks
     if row.snippets is not None:
         session.snippets = row.snippets
     if row.memory:

@@ -1,12 +1,14 @@
 """The step: an event from the session log in, a row and outputs out. It does no I/O and reads no clock."""
 
+from ctxstream.processors.errors import ConfigError, ProcessorError
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.refusal import DEAD_LETTERED, Refusal
 from ctxstream.streams.session.change import Change, check_owner, end, finish
-from ctxstream.streams.session.outputs import Outputs
+from ctxstream.streams.session.outputs import Outputs, Variant
 from ctxstream.streams.session.reading import history_page
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.state import Session
@@ -29,16 +31,16 @@ async def step(session: Session, offset: int, event: Event, config: Configuratio
     elif event.source.offset <= session.sources.get(event.source.partition, -1):
         row, outputs = None, Outputs()  # Ingest repeated itself after a crash.
     else:
-        row, outputs = await _answer(session, offset, event, config, explain)
+        change = _on_arrival(session, offset, event, config)
+        row, outputs = await _answer(change, event, config, explain)
+        outputs.variant = Variant.of(change.in_force or _stored_settings(session, config))
     if not outputs.obsolete:
         outputs.obsolete = session.rows_below(row.base.floor if row and row.base else session.floor)
     return row, outputs
 
 
-async def _answer(
-    session: Session, offset: int, event: TurnEvent | RejectedEvent, config: Configuration, explain: bool
-) -> Stepped:
-    change, to = _on_arrival(session, offset, event, config), Recipient.of(event, config.digest)
+async def _answer(change: Change, event: TurnEvent | RejectedEvent, config: Configuration, explain: bool) -> Stepped:
+    session, to = change.session, Recipient.of(event, config.digest)
     if isinstance(event, RejectedEvent):
         outputs = Outputs(to.error(change, event.code, event.reason))
     elif event.fields.get("op") == "read":
@@ -49,7 +51,7 @@ async def _answer(
             if len(encode_row(row := finish(change))) > MAX_VALUE_BYTES:
                 raise Refusal("too_large", f"the session's state would exceed {MAX_VALUE_BYTES} bytes")
         except Refusal as refusal:
-            change = _on_arrival(session, offset, event, config)
+            change = _on_arrival(session, change.row.offset, event, config)
             outputs = _refuse(change, event, to, refusal, config)
         else:
             return row, outputs
@@ -66,6 +68,13 @@ def _on_arrival(session: Session, offset: int, event: TurnEvent | RejectedEvent,
     elif not session.ended and source.at - session.active_at > config.service.window.idle_seconds * 1000:
         end(change, "expired", source.at)
     return change
+
+
+def _stored_settings(session: Session, config: Configuration) -> SessionConfig:
+    try:
+        return session.resolve(config, session.settings).settings
+    except (ConfigError, ProcessorError):
+        return config.settings(session_id=session.id)
 
 
 def _read(change: Change, event: TurnEvent, to: Recipient) -> Outputs:

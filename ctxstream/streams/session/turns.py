@@ -30,7 +30,7 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
         if turn.get("op") == "forget":
             erasure = ForgetRequest(session_id=event.session_id, at=row.active_at)
             return Outputs(to.stored(change, ()), erasure, ended="forgotten" if row.turn_id else None)
-        settings = settings_for(change, turn.get("overrides"), config)
+        settings = change.in_force = settings_for(change, turn.get("overrides"), config)
         if _wants_request(change, turn, settings):
             overflow = turn.get("overflow") if row.turn_id else None  # A retry must not shrink the request again.
             outputs = await _request(change, settings, to, config, explain, overflow)
@@ -45,7 +45,7 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
         raise Refusal("invalid_turn", str(error)) from None
     except ProcessorError as error:
         raise Refusal("processor_failed", str(error), error) from None
-    outputs.reports = reports
+    outputs.reports, outputs.removed = reports, change.session.resolve(config, change.settings).removed
     return outputs
 
 

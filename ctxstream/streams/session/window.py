@@ -21,7 +21,7 @@ async def trim(change: Change, config: Configuration) -> None:
     permanent = History(message for message in history if message.permanent)
     if overflows(permanent, window):
         raise Refusal("too_large", "pinned and the opening system messages alone exceed the session's window")
-    state = agent_state(change, session.resolve(config, change.settings), None)
+    state = agent_state(change, session.resolve(config, change.settings).settings, None)
     engine = config.engines[state.settings.pipeline]
     boundary = max(_boundary(history, permanent, window), change.memory.floor)
     memory, needed = await engine.release(state, change.memory, session.cache, boundary)

@@ -104,6 +104,7 @@ _ROW = Object(
     Key("settings", _JSON_BYTES),
     Key("snippets", Array(Snippets, Key("knowledge", _SNIPPETS), Key("memories", _SNIPPETS))),
     Key("calibration", Each(_CALIBRATION)),  # Of format 1, since a release that lacks it loses nothing by ignoring it.
+    Key("masks", _TUPLE),  # Likewise.
     sparse=True,
     unstored=("offset", "encoded"),
 )

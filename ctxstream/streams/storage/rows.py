@@ -59,6 +59,8 @@ class Row:
     """The fields of `Memory` that changed, with their new values."""
     calibration: Calibrations | None = None
     """`Memory.calibration`, if it changed. Every request changes it, and here an earlier release can pass over it."""
+    masks: tuple[str, ...] | None = None
+    """What the session's chosen profile and pipeline redact, if that changed. It is needed once they are removed."""
     encoded: bytes | None = field(default=None, compare=False, repr=False)
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import starmap, zip_longest
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -48,17 +49,16 @@ def iso_time(at: int) -> str:
 
 def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> list[str]:
     """The rows as lines of aligned columns, never wrapped. `right` numbers the columns that hold figures."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from rich.cells import cell_len  # Its `Table` takes seconds for ten thousand rows.
 
-    grid = Table.grid(padding=(0, 2))
-    for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))  # rich would read a plain string as markup.
-    for number, column in enumerate(grid.columns):
-        column.justify = "right" if number in right else "left"
-    lines = Console(width=2**20).render_lines(grid, pad=False)
-    return ["".join(segment.text for segment in line).rstrip() for line in lines]
+    grid = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*grid, fillvalue="")]
+
+    def padded(number: int, cell: str) -> str:
+        padding = " " * (widths[number] - cell_len(cell))
+        return padding + cell if number in right else cell + padding
+
+    return ["  ".join(starmap(padded, enumerate(row))).rstrip() for row in grid]
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import pytest
 
@@ -120,3 +121,30 @@ def test_each_broken_pipeline_is_named():
         _ = Configuration({"pipelines": pipelines}).engines
     expected = ["did you mean TokenBudget", "cannot be loaded", "not a processor", "must run before"]
     assert all(part in problem for part, problem in zip(expected, raised.value.problems, strict=True))
+
+
+@pytest.mark.parametrize("target", ["openai", "anthropic"])
+@pytest.mark.parametrize("pipeline", ["default", "lobechat"])
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"role": "system", "content": "THEIRS"},
+        {"role": "developer", "content": [{"type": "text", "text": "THEIRS"}]},
+    ],
+)
+def test_a_locked_system_prompt_comes_before_the_historys_own(target, pipeline, own):
+    shared = {"system_prompt": "OURS", "target": target, "pipeline": pipeline}
+    locking = {"locked": ["system_prompt"]}
+
+    def prompts(driver):
+        driver.send(messages=[own, user("x")], settings={"enforce_system_prompt": False})
+        return re.findall("OURS|THEIRS", str(driver.send(user("y")).request))
+
+    assert prompts(Driver(**shared)) == ["THEIRS"]
+    assert prompts(Driver(**shared, **locking)) == ["OURS", "THEIRS"]
+    assert prompts(Driver(**shared, profile="strict", profiles={"strict": locking})) == ["OURS", "THEIRS"]
+
+
+def test_a_locked_system_prompt_that_the_history_repeats_is_sent_once():
+    driver = Driver(system_prompt="OURS", locked=["system_prompt"])
+    assert str(driver.send(messages=[{"role": "system", "content": "OURS"}, user("x")]).request).count("OURS") == 1

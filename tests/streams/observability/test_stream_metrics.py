@@ -7,13 +7,16 @@ import pytest
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.instruments import MAX_SERIES
 from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.session.outputs import Variant
 from tests.support import garden
+from tests.support.sessions import Driver
 from tests.support.summaries import metric
 
 
 async def measured(turns, **settings):
     """The metrics after these turns, and each turn's outputs."""
-    metrics, outputs = StreamMetrics(), await garden.stepped(turns, Configuration(settings))
+    metrics, outputs = StreamMetrics(), await garden.stepped(turns, config := Configuration(settings))
+    metrics.configured(config)
     for each in outputs:
         metrics.stepped(each)
     return metrics.render(ready=True).decode(), outputs
@@ -61,10 +64,10 @@ async def test_a_sessions_model_that_has_shut_down_is_logged_once(caplog):
 
 
 async def test_rare_errors_are_shown_at_zero_so_that_a_rate_sees_the_first():
-    shown, _ = await measured([])
+    shown, _ = await measured([], profiles={"next": {}})
 
-    assert 'ctxstream_turns_total{code="aborted",status="error"} 0.0' in shown
-    assert 'ctxstream_turns_total{code="internal_error",status="error"} 0.0' in shown
+    assert metric(shown, "turns_total", code="aborted", profile="default") == 0
+    assert metric(shown, "turns_total", code="internal_error", profile="next") == 0
     assert 'ctxstream_dead_letters_total{reason="internal_error",worker="process"} 0.0' in shown
 
 
@@ -78,6 +81,38 @@ async def test_each_processor_has_its_runs_skips_and_tokens():
     assert metric(shown, "processor_tokens_added_total", processor="SystemRoleInjector") > 0
     assert metric(shown, "processor_tokens_removed_total", processor="TokenBudget") > 0
     assert metric(shown, "processor_errors_total") == 0
+
+
+async def test_each_turn_counts_under_its_own_profile_and_pipeline():
+    turns = [{}, {"settings": {"profile": "pro"}}, {"overrides": {"pipeline": "lobechat"}}, {"parent_id": "unknown"}]
+    turns += [{"unknown": 1}, {"settings": {"profile": "tiny"}}]
+    profiles = {"pro": {}, "tiny": {"max_context_tokens": 1}}
+
+    shown, _ = await measured([turn | {"message": garden.question(0)} for turn in turns], profiles=profiles)
+
+    def count(name, profile, pipeline="default", **labels):
+        return metric(shown, name, profile=profile, pipeline=pipeline, **labels)
+
+    assert [count("turns_total", *one) for one in (["default"], ["pro"], ["pro", "lobechat"], ["tiny"])] == [1, 3, 1, 1]
+    assert (count("turns_total", "pro", status="error"), count("turns_total", "tiny", code="cannot_fit")) == (2, 1)
+    assert (count("context_tokens_count", "pro"), count("context_tokens_count", "tiny")) == (1, 0)
+    assert count("processor_skips_total", "pro", processor="Recall") == 1
+    assert count("processor_skips_total", "pro", "lobechat", processor="Recall") is None
+
+
+def test_a_fallback_is_counted_under_the_default_and_logged_once(caplog):
+    driver, metrics = Driver(profiles={"gone": {}}), StreamMetrics()
+    driver.send(settings={"profile": "gone"})
+    driver.config = Configuration()
+
+    for number in range(2):
+        driver.send(garden.question(number))
+        metrics.stepped(driver.outputs)
+
+    shown = metrics.render(ready=True).decode()
+    assert metric(shown, "fallbacks_total", setting="profile") == metric(shown, "turns_total", profile="default") == 2
+    assert [(record.levelname, record.profile) for record in caplog.records] == [("WARNING", "gone")]
+    assert "gone" not in shown
 
 
 async def test_nothing_that_a_turn_chooses_becomes_a_label():
@@ -95,10 +130,10 @@ def test_latency_runs_from_the_turns_time_and_a_fast_clock_does_not_make_it_nega
     metrics = StreamMetrics()
     monkeypatch.setattr(time, "time", lambda: 1000.0)
 
-    metrics.replied([999_970, 1_005_000])
+    metrics.replied([(at, Variant("next", "default")) for at in (999_970, 1_005_000)])
 
     shown = metrics.render(ready=True)
-    assert metric(shown, "turn_latency_seconds_sum") == pytest.approx(0.03)
+    assert metric(shown, "turn_latency_seconds_sum", profile="next") == pytest.approx(0.03)
     assert [metric(shown, "turn_latency_seconds_bucket", le=edge) for edge in ("0.02", "0.035", "+Inf")] == [1, 2, 2]
 
 
