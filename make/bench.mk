@@ -2,7 +2,7 @@ BENCH_BIN := .venv-bench/bin
 CORPUS ?=
 SECTIONS ?=
 
-.PHONY: bench bench-chart bench-lock
+.PHONY: bench bench-isolation bench-chart bench-lock
 
 .venv-bench/.installed: pyproject.toml benchmarks/speed/requirements.txt
 	$(PYTHON) -m venv .venv-bench
@@ -11,6 +11,9 @@ SECTIONS ?=
 
 bench: .venv-bench/.installed
 	$(BENCH_BIN)/python -m benchmarks.speed $(SECTIONS) $(if $(CORPUS),--corpus '$(CORPUS)') $(if $(QUICK),--quick)
+
+bench-isolation: setup
+	$(BIN)/python -m benchmarks.isolation
 
 bench-chart: .venv-bench/.installed
 	$(BENCH_BIN)/python -m benchmarks.speed.chart build/bench.json docs/images/performance.png

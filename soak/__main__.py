@@ -59,6 +59,8 @@ SHORT = Plan(
 WORKERS = 3
 CONFIGURATION = """\
 max_context_tokens = 900
+pipeline = "slow"
+pipelines.slow.processors = ["default", "soak.plugins:SlowLookup"]
 
 [window]
 idle_seconds = {plan.idle_seconds}

@@ -6,6 +6,7 @@ It reads the topics with librdkafka and the disks with RocksDB, and uses none of
 import asyncio
 import hashlib
 import json
+import os
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -21,6 +22,7 @@ from ctxstream.streams.session import Session, fold, step
 from ctxstream.streams.storage.codec import decode_event, decode_row
 from ctxstream.streams.storage.rows import split_row_key
 from soak.driver import NUMBER_HEADER
+from soak.plugins import REPLAYING
 
 MUST_HAVE_HAPPENED = ("llm summaries", "expiries by tick", "purges", "trims", "forgets", "live sessions at the end")
 """A run that exercised none of one of these proves too little."""
@@ -103,6 +105,7 @@ class Verifier:
         self.seen["repeats dropped from the session log"] += is_turn and outputs.reply is None
         self.seen["llm summaries"] += outputs.summary_wait_ms is not None and event.text is not None
         self.seen["expiries by tick"] += outputs.ended == "expired" and not is_turn
+        self.seen["plugins' time-outs"] += outputs.failure is not None
         self.seen["forgets"] += outputs.ended == "forgotten"
         self.seen["purges"] += bool(outputs.obsolete) and not session.exists
         self.seen["trims"] += bool(row and row.base and row.base.floor < row.offset)
@@ -188,6 +191,7 @@ def _read_disk(disk):
 
 
 def main():
+    os.environ[REPLAYING] = "1"
     verifier = Verifier(json.loads(Path(sys.argv[1]).read_text()))
     asyncio.run(verifier.verify())
     for what, count in (*verifier.seen.items(), *verifier.faults.items()):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ctxstream.processors.compaction.words import argument_values, identifiers
 from ctxstream.processors.messages.message import Message
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.state.memory import Item, Summary
 
 Mention = tuple[str, int, float]
@@ -24,6 +25,7 @@ def indexed(index: Iterable[Item], mentions: Iterable[Mention]) -> tuple[Item, .
     """`index` with the identifiers of these texts, and the short string values of any JSON in them."""
     known = {item.text: (item.position, item.weight) for item in index}
     for text, position, own in mentions:
+        may_pause()
         values = []
         if '":' in text:
             text = _FIELD_NAME_OR_TIME.sub(":", text)

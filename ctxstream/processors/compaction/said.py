@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ctxstream.processors.compaction.words import fingerprint, one_line, plain_text, sentences, words
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.state.memory import Item, Summary
 
 _CORRECTION, _RULE, _DISTINCT, _ROUTINE = 4.0, 3.0, 2.0, 1.0
@@ -31,6 +32,7 @@ def with_conversation(summary: Summary, leaving: Iterable[Message], shown: Itera
     said: list[Item] = []
     notes: list[Item] = []
     for message in leaving:
+        may_pause()
         kind = message.origin.kind
         if kind == "user":
             said.append(_item(message, _ends(plain_text(message).strip())))

@@ -12,6 +12,7 @@ from ctxstream.processors.ledger.condensing import dense
 from ctxstream.processors.ledger.results import Result
 from ctxstream.processors.messages.failures import output_lines
 from ctxstream.processors.messages.message import ToolCall
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.texts import Texts, fill
 from ctxstream.processors.state.memory import Item, Summary
 
@@ -29,6 +30,7 @@ def with_calls(summary: Summary, leaving: Iterable[tuple[int, Result]], texts: T
     """`summary` with a line for each call, given with its exchange's position. A repeated call counts once."""
     calls = {call.subject or call.text: call for call in summary.calls}
     for position, result in leaving:
+        may_pause()
         subject, failure = _subject_of_call(result), result.failure()
         outcome = _outcome(result, texts) if failure is None else fill(texts.failed, error=one_line(failure, 120))
         earlier = calls.pop(subject, None)
@@ -56,6 +58,7 @@ def with_results(
 
     room = characters
     for position, result in reversed(lost):
+        may_pause()
         if characters <= 0:
             break
         failure = result.failure()

@@ -12,6 +12,7 @@ from ctxstream.processors.formats import read
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger, RenderedSurroundings
 from ctxstream.processors.messages.exchanges import Grouping
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import BaseProcessor, Transform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.recall.read_back import with_answers
@@ -112,6 +113,7 @@ class RenderCache:
                 self._grouping, added = Grouping(), list(history)
             self._history = history
             for stored in added:
+                may_pause()
                 for message in read(stored):
                     self._grouping.add(message)
         return self._grouping

@@ -7,6 +7,7 @@ from ctxstream.processors.engine.result import Step
 from ctxstream.processors.engine.stages import Counters
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import Message
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import MessageTransform, Transform, checked
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.tokens import TokenCounter
@@ -21,6 +22,7 @@ class Transformer:
         """The current run's record of each transform."""
 
     def apply(self, transforms: Iterable[Transform], exchange: Exchange) -> Exchange:
+        may_pause()
         scope, is_plain, started = self.scope, exchange.is_plain(), perf_counter()
         for transform in transforms:
             if not exchange.messages:

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from ctxstream.processors.messages.json_text import dumps, json_to_keep
 from ctxstream.processors.messages.message import Message, Origin, Part, text_part
 from ctxstream.processors.messages.schema import MessageShape
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.history_tool import HISTORY_TOOL
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
@@ -111,6 +112,7 @@ class Format(InputFormat):
 
     def rendered(self, messages: Sequence[Message], known: Mapping[bytes, int] = {}, head: bool = False) -> Rendered:
         """Render and count. `known` holds the tokens of bodies that were counted before."""
+        may_pause()
         items = self.render_head(messages) if head else self.render(messages)
         body = json_to_keep(items[0]) if len(items) == 1 else dumps(items)[1:-1]
         tokens = known.get(body) if known else None

@@ -19,6 +19,7 @@ T = TypeVar("T")
 ErrorPolicy = Literal["fail", "skip"]
 Placement = Literal["head", "preface", "tail"]
 _NEW = Origin()
+_TIMEOUT_PARTS = 10
 
 
 class BaseProcessor(ABC):
@@ -232,15 +233,21 @@ def _in_place_of(old: Message, new: Message) -> Message:
 
 
 async def awaited(processor: BaseProcessor, result: T | Awaitable[T]) -> T:
+    """An async result is awaited in a task of its own, which can be left behind if it ignores its cancellation."""
     if not inspect.isawaitable(result):
         return result
+    task = asyncio.ensure_future(result)
     try:
-        async with asyncio.timeout(processor.timeout) as deadline:
-            return await result
-    except TimeoutError:
-        if deadline.expired():
-            raise ProcessorError(processor.name, f"no result after {processor.timeout:g} s") from None
-        raise
+        # In parts, so that a processor is not blamed for time in which something else held up the event loop.
+        for _ in range(_TIMEOUT_PARTS):
+            await asyncio.wait([task], timeout=processor.timeout / _TIMEOUT_PARTS)
+            if task.cancelled():
+                raise ProcessorError(processor.name, "was cancelled")
+            if task.done():
+                return task.result()
+    finally:
+        task.cancel()
+    raise ProcessorError(processor.name, f"no result after {processor.timeout:g} s")
 
 
 def _check(processor: BaseProcessor, context: object, verb: str, checked: list[Message]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.recall.passages import Date, Passage, date_at, date_in, speaker_of, split, terms
 
 _K1, _B = 1.2, 0.5
@@ -55,6 +56,7 @@ class Index:
                 self._speakers |= dict.fromkeys(terms(speaker), speaker)
             dates = self._dates_of(message)
             for text in split(message):
+                may_pause()
                 if found := terms(text):
                     self._add_passage(Passage(len(self.exchanges), message, text, speaker, dates), found)
         self.exchanges.append(messages)

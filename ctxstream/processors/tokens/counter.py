@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.texts import fill
 from ctxstream.processors.tokens.tokenizer import load_tokenizer
 
@@ -68,6 +69,7 @@ class TokenCounter:
         sample = text[len(text) - reach :] if from_end else text[:reach]
         chunks, kept = list(_chunks(sample)), list[str]()
         while chunks and tokens > 0:
+            may_pause()
             chunk = chunks.pop(-1 if from_end else 0)
             kept.append(self._take(chunk, tokens, from_end))
             tokens -= self.count(chunk) if chunks and kept[-1] == chunk else tokens
@@ -83,6 +85,7 @@ def _chunks(text: str) -> Iterator[str]:
     """Split before a word where possible: no token spans such a place, so the counts add up exactly."""
     start = 0
     while len(text) - start > _CHUNK:
+        may_pause()
         word_break = _LAST_WORD_BREAK.match(text, start + _CHUNK // 2, start + _CHUNK)
         end = word_break.end() if word_break else start + _CHUNK
         yield text[start:end]

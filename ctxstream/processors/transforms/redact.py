@@ -7,6 +7,7 @@ import orjson
 
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.message import Message
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.session import SessionConfig
@@ -81,6 +82,7 @@ class _Redactor:
 
     def _masked(self, text: str, patterns: tuple[str, ...]) -> str:
         for pattern in patterns:
+            may_pause()
             text = re.sub(pattern, self._mask, text)
         return text
 

@@ -11,6 +11,8 @@ class WorkerConfig(StrictModel):
     store_bytes: int = Field(48 * 2**20, ge=8 * 2**20)
     """Memory for RocksDB's block cache and write buffers."""
     in_flight_bytes: int = Field(16 * 2**20, ge=2**16)
-    """Intake pauses while this much output waits for Kafka's acknowledgement."""
+    """Intake pauses while this much output waits for Kafka's acknowledgement, or this much input for its sessions."""
+    concurrent_sessions: int = Field(256, ge=1)
+    """How many sessions may be in the middle of a turn, as when they await a plugin."""
     session_timeout_seconds: float = Field(6, ge=2, le=300)
     """How long a silent worker keeps its partitions. Brokers refuse less than 6 unless configured otherwise."""

@@ -9,9 +9,12 @@ from aiokafka import TopicPartition
 
 from ctxstream.streams.runtime import offsets
 from ctxstream.streams.runtime.expiry import Sweep
-from ctxstream.streams.runtime.feed import Feed
+from ctxstream.streams.runtime.feed import Feed, Sink
+from ctxstream.streams.runtime.lanes import Lanes
+from ctxstream.streams.runtime.pacing import Pacer
 from ctxstream.streams.runtime.restore import restore
 from ctxstream.streams.runtime.services import Services
+from ctxstream.streams.runtime.sessions import Sessions
 from ctxstream.streams.runtime.writer import Writer
 from ctxstream.streams.system.tasks import first_of, stop_all
 
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 _COMMIT_SECONDS = 1
 _MAINTENANCE_SECONDS = 3600
 _DRAIN_SECONDS = 15
+_FINISHING_SECONDS = 0.5
+"""A rebalance holds up every session, so an event that needs longer than this is left to the next owner."""
 _STALL_SECONDS = 10
 
 
@@ -33,7 +38,11 @@ class Assignment:
         self._session_log = services.topology.names.session_log
         self._partitions = sorted(tp.partition for tp in assigned if tp.topic == self._session_log)
         self._writer = Writer(services)
-        self._feeds = {name: Feed(services, name, self._writer) for name in sources}
+        pacer = Pacer()
+        sessions = Sessions(services, self._writer, pacer)
+        self._lanes = Lanes(services.config.service.worker, sessions, pacer, self._writer)
+        sinks: tuple[Sink, Sink] = self._writer, self._lanes
+        self._feeds = {name: Feed(services, name, sink) for name, sink in zip(sources, sinks, strict=True)}
         self._sweep = Sweep(services, self._writer, self._partitions)
         self._committed: dict[TopicPartition, int] = {}
         self._restoring = dict.fromkeys(self._partitions, 0)
@@ -48,15 +57,17 @@ class Assignment:
         """Work until `over` is set, then drain. Raises `StartOver`, or whatever must stop the worker."""
         self._close_other_partitions()
         writing, reading = asyncio.create_task(self._writer.run()), asyncio.create_task(self._read())
+        answering = asyncio.create_task(self._lanes.run())
         drained = False
         try:
-            await first_of(writing, reading, over.wait())
-            reading.cancel()
+            await first_of(writing, reading, answering, over.wait())
             # Once the group may have moved on, whatever is in flight is the next owner's to write.
             replaced = self._services.group.until_membership_is(False)
-            drained = bool(await first_of(writing, self._drain(reading), replaced, asyncio.sleep(_DRAIN_SECONDS)))
+            draining = self._drain(reading, answering)
+            drained = bool(await first_of(writing, draining, replaced, asyncio.sleep(_DRAIN_SECONDS)))
         finally:
-            await stop_all(writing, reading)
+            self._lanes.close()
+            await stop_all(writing, reading, answering)
             if not drained:
                 self._services.cache.clear()
             self._services.metrics.set_lag({})
@@ -67,10 +78,11 @@ class Assignment:
             services.cache.drop_partition(partition)
         services.store.keep_only(self._partitions)
 
-    async def _drain(self, reading: asyncio.Task[None]) -> bool:
-        await asyncio.wait([reading])
-        if not reading.cancelled():
-            reading.result()
+    async def _drain(self, reading: asyncio.Task[None], answering: asyncio.Task[None]) -> bool:
+        self._lanes.close()
+        await _cancel(reading)
+        await first_of(answering, self._lanes.until_idle(), asyncio.sleep(_FINISHING_SECONDS))
+        await _cancel(answering)
         await self._writer.flush()
         await self._commit()
         return not self._writer.stopped
@@ -134,3 +146,11 @@ class Assignment:
             if self._services.group.is_member:
                 self._services.store.maintain(self._partitions)
             await asyncio.sleep(_MAINTENANCE_SECONDS)
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    """Raises the task's failure, if it had one."""
+    task.cancel()
+    await asyncio.wait([task])
+    if not task.cancelled():
+        await first_of(task)

@@ -24,6 +24,8 @@ class SessionCache:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._partitions: set[int] = set()
         self.bytes = 0
+        self.in_use: set[str] = set()
+        """Sessions in the middle of an event. Dropping them would free nothing."""
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -46,10 +48,10 @@ class SessionCache:
             self.bytes -= entry.weight
 
     def shrink(self, budget: int, stored_batch: int) -> None:
-        """Sessions with writes in flight stay, and so does the latest, however large."""
+        """Sessions that are in use or have writes in flight stay, and so does the last one, however large."""
         while self.bytes > budget and len(self._entries) > 1:
-            session_id, entry = next(iter(self._entries.items()))
-            if entry.write_batch > stored_batch:
+            session_id = next((name for name in self._entries if name not in self.in_use), None)
+            if session_id is None or self._entries[session_id].write_batch > stored_batch:
                 return
             self.drop(session_id)
 

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from typing import Generic, Protocol, TypeVar
 
 from aiokafka import TopicPartition
 
@@ -17,22 +18,39 @@ from ctxstream.streams.records.wire import Record
 from ctxstream.streams.runtime.fetching import Fetched, Fetcher
 from ctxstream.streams.runtime.offsets import require_length
 from ctxstream.streams.runtime.services import Services
-from ctxstream.streams.runtime.writer import Writer
 
 log = logging.getLogger(__name__)
 
 _WAIT_MS = 250
-_FIRST_SLICE_SECONDS, _LONGEST_SLICE_SECONDS = 0.004, 0.032
-"""How long an agent works between writes. It doubles within a batch: a backlog is cheaper in large writes."""
 _DELIVERY_SECONDS = 1
+FIRST_SLICE_SECONDS, _LONGEST_SLICE_SECONDS = 0.004, 0.032
 
 
-class Batch:
-    """The value of a Faust event. An agent iterates over it, adding to `writer` what each record calls for."""
+def next_slice(seconds: float) -> float:
+    """How long to work before the next write, if there is more to do: a backlog is cheaper in large writes."""
+    return min(2 * seconds, _LONGEST_SLICE_SECONDS)
 
-    def __init__(self, fetched: Fetched, writer: Writer) -> None:
+
+class Sink(Protocol):
+    """What an agent adds to: the writer, or the lanes that lead to it."""
+
+    @property
+    def full(self) -> bool: ...
+
+    def advance(self, source: TopicPartition, position: int) -> None: ...
+
+    async def make_room(self) -> None: ...
+
+
+S = TypeVar("S", bound=Sink)
+
+
+class Batch(Generic[S]):
+    """The value of a Faust event. An agent iterates over it, adding to `sink` what each record calls for."""
+
+    def __init__(self, fetched: Fetched, sink: S) -> None:
         self._fetched = fetched
-        self.writer = writer
+        self.sink = sink
         self.taken = False
         self.withdrawn = False
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -41,23 +59,23 @@ class Batch:
         if self.taken or self.withdrawn:
             return
         self.taken = True
-        source, writer, clock = self._fetched.tp, self.writer, time.monotonic
-        seconds = _FIRST_SLICE_SECONDS
+        source, sink, clock = self._fetched.tp, self.sink, time.monotonic
+        seconds = FIRST_SLICE_SECONDS
         pause_at = clock() + seconds
         for record in self._fetched:
             yield record
-            if writer.full or clock() > pause_at:
-                writer.advance(source, record.offset + 1)
-                await writer.make_room()
+            if sink.full or clock() > pause_at:
+                sink.advance(source, record.offset + 1)
+                await sink.make_room()
                 if self.withdrawn:
                     break
-                seconds = min(2 * seconds, _LONGEST_SLICE_SECONDS)
+                seconds = next_slice(seconds)
                 pause_at = clock() + seconds
         else:
-            writer.advance(source, self._fetched.end)
+            sink.advance(source, self._fetched.end)
         self.finished.set_result(None)
 
-    async def run(self, handle: "Callable[[Batch], Awaitable[None]]") -> None:
+    async def run(self, handle: "Callable[[Batch[S]], Awaitable[None]]") -> None:
         """A failure ends the assignment with nothing committed, where Faust would acknowledge the event."""
         try:
             await handle(self)
@@ -68,9 +86,9 @@ class Batch:
 class Feed:
     """Fetches one topic's assigned partitions, and delivers them to its agent."""
 
-    def __init__(self, services: Services, topic: str, writer: Writer) -> None:
+    def __init__(self, services: Services, topic: str, sink: Sink) -> None:
         self._services = services
-        self._writer = writer
+        self._sink = sink
         self._fetcher = Fetcher(services.client, topic)
         self._positions: dict[int, int] = {}
         self._claimed: set[int] = set()
@@ -111,15 +129,15 @@ class Feed:
             return
         self.high_waters[fetched.tp] = fetched.high_water
         if fetched.data:
-            await self._deliver(Batch(fetched, self._writer), fetched.tp, fetched.start)
+            await self._deliver(Batch(fetched, self._sink), fetched.tp, fetched.start)
             # To the back of the line: a broker fills its response in the order asked.
             del self._positions[partition]
             self._positions[partition] = fetched.end
 
-    async def _deliver(self, batch: Batch, tp: TopicPartition, offset: int) -> None:
+    async def _deliver(self, batch: Batch[Sink], tp: TopicPartition, offset: int) -> None:
         group = self._services.group
-        if self._writer.full:
-            await self._writer.make_room()
+        if self._sink.full:
+            await self._sink.make_room()
         try:
             await group.deliver(tp, offset, batch)
             while not (await asyncio.wait([batch.finished], timeout=_DELIVERY_SECONDS))[0]:

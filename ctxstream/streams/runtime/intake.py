@@ -8,12 +8,13 @@ from ctxstream.streams.runtime.feed import Batch
 from ctxstream.streams.runtime.refusals import reject, send_dead_letter, too_large_for
 from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.topology import Topology
+from ctxstream.streams.runtime.writer import Writer
 from ctxstream.streams.storage.codec import encode_event
 
 
-async def ingest_batch(services: Services, batch: Batch) -> None:
+async def ingest_batch(services: Services, batch: Batch[Writer]) -> None:
     """Validate a batch of turns, and send each on to its session's partition of the session log."""
-    topology, writer = services.topology, batch.writer
+    topology, writer = services.topology, batch.sink
     names = topology.names
     async for record in batch:
         event, letter = ingest(record, names.turns)

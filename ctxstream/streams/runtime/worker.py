@@ -32,8 +32,8 @@ from ctxstream.streams.runtime.errors import StartOver
 from ctxstream.streams.runtime.faust_adapter.app import App
 from ctxstream.streams.runtime.faust_adapter.group import METADATA_MAX_AGE_MS, Group
 from ctxstream.streams.runtime.intake import ingest_batch
+from ctxstream.streams.runtime.lanes import queue_batch
 from ctxstream.streams.runtime.services import Services
-from ctxstream.streams.runtime.sessions import answer
 from ctxstream.streams.runtime.store import HistoryStore
 from ctxstream.streams.runtime.topology import Topology
 from ctxstream.streams.system.tasks import first_of, stop_all
@@ -105,7 +105,7 @@ class _Worker:
         cleanup.push_async_callback(client.close)
         app = App(service)
         app.add_agent("ingest", app.names.turns, lambda batch: batch.run(partial(ingest_batch, services)))
-        app.add_agent("session", app.names.session_log, lambda batch: batch.run(partial(answer, services)))
+        app.add_agent("session", app.names.session_log, lambda batch: batch.run(queue_batch))
         store = HistoryStore(app, self._data_dir, service.worker.store_bytes, topology.session_partitions)
         services = Services(self._config, topology, self._metrics, client, app.group, store, SessionCache())
         self._services = services

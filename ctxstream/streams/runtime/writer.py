@@ -91,7 +91,7 @@ class Writer:
     def put_row(self, partition: int, key: bytes, log_offset: int, value: bytes) -> None:
         """Add the row of the session log's event at `log_offset`."""
         self._change_row(partition, key, value)
-        self._open.log_offsets[partition] = log_offset
+        self._open.log_offsets[partition] = max(log_offset, self._open.log_offsets.get(partition, -1))
 
     def delete_row(self, partition: int, session_id: str, log_offset: int) -> None:
         """Add a tombstone for a row."""
@@ -102,10 +102,14 @@ class Writer:
         self._open.positions[source] = position
         self._opened_work.set()
 
-    async def make_room(self) -> None:
-        """Set what has been added moving, let other tasks run, and wait while too much is in flight."""
-        if self._open.outputs:
+    def send_soon(self) -> None:
+        """Set what has been added moving."""
+        if self._open.outputs or self._open.rows:
             self._opened_work.set()
+
+    async def make_room(self) -> None:
+        """`send_soon`, let other tasks run, and wait while too much is in flight."""
+        self.send_soon()
         await asyncio.sleep(0)
         while self.full and not self.stopped:
             await self._next_progress()
@@ -149,13 +153,12 @@ class Writer:
             self._answered_work.clear()
             batches, self._answered = self._answered, []
             rows: defaultdict[Destination, list[Outgoing]] = defaultdict(list)
-            log_offsets: dict[int, int] = {}
             for batch in batches:
-                log_offsets |= batch.log_offsets
                 for partition, changes in batch.rows.items():
                     rows[changelog, partition] += changes
             for (_, partition), receipts in (await self._publish(publisher, "rows", rows)).items():
-                self._store(partition, rows[changelog, partition], receipts, log_offsets.get(partition, -1))
+                newest = max(batch.log_offsets.get(partition, -1) for batch in batches)
+                self._store(partition, rows[changelog, partition], receipts, newest)
             for batch in batches:
                 self.written |= batch.positions
             self.stored_batch = batches[-1].number

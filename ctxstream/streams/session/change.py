@@ -9,6 +9,7 @@ from ctxstream.processors.formats import read
 from ctxstream.processors.messages.json_text import dumps, json_to_keep, loads
 from ctxstream.processors.messages.message import SYSTEM_ROLES
 from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
@@ -98,6 +99,7 @@ def _append(change: Change, turn: Fields, already_stored: int = 0) -> None:
     messages, row, ids = messages_of(turn), change.row, set()
     last, added = change.history.last, list[StoredMessage]()
     for index in range(already_stored, len(messages)):
+        may_pause()
         default_id = str(row.turn_id) if len(messages) == 1 else f"{row.turn_id}.{index}"
         opens = not last or last.kind == "head"
         last = StoredMessage.of(messages[index], change.next_position + len(added), default_id, row.active_at, opens)

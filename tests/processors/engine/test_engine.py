@@ -1,4 +1,6 @@
 import asyncio
+import time
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
@@ -153,6 +155,36 @@ async def test_both_calls_work_inside_a_running_loop():
 def test_an_async_processor_is_timed_out():
     with pytest.raises(ProcessorError, match=r"Slow failed: no result after 0\.01 s"):
         ContextEngine([Slow(60).configured(timeout=0.01)]).process([user("x")])
+
+
+async def test_time_in_which_something_else_blocks_the_loop_does_not_count_against_a_processor():
+    running = asyncio.create_task(ContextEngine([Slow(0.01).configured(timeout=0.2)]).aprocess([user("x")]))
+    await asyncio.sleep(0)
+    time.sleep(0.3)
+    assert (await running).messages == [user("x")]
+
+
+async def test_a_processor_that_ignores_its_time_out_is_left_behind():
+    released = asyncio.Event()
+
+    class Stubborn(BaseProcessor):
+        async def process(self, context):
+            with suppress(asyncio.CancelledError):
+                await released.wait()
+            await released.wait()
+
+    with pytest.raises(ProcessorError, match="Stubborn failed: no result after"):
+        await ContextEngine([Stubborn().configured(timeout=0.01)]).aprocess([user("x")])
+    released.set()
+
+
+def test_a_processor_whose_own_work_is_cancelled_has_failed():
+    class Cancelled(BaseProcessor):
+        async def process(self, context):
+            raise asyncio.CancelledError
+
+    with pytest.raises(ProcessorError, match="Cancelled failed: was cancelled"):
+        ContextEngine([Cancelled()]).process([user("x")])
 
 
 def test_an_async_provider_can_read_the_question():

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from ctxstream.processors.plugin.base import BaseProcessor
+from ctxstream.processors.plugin.base import BaseProcessor, MessageTransform
 
 ROOT = Path(__file__).parents[3]
 
@@ -30,6 +30,19 @@ class Gate(BaseProcessor):
             while not self._path.exists():
                 time.sleep(0.05) if self._blocking else await asyncio.sleep(0.05)
         return context
+
+
+class Crawl(MessageTransform):
+    """Makes each message "wait" long work, until `<path>` exists."""
+
+    def __init__(self, path):
+        self._path = Path(path)
+
+    def transform_message(self, message, scope):
+        if message.text == "wait" and not self._path.exists():
+            self._path.with_suffix(".reached").touch()
+            time.sleep(0.01)
+        return message
 
 
 class Saboteur(BaseProcessor):

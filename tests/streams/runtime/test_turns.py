@@ -184,7 +184,7 @@ def test_aborted_transactions_are_not_read_and_markers_are_committed_past(backen
 def test_a_million_token_context_is_delivered(backend):
     chance = random.Random(1)
     messages = [user(" ".join(str(chance.randrange(10**6)) for _ in range(17_000))) for _ in range(20)]
-    reply = backend.ask("huge", messages=messages, settings={"max_context_tokens": 2_000_000})
+    reply = backend.ask("huge", messages=messages, settings={"model": "unlisted", "max_context_tokens": 2_000_000})
     assert reply["tokens"]["context"] > 1_000_000
     assert texts(reply) == [message["content"] for message in messages]
 

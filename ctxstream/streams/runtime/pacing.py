@@ -1,0 +1,83 @@
+"""Long work on one session, such as counting a huge history, pauses so that other sessions are served meanwhile.
+
+The engine is plain synchronous code, so it pauses by way of a greenlet. On a thread, plugins would have to be
+thread-safe, and a stuck one could not be interrupted.
+"""
+
+import asyncio
+import inspect
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import greenback
+
+from ctxstream.processors.pausing import pause_hook
+from ctxstream.streams.runtime.feed import FIRST_SLICE_SECONDS
+
+T = TypeVar("T")
+
+REST_SECONDS = 0.001
+"""A turn takes dozens of iterations of the event loop, so yielding for just one would hardly help it."""
+
+
+class Pacer:
+    """`paused` is how many pieces of long work are under way. They take turns, with a rest before each."""
+
+    def __init__(self) -> None:
+        self.paused = 0
+        self.slice_seconds = FIRST_SLICE_SECONDS
+        """How long work runs between pauses."""
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._turn = asyncio.Lock()
+        self._pause_at: float | None = None
+        self._will_reset = False
+
+    async def run(self, work: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        """Run a task's work, in which `paced` may then be used."""
+        await greenback.with_portal_run(work, *arguments)
+
+    async def paced(self, work: Awaitable[T]) -> T:
+        """Await one piece of work, pausing it at `may_pause` whenever it has used up a slice."""
+        self._pause_at = None
+        token = pause_hook.set(self._pause_if_due)
+        try:
+            return await work
+        finally:
+            pause_hook.reset(token)
+
+    def _pause_if_due(self) -> None:
+        if threading.get_ident() != self._thread:  # `asyncio.to_thread` hands the hook on.
+            return
+        if self._pause_at is None:
+            self._pause_at = time.monotonic() + self.slice_seconds
+            if not self._will_reset:  # Time spent awaiting something is not work.
+                self._will_reset = True
+                self._loop.call_soon(self._reset)
+        elif time.monotonic() > self._pause_at:
+            self._pause_at = None
+            if _is_own_stack():
+                greenback.await_(self._rest())
+
+    def _reset(self) -> None:
+        self._pause_at, self._will_reset = None, False
+
+    async def _rest(self) -> None:
+        self.paused += 1
+        try:
+            async with self._turn:
+                await asyncio.sleep(REST_SECONDS)
+        finally:
+            self.paused -= 1
+
+
+def _is_own_stack() -> bool:
+    """A plugin that calls the engine may be holding a lock, so it is never paused."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is Pacer.paced.__code__:
+            return True
+        if not frame.f_globals.get("__name__", "").startswith("ctxstream."):
+            break
+    return False
