@@ -29,15 +29,16 @@ def run_ctxstream(*arguments, env=None, input=None, cwd=None, timeout=TIMEOUT):
 
 
 class Worker(Child):
-    """A running `process` or `summarize`. It has `stop()`, `kill()`, `send_signal()`, `wait()` and `output()`."""
+    """A running worker or gateway. It has `stop()`, `kill()`, `send_signal()`, `wait()` and `output()`."""
 
     def __init__(self, command, log_file, env, data_dir):
         self.data_dir = data_dir
         self.http_port = free_port()
-        super().__init__([*command, "--data-dir", str(data_dir), "--http-port", str(self.http_port)], log_file, env)
+        self.url = f"http://127.0.0.1:{self.http_port}"
+        super().__init__([*command, f"--set=data_dir={data_dir}", "--http-port", str(self.http_port)], log_file, env)
 
     def get(self, path):
-        return httpx.get(f"http://127.0.0.1:{self.http_port}{path}", timeout=30, trust_env=False)
+        return httpx.get(self.url + path, timeout=30, trust_env=False)
 
     def is_ready(self):
         assert self.running, f"the worker exited:\n{self.output()}"
@@ -84,7 +85,7 @@ class Commands:
         return self._children[-1]
 
     def worker(self, name="process", *arguments, data_dir=None, env=None, ready=True):
-        """Start `process` or `summarize`. To restart one on its disk, pass the old worker's `data_dir`."""
+        """Start one of those. To restart one on its disk, pass the old worker's `data_dir`."""
         command, log_file, environment = self._launch((name, *arguments), env)
         worker = Worker(command, log_file, environment, data_dir or log_file.with_suffix(""))
         self._children.append(worker)

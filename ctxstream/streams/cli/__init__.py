@@ -16,10 +16,11 @@ from ctxstream.streams.system.terminal import warn
 
 COMMANDS = {
     "demo": "play conversations through a local stack and show what happens",
-    "dev": "run a local Kafka and both workers until stopped",
+    "dev": "run a local Kafka, both workers and the gateway until stopped",
     "broker": "run a local Kafka alone",
     "process": "run the worker that answers turns",
     "summarize": "run the worker that makes LLM summaries",
+    "gateway": "run the HTTP gateway",
     "send": "produce turns from a file",
     "tail": "follow replies",
     "sessions": "list the stored sessions, by owner or age",

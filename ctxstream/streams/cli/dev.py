@@ -4,20 +4,25 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 
+import click
+
 from ctxstream.streams.cli.options import LOCAL_DATA_DIR, PORT, PREFIX, command, shorthand
 from ctxstream.streams.config import Configuration, ServiceConfig
+from ctxstream.streams.config.gateway import DEFAULT_PORT
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.local.child import LOOPBACK
+from ctxstream.streams.local.child import LOOPBACK, free_port
 from ctxstream.streams.local.stack import Stack, local_stack
 from ctxstream.streams.system.tasks import interrupt_on_termination
 
 
 @command(LOCAL_DATA_DIR, PREFIX, shorthand("--http-port", "PORT", "of `process`; by default a free one", int))
 @PORT
-def dev(config: Configuration, port: int) -> None:
-    """Run a local Kafka and both workers until stopped."""
+@click.option("--gateway-port", type=click.IntRange(0, 65535), help=f"by default {DEFAULT_PORT}, if it is free")
+def dev(config: Configuration, port: int, gateway_port: int | None) -> None:
+    """Run a local Kafka, both workers and the gateway until stopped."""
     interrupt_on_termination()
-    with local_stack(config, config.service.data_dir, port) as stack, suppress(KeyboardInterrupt):
+    gateway_port = free_port(DEFAULT_PORT) if gateway_port is None else gateway_port
+    with local_stack(config, config.service.data_dir, port, gateway_port) as stack, suppress(KeyboardInterrupt):
         _relay_logs(stack)
 
 
@@ -26,9 +31,11 @@ def _greeting(stack: Stack) -> str:
     options = f" --brokers {service.brokers}" if service.brokers != ServiceConfig().brokers else ""
     options += f" --prefix {service.prefix}" if service.prefix != "ctx" else ""
     turn = '{"session_id": "s1", "message": {"role": "user", "content": "Hello"}}'
+    *workers, gateway = stack.workers
     lines = [
         f"Kafka      {service.brokers}: turns go to {names.turns}, replies come on {names.contexts}",
-        *(f"{worker.name:<9}  http://{LOOPBACK}:{worker.http_port}/metrics" for worker in stack.workers),
+        *(f"{worker.name:<9}  http://{LOOPBACK}:{worker.http_port}/metrics" for worker in workers),
+        f"gateway    http://{LOOPBACK}:{gateway.http_port}",
         "",
         f"  echo '{turn}' | ctxstream send - --wait{options}",
         "",

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from ctxstream.processors.settings.validation import StrictModel
+from ctxstream.streams.config.gateway import GatewayConfig
 from ctxstream.streams.config.kafka import KafkaConfig
 from ctxstream.streams.config.probe import ProbeConfig
 from ctxstream.streams.config.summarizer import SummarizerConfig
@@ -77,6 +78,7 @@ class ServiceConfig(StrictModel):
 
     kafka: KafkaConfig = KafkaConfig()
     worker: WorkerConfig = WorkerConfig()
+    gateway: GatewayConfig = GatewayConfig()
     window: WindowConfig = WindowConfig()
     summarizer: SummarizerConfig | None = None
     probe: ProbeConfig | None = None

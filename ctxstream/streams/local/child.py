@@ -76,8 +76,9 @@ class Child:
             self._watchdog.communicate(b"\n")
 
 
-def free_port() -> int:
+def free_port(preferred: int = 0) -> int:
     """A loopback port that nothing listens on just now."""
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
+    with suppress(OSError), socket.create_server((LOOPBACK, preferred)) as probe:
+        return int(probe.getsockname()[1])
+    with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])

@@ -34,7 +34,7 @@ class LocalWorker(Child):
         self.http_port = http_port or free_port()
         options = [f"--config={sources.file}"] if sources.file else []
         options += [f"--set={assignment}" for assignment in sources.assignments]
-        options += [f"--data-dir={folder / name}", f"--http-port={self.http_port}"]
+        options += [f"--set=data_dir={folder / name}", f"--http-port={self.http_port}"]
         super().__init__([sys.executable, "-m", "ctxstream", name, *options], folder / f"{name}.log", sources.environ)
 
     def check(self) -> None:
@@ -87,8 +87,13 @@ class Stack:
 
 
 @contextmanager
-def local_stack(config: Configuration, chosen_folder: Path | None = None, port: int | None = None) -> Iterator[Stack]:
-    """Ready on entry. On exit the workers stop and then the broker: gracefully if the folder is one to keep."""
+def local_stack(
+    config: Configuration, chosen_folder: Path | None = None, port: int | None = None, gateway_port: int | None = None
+) -> Iterator[Stack]:
+    """Ready on entry. On exit the workers stop and then the broker: gracefully if the folder is one to keep.
+
+    With `gateway_port`, a gateway runs too: on a free port if that is 0.
+    """
     _ = config.engines  # A wrong plugin is reported before anything has started.
     with data_folder(chosen_folder) as folder, ExitStack() as running:
         broker = LocalBroker(folder / "kafka", port)
@@ -99,7 +104,8 @@ def local_stack(config: Configuration, chosen_folder: Path | None = None, port: 
         given = config.sources or ConfigSources()
         sources = replace(given, assignments=(*given.assignments, *_LOCAL, f"brokers={broker.address}"))
         stack = Stack(Configuration.load(sources), broker, [])
-        for name, http_port in (("process", config.service.http_port), ("summarize", None)):
+        gateway = {} if gateway_port is None else {"gateway": gateway_port}
+        for name, http_port in {"process": config.service.http_port, "summarize": None, **gateway}.items():
             stack.workers.append(worker := LocalWorker(name, sources, folder, http_port))
             running.callback(worker.stop if chosen_folder else worker.kill)
         stack.wait_until_ready()

@@ -17,7 +17,7 @@ from ctxstream.streams.observability.worker_metrics import WorkerMetrics
 Probe = Callable[[], str | None]
 """Returns None if all is well, or else a few words on what is not. Called from the server's thread."""
 
-_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Pulse:
@@ -47,15 +47,20 @@ def serve_http(host: str, port: int | None, metrics: WorkerMetrics, live: Probe,
     try:
         server = _Server(host, port, metrics, live, ready)
     except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number).lower() if number > 0 else "no such host"
-        raise CtxstreamError(f"cannot listen on {host}:{port}: {cause} (see --http-port and http_host)") from None
+        raise cannot_listen(host, port, error) from None
     with server:
         threading.Thread(target=server.serve_forever, args=(0.1,), name="http", daemon=True).start()
         try:
             yield server.server_address[1]
         finally:
             server.shutdown()
+
+
+def cannot_listen(host: str, port: int, error: Exception) -> CtxstreamError:
+    """The error for the operator, when a server's socket could not be bound."""
+    number = getattr(error, "errno", None) or 0
+    cause = os.strerror(number).lower() if number > 0 else "no such host"
+    return CtxstreamError(f"cannot listen on {host}:{port}: {cause} (see --http-port and http_host)")
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -90,7 +95,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         status, body = self.server.answer(self.path.partition("?")[0])
         self.send_response(status)
-        self.send_header("Content-Type", _TEXT)
+        self.send_header("Content-Type", METRICS_TYPE)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command != "HEAD":

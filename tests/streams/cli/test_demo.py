@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 
+import httpx
 import pytest
 
 from ctxstream.streams.client import BlockingClient
@@ -80,6 +81,8 @@ def test_dev_serves_clients_and_continues_from_its_data(tmp_path):
             port = int(re.search(r"--brokers 127\.0\.0\.1:(\d+)", dev.output())[1])
             with BlockingClient(f"127.0.0.1:{port}", timeout=TIMEOUT) as client:
                 assert client.send("s", "Hello").seq == seq
+            gateway = re.search(r"gateway +(http://\S+)", dev.output())[1]
+            assert len(httpx.get(f"{gateway}/v1/sessions/s", trust_env=False).json()["messages"]) == seq
             dev.send_signal(ending)
             assert dev.wait(TIMEOUT) == status
         finally:

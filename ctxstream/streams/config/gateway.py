@@ -1,0 +1,26 @@
+"""The `[gateway]` section: who may call the HTTP gateway, and where it forwards."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from ctxstream.processors.settings.validation import StrictModel
+from ctxstream.streams.config.endpoint import VariableName
+
+DEFAULT_PORT = 8700
+CallerName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+
+
+class GatewayConfig(StrictModel):
+    token_env: dict[CallerName, VariableName] = {}
+    """By caller, the name of the environment variable that holds its token. A lone name is the caller `default`'s."""
+    allow_anonymous: bool = False
+    """Listen beyond loopback with no token."""
+    deadline_seconds: float = Field(5, gt=0)
+    """How long a call waits for Kafka and the workers."""
+    max_body_bytes: int = Field(32 * 2**20, ge=1024)
+
+    @field_validator("token_env", mode="before", json_schema_input_type=str | dict[str, str])
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        return {"default": value} if isinstance(value, str) else value

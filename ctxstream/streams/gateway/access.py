@@ -1,0 +1,98 @@
+"""Who may call, and how much they may send."""
+
+import hashlib
+import ipaddress
+import os
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from ctxstream.processors.errors import ConfigError
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.gateway.problems import Problem
+
+TOKEN_HEADER = "x-ctxstream-token"
+SCOPED = "gateway:"
+"""Starts the id of every session that belongs to one caller. No caller can name such an id."""
+
+
+class Access:
+    """The configured tokens. Raises `ConfigError` if they leave the gateway open to a network by accident."""
+
+    def __init__(self, service: ServiceConfig) -> None:
+        gateway = service.gateway
+        self._anonymous = gateway.allow_anonymous
+        self._callers: dict[bytes, str] = {}
+        for caller, variable in gateway.token_env.items():
+            if not (token := os.environ.get(variable, "").strip()):
+                raise ConfigError(f"gateway.token_env: the variable for the caller {caller} is unset or empty")
+            if self._callers.setdefault(_digest(token), caller) != caller:
+                raise ConfigError(f"gateway.token_env: {self._callers[_digest(token)]} and {caller} have one token")
+        if not (self._callers or self._anonymous or _is_loopback(service.http_host)):
+            raise ConfigError(
+                f"http_host: anyone who can reach {service.http_host or 'this machine'} could use the gateway; "
+                "set gateway.token_env, or gateway.allow_anonymous = true"
+            )
+
+    def caller(self, request: web.Request, or_bearer: bool = False) -> str | None:
+        """The name of the request's token, or None if no tokens are configured. Raises `Problem`."""
+        if not self._callers:
+            if not self._anonymous:
+                _refuse_web_pages(request)
+            return None
+        token = request.headers.get(TOKEN_HEADER, "")
+        if or_bearer and not token:
+            scheme, _, value = request.headers.get("authorization", "").partition(" ")
+            token = value if scheme.lower() == "bearer" else ""
+        # Looked up by hash, so the time taken says nothing of the token.
+        if (caller := self._callers.get(_digest(token.strip()))) is None:
+            where = "as a bearer token" if or_bearer else f"in the header {TOKEN_HEADER}"
+            raise Problem("unauthorized", f"send the ctxstream gateway's token {where}")
+        return caller
+
+
+async def read_body(request: web.Request, limit: int) -> bytes:
+    """The body, decompressed. One that declares too great a length is refused before any of it is read."""
+    too_large = Problem("too_large", f"the request's body is over the ctxstream gateway's limit of {limit} bytes")
+    if (request.content_length or 0) > limit:
+        raise too_large
+    chunks, size = [], 0
+    try:
+        async for chunk in request.content.iter_any():
+            if (size := size + len(chunk)) > limit:
+                raise too_large
+            chunks.append(chunk)
+    except (HttpProcessingError, web.RequestPayloadError):
+        raise Problem("invalid_turn", "the request's body does not match its length or encoding") from None
+    return b"".join(chunks)
+
+
+def _refuse_web_pages(request: web.Request) -> None:
+    """A browser lets any site post to loopback, and read from it too once the site's name resolves there."""
+    origin = request.headers.get("origin", "")
+    is_site = origin == "null" or (origin.startswith(("http:", "https:")) and not _is_loopback(_host_of(origin)))
+    if is_site or not _is_loopback(_host_of(f"//{request.headers.get('host', 'localhost')}")):
+        raise Problem(
+            "forbidden",
+            "with no token, the ctxstream gateway serves only calls from and to localhost; "
+            "set gateway.token_env, or gateway.allow_anonymous = true",
+        )
+
+
+def _host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="surrogateescape")).digest()

@@ -1,0 +1,47 @@
+"""The gateway's own errors, in the shape of an error reply. The providers' SDKs find `error.message` there too."""
+
+from typing import Any
+
+from aiohttp import web
+
+from ctxstream.processors.messages.json_text import dumps
+
+STATUSES = {
+    "invalid_turn": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "conflict": 409,
+    "history_gap": 409,
+    "superseded": 409,
+    "too_large": 413,
+    "cannot_fit": 422,
+    "aborted": 422,
+    "unredacted": 422,
+    "processor_failed": 500,
+    "internal_error": 500,
+    "upstream_unreachable": 502,
+    "unavailable": 503,
+    "timeout": 504,
+}
+
+
+class Problem(Exception):
+    """Ends a call with the status of its code."""
+
+    def __init__(self, code: str, message: str, **fields: Any) -> None:
+        super().__init__(message)
+        self.code, self.message, self.fields = code, message, fields
+
+    def response(self) -> web.Response:
+        """What the caller gets."""
+        error = {"code": self.code, "message": self.message.encode(errors="replace").decode()}
+        return json_response(dumps({"status": "error", **self.fields, "error": error}), self.code)
+
+
+def json_response(body: bytes, error_code: str | None = None) -> web.Response:
+    """A code that a later worker added is a 500."""
+    status = STATUSES.get(error_code, 500) if error_code else 200
+    headers = {"www-authenticate": "Bearer"} if status == 401 else None
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")

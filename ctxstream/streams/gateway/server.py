@@ -1,0 +1,107 @@
+"""`ctxstream gateway` from start to stop."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.config.gateway import DEFAULT_PORT
+from ctxstream.streams.config.reloading import watch_config
+from ctxstream.streams.gateway.openapi import document
+from ctxstream.streams.gateway.problems import Problem, json_response
+from ctxstream.streams.gateway.state import Gateway
+from ctxstream.streams.gateway.turns import TurnsApi
+from ctxstream.streams.observability.http import METRICS_TYPE, cannot_listen
+from ctxstream.streams.system.tasks import first_of, stop_all
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 30
+_LONGEST_HEADER = 2**15  # Some bearer tokens are longer than aiohttp's 8 KB.
+
+
+async def run_gateway(config: Configuration) -> None:
+    """Returns after SIGTERM or SIGINT, once the calls under way have ended or had `DRAIN_SECONDS`."""
+    gateway, stop, service = Gateway(config), asyncio.Event(), config.service
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    wanted = DEFAULT_PORT if service.http_port is None else service.http_port
+    async with serve(gateway, service.http_host, wanted) as port:
+        log.info("gateway started", extra={"http_host": service.http_host, "http_port": port})
+        await first_of(stop.wait(), watch_config(config, gateway.configure, gateway.metrics))
+    log.info("gateway stopped")
+
+
+@asynccontextmanager
+async def serve(gateway: Gateway, host: str, port: int) -> AsyncIterator[int]:
+    """Yields the port, which the system picks if `port` is 0."""
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(gateway.workers.close)
+        stack.push_async_callback(stop_all, asyncio.create_task(gateway.workers.connect()))
+        app = web.Application(middlewares=[_answering_errors(gateway)])
+        app.add_routes([*_own_routes(gateway), *TurnsApi(gateway).routes()])
+        runner = web.AppRunner(
+            app,
+            handler_cancellation=True,  # A caller that hangs up ends its call.
+            # Both would log URLs or headers, which may hold keys.
+            access_log=None,
+            logger=_silent_logger(),
+            shutdown_timeout=DRAIN_SECONDS,
+            max_field_size=_LONGEST_HEADER,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(runner, host, port, backlog=1024).start()
+        except (OSError, UnicodeError) as error:
+            raise cannot_listen(host, port, error) from None
+        yield runner.addresses[0][1]
+
+
+def _own_routes(gateway: Gateway) -> list[web.RouteDef]:
+    async def metrics(_: web.Request) -> web.Response:
+        body = gateway.metrics.render(ready=gateway.workers.why_not_ready is None)
+        return web.Response(body=body, headers={"content-type": METRICS_TYPE})
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        problem = gateway.workers.why_not_ready
+        return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
+
+    async def openapi(_: web.Request) -> web.Response:
+        return json_response(document())
+
+    routes = {"/metrics": metrics, "/healthz": healthz, "/readyz": readyz, "/openapi.json": openapi}
+    return [web.get(path, handler) for path, handler in routes.items()]
+
+
+def _answering_errors(gateway: Gateway) -> Middleware:
+    @web.middleware
+    async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            response = await handler(request)
+        except Problem as problem:
+            response = problem.response()
+        except web.HTTPException:
+            raise
+        except Exception:
+            log.exception("a call failed")
+            response = Problem("internal_error", "the ctxstream gateway failed; its log has the stack").response()
+        if request.path.startswith("/v1"):
+            gateway.metrics.answered("turns" if request.path.startswith("/v1/sessions") else "proxy", response.status)
+        return response
+
+    return answer
+
+
+def _silent_logger() -> logging.Logger:
+    logger = logging.getLogger("aiohttp.server")
+    logger.disabled = True
+    return logger
