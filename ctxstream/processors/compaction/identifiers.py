@@ -60,4 +60,5 @@ def missing_from(text: str, index: Iterable[Item]) -> list[Item]:
     """An identifier counts as present only whole, so that JOB-10 is not taken for the start of JOB-101."""
     present = set(identifiers(text))
     missing = [item for item in index if item.text not in present]
-    return [item for item in missing if item.text.strip('"') not in text or identifiers(item.text) == [item.text]]
+    names = set(identifiers(" ".join([item.text for item in missing])))
+    return [item for item in missing if item.text in names or item.text.strip('"') not in text]

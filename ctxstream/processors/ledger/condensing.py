@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
+from operator import eq
 
 import orjson
 
@@ -30,8 +31,11 @@ def dense(text: str, texts: Texts) -> str:
     """JSON without its spacing, or other text with each run of equal lines said once."""
     if text.startswith(("{", "[")) and _is_json(text):
         return "".join(filter(None, _STRING_OR_SPACE.split(text)))  # Parsing and writing it would change numbers.
-    lines = []
-    for line, run in groupby(text.split("\n")):
+    given, lines = text.split("\n"), []
+    repeated = list(compress(given, map(eq, given, given[1:])))
+    if len("".join(repeated)) + len(repeated) <= _WORTH_A_MARK:  # The usual case, found without a loop.
+        return text
+    for line, run in groupby(given):
         repeats = len(list(run)) - 1
         is_worth_it = repeats * (len(line) + 1) > _WORTH_A_MARK
         lines += [line, fill(texts.repeated_line, times=repeats)] if is_worth_it else [line] * (repeats + 1)
