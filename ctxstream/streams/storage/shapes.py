@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, NamedTuple, Protocol
 
 from ctxstream.streams.records.wire import FIRST_FORMAT
@@ -29,6 +30,8 @@ class Key:
     def __init__(self, name: str, shape: Shape | None = None, since: int = FIRST_FORMAT, attribute: str = "") -> None:
         self.name, self.shape, self.since, self.attribute = name, shape, since, attribute or name
         self.is_later = since > FIRST_FORMAT
+        self.is_plain = shape is None and not self.is_later
+        """Its value is written as it is. Most are, and a row is written for every turn."""
 
     def write(self, value: Any, formats: set[int]) -> Any:
         formats.add(self.since)
@@ -66,6 +69,8 @@ class Each(NamedTuple):
 class _Fields:
     def __init__(self, kind: type, *keys: Key, unstored: tuple[str, ...] = ()) -> None:
         self._kind, self._keys = kind, keys
+        self._attributes = [key.attribute for key in keys]
+        self._values = attrgetter(*self._attributes)
         self._defaults = {name: field.default for name, field in inspect.signature(kind).parameters.items()}
         if differing := self._defaults.keys() ^ {*unstored, *(key.attribute for key in keys)}:
             raise TypeError(f"{kind.__name__} and its stored keys differ in {', '.join(sorted(differing))}")
@@ -76,14 +81,12 @@ class Object(_Fields):
 
     def __init__(self, kind: type, *keys: Key, sparse: bool = False, unstored: tuple[str, ...] = ()) -> None:
         super().__init__(kind, *keys, unstored=unstored)
-        self._omitted = [(key, self._defaults[key.attribute] if sparse or key.is_later else _NEVER) for key in keys]
+        self._omitted = [self._defaults[key.attribute] if sparse or key.is_later else _NEVER for key in keys]
 
     def write(self, value: Any, formats: set[int]) -> dict[str, Any]:
-        return {
-            key.name: key.write(field, formats)
-            for key, omitted in self._omitted
-            if (field := getattr(value, key.attribute)) != omitted
-        }
+        values = self._values(value)
+        written = compress(zip(self._keys, values, strict=True), map(ne, values, self._omitted))
+        return {key.name: field if key.is_plain else key.write(field, formats) for key, field in written}
 
     def read(self, stored: Mapping[str, Any], **unstored: Any) -> Any:
         return self._kind(**_read_keys(self._keys, stored), **unstored)
@@ -104,10 +107,8 @@ class Array(_Fields):
 
     def __init__(self, kind: type, *keys: Key) -> None:
         super().__init__(kind, *keys)
-        self._attributes = [key.attribute for key in keys]
-        self._values = attrgetter(*self._attributes)
         self._is_in_order = self._attributes == list(self._defaults)
-        self._with_work = [(index, key) for index, key in enumerate(keys) if key.shape or key.is_later]
+        self._with_work = [(index, key) for index, key in enumerate(keys) if not key.is_plain]
 
     def write(self, value: Any, formats: set[int]) -> list[Any]:
         values = list(self._values(value))
