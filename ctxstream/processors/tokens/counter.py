@@ -11,6 +11,7 @@ from ctxstream.processors.tokens.tokenizer import load_tokenizer
 
 _CHUNK = 8192  # tiktoken panics on very long runs of one kind of character.
 _LAST_WORD_BREAK = re.compile(r".*\S(?= \w)", re.DOTALL)
+_LONGEST_LINE = 120
 _MAX_CACHED_COUNTS = 16_384
 
 
@@ -53,6 +54,7 @@ class TokenCounter:
             return text
         start = self._edge(text, (tokens + 1) // 2, from_end=False)
         end = self._edge(text[len(start) :], tokens // 2, from_end=True)
+        start, end = _to_line_end(start), _to_line_end(end[::-1])[::-1]
         missing = len(text) - len(start) - len(end)
         filled = fill(mark, characters=missing)
         if missing <= 8 * len(filled) and self.count(text[len(start) : len(start) + missing]) <= self.count(filled):
@@ -74,6 +76,12 @@ class TokenCounter:
             kept.append(self._take(chunk, tokens, from_end))
             tokens -= self.count(chunk) if chunks and kept[-1] == chunk else tokens
         return "".join(reversed(kept) if from_end else kept)
+
+
+def _to_line_end(text: str) -> str:
+    """Without its unfinished last line, if that is a small part of it. Half of a number or a name would mislead."""
+    end = text.rfind("\n")
+    return text[:end] if end >= max(len(text) * 3 // 4, len(text) - _LONGEST_LINE) else text
 
 
 def count_text(text: str) -> int:

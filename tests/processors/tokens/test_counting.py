@@ -89,3 +89,10 @@ def test_cached_counts_tell_apart_texts_with_the_same_bytes():
     wide = narrow.encode().decode("utf-16")
     assert [TokenCounter.shared().count_cached(text) for text in (narrow, wide)] == [2, count_text(wide)]
     assert count_text(wide) > 2
+
+
+@pytest.mark.parametrize("keep", range(100, 107))
+def test_clipping_keeps_short_lines_whole(keep):
+    lines = [f"14:{minute:02} queue depth {minute * 1237}" for minute in range(60)]
+    kept = TokenCounter.shared().clip("\n".join(lines), keep, "\n|\n").split("\n")
+    assert set(kept) - set(lines) == {"|"}
