@@ -33,7 +33,7 @@ def test_library_examples_run(page):
         exec(example, {})
 
 
-@pytest.mark.parametrize("page", ["settings.md", "compaction.md", "recall.md", "rollouts.md"])
+@pytest.mark.parametrize("page", ["settings.md", "compaction.md", "recall.md", "read-history.md", "rollouts.md"])
 def test_configuration_examples_are_valid(page):
     [example] = blocks(page, "toml")
     assert Configuration(tomllib.loads(example)).digest != Configuration().digest
