@@ -13,7 +13,7 @@ from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.validation import annotation_at
 from ctxstream.streams.config.service import ServiceConfig
-from ctxstream.streams.system.textfile import open_text
+from ctxstream.streams.system.textfile import DAMAGED, open_text
 
 ENV_PREFIX = "CTXSTREAM_"
 
@@ -50,7 +50,7 @@ def _read_toml(file: Path) -> dict[str, Any]:
     except UnicodeEncodeError as error:
         line = text.count("\n", 0, error.start) + 1
         raise ConfigError(f"{file}, line {line}: not UTF-8 or UTF-16 text") from None
-    except (ValueError, OSError, EOFError) as error:
+    except (ValueError, *DAMAGED) as error:
         raise ConfigError(f"{file}: not valid TOML: {error}") from None
 
 

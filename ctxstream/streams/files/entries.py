@@ -2,7 +2,6 @@
 
 import csv
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -12,7 +11,7 @@ import orjson
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.files.scanner import MAX_VALUE_CHARACTERS, NotJson, Scanner, TooLong
-from ctxstream.streams.system.textfile import open_text
+from ctxstream.streams.system.textfile import DAMAGED, open_text, plain_name
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _EMPTY_CELLS = ("", "null", "\\N")
@@ -36,14 +35,14 @@ def read_entries(path: str | Path, opened: Callable[[], IO[bytes]] | None = None
     with open_text(path, opened) as stream:
         scanner = Scanner(stream)
         try:
-            yield from _rows(scanner) if str(path).lower().endswith((".csv", ".csv.gz")) else _entries(scanner)
+            yield from _rows(scanner) if plain_name(path).endswith(".csv") else _entries(scanner)
         except csv.Error as error:
             raise CtxstreamError(f"{place(path, scanner.line - 1)}: not valid CSV: {error}") from None
         except NotJson as error:
             raise CtxstreamError(f"{place(path, error.line)}: {error.cause}") from None
         except UnicodeError:
             raise CtxstreamError(f"{place(path, scanner.line)} or later: not UTF-8 or UTF-16 text") from None
-        except (OSError, EOFError, zlib.error, BadZipFile) as error:
+        except (*DAMAGED, BadZipFile) as error:
             raise CtxstreamError(f"{place(path, scanner.line)}: cannot read further: {error}") from None
 
 

@@ -29,7 +29,7 @@ class Findings:
         calls = f" from {counted(self.calls, 'call')}" if self.calls else ""
         skipped = ", ".join(f"{kind} ({count:,})" for kind, count in self.skipped.items() if count)
         clauses = (
-            self.formats and f"read as {' and '.join(self.formats)}",
+            self.formats and f"read as {', '.join(self.formats)}",
             counted(self.conversations, "conversation") + calls,
             self.models and f"recorded with {', '.join(self.models)}",
             skipped and f"skipped: {skipped}",

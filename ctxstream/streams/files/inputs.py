@@ -8,6 +8,7 @@ from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.files import archives
 from ctxstream.streams.files.entries import Entry, place, read_entries
 from ctxstream.streams.files.readers.base import Skipped
+from ctxstream.streams.system.textfile import plain_name
 
 Paths = str | Path | Sequence[str | Path]
 
@@ -94,7 +95,7 @@ def _naming_their_file(file: Input) -> Iterator[Entry]:
 
 
 def _may_hold_chats(path: PurePath) -> bool:
-    return not _is_hidden(path) and path.name.lower().removesuffix(".gz").endswith(_ENDINGS)
+    return not _is_hidden(path) and plain_name(path).endswith(_ENDINGS)
 
 
 def _is_hidden(path: PurePath) -> bool:

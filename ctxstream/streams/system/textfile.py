@@ -1,4 +1,4 @@
-"""Open a file as people have them: gzipped or not, in UTF-8 or UTF-16, with or without a BOM."""
+"""Open a file as people have them: compressed or not, in UTF-8 or UTF-16, with or without a BOM."""
 
 import gzip
 import io
@@ -7,10 +7,23 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any, TextIO
 
 from ctxstream.processors.errors import CtxstreamError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DAMAGED = (OSError, EOFError, zlib.error, zstd.ZstdError)
+"""What reading an open file may raise."""
+
+
+def plain_name(path: str | PurePath) -> str:
+    """A file's name in lower case, without the ending that compression added."""
+    return PurePath(path).name.lower().removesuffix(".gz").removesuffix(".zst")
 
 
 @contextmanager
@@ -27,8 +40,10 @@ def open_text(path: str | Path, opened: Callable[[], IO[bytes]] | None = None) -
                 stream = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=stream)
+            elif stream.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
+                stream = zstd.ZstdFile(stream)
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
-        except (OSError, EOFError, zlib.error) as error:
+        except DAMAGED as error:
             raise CtxstreamError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
         stack.callback(text.detach)
         yield text

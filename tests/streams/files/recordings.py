@@ -96,6 +96,41 @@ def otlp(*attributes):
     return {"resourceSpans": [{"resource": {}, "scopeSpans": [{"spans": spans}]}]}
 
 
+def log_records(span_id, history, answer):
+    """A record for each message, as the earlier conventions have them."""
+    bodies = [(f"gen_ai.{one['role']}.message", one | {"id": one.get("tool_call_id")}) for one in history]
+    return [
+        {"event_name": name, "body": body, "attributes": {}, "span_id": span_id, "observed_timestamp": START}
+        for name, body in [*bodies, ("gen_ai.choice", {"index": 0, "message": answer})]
+    ]
+
+
+def otlp_logs(records):
+    wrapped = [
+        {"eventName": one["event_name"], "body": otlp_value(one["body"]), "spanId": str(one["span_id"])}
+        | {"observedTimeUnixNano": f"{START_MS}000000"}
+        for one in records
+    ]
+    return {"resourceLogs": [{"scopeLogs": [{"logRecords": wrapped}]}]}
+
+
+def openinference_attributes(history, answer):
+    def flat(value, path):
+        if isinstance(value, dict):
+            return {key: leaf for name, one in value.items() for key, leaf in flat(one, f"{path}.{name}").items()}
+        return {} if value is None else {path: value}
+
+    def numbered(kind, items):
+        return {number: {kind: item} for number, item in enumerate(items)}
+
+    def message(one):
+        return one | {"tool_calls": numbered("tool_call", one.get("tool_calls", ()))}
+
+    given, answered = (numbered("message", map(message, each)) for each in (history, [answer]))
+    tools = numbered("tool", [{"json_schema": json.dumps(TOOLS[0])}])
+    return flat({"input_messages": given, "output_messages": answered, "tools": tools}, "llm")
+
+
 def generation(history, answer, **fields):
     given = {"messages": history, "tools": TOOLS}
     return {"type": "GENERATION", "traceId": "t1", "startTime": START, "input": given, "output": answer, **fields}
@@ -173,6 +208,9 @@ RECORDINGS = {
     ],
     "flat spans": [span(genai_attributes(*call)) for call in calls(PARTS)],
     "OTLP": [otlp(*(genai_attributes(*call) | {"gen_ai.input.messages": call[0]} for call in calls(PARTS)))],
+    "log records": [record for n, call in enumerate(calls(CHAT)) for record in log_records(n, *call)],
+    "OTLP logs": [otlp_logs(log_records(n, *call)) for n, call in enumerate(calls(CHAT))],
+    "OpenInference": [span(openinference_attributes(*call)) for call in calls(CHAT)],
     "Langfuse trace": [
         {"trace": {"id": "t1", "input": QUESTION}, "observations": [generation(*call) for call in calls(CHAT)]}
     ],
@@ -242,4 +280,4 @@ RECORDINGS = {
     ],
 }
 WITHOUT_PROMPT = {"Claude.ai", "Claude Code"}
-WITHOUT_TOOLS = {"ChatGPT", *WITHOUT_PROMPT}
+WITHOUT_TOOLS = {"ChatGPT", "log records", "OTLP logs", *WITHOUT_PROMPT}

@@ -2,6 +2,7 @@ import itertools
 import json
 import tracemalloc
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -79,6 +80,24 @@ def test_previous_response_id_is_followed(read):
     result = read(step("q1", "a1", None), step("q2", "a2", "a1"), step("q3", "a3", "a2"), step("qx", "ax", "gone"))
     assert result.contents == [["q1", "a1", "q2", "a2", "q3", "a3"], ["qx", "ax"]]
     assert result.account.endswith("skipped: earlier history that only the model API has (1)")
+
+
+def test_a_conversation_that_the_responses_api_keeps_is_joined(read):
+    def stored(number, question, conversation):
+        response = {"id": f"r{number}", "output": [{"role": "assistant", "content": f"a{number}"}]}
+        return {"request": {"model": "m", "input": question, "conversation": conversation}, "response": response}
+
+    result = read(stored(1, "q", "kiln"), stored(2, "q", "glaze"), stored(3, "q", {"id": "kiln"}))
+    assert (list(result.sessions), result.contents) == (["kiln", "glaze"], [["q", "a1", "q", "a3"], ["q", "a2"]])
+
+
+@pytest.mark.parametrize(
+    "stream", ['data: {"choices": []}\n\n', [{"choices": [{"delta": {}}]}], [{"type": "message_start"}]], ids=str
+)
+def test_the_events_of_a_streamed_answer_do_not_pass_for_its_text(read, stream):
+    result = read(call("q1", response=stream), call("q1 a1 q2", response=stream))
+    assert result.contents == [["q1", "a1", "q2"]]
+    assert result.account.endswith("skipped: answer logged as a stream (2)")
 
 
 def test_apply_answers_each_request_of_a_log(tmp_path):

@@ -3,6 +3,7 @@ import json
 import struct
 import zipfile
 
+import cramjam
 import pytest
 
 from ctxstream.processors.errors import CtxstreamError
@@ -39,9 +40,18 @@ def test_a_folder_is_read_at_any_depth_and_other_files_are_counted(read, tmp_pat
     result = read(paths=tmp_path / "logs")
     assert list(result.sessions) == ["kiln", "kiln~2"]
     assert result.account == (
-        "read as Claude Code sessions and ChatGPT export; 2 conversations;"
+        "read as Claude Code sessions, ChatGPT export; 2 conversations;"
         " skipped: file in no known format (2), entry that is no message (1)"
     )
+
+
+def test_an_old_codex_rollout_is_read_from_zstd_frames(read, tmp_path):
+    frames = b"".join(bytes(cramjam.zstd.compress(as_lines([entry]).encode())) for entry in RECORDINGS["Codex"])
+    rollout = write(tmp_path / "sessions/rollout.jsonl.zst", frames)
+    assert read(paths=tmp_path / "sessions") == read(*RECORDINGS["Codex"])
+    for damaged in (frames[:-9], frames + b"no frame"):
+        with pytest.raises(CtxstreamError, match=r"rollout\.jsonl\.zst, line \d: cannot read further"):
+            read(paths=write(rollout, damaged))
 
 
 def test_a_conversation_may_run_on_through_rotated_logs(read, tmp_path):

@@ -27,7 +27,7 @@ class Chat(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One call to a model, which holds the history so far. `CallLog` makes conversations of calls."""
+    """One call to a model, which holds the history so far. `chats_in` makes conversations of calls."""
 
     messages: list[Any]
     answer: Sequence[Any] = ()
@@ -41,7 +41,7 @@ class Call(NamedTuple):
     """For a conversation that ends with this call, if it has no session."""
     trace: Any = None
     is_outer: bool = False
-    """It is an agent's whole run, and counts only if its trace holds no call of the model itself."""
+    """It may hold only what is new, as an agent's whole run does. It counts only if its trace has no other kind."""
     response_id: Any = None
     follows: Any = None
     """The id of a response. This call then holds only what came after that."""
@@ -91,7 +91,7 @@ class Reader(ABC):
     def read(self, value: JsonObject) -> Iterable[Chat | Call]:
         """Whatever is complete with this entry. It may raise whatever indexing a value of another shape raises."""
 
-    def rest(self) -> Iterable[Chat]:
+    def rest(self) -> Iterable[Chat | Call]:
         """Whatever is complete at the end of the file."""
         return ()
 

@@ -6,15 +6,17 @@ from ctxstream.streams.files.readers.base import JsonObject, first_of, parsed
 from ctxstream.streams.files.readers.shapes import answer_in, as_text, history_of, tool_call
 
 _ROLE_OF_EVENT = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
+CHOICE_EVENT = "gen_ai.choice"
+MESSAGE_EVENTS = (*_ROLE_OF_EVENT, CHOICE_EVENT)
 
 
 def read(attributes: JsonObject, events: list[tuple[Any, JsonObject]]) -> tuple[list[Any], list[Any]]:
     """A span's input and output: from an event for each message, numbered attributes, or one attribute for all."""
     if messages := [_message(fields, _ROLE_OF_EVENT[name]) for name, fields in events if name in _ROLE_OF_EVENT]:
-        return messages, [_choice(fields) for name, fields in events if name == "gen_ai.choice"]
-    if numbered := _numbered(attributes, "gen_ai.prompt."):
-        answers = _numbered(attributes, "gen_ai.completion.")
-        return [_message(one, "user") for one in numbered], [_message(one, "assistant") for one in answers]
+        return messages, [_choice(fields) for name, fields in events if name == CHOICE_EVENT]
+    if prompts := numbered(attributes, "gen_ai.prompt."):
+        answers = numbered(attributes, "gen_ai.completion.")
+        return [_message(one, "user") for one in prompts], [_message(one, "assistant") for one in answers]
     for _, fields in events:
         attributes = attributes | fields
     prompt = parsed(first_of(attributes, "gen_ai.prompt", "ai.prompt.messages"))
@@ -22,7 +24,12 @@ def read(attributes: JsonObject, events: list[tuple[Any, JsonObject]]) -> tuple[
     return history_of(prompt if isinstance(prompt, dict) else {"messages": prompt}) or [], answer_in(completion)
 
 
-def _numbered(fields: JsonObject, prefix: str) -> list[JsonObject]:
+def tools(attributes: JsonObject) -> list[JsonObject]:
+    """Definitions in numbered attributes."""
+    return [{"type": "function", **one} for one in numbered(attributes, "llm.request.functions.")]
+
+
+def numbered(fields: JsonObject, prefix: str) -> list[JsonObject]:
     """`PREFIX0.role`, `PREFIX0.content`, `PREFIX1.role` and so on, as a list of objects."""
     items: dict[int, JsonObject] = {}
     for key, value in fields.items():
@@ -46,6 +53,6 @@ def _message(fields: JsonObject, role: str) -> JsonObject:
             content = blocks
     if role == "tool":
         return {"role": role, "tool_call_id": first_of(fields, "tool_call_id", "id"), "content": as_text(content or "")}
-    calls = parsed(fields.get("tool_calls")) or _numbered(fields, "tool_calls.")
+    calls = parsed(fields.get("tool_calls")) or numbered(fields, "tool_calls.")
     calls = [one if "function" in one else tool_call(one.get("id"), one["name"], one.get("arguments")) for one in calls]
     return {"role": role, "content": content} | ({"tool_calls": calls} if calls else {})

@@ -9,7 +9,7 @@ from ctxstream.streams.files.readers.shapes import answer_in, history_of, millis
 _ENVELOPES = ("body", "params", "request", "modelInput", "inputBodyJson")
 _BESIDE_MESSAGES = {"model", "modelId", "system", "functions", "toolConfig", "inferenceConfig", "max_tokens"}
 _SESSIONS = ("session_id", "conversation_id")
-_TIMES = ("timestamp", "created_at", "created", "time")
+_TIMES = ("timestamp", "created_at", "created", "time", "startTime")
 _OF_OUR_OWN = {"settings", "qa", "op"}
 
 
@@ -40,15 +40,21 @@ class Requests(Reader):
             yield Chat(name, messages, tools_of(body), model=model, line=self.line)
             return
         response = _response(value)
+        if _is_stream(response):  # The next call's history has this answer whole.
+            self.skipped["answer logged as a stream"] += 1
+            response = None
         about = response if isinstance(response, dict) else {}
+        stored = _stored_conversation(body)
         yield Call(
             messages,
             answer_in(response),
             tools_of(body),
             first_of(about, "usage", "usageMetadata", "usage_metadata"),
             milliseconds(first_of(value, *_TIMES) or first_of(about, *_TIMES)),
-            session,
+            session or stored,
             name,
+            trace=about.get("id") or self.line if stored else None,
+            is_outer=bool(stored),
             response_id=about.get("id"),
             follows=body.get("previous_response_id"),
             model=model,
@@ -58,6 +64,22 @@ class Requests(Reader):
 
 def _is_answer(message: Any) -> bool:
     return isinstance(message, dict) and message.get("role") in ("assistant", "model")
+
+
+def _is_stream(response: Any) -> bool:
+    match response:
+        case [
+            {"choices": _} | {"candidates": _} | {"messageStart": _} | {"type": "message_start" | "response.created"},
+            *_,
+        ]:
+            return True
+    return isinstance(response, str) and response.lstrip().startswith(("data: {", "event: "))
+
+
+def _stored_conversation(body: JsonObject) -> Any:
+    """The id of one that the Responses API keeps. Each of its calls holds only what is new."""
+    conversation = body.get("conversation") if "input" in body else None
+    return conversation.get("id") if isinstance(conversation, dict) else conversation
 
 
 def _body(value: JsonObject) -> JsonObject:

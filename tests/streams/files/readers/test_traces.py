@@ -47,6 +47,32 @@ def test_earlier_conventions_are_read(read, attributes, events):
     assert [(one["role"], one["content"]) for one in result.messages] == [("user", "Hot?"), ("assistant", "No.")]
 
 
+def test_log_records_of_calls_that_overlap_or_fail_stay_with_their_span(read):
+    first, second = (recordings.log_records(n, [CHAT[0], said], CHAT[-1]) for n, said in enumerate((CHAT[1], CHAT[5])))
+    result = read(first[0], second[0], second[1], first[1], second[2])
+    assert result.contents == [
+        [recordings.PROMPT, recordings.ORDER, recordings.DONE],
+        [recordings.PROMPT, recordings.QUESTION],
+    ]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"ai.prompt.tools": [json.dumps({"type": "function", "name": "kiln", "inputSchema": recordings.SCHEMA})]},
+        {"llm.request.functions.0.name": "kiln", "llm.request.functions.0.parameters": json.dumps(recordings.SCHEMA)},
+    ],
+)
+def test_each_tracer_s_tools_keep_their_schema(read, attributes):
+    (tool,) = read(span({"gen_ai.prompt": "Hot?", **attributes})).turns[0]["settings"]["tools"]
+    assert tool["function"] == {"name": "kiln", "parameters": recordings.SCHEMA}
+
+
+def test_attributes_that_the_tracer_dropped_are_counted(read):
+    result = read(span({"gen_ai.prompt.7.content": "Hot?"}, droppedAttributesCount=14))
+    assert result.account.endswith("skipped: attribute that the tracer dropped (14)")
+
+
 def test_a_langfuse_session_of_bare_traces_is_one_conversation(read):
     traces = [
         {"id": f"t{n}", "projectId": "p", "timestamp": f"2026-03-06T09:0{n}:00Z", "input": f"q{n}", "output": f"a{n}"}
