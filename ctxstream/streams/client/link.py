@@ -18,6 +18,7 @@ from ctxstream.streams.kafka.errors import RecordTooLarge
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.kafka.writing import TopicWriter, open_writer
+from ctxstream.streams.observability.tracing import sending, with_trace
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
 from ctxstream.streams.records.wire import Headers
@@ -35,6 +36,12 @@ class Link:
     async def ask(self, turn: Mapping[str, Any], headers: Headers, timeout: float, spent: float = 0) -> Reply:
         """Raises `TurnError` for an error reply. `spent` is how much of the time-out went on connecting."""
         key, value = _encode({**turn, "reply_partition": self.reply_partition})
+        with sending(self.writer.topic, turn["session_id"], str(turn["id"]), headers):
+            return await self._exchange(turn, key, value, with_trace(headers), timeout, spent)
+
+    async def _exchange(
+        self, turn: Mapping[str, Any], key: bytes, value: bytes, headers: Headers, timeout: float, spent: float
+    ) -> Reply:
         call_headers, reply = self.inbox.expect()
         writing = asyncio.create_task(self._write(key, value, [*headers, *call_headers], reply))
         try:

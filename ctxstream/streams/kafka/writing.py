@@ -21,7 +21,7 @@ class TopicWriter:
 
     def __init__(self, service: ServiceConfig, topic: str) -> None:
         self._service = service
-        self._topic = topic
+        self.topic = topic
         self._producer: AIOKafkaProducer | None = None
         self._spoiled = False
         self._starting = asyncio.Lock()
@@ -33,7 +33,7 @@ class TopicWriter:
         self._check_size(key, value or b"", headers)
         with explained(self._service):
             producer = await self.connect()
-            sent = await producer.send(self._topic, value, key, partition, headers=list(headers))
+            sent = await producer.send(self.topic, value, key, partition, headers=list(headers))
         sent.add_done_callback(lambda _: self._note_failure(producer, sent))
         return _Acknowledgement(self._service, sent)
 

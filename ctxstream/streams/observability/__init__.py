@@ -1,1 +1,1 @@
-"""What both workers show of themselves: metrics, health endpoints and structured logs."""
+"""What both workers show of themselves: metrics, health endpoints, structured logs and traces."""

@@ -4,6 +4,8 @@ import logging
 
 from ctxstream.processors.pausing import may_pause
 from ctxstream.streams.observability.logs import log_failure
+from ctxstream.streams.observability.step_tracing import annotate_step, reply_headers, stepping
+from ctxstream.streams.observability.tracing import with_trace
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.refusal import Refusal
@@ -49,9 +51,11 @@ class Sessions:
             return
         self._cache.in_use.add(event.session_id)
         try:
-            await self._apply(record, event)
-        except Refusal as problem:
-            await self._refuse(record, event, problem)
+            with stepping(self._services.topology.names, record, event):
+                try:
+                    await self._apply(record, event)
+                except Refusal as problem:
+                    await self._refuse(record, event, problem)
         finally:
             self._cache.in_use.remove(event.session_id)
         self._cache.shrink(self._limits.cache_bytes, self._writer.stored_batch)
@@ -130,6 +134,7 @@ class Sessions:
         topology, writer = self._services.topology, self._writer
         names = topology.names
         if (reply := outputs.reply) is not None:
+            reply.headers = reply_headers(reply.headers)
             if not topology.fits(names.contexts, key, reply.value, reply.headers):
                 reply = outputs.reply = refuse_reply(topology, key, reply, applied)
                 outputs.result = None
@@ -140,8 +145,9 @@ class Sessions:
             if isinstance(event, TurnEvent | RejectedEvent):
                 writer.note_reply(event.source.at, outputs.variant)
         if outputs.summary_request is not None:
-            if topology.fits(names.summary_requests, key, request := outputs.summary_request.encode()):
-                writer.send(names.summary_requests, topology.partition_for(names.summary_requests, key), key, request)
+            topic, request, headers = names.summary_requests, outputs.summary_request.encode(), with_trace()
+            if topology.fits(topic, key, request, headers):
+                writer.send(topic, topology.partition_for(topic, key), key, request, headers)
             else:
                 log.warning("a summary request is too large for its topic, so the summary stays local")
         if outputs.failure is not None:
@@ -149,6 +155,7 @@ class Sessions:
         if outputs.dead_letter is not None:
             send_dead_letter(topology, writer, outputs.dead_letter)
         self._services.metrics.stepped(outputs)
+        annotate_step(outputs)
 
     async def _refuse(self, record: Record, event: Event, problem: Refusal) -> None:
         names, code, reason = self._services.topology.names, problem.code, problem.reason

@@ -61,6 +61,11 @@ class NoSummary(Exception):
     said: str = ""
     """The server's message. It may quote the conversation, so it is never logged."""
 
+    @property
+    def code(self) -> str:
+        """How a span names the failure."""
+        return self.reason.value
+
 
 def classify(status: int, headers: Mapping[str, str], body: Any) -> NoSummary:
     """What a failed HTTP response means, and whether to try again."""

@@ -8,6 +8,7 @@ from typing import Any
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.writing import TopicWriter
+from ctxstream.streams.observability.tracing import fail, processing, with_trace
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
 from ctxstream.streams.records.wire import MalformedRecord, Record
@@ -49,8 +50,11 @@ class Jobs:
             if isinstance(content, ForgetRequest):
                 finish()
                 continue
-            work = self._answer(content) if isinstance(content, SummaryRequest) else self._dead_letter(record, content)
-            task = asyncio.create_task(work)
+            task = asyncio.create_task(
+                self._answer(record, content)
+                if isinstance(content, SummaryRequest)
+                else self._dead_letter(record, content)
+            )
             self._sizes[task] = len(record.value or b"")
             task.add_done_callback(partial(self._on_done, finish))
 
@@ -86,10 +90,13 @@ class Jobs:
     def _mark_under_way(self) -> None:
         self._under_way.add(asyncio.current_task())
 
-    async def _answer(self, request: SummaryRequest) -> None:
-        event = await self._summaries.answer(request, on_start=self._mark_under_way)
-        self._mark_under_way()
-        await self._session_log.deliver(request.session_id.encode(), encode_event(event))
+    async def _answer(self, record: Record, request: SummaryRequest) -> None:
+        with processing(self._names.summary_requests, self._names.summarize_group, record, request.session_id):
+            event = await self._summaries.answer(request, on_start=self._mark_under_way)
+            if event.reason:
+                fail(event.reason)
+            self._mark_under_way()
+            await self._session_log.deliver(request.session_id.encode(), encode_event(event), with_trace())
 
     async def _dead_letter(self, record: Record, error: MalformedRecord) -> None:
         letter = DeadLetter.of(self._names.summary_requests, record, MALFORMED, str(error))

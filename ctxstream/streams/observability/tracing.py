@@ -1,0 +1,98 @@
+"""Spans, on OpenTelemetry's API alone. Without an SDK nothing is recorded, and an incoming trace is still passed on.
+
+Attributes hold ids, names and numbers, never chat text. Their names are spelled out, as the conventions are unstable.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+
+from opentelemetry import propagate, trace
+from opentelemetry.context import Context, get_current
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.util.types import AttributeValue
+
+from ctxstream.streams.records.wire import Headers, Record
+
+Attributes = Mapping[str, AttributeValue | None]
+
+_tracer = trace.get_tracer("ctxstream")
+
+
+@contextmanager
+def span(name: str, kind: SpanKind, attributes: Attributes, parent: Context | None = None) -> Iterator[Span]:
+    """The current span for the length of the block. An exception shows by its code or type: its text may quote chat."""
+    with _tracer.start_as_current_span(
+        name, parent, kind, _known(attributes), record_exception=False, set_status_on_exception=False
+    ) as started:
+        try:
+            yield started
+        except Exception as error:
+            fail(code if isinstance(code := getattr(error, "code", None), str) else type(error).__name__)
+            raise
+
+
+def sending(topic: str, session_id: str, turn_id: str, headers: Headers) -> AbstractContextManager[Span]:
+    """The span of a turn on its way. A trace in `headers` is its parent, before the caller's current span."""
+    attributes = _messaging("send", topic, session_id) | {"messaging.message.id": turn_id}
+    return span(f"send {topic}", SpanKind.PRODUCER, attributes, trace_in(headers, get_current()))
+
+
+def processing(
+    topic: str, group: str, record: Record, session_id: str, turn_id: str | None = None
+) -> AbstractContextManager[Span]:
+    """The span of the work on one record, as a child of its sender's."""
+    attributes = _messaging("process", topic, session_id) | {
+        "messaging.consumer.group.name": group,
+        "messaging.destination.partition.id": str(record.partition),
+        "messaging.kafka.offset": record.offset,
+        "messaging.message.id": turn_id,
+    }
+    return span(f"process {topic}", SpanKind.CONSUMER, attributes, trace_in(record.headers, Context()))
+
+
+def stepping_in_process(session_id: str) -> AbstractContextManager[Span]:
+    """The span of a step that an adapter runs without Kafka."""
+    return span("ctxstream step", SpanKind.INTERNAL, {"gen_ai.conversation.id": session_id})
+
+
+def annotate(attributes: Attributes) -> None:
+    """Add to the current span those attributes that are not None."""
+    trace.get_current_span().set_attributes(_known(attributes))
+
+
+def fail(code: str) -> None:
+    """Mark the current span as failed."""
+    current = trace.get_current_span()
+    current.set_attribute("error.type", code)
+    current.set_status(StatusCode.ERROR)
+
+
+def trace_in(headers: Headers, otherwise: Context) -> Context:
+    """The trace that these headers carry. One that is malformed counts as none."""
+    carrier = {name.lower(): value.decode(errors="replace") for name, value in headers if value}
+    return propagate.extract(carrier, otherwise)
+
+
+def with_trace(headers: Headers = ()) -> Headers:
+    """The headers, naming the current span in place of an earlier one. They are untouched if that changes nothing."""
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier)
+    fresh = [(name, value.encode()) for name, value in carrier.items()]
+    if all(header in headers for header in fresh):
+        return headers
+    return [*(header for header in headers if header[0].lower() not in carrier), *fresh]
+
+
+def _messaging(operation: str, topic: str, session_id: str) -> dict[str, AttributeValue | None]:
+    return {
+        "messaging.system": "kafka",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
+        "messaging.destination.name": topic,
+        "messaging.kafka.message.key": session_id,
+        "gen_ai.conversation.id": session_id,
+    }
+
+
+def _known(attributes: Attributes) -> dict[str, AttributeValue]:
+    return {name: value for name, value in attributes.items() if value is not None}
