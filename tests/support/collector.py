@@ -55,7 +55,7 @@ class Collector:
         scopes = [scope for batch in batches for group in batch.resource_spans for scope in group.scope_spans]
         return [_plain(span) for scope in scopes for span in scope.spans]
 
-    def path_to(self, is_last):
+    def path_to(self, is_last, from_parent=""):
         """The spans from a trace's start to the first one that matches, once all of them have come."""
 
         def path():
@@ -63,7 +63,7 @@ class Collector:
             by_id, found = {span.id: span for span in spans}, [span for span in spans if is_last(span)][:1]
             while found and found[0].parent in by_id:
                 found.insert(0, by_id[found[0].parent])
-            return found if found and not found[0].parent else None
+            return found if found and found[0].parent == from_parent else None
 
         wait_until(path, "a whole trace")
         return path()

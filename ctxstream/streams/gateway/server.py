@@ -15,6 +15,7 @@ from ctxstream.streams.config.reloading import watch_config
 from ctxstream.streams.gateway.openapi import document
 from ctxstream.streams.gateway.problems import Problem, json_response
 from ctxstream.streams.gateway.state import Gateway
+from ctxstream.streams.gateway.tracing import traced
 from ctxstream.streams.gateway.turns import TurnsApi
 from ctxstream.streams.observability.http import METRICS_TYPE, cannot_listen
 from ctxstream.streams.system.tasks import first_of, stop_all
@@ -43,7 +44,7 @@ async def serve(gateway: Gateway, host: str, port: int) -> AsyncIterator[int]:
     async with AsyncExitStack() as stack:
         stack.push_async_callback(gateway.workers.close)
         stack.push_async_callback(stop_all, asyncio.create_task(gateway.workers.connect()))
-        app = web.Application(middlewares=[_answering_errors(gateway)])
+        app = web.Application(middlewares=[traced, _answering_errors(gateway)])
         app.add_routes([*_own_routes(gateway), *TurnsApi(gateway).routes()])
         runner = web.AppRunner(
             app,

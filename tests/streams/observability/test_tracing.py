@@ -3,6 +3,7 @@ import subprocess
 import sys
 from itertools import islice
 
+import httpx
 import pytest
 
 from tests.streams.runtime.backend import Backend
@@ -76,6 +77,23 @@ def test_one_trace_runs_from_the_caller_to_the_llm_and_back_with_no_chat_text(co
         fresh = dict(malformed)["traceparent"].decode().split("-")[2]
         assert [span.name for span in collector.path_to(lambda span: span.id == fresh)] == [f"process {prefix}.turns"]
         assert not any(word in body for body in collector.bodies for word in (b"leeks", b"B-00"))
+
+
+@pytest.mark.slow
+def test_the_gateway_continues_its_callers_trace(commands, prefix):
+    with Collector() as collector:
+        workers = [commands.worker(name, env=collector.env, ready=False) for name in ("process", "gateway")]
+        _, gateway = (worker.wait_ready() for worker in workers)
+        url, headers = f"http://127.0.0.1:{gateway.http_port}", {"traceparent": TRACEPARENT.decode()}
+        with httpx.Client(base_url=url, headers=headers, params={"key": "sesame"}, timeout=60, trust_env=False) as http:
+            http.post("/v1/sessions/plot/turns", json={"message": garden.question(0)}).raise_for_status()
+
+        path = collector.path_to(lambda span: span.kind == "consumer", from_parent="b7ad6b7169203331")
+        names = ["POST /v1/sessions/{id}/turns", f"send {prefix}.turns", f"process {prefix}.turns"]
+        assert [span.name for span in path] == names
+        assert path[0].attributes["http.response.status_code"] == 200
+        assert {span.trace for span in collector.spans} == {"0af7651916cd43dd8448eb211c80319c"}
+        assert not any(word in body for body in collector.bodies for word in (b"leeks", b"sesame"))
 
 
 @pytest.mark.parametrize("traceparent", [TRACEPARENT, b"\xff", b"", None])
