@@ -9,6 +9,7 @@ import sys
 import time
 from typing import NamedTuple
 
+from soak.deltas import Follower
 from soak.driver import Driver
 from soak.faults import Fleet
 from soak.stack import running_stack
@@ -103,7 +104,8 @@ def _run(plan, stack, config, seed):
     faults.insert(len(faults) // 2, faults.pop())
     started = time.monotonic()
     traffic = Traffic(seed, plan.sessions, plan.idle_seconds)
-    driver = Driver(stack.broker.address, stack.names.turns, traffic, plan.rate, plan.turns)
+    follower = Follower(stack.broker.address, stack.names.contexts)
+    driver = Driver(stack.broker.address, stack.names.turns, traffic, plan.rate, plan.turns, follower.headers_for)
     fleet = Fleet(stack, ["--config", config], WORKERS, plan.session_timeout, chance)
     for fault in faults:
         fleet.settle()
@@ -113,6 +115,7 @@ def _run(plan, stack, config, seed):
     wait_until(lambda: len(driver.sent) >= plan.turns, "the rest of the turns", plan.turns / plan.rate)
     driver.stop()
     stack.await_caught_up()
+    follower.stop()
     print(", ".join(f"{what}: {count}" for what, count in sorted(fleet.inflicted.items())), flush=True)
     assert fleet.inflicted["kills during recovery"] or plan is SHORT, "no kill landed during a recovery"
     return {

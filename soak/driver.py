@@ -27,13 +27,14 @@ def new_producer(brokers, linger_ms=5):
 class Driver:
     """Starts sending at once, from a thread."""
 
-    def __init__(self, brokers, topic, traffic, rate, enough=math.inf):
+    def __init__(self, brokers, topic, traffic, rate, enough=math.inf, headers_for=lambda *_: {}):
         """Past `enough` records it slows to a quarter, so that a slow machine is not given ever more to do."""
         self.sent = []
         """The session of each record."""
         self._failures = []
         self._producer = new_producer(brokers)
         self._topic, self._traffic, self._rate, self._enough = topic, traffic, rate, enough
+        self._headers_for = headers_for
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -51,7 +52,7 @@ class Driver:
             due = (time.monotonic() - started) * self._rate
             while len(self.sent) < due - 0.75 * max(0, due - self._enough):
                 session, value = next(self._traffic)
-                headers = {NUMBER_HEADER: str(len(self.sent))}
+                headers = {NUMBER_HEADER: str(len(self.sent)), **self._headers_for(session, len(self.sent))}
                 self._producer.produce(self._topic, value, session, headers=headers, on_delivery=self._note)
                 self.sent.append(session)
             self._producer.poll(0)

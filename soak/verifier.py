@@ -123,14 +123,18 @@ class Verifier:
             self._dead_letters.add((event.source.partition, event.source.offset))
 
     def _check_replies(self):
-        copies, wrong = Counter(), []
+        copies, wrong, first_copies, disagreeing = Counter(), [], {}, []
         for record in self._topics.read(self._names.contexts):
             copies[number := _number(record)] += 1
             if _digest(record.key, record.value) != self._replies.get(number):
                 wrong.append(number)
+            if first_copies.setdefault(number, hash(record.value)) != hash(record.value):
+                disagreeing.append(number)
+            self.seen["deltas"] += b',"delta":' in record.value
         self.seen["repeated replies"] = copies.total() - len(copies)
         self._fault("turns with no reply", set(range(len(self._sent))) - copies.keys())
         self._fault("replies that differ from the replay", wrong)
+        self._fault("copies of a reply that differ", disagreeing)
 
     def _check_dead_letters(self):
         letters = (json.loads(record.value) for record in self._topics.read(self._names.dead_letters))
@@ -174,7 +178,12 @@ def _number(record):
 
 
 def _digest(key, value):
-    return hashlib.sha256(key + b"\0" + value).digest()
+    """Equal for a whole reply and a delta with its request's checksum. The follower checks that deltas give that."""
+    opening, _, request = value.partition(b',"request":')
+    checksum = hashlib.sha256(request[:-1]).hexdigest()
+    if not request and b',"delta":' in value:
+        opening, checksum = value.partition(b',"delta":')[0], json.loads(value)["delta"]["sha256"]
+    return hashlib.sha256(b"\0".join([key, opening, checksum.encode()])).digest()
 
 
 def _compacted(records):

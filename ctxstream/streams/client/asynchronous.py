@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from ctxstream.streams.client.connections import Connections
 from ctxstream.streams.client.errors import Conflict, HistoryGap
+from ctxstream.streams.client.held import DEFAULT_DELTA_BYTES
 from ctxstream.streams.client.history import read_history
 from ctxstream.streams.client.link import Link, open_link
 from ctxstream.streams.client.messages import MessageLike, is_one_message, plain_message
@@ -73,17 +74,19 @@ class Client:
         reply_partition: int | None = None,
         load_history: HistoryLoader | None = None,
         timeout: float = 30,
+        delta_bytes: int = DEFAULT_DELTA_BYTES,
     ) -> None:
         """`brokers`, `prefix` and `kafka` default to the `CTXSTREAM_*` variables, and then to the file `config`.
 
         The client reads only `reply_partition` of `contexts`, by default one at random. Clients may share one.
         `load_history(session_id)` returns a session's earlier messages, or None, when ctxstream lacks them.
         `timeout` is the seconds that a call may take to connect and get its reply.
+        `delta_bytes` is the memory for sessions' last requests, so that Kafka carries only what changed. 0 is off.
         """
         self._service = service_config(config, {"brokers": brokers, "prefix": prefix, "kafka": kafka})
         self._load_history = load_history
         self._timeout = timeout
-        self._connections = Connections(functools.partial(open_link, self._service, reply_partition))
+        self._connections = Connections(functools.partial(open_link, self._service, reply_partition, delta_bytes))
 
     async def __aenter__(self) -> Self:
         try:

@@ -9,9 +9,10 @@ from typing import Any
 
 import orjson
 
-from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.client.errors import InvalidTurn, ReplyTimeout, TooLarge, raise_for_error
+from ctxstream.streams.client.held import DEFAULT_DELTA_BYTES, HeldRequests
 from ctxstream.streams.client.inbox import Inbox, open_inbox
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.errors import RecordTooLarge
@@ -19,6 +20,7 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.kafka.writing import TopicWriter, open_writer
 from ctxstream.streams.observability.tracing import sending, with_trace
+from ctxstream.streams.records.delta import HOLDS_HEADER
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
 from ctxstream.streams.records.wire import Headers
@@ -32,6 +34,7 @@ class Link:
     writer: TopicWriter
     inbox: Inbox
     reply_partition: int
+    held: HeldRequests
 
     async def ask(self, turn: Mapping[str, Any], headers: Headers, timeout: float, spent: float = 0) -> Reply:
         """Raises `TurnError` for an error reply. `spent` is how much of the time-out went on connecting."""
@@ -43,10 +46,14 @@ class Link:
         self, turn: Mapping[str, Any], key: bytes, value: bytes, headers: Headers, timeout: float, spent: float
     ) -> Reply:
         call_headers, reply = self.inbox.expect()
+        if turn.get("op") == "forget":
+            self.held.drop(turn["session_id"])
+        if named := self.held.get(turn["session_id"]):
+            call_headers = [*call_headers, (HOLDS_HEADER, named.header)]
         writing = asyncio.create_task(self._write(key, value, [*headers, *call_headers], reply))
         try:
             async with asyncio.timeout(timeout and timeout - spent):
-                return raise_for_error(Reply.model_validate(loads(await reply)))
+                return raise_for_error(Reply.model_validate(self.held.read(await reply, named)))
         except TimeoutError:
             raise self._timeout(turn, timeout, written=writing.done()) from None
         finally:
@@ -70,7 +77,9 @@ class Link:
 
 
 @asynccontextmanager
-async def open_link(service: ServiceConfig, reply_partition: int | None) -> AsyncIterator[Link]:
+async def open_link(
+    service: ServiceConfig, reply_partition: int | None, delta_bytes: int = DEFAULT_DELTA_BYTES
+) -> AsyncIterator[Link]:
     """Connect. Replies come on `reply_partition`, by default one at random."""
     names = Names.of(service)
     counts = await partition_counts(service, names.turns, names.contexts)
@@ -78,7 +87,7 @@ async def open_link(service: ServiceConfig, reply_partition: int | None) -> Asyn
         # Not `random`: forked or seeded backends would all choose alike.
         reply_partition = secrets.randbelow(counts[names.contexts])
     async with open_writer(service, names.turns) as writer, open_inbox(service, [reply_partition]) as inbox:
-        yield Link(service, writer, inbox, reply_partition)
+        yield Link(service, writer, inbox, reply_partition, HeldRequests(delta_bytes))
 
 
 def _encode(turn: Mapping[str, Any]) -> tuple[bytes, bytes]:

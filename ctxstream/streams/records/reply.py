@@ -73,6 +73,17 @@ class StoredHistory(_Tolerant):
     """When it last applied a turn, or ended, in epoch milliseconds."""
 
 
+class Delta(_Tolerant):
+    """A request's JSON, as a change to the one that the turn's sender holds."""
+
+    keep: int
+    """How many bytes of the held request it starts with."""
+    append: str
+    """The rest of it."""
+    sha256: str
+    """Of all its bytes."""
+
+
 class Reply(_Tolerant):
     """The answer to one turn: a request for the model (`ok`), an acknowledgement (`stored`), or an `error`."""
 
@@ -89,6 +100,8 @@ class Reply(_Tolerant):
     metadata: Any = None
     request: dict[str, Any] | None = None
     """Keyword arguments for the provider's SDK."""
+    delta: Delta | None = None
+    """In place of `request`, only for a turn with the header `ctxstream-holds`. The Python client applies it itself."""
     profile: str | None = None
     """The profile under which the request was built, whether chosen, the default or a canary."""
     tokens: Tokens | None = None

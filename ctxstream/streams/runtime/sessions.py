@@ -7,6 +7,7 @@ from ctxstream.streams.observability.logs import log_failure
 from ctxstream.streams.observability.step_tracing import annotate_step, reply_headers, stepping
 from ctxstream.streams.observability.tracing import with_trace
 from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
+from ctxstream.streams.records.delta import HOLDS_HEADER, as_delta
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.wire import MalformedRecord, NewerFormat, Record
@@ -141,7 +142,10 @@ class Sessions:
             partition = reply.partition
             if partition is None or partition not in range(topology.partitions[names.contexts]):
                 partition = topology.partition_for(names.contexts, key)
-            writer.send(names.contexts, partition, key, reply.value, reply.headers)
+            value = reply.value
+            if outputs.result and reply.headers and (held := dict(reply.headers).get(HOLDS_HEADER)):
+                value = as_delta(value, outputs.result.request_json, held)
+            writer.send(names.contexts, partition, key, value, reply.headers)
             if isinstance(event, TurnEvent | RejectedEvent):
                 writer.note_reply(event.source.at, outputs.variant)
         if outputs.summary_request is not None:

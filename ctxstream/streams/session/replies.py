@@ -6,6 +6,7 @@ from typing import Any
 
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.messages.json_text import dumps
+from ctxstream.streams.records.delta import REQUEST_KEY
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.records.reply import REPLY_VERSION
 from ctxstream.streams.records.wire import Headers
@@ -41,7 +42,7 @@ class Recipient:
             fields["profile"] = result.settings.profile
         if result.settings.include_context_trace:
             fields["trace"] = result.trace
-        value = b"".join((dumps(fields)[:-1], b',"request":', result.request_json, b"}"))
+        value = b"".join((dumps(fields)[:-1], REQUEST_KEY, result.request_json, b"}"))
         return OutgoingReply(value, self.partition, self.headers, "ok")
 
     def stored(self, change: Change, awaited: Sequence[str]) -> OutgoingReply:
