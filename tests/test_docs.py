@@ -26,14 +26,16 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", ["library.md", "providers.md", "transforms.md", "targets.md"])
+@pytest.mark.parametrize("page", ["library.md", "providers.md", "transforms.md", "targets.md", "formats.md"])
 def test_library_examples_run(page):
     assert blocks(page, "python")
     for example in blocks(page, "python"):
         exec(example, {})
 
 
-@pytest.mark.parametrize("page", ["settings.md", "compaction.md", "recall.md", "read-history.md", "rollouts.md"])
+@pytest.mark.parametrize(
+    "page", ["settings.md", "compaction.md", "targets.md", "recall.md", "read-history.md", "rollouts.md"]
+)
 def test_configuration_examples_are_valid(page):
     [example] = blocks(page, "toml")
     assert Configuration(tomllib.loads(example)).digest != Configuration().digest

@@ -10,14 +10,24 @@ import tiktoken
 
 _VOCABULARIES = Path(__file__).parents[2] / "ctxstream/processors/tokens/vocab"
 _PER_MESSAGE = _REPLY_PRIMER = 3  # From OpenAI's cookbook.
-_READ_BY_THE_MODEL = ("role", "content", "text", "thinking", "reasoning_content", "name", "arguments", "output")
-_HOLDS_ARGUMENTS = ("input", "args")
+_READ_BY_THE_MODEL = (
+    "role",
+    "content",
+    "text",
+    "thinking",
+    "reasoning_content",
+    "name",
+    "arguments",
+    "output",
+    "error",
+)
+_HOLDS_ARGUMENTS = ("input", "args", "json")
 
 
 def tokens_of_request(request):
     """The messages and the system prompt in `o200k_base`, as the cookbook counts them. Tools and media are left out."""
-    messages = request["messages"]
-    system = _tokens(request.get("system"), "text")
+    messages = request.get("messages") or request.get("input") or request.get("contents") or ()
+    system = _tokens(request.get("system") or request.get("config", {}).get("systemInstruction"), "text")
     return _REPLY_PRIMER + system + sum(_PER_MESSAGE + _tokens(message, None) for message in messages)
 
 

@@ -20,7 +20,8 @@ def required(ledger: Ledger) -> set[Entry]:
 def unseen(ledger: Ledger) -> list[Entry]:
     """The newest exchange, and any other with a result that came after the model last spoke."""
     last = max((entry.end for entry in ledger.shown), default=-1)
-    spoke = next((entry.position for entry in reversed(ledger.entries) if entry.kind == "assistant"), -1)
+    answers = (entry for entry in reversed(ledger.entries) if entry.kind == "assistant" and ledger.messages(entry))
+    spoke = next((entry.position for entry in answers), -1)
     return [entry for entry in ledger.shown if entry.end == last or (entry.is_tool_use and entry.end > spoke)]
 
 

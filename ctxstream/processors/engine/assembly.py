@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
+from operator import attrgetter
 from time import perf_counter
 
 from ctxstream.processors.engine.cache import RenderCache
@@ -16,6 +17,8 @@ from ctxstream.processors.ledger.shortening import has_thinking
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import Memory
+
+_TOKENS = attrgetter("tokens")
 
 
 def undo_compaction_if_settings_changed(memory: Memory, plan: Plan) -> Memory:
@@ -42,14 +45,14 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     layout = _layout(ledger)
     if plan.target.refuses_stale_reasoning(settings):
         layout = _without_stale_thinking(ledger, layout)
-    tokens = ledger.tokens + ledger.quotation.tokens
+    tokens = ledger.tokens + ledger.quotation.tokens - layout.tokens_saved
     if context.abort_reason is None:
         if tokens > ledger.limit:
             set_by = "max_context_tokens" if room.budget == settings.max_context_tokens else "the model's limit"
             raise CannotFit(
                 math.ceil((tokens + plan.target.reserve) * room.budget / max(room.limit, 1)), room.budget, set_by
             )
-        if not layout.head and not (layout.bodies and state.history):
+        if not layout.head.body and not (layout.bodies and state.history):
             raise InvalidMessage("messages: there is nothing to send")
     reused = _reused_tokens(ledger, layout, tokens, cache)
     memory = ledger.memory
@@ -57,6 +60,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     context.metadata.token_count, ledger.known = history_tokens - plan.target.overhead - plan.schema_tokens, {}
     history_tokens += ledger.opening.tokens + ledger.closing.tokens
     kept = memory if compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent)
+    layout = cache.joiner.join(layout, plan.target)
     return ContextResult(
         plan.target.request(layout, settings),
         TokenCounts(room.corrected(tokens), room.corrected(history_tokens), room.budget),
@@ -70,6 +74,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
         plan.skipped,
         context.metadata,
         context.abort_reason,
+        warnings=list(dict.fromkeys(layout.warnings)),
     )
 
 
@@ -99,11 +104,17 @@ def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step])
 
 
 def _layout(ledger: Ledger) -> Layout:
-    bodies, turn_start = ledger.bodies.copy(), ledger.turn_start
+    pieces, bodies, turn_start = ledger.pieces.copy(), ledger.bodies.copy(), ledger.turn_start
     for index, inserted in reversed(ledger.insertions):
+        pieces.insert(index, inserted)
         bodies.insert(index, inserted.body)
         turn_start += index <= ledger.turn_start and inserted is not ledger.quotation and inserted is not ledger.tail
-    return Layout(ledger.surroundings.head.body, bodies, turn_start)
+    saved = 0
+    for index, piece in ledger.target.within_limits(pieces).items() if ledger.attachments else ():
+        saved += max(pieces[index].tokens - piece.tokens, 0)
+        pieces[index], bodies[index] = piece, piece.body
+    head = ledger.surroundings.head
+    return Layout(head, pieces, bodies, turn_start, [*ledger.target.warnings, *head.warnings, *ledger.unsent], saved)
 
 
 def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
@@ -127,20 +138,17 @@ def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
 
 
 def _stream(ledger: Ledger, layout: Layout) -> bytes:
-    return b",".join([ledger.target.tools_json, layout.head, *layout.bodies])
+    return b",".join([ledger.target.tools_json, layout.head.body, *layout.bodies])
 
 
 def _reused_tokens(ledger: Ledger, layout: Layout, tokens: int, cache: RenderCache) -> int:
-    last, cache.sent = cache.sent, (ledger.target.tools_json, layout.head, layout.bodies.copy(), tokens)
+    last, cache.sent = cache.sent, (ledger.target.tools_json, layout.head.body, layout.bodies.copy(), tokens)
     if last is None or last[:2] != cache.sent[:2]:
         return 0
     if layout.bodies[: len(last[2])] == last[2]:
         return min(last[3], tokens)
-    sizes = ledger.sizes.copy()
-    for index, inserted in reversed(ledger.insertions):
-        sizes.insert(index, inserted.tokens)
     same = min(len(last[2]), len(layout.bodies))
     # Usually only the previous turn's tail differs, so try a long prefix before going one by one.
     start = max(same - 16, 0) if layout.bodies[: max(same - 16, 0)] == last[2][: max(same - 16, 0)] else 0
     same = next((index for index in range(start, same) if layout.bodies[index] != last[2][index]), same)
-    return ledger.target.overhead + ledger.surroundings.head.tokens + sum(sizes[:same])
+    return ledger.target.overhead + ledger.surroundings.head.tokens + sum(map(_TOKENS, layout.pieces[:same]))

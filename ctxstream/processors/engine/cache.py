@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from ctxstream.processors.engine.joining import Joiner
 from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.stages import Counters, Stage, Stored
 from ctxstream.processors.engine.surroundings import Surroundings
@@ -81,7 +82,7 @@ class PipelineCache:
 class RenderCache:
     """Makes a run cost only what is new in the history. Keep one for each session, and pass it to every run."""
 
-    __slots__ = ("_grouping", "_history", "incremental", "ledger", "plan", "sent", "settings")
+    __slots__ = ("_grouping", "_history", "incremental", "joiner", "ledger", "plan", "sent", "settings")
 
     def __init__(self) -> None:
         self._history = History()
@@ -91,6 +92,7 @@ class RenderCache:
         self.incremental: PipelineCache | None = None
         self.ledger: Ledger | None = None
         """The last run's. Its token counts outlive `incremental`."""
+        self.joiner = Joiner()
         self.sent: tuple[bytes, bytes, list[bytes], int] | None = None
         """The last request's tools, head, bodies and tokens."""
 

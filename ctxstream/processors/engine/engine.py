@@ -137,7 +137,7 @@ class ContextEngine:
             processed = await _process(plan, state, cache, explainer)
             result = assemble(processed, plan, state, memory, cache)
             if explainer:
-                result.explanation = explainer.explain(result, processed.ledger)
+                result.explanation = explainer.explain(result, processed.ledger, cache.joiner.pieces)
         return result
 
     async def release(
@@ -158,7 +158,7 @@ class ContextEngine:
             ledger.adopt(with_cut(ledger, max(ledger.memory.cut, boundary), staying))
         memory = stamped(ledger.memory, plan)._replace(floor=boundary)
         needed = [entry for entry in ledger.entries if entry.end >= boundary or ledger.shows(entry)]
-        positions = {message.origin.position for entry in needed for message in entry.exchange.messages}
+        positions = {one for entry in needed for message in entry.exchange.messages for one in message.origin.positions}
         return Release(memory, frozenset(positions | {stored.position for stored in state.history if stored.permanent}))
 
     def _plan(self, state: AgentState, cache: RenderCache) -> tuple[Plan, AgentState]:

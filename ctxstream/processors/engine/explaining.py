@@ -32,7 +32,8 @@ class Explainer:
             if old.get(origin) != new.get(origin):
                 self._changed_by[origin].append(processor)
 
-    def explain(self, result: ContextResult, ledger: Ledger) -> Explanation:
+    def explain(self, result: ContextResult, ledger: Ledger, pieces: Sequence[Rendered]) -> Explanation:
+        """`pieces` are those of the result's request."""
         fates = _fates(ledger)
         stored = _by_position(ledger.state.messages)
         messages = []
@@ -43,9 +44,9 @@ class Explainer:
             text = "\n".join(map(plain_text, originals))
             messages.append(MessageFate(originals[0].origin.id, originals[-1].role, tokens, fate, processors, text))
         summary = ledger.summary.messages[0].text if ledger.summary.body else None
-        return Explanation(result.settings, summary, result.tokens, messages, self._authors(ledger, fates))
+        return Explanation(result.settings, summary, result.tokens, messages, self._authors(ledger, pieces, fates))
 
-    def _authors(self, ledger: Ledger, fates: dict[int, str]) -> list[tuple[str, ...]]:
+    def _authors(self, ledger: Ledger, pieces: Sequence[Rendered], fates: dict[int, str]) -> list[tuple[str, ...]]:
         def authors(messages: Iterable[Message]) -> tuple[str, ...]:
             messages = list(messages)
             names = [*self._changers(messages)]
@@ -53,12 +54,9 @@ class Explainer:
                 names += _authors_of(fates.get(message.origin.position, message.origin.kind))
             return tuple(dict.fromkeys(names))
 
-        shown: list[Rendered] = [entry.shown for entry in ledger.shown]
-        for index, inserted in reversed(ledger.insertions):
-            shown.insert(index, inserted)
         head = [ledger.surroundings.head] if ledger.target.head_is_message else []
         found = []
-        for piece in (*head, *shown):
+        for piece in (*head, *pieces):
             count = len(orjson.loads(b"[%b]" % piece.body))
             one_each = count == len(piece.messages)
             found += [authors([one]) for one in piece.messages] if one_each else [authors(piece.messages)] * count
@@ -73,13 +71,14 @@ def _fates(ledger: Ledger) -> dict[int, str]:
     fates = dict.fromkeys(_by_position(ledger.surroundings.head.messages), "sent")
     for entry in ledger.entries:
         for message in entry.exchange.messages:
-            position, fate = message.origin.position, _fate(ledger, entry, message)
-            fates[position] = max(fates.get(position, fate), fate, key=_LEAST_SHOWN_LAST.index)
+            fate = _fate(ledger, entry, message)
+            for position in message.origin.positions:
+                fates[position] = max(fates.get(position, fate), fate, key=_LEAST_SHOWN_LAST.index)
     return fates | dict.fromkeys(ledger.quoted, "recalled")
 
 
 def _fate(ledger: Ledger, entry: Entry, stored: Message) -> str:
-    prepared = ledger.messages(entry)
+    prepared = [one for one in ledger.messages(entry) if not one.is_gone]
     # A repeated result is shown joined to a later one.
     carriers = [one for one in prepared if one.origin[:2] == stored.origin[:2]] or [
         one for one in prepared if stored.text and stored.text in one.text

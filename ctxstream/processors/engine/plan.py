@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import orjson
 
-from ctxstream.processors.formats import format_for
+from ctxstream.processors.formats import FORMATS, format_for
 from ctxstream.processors.formats.base import Format
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform, applies
 from ctxstream.processors.plugin.composition import Sequential, flattened
@@ -25,7 +25,7 @@ COMPACTION_POLICY = {
     "redact_patterns",
 }
 """A change to one of these undoes earlier compaction, as a larger budget does."""
-_ENVELOPE = {"request_params", "max_output_tokens", "include_context_trace", "cache_breakpoints"}
+_ENVELOPE = {"request_params", "max_output_tokens", "include_context_trace"}
 """Settings that change no rendered message."""
 _ENVELOPE_DEFAULTS = {name: SessionConfig.model_fields[name].default for name in _ENVELOPE}
 _targets: WeakValueDictionary[bytes, Format] = WeakValueDictionary()
@@ -82,5 +82,8 @@ def _kind(processor: BaseProcessor, incremental: bool) -> type[BaseProcessor]:
 
 
 def _shared_target(settings: SessionConfig) -> Format:
-    key = hashlib.sha256(settings.model_dump_json(exclude=_ENVELOPE, exclude_defaults=True).encode()).digest()
-    return _targets.get(key) or _targets.setdefault(key, format_for(settings.model_copy(update=_ENVELOPE_DEFAULTS)))
+    read = FORMATS[settings.target].reads_params
+    params = {name: value for name, value in settings.request_params.items() if name in read}
+    seen = settings.model_copy(update=_ENVELOPE_DEFAULTS | {"request_params": params})
+    key = hashlib.sha256(seen.model_dump_json(exclude_defaults=True).encode()).digest()
+    return _targets.get(key) or _targets.setdefault(key, format_for(seen))

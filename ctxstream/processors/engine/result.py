@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ctxstream.processors.formats import FORMATS
 from ctxstream.processors.messages.json_text import loads
+from ctxstream.processors.messages.sdk_objects import for_sdk
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.memory import Memory, SummaryTask
 
@@ -82,17 +83,18 @@ class ContextResult:
     abort_reason: str | None = None
     """If set, the request is as far as the pipeline got: it may be invalid or over budget."""
     explanation: Explanation | None = None
+    warnings: Sequence[str] = ()
+    """What the request lacks or has in another form, because the target would not take it as it came."""
 
     @property
     def request(self) -> dict[str, Any]:
         """Keyword arguments for the provider's SDK."""
-        request: dict[str, Any] = loads(self.request_json)
-        return request
+        return for_sdk(loads(self.request_json))
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The request's list of messages."""
-        return list(self.request[FORMATS[self.settings.target].messages_field])
+        return FORMATS[self.settings.target].sections(self.request).messages
 
     @property
     def trace(self) -> list[dict[str, Any]] | None:

@@ -13,6 +13,7 @@ from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.view import common_prefix
 
 Counters = Mapping[str, int]
+_Key = tuple[int, int, str]
 
 
 class Stage:
@@ -66,7 +67,7 @@ class Stored(Stage):
         """The system messages that open the history. They are no part of the conversation."""
         self.revision = 0
         """Rises whenever an exchange changes, as when a late result joins it."""
-        self._owners: dict[tuple[int, str], Exchange] = {}
+        self._owners: dict[_Key, Exchange] = {}
         grouping.unchanged = 0
 
     def update(self) -> None:
@@ -83,15 +84,16 @@ class Stored(Stage):
 
     def messages(self) -> list[Message]:
         """In the order of arrival, in which a late result does not yet stand beside its call."""
+        del self._messages[-1:]  # More items of the model's output may have joined it.
         self._messages += self.grouping.arrived[len(self.head) + len(self._messages) :]
         return self._messages
 
-    def owners(self) -> Mapping[tuple[int, str], Exchange]:
-        """The exchange that each message belongs to, by its position and kind."""
+    def owners(self) -> Mapping[_Key, Exchange]:
+        """The exchange that each message belongs to, by its position, step and kind."""
         for exchange in self.exchanges[self.first_change("owners") :]:
-            self._owners[exchange.messages[0].origin.position, "added"] = exchange
+            self._owners[(*_key(exchange.messages[0])[:2], "added")] = exchange
             for message in exchange.messages:
-                self._owners[message.origin.position, message.origin.kind] = exchange
+                self._owners[_key(message)] = exchange
         return self._owners
 
 
@@ -154,8 +156,12 @@ class Rewritten(Stage):
         return self._messages
 
 
+def _key(message: Message) -> _Key:
+    return message.origin.position, message.origin.step, message.origin.kind
+
+
 def _group(
-    messages: list[Message], first: int, owners: Mapping[tuple[int, str], Exchange]
+    messages: list[Message], first: int, owners: Mapping[_Key, Exchange]
 ) -> tuple[Iterable[tuple[int, Exchange, list[Message]]], bool]:
     """Each stored exchange's messages from `first` on, and whether every result directly followed its exchange.
 
@@ -165,7 +171,7 @@ def _group(
     members_of: dict[int, list[Message]] = {}
     is_contiguous = True
     for index, message in enumerate(messages[first:], first):
-        stored = owners.get((message.origin.position, message.origin.kind))
+        stored = owners.get(_key(message))
         if groups and (stored is None or stored is groups[-1][1]):
             groups[-1][2].append(message)
             continue

@@ -1,150 +1,156 @@
-"""Anthropic's Messages format. Neighbours of one role are left apart: the API merges them itself."""
+"""Anthropic's Messages API. Neighbours of one role are left apart: the API merges them itself."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import orjson
-
-from ctxstream.processors.formats.base import Format, JsonObject, Layout, join_request, omitted
-from ctxstream.processors.formats.openai import OpenAIChat, read_part
-from ctxstream.processors.messages.json_text import dumps, loads
-from ctxstream.processors.messages.markup import element, quoted
+from ctxstream.processors.formats import claude
+from ctxstream.processors.formats.adapting import COMMON_PARTS
+from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered, Sections
+from ctxstream.processors.formats.crossing import is_server_tool, left_out
+from ctxstream.processors.formats.limits import LONGEST_SIDE, Limits, longest_side
+from ctxstream.processors.formats.writing import (
+    JsonObject,
+    arguments_object,
+    as_user_note,
+    continues_results,
+    described,
+    join_request,
+    schema_of,
+    side_of,
+    to_body,
+    with_speaker,
+)
+from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
 from ctxstream.processors.messages.message import (
-    CALL_SLOT,
+    BLOCK,
+    NATIVE,
     SYSTEM_ROLES,
     THINKING_TYPES,
     Message,
-    Origin,
     Part,
     ToolCall,
-    arguments_text,
-    image_part,
     is_blank,
+    server_tool_ids,
     text_part,
 )
+from ctxstream.processors.settings.models import DEFAULT_OUTPUT_TOKENS, output_cap
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.tools import Tool
 
-DEFAULT_MAX_TOKENS = 4096
-PER_MESSAGE = PER_BLOCK = REPLY_PRIMER = 3
-
-_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
-_OWN_BLOCKS = ("tool_use", "tool_result", "image", "document")
-_USER_BLOCKS = ("image", "document", "search_result", "container_upload")
-_SERVER_TOOL_BLOCKS = ("_tool_use", "_tool_result")
-_BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
+_LARGEST_IMAGE = 10_000_000
+_LARGEST_ATTACHMENTS = 26_000_000  # Of the 32 MB that a request may have.
+_PART_FIELDS = ("cache_control", "citations", "transformations")
+_NOT_FROM_THE_MODEL = ("image", "document", "search_result")
 
 
 class Anthropic(Format):
-    """Reads a message that mixes in OpenAI's fields too."""
+    """Also for the servers that imitate it."""
 
+    name = "anthropic"
+    mark_key = "cache_control"
     binds_reasoning = True
-
-    @classmethod
-    def recognizes(cls, fields: JsonObject) -> bool:
-        content = fields.get("content")
-        return type(content) is list and any(type(one) is dict and one.get("type") in _OWN_BLOCKS for one in content)
-
-    @classmethod
-    def read(cls, fields: JsonObject, origin: Origin) -> list[Message]:
-        [message] = OpenAIChat.read(fields, origin)
-        blocks = message.parts
-        results = [_read_result(block, origin) for block in blocks if block["type"] == "tool_result"]
-        parts = [_read_block(block) for block in blocks if block["type"] != "tool_result"]
-        uses = [block for block in blocks if block["type"] == "tool_use"]
-        if uses and message.role == "assistant":
-            calls = tuple(ToolCall(use["id"], use["name"], arguments_text(use.get("input"))) for use in uses)
-            while parts and parts[-1]["type"] == CALL_SLOT:
-                parts.pop()
-            message = message._replace(content=parts or None, tool_calls=message.tool_calls or calls)
-        else:
-            message = message._replace(content=parts)
-        return results if results and not parts and not message.tool_calls else [*results, message]
 
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
-        as_json = dumps([_tool(tool["function"]) for tool in self.tools]) if self.tools else b""
-        self.tools_json = as_json and b'"tools":%b,' % as_json
-        self.overhead = self.counter.scaled(REPLY_PRIMER + self.counter.count(as_json.decode()))
+        images = 600 if (self.model.context_window or 0) > 200_000 else 100
+        self.limits = Limits(images, sys.maxsize, _LARGEST_ATTACHMENTS)
+
+    @classmethod
+    def sections(cls, request: Mapping[str, Any]) -> Sections:
+        system = request.get("system") or []
+        head = [text_part(system)] if isinstance(system, str) else system
+        return Sections(request.get("tools") or [], head, request["messages"])
+
+    def takes(self, part: Part, message: Message) -> bool:
+        kind, from_model = part["type"], message.role == "assistant"
+        if kind in (*COMMON_PARTS, BLOCK):
+            return super().takes(part, message)
+        if kind in THINKING_TYPES:
+            return from_model and bool(part.get("signature") or part.get("data"))
+        if kind in _NOT_FROM_THE_MODEL or is_server_tool(part):
+            return message.role not in SYSTEM_ROLES and from_model == is_server_tool(part)
+        return message.role not in SYSTEM_ROLES and kind != "tool_result" and "openai" not in message.native
+
+    def takes_media(self, media: Media, role: str) -> bool:
+        if media.kind != "image":
+            return role != "assistant" and media.media_type == PDF
+        is_small = len(media.data) <= _LARGEST_IMAGE and longest_side(media) <= LONGEST_SIDE
+        return role != "assistant" and is_small and (bool(media.link) or media.media_type in WEB_IMAGE_TYPES)
+
+    def takes_field(self, name: str, message: Message) -> bool:
+        return name in _PART_FIELDS or (self.name in message.native and name != "prompt_cache_breakpoint")
 
     def refuses_stale_reasoning(self, settings: SessionConfig) -> bool:
-        binding = _thinking(settings).get("block_binding")
-        return not (isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "drop_block")
+        return not claude.drops_stale_blocks(claude.thinking_in(settings.request_params))
+
+    def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
+        return [
+            tool.definition
+            if tool.format == self.name
+            else described(tool) | ({"strict": True} if tool.strict else {}) | {"input_schema": schema_of(tool)}
+            for tool in tools
+        ]
 
     def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
-        return [text_part(message.text) for message in messages if not is_blank(message.text)]
+        return [block for message in messages for block in _blocks(message)]
 
     def render(self, messages: Sequence[Message]) -> list[JsonObject]:
         items: list[JsonObject] = []
+        follows_result = False
         for message in messages:
-            role, blocks = "user", self._blocks(message)
-            if message.role == "assistant":
-                role = "assistant"
-            elif message.role == "tool":
-                result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": blocks}
-                if isinstance(message.content, str):
-                    result["content"] = message.content
-                blocks = [result | {"is_error": True} if message.failed else result]
-            elif message.role in SYSTEM_ROLES and blocks:
-                # Moving it into `system` would forfeit the prompt cache and every thinking block.
-                blocks = [text_part(element("system", quoted(message.text)))]
-            if items and items[-1]["role"] == role:
+            is_blank_note = message.role in SYSTEM_ROLES and is_blank(message.text)
+            message = as_user_note(message) if message.role in SYSTEM_ROLES else with_speaker(message)
+            blocks = [_result(message)] if message.role == "tool" else [] if is_blank_note else _blocks(message)
+            if follows_result and side_of(message) == "user":
                 items[-1]["content"] += blocks
             elif any(block["type"] not in THINKING_TYPES for block in blocks):
-                items.append({"role": role, "content": blocks})
+                # Our marks move along the request, and only blocks can hold one.
+                is_bare = type(message.content) is str and len(blocks) == 1 and blocks[0]["type"] == "text"
+                content = message.content if is_bare and not self.settings.cache_breakpoints else blocks
+                items.append({"role": side_of(message), "content": content})
+            follows_result = message.role == "tool"
         return items
 
+    def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
+        """Besides the words that came with results, this is for server tools whose result is in a later message."""
+        calls, results = _server_tools(later)
+        if results - calls or continues_results(run[-1].messages, later.messages[0]):
+            return True
+        return bool(_unpaired(run)[1])
+
+    def mend(self, run: Sequence[Rendered]) -> list[Message]:
+        broken = _unpaired(run)[0]
+        return [_without_server_tools(message, broken) for message in super().mend(run)]
+
+    def in_agreement(self, documents: list[Part]) -> list[Part]:
+        """Citations must be on for all documents or for none."""
+        cites = [isinstance(one.get("citations"), dict) and one["citations"].get("enabled") for one in documents]
+        enabled = {"citations": {"enabled": True}}
+        return [one | enabled if any(cites) and not does else one for one, does in zip(documents, cites, strict=True)]
+
     def count(self, item: JsonObject) -> int:
-        if "role" not in item:
-            return PER_MESSAGE + 1 + self._count_block(item)
-        content = item["content"]
-        blocks = [text_part(content)] if isinstance(content, str) else content
-        return PER_MESSAGE + 1 + sum(map(self._count_block, blocks))
+        return PER_MESSAGE + 1 + self._count_content(item["content"] if "role" in item else [item])
 
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
-        head, bodies, turn_start = layout
-        fields = {"model": settings.model, "max_tokens": settings.max_output_tokens or DEFAULT_MAX_TOKENS}
-        fields |= settings.request_params
-        if _thinking(settings).get("type") == "enabled" and _turn_lacks_thinking(bodies[turn_start:]):
-            # Manual thinking refuses a running turn without its block, which compaction may have made stale.
+        params, bodies = settings.request_params, layout.bodies
+        fields = {"model": settings.model, "max_tokens": None, **params}
+        fields["max_tokens"] = output_cap(settings) or DEFAULT_OUTPUT_TOKENS
+        if claude.must_stop_thinking(claude.thinking_in(params), layout):
             fields["thinking"] = {"type": "disabled"}
-        if settings.cache_breakpoints:
-            # The end of the previous turn is as far as the next turn's request is sure to match this one.
-            for index in {turn_start - 1, len(bodies) - 1} - {-1}:
-                bodies[index] = _with_breakpoint(bodies[index])
-            head = head and head[:-1] + b"," + dumps(_BREAKPOINT)[1:]
-        return join_request(fields, self.tools_json + (head and b'"system":[%b],' % head), bodies)
+        tools, at_end = self.tools_json[len('"tools":[') : -len("],")], params.get(self.mark_key)
+        mark_end = _mark_end if settings.cache_breakpoints else None
+        marked = claude.with_marks(layout, self.mark_key, tools, mark_end, at_end if isinstance(at_end, dict) else None)
+        tools = to_body(marked.pop(claude.TOOLS)) if claude.TOOLS in marked else tools
+        head = to_body(marked.pop(claude.HEAD)) if claude.HEAD in marked else layout.head.body
+        for index, items in marked.items():
+            bodies[index] = to_body(items)
+        middle = (tools and b'"tools":[%b],' % tools) + (head and b'"system":[%b],' % head)
+        return join_request(fields, middle, b"messages", bodies)
 
-    def _blocks(self, message: Message) -> list[Part]:
-        calls = [_tool_use(call) for call in reversed(message.tool_calls)]
-        blocks = []
-        for part in message.parts:
-            if part["type"] == CALL_SLOT:
-                blocks += [calls.pop()] if calls else []
-            elif block := self._block(part, message.role):
-                blocks.append(block)
-        return blocks + calls[::-1]
-
-    def _block(self, part: Part, role: str) -> Part | None:
-        kind = part["type"]
-        from_model = role == "assistant"
-        match part:
-            case {"type": "text", "text": text}:
-                citations = {"citations": part["citations"]} if part.get("citations") else {}
-                return None if is_blank(text) else text_part(text) | citations
-            case {"type": "thinking", "thinking": thinking}:
-                signed = from_model and part.get("signature")
-                return {"type": kind, "thinking": thinking, "signature": part["signature"]} if signed else None
-            case {"type": "redacted_thinking", "data": data}:
-                return {"type": kind, "data": data} if from_model else None
-            case {"type": "image_url", "image_url": {"url": url}} if not from_model:
-                if (source := _source(url)) and source.get("media_type", _IMAGE_TYPES[0]) in _IMAGE_TYPES:
-                    return {"type": "image", "source": source}
-            case {"type": "file", "file": {"file_data": str(url)}} if not from_model:
-                if (source := _source(url)) and source.get("media_type") == "application/pdf":
-                    return {"type": "document", "source": source}
-        if kind.endswith(_SERVER_TOOL_BLOCKS) if from_model else kind in _USER_BLOCKS:
-            return {name: value for name, value in part.items() if name != "cache_control" and value is not None}
-        return omitted(part, self.settings)
+    def _count_content(self, content: str | list[Part]) -> int:
+        return self.counter.count(content) if isinstance(content, str) else sum(map(self._count_block, content))
 
     def _count_block(self, block: Part) -> int:
         count, count_cached = self.counter.count, self.counter.count_cached
@@ -152,12 +158,12 @@ class Anthropic(Format):
             case {"type": "text", "text": text}:
                 return count(text) + (self.costs.json(block["citations"]) if "citations" in block else 0)
             case {"type": "thinking" | "redacted_thinking"}:
-                return self.costs.reasoning(block.get("thinking", ""), str(block.get("signature") or block.get("data")))
+                opaque = block.get("signature") or block.get("data")
+                return self.costs.reasoning(block.get("thinking") or "", str(opaque))
             case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
-                return PER_BLOCK + count_cached(call_id) + count_cached(name) + count(dumps(arguments).decode())
+                return PER_CALL + count_cached(call_id) + count_cached(name) + count(dumps(arguments).decode())
             case {"type": "tool_result", "tool_use_id": call_id, "content": content}:
-                inner = count(content) if isinstance(content, str) else sum(map(self._count_block, content))
-                return PER_BLOCK + count_cached(call_id) + inner
+                return PER_CALL + count_cached(call_id) + self._count_content(content)
             case {"type": "image", "source": dict(source)}:
                 return self.costs.media("image", str(source.get("data", "")))
             case {"type": "document", "source": {"type": "url" | "file"}}:
@@ -165,62 +171,67 @@ class Anthropic(Format):
         return self.costs.json(block)
 
 
-def _read_result(block: Part, origin: Origin) -> Message:
-    content = block.get("content")
-    if isinstance(content, list):
-        content = [_read_block(part) for part in content]
-    extra = {"is_error": True} if block.get("is_error") else {}
-    return Message("tool", content, (), block["tool_use_id"], None, extra, origin._replace(kind="tool"))
+def _blocks(message: Message) -> list[Part]:
+    return [block for piece in message.in_order() if (block := _block(piece))]
 
 
-def _read_block(block: Part) -> Part:
-    match block:
-        case {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}:
-            return image_part(f"data:{media_type};base64,{data}")
-        case {"type": "image", "source": {"url": url}}:
-            return image_part(url)
-        case {"type": "document", "source": {"type": "text", "data": text}}:
-            return text_part(f"{block['title']}\n{text}" if block.get("title") else text)
-    return read_part(block)
+def _block(piece: Part | ToolCall) -> Part | None:
+    if isinstance(piece, ToolCall):
+        use = {"type": "tool_use", "id": piece.id, "name": piece.name, "input": arguments_object(piece)}
+        return use | dict(piece.native.get("anthropic", {}))
+    kind = piece["type"]
+    if kind == "text" and is_blank(piece["text"]):
+        return None
+    # A summary that failed has null for its content, and must say so.
+    block = {name: value for name, value in piece.items() if value is not None or name == "content"}
+    block.pop(NATIVE, None)
+    if kind in COMMON_PARTS and (media := Media.of(piece)):
+        inline = {"type": "base64", "media_type": media.media_type, "data": media.data}
+        block |= {"type": "image"} if media.kind == "image" else {"type": "document"}
+        block |= {"source": {"type": "url", "url": media.link} if media.link else inline}
+        block |= {"title": media.name} if media.name else {}
+        del block[kind]
+    return block
 
 
-def _thinking(settings: SessionConfig) -> dict[str, Any]:
-    thinking = settings.request_params.get("thinking")
-    return thinking if isinstance(thinking, dict) else {}
+def _result(message: Message) -> Part:
+    content = message.content if isinstance(message.content, str) else _blocks(message)
+    result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
+    own = dict(message.native.get("anthropic", {}))
+    if message.failed and own.get("status") != "failed":
+        own.pop("status", None)
+        own["is_error"] = True
+    elif "status" in own:
+        own.pop("is_error", None)  # The API refuses the two together.
+    return result | own
 
 
-def _turn_lacks_thinking(bodies: list[bytes]) -> bool:
-    first_step = next((body for body in bodies if body.startswith(b'{"role":"assistant"')), None)
-    if first_step is None:
-        return False
-    return loads(b"[%b]" % first_step)[0]["content"][0]["type"] not in THINKING_TYPES
+def _mark_end(items: list[JsonObject]) -> bool:
+    last = next(block for block in reversed(items[-1].get("content", items)) if block["type"] not in THINKING_TYPES)
+    is_free = "cache_control" not in last
+    last.setdefault("cache_control", {"type": "ephemeral"})
+    return is_free
 
 
-def _with_breakpoint(body: bytes) -> bytes:
-    items = loads(b"[%b]" % body)
-    last = next(block for block in reversed(items[-1]["content"]) if block["type"] not in THINKING_TYPES)
-    last.update(_BREAKPOINT)
-    return dumps(items)[1:-1]
+def _server_tools(piece: Rendered) -> tuple[set[str], set[str]]:
+    content = piece.messages[0].content
+    return server_tool_ids(content if isinstance(content, list) else ())
 
 
-def _tool(function: dict[str, Any]) -> dict[str, Any]:
-    described = {name: function[name] for name in ("name", "description", "strict") if function.get(name)}
-    return described | {"input_schema": {"type": "object", **(function.get("parameters") or {"properties": {}})}}
+def _unpaired(run: Sequence[Rendered]) -> tuple[set[str], set[str]]:
+    """The server calls of which only one half is in the run, and those whose result may still come after it."""
+    broken, waiting = set[str](), set[str]()
+    for piece in run:
+        if piece.messages[0].role != "assistant":
+            broken, waiting = broken | waiting, set()
+        calls, results = _server_tools(piece)
+        broken |= results - calls - waiting
+        waiting = (waiting | calls) - results
+    return broken, waiting
 
 
-def _tool_use(call: ToolCall) -> Part:
-    try:
-        arguments = loads(call.arguments.strip() or "{}")
-        dumps([[[[[[arguments]]]]]])  # Writing allows less depth than reading, and the request adds some.
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
-        arguments = None
-    as_object = arguments if isinstance(arguments, dict) else {"raw_arguments": call.arguments}
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": as_object}
-
-
-def _source(url: str) -> dict[str, str] | None:
-    if not url.startswith("data:"):
-        return {"type": "url", "url": url}
-    header, _, data = url.partition(",")
-    media_type = header.removeprefix("data:").partition(";")[0].lower().replace("image/jpg", "image/jpeg")
-    return {"type": "base64", "media_type": media_type, "data": data} if header.endswith(";base64") else None
+def _without_server_tools(message: Message, ids: set[str]) -> Message:
+    parts = [part for part in message.parts if ids.isdisjoint(set().union(*server_tool_ids([part])))]
+    if len(parts) == len(message.parts):
+        return message
+    return message.replace(content=parts or None).warn(left_out("a server tool's call or result that lacks the other"))

@@ -1,23 +1,25 @@
-"""What every format provides. A format renders each exchange once, and joins the rendered bytes into a request."""
+"""What every target provides. It renders each exchange once, and joins the rendered bytes into a request."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic import TypeAdapter
-
-from ctxstream.processors.messages.json_text import dumps, json_to_keep
-from ctxstream.processors.messages.message import Message, Origin, Part, text_part
-from ctxstream.processors.messages.schema import MessageShape
+from ctxstream.processors.formats.adapting import COMMON_PARTS, adapted
+from ctxstream.processors.formats.crossing import left_out, omitted
+from ctxstream.processors.formats.limits import Attachment, Limits, attachments_in, excess
+from ctxstream.processors.formats.writing import JsonObject, take_marks, to_body
+from ctxstream.processors.messages.exchanges import Exchange, is_first_use
+from ctxstream.processors.messages.media import Media
+from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.history_tool import HISTORY_TOOL
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
-from ctxstream.processors.settings.texts import fill
+from ctxstream.processors.settings.tools import Tool, read_tools
 from ctxstream.processors.tokens.costs import Costs
 
-JsonObject = dict[str, Any]
-_HOLD_VALUES = ("default", "const")
+PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
 
 
 class Rendered(NamedTuple):
@@ -26,50 +28,58 @@ class Rendered(NamedTuple):
     body: bytes = b""
     tokens: int = 0
     messages: Sequence[Message] = ()
+    warnings: tuple[str, ...] = ()
+    marked: bytes = b""
+    """If the caller put cache marks in it, the body with those. Only a few marks can be sent."""
+    attachments: tuple[Attachment, ...] = ()
+    """If the target has `limits`."""
 
 
 class Layout(NamedTuple):
-    """The non-empty bodies of a request, in order."""
+    """The non-empty pieces of a request, in order."""
 
-    head: bytes
+    head: Rendered
+    pieces: list[Rendered]
     bodies: list[bytes]
+    """Those of the pieces."""
     turn_start: int
-    """The index of the first body that belongs to the current user turn, its knowledge included."""
+    """The index of the first piece that belongs to the current user turn, its knowledge included."""
+    warnings: list[str]
+    """Each step that finishes the request adds its own."""
+    tokens_saved: int = 0
+    """By leaving out attachments beyond the target's limits."""
+    marked: Sequence[int] = ()
+    """The indexes of the pieces that have the caller's cache marks."""
+    has_calls: bool = False
 
 
-class InputFormat(ABC):
-    """A shape in which messages arrive."""
+class Sections(NamedTuple):
+    """A finished request, taken apart."""
 
-    shape: ClassVar[TypeAdapter[Any]] = TypeAdapter(MessageShape)
-    """Validates a message. Only the fields that `read` relies on are checked."""
-
-    @classmethod
-    @abstractmethod
-    def recognizes(cls, fields: JsonObject) -> bool:
-        """Whether a message bears a mark of this format."""
-
-    @classmethod
-    @abstractmethod
-    def read(cls, fields: JsonObject, origin: Origin) -> list[Message]:
-        """Turn a valid message into `Message`s: one for each tool result in it, and one for the rest."""
+    tools: list[JsonObject]
+    head: list[JsonObject]
+    """The system prompt's blocks, where it is not among the messages."""
+    messages: list[JsonObject]
 
 
-class Format(InputFormat):
-    """A model API's format, which requests are written in too. An instance serves one set of settings."""
+class Format(ABC):
+    """A model API's format for requests. An instance serves one set of settings."""
 
-    messages_field: ClassVar[str] = "messages"
-    """The request's field that holds the conversation."""
+    name: str
     head_is_message: ClassVar[bool] = False
-    """Whether the system prompt is in that field too."""
+    """Whether the system prompt stands among the messages."""
+    reads_params: ClassVar[tuple[str, ...]] = ()
+    """The `request_params` that bear on how messages are rendered. An instance sees no others."""
+    own_call_ids: ClassVar[re.Pattern[str] | None] = None
+    """The ids that it takes back on its own calls, beyond the portable ones."""
+    mark_key: ClassVar[str] = ""
+    """The key of a cache mark on a rendered block, if a request may have only a few."""
 
+    limits: Limits | None = None
     binds_reasoning = False
     """Whether a thinking block must go once anything before it has changed."""
-    overhead: int
-    """Tokens of the tool definitions and the request's framing."""
     reserve = 0
     """Tokens to keep free where `overhead` rests on a formula that the provider does not promise."""
-    tools_json: bytes
-    """The request's `"tools":[...],` or nothing."""
 
     def __init__(self, settings: SessionConfig) -> None:
         self.settings = settings
@@ -79,16 +89,23 @@ class Format(InputFormat):
         self.counter = self.costs.counter
         self._last_head = (0, 0)
         """A hash and a token count. Sessions share the format and often the prompt, but its text must go with them."""
-        definitions = [*(settings.tools or ()), *[HISTORY_TOOL] * settings.history_tool]
-        self.tools = [_without_nulls(tool) for tool in definitions] if self.model.supports_tools else []
+        given = read_tools([*(settings.tools or ()), *[HISTORY_TOOL] * self.offers_history], self.name)
+        offered = [one for one in given if self.model.supports_tools and (one.kind != "native" or self._owns(one))]
+        self.warnings = [left_out(f"the tool {one.name}") for one in given if one not in offered]
+        """What every request lacks."""
+        self.tools = self.render_tools(offered)
+        """The definitions as the request has them."""
+        self.tools_json = b'"tools":[%b],' % to_body(self.tools) if self.tools else b""
+        self.overhead = self.counter.scaled(REPLY_PRIMER + self.count_tools(self.tools))
+        """Tokens of the tool definitions and the request's framing."""
 
-    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Rewrite what the API would refuse and `render` would let through. Returns `messages` if all is well."""
-        return messages
+    @abstractmethod
+    def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
+        """The API's definitions. Any tool of kind `native` is its own."""
 
     @abstractmethod
     def render(self, messages: Sequence[Message]) -> list[JsonObject]:
-        """The API's objects for the messages of one exchange."""
+        """The API's objects for adapted messages: those of one exchange, or of several that `joins` put together."""
 
     @abstractmethod
     def count(self, item: JsonObject) -> int:
@@ -96,7 +113,69 @@ class Format(InputFormat):
 
     @abstractmethod
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
-        """The finished request, as JSON."""
+        """The finished request, as JSON. It may use up `layout.bodies`."""
+
+    @classmethod
+    @abstractmethod
+    def sections(cls, request: Mapping[str, Any]) -> Sections:
+        """The parts of one of its requests."""
+
+    @abstractmethod
+    def takes_media(self, media: Media, role: str) -> bool:
+        """Whether a message of this role can hold it."""
+
+    def takes(self, part: Part, message: Message) -> bool:
+        """Whether a part other than text can be sent in this message."""
+        if part["type"] not in COMMON_PARTS:
+            return bool(part["type"] == BLOCK and part["format"] == self.name)
+        media = Media.of(part)
+        return media is not None and message.role not in SYSTEM_ROLES and self.takes_media(media, message.role)
+
+    def takes_field(self, name: str, message: Message) -> bool:
+        """Whether a field that Chat Completions or Anthropic add to a part can be sent."""
+        return False
+
+    def takes_signature(self, call: ToolCall) -> bool:
+        """Whether the call's `extra`, which holds Gemini's signature, can be sent."""
+        return False
+
+    def call_ids(self, exchange: Exchange) -> tuple[str, ...]:
+        """The ids that its calls are sent with."""
+        if (rule := self.own_call_ids) is None:
+            return exchange.portable_ids
+        return tuple(
+            call.id if self.name in call.native and is_first_use(call.id, other) and rule.fullmatch(call.id) else other
+            for call, other in zip(exchange.messages[0].tool_calls, exchange.portable_ids, strict=True)
+        )
+
+    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Rewrite what the API would refuse. Returns `messages` if all is well."""
+        repaired = tuple([adapted(message, self) for message in messages])
+        return messages if repaired == tuple(messages) else repaired
+
+    def ready(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """As much of `repair` as `render` needs, in case the pipeline has not done it."""
+        return self.repair(messages)
+
+    def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
+        """The API's objects for the system messages that open the request."""
+        return self.render(messages)
+
+    def count_tools(self, tools: list[JsonObject]) -> int:
+        """Tokens of rendered definitions, before the safety factor."""
+        return self.counter.count(f"[{to_body(tools).decode()}]") if tools else 0
+
+    def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
+        """Whether a piece must be rendered together with the run of pieces before it. That must add no tokens."""
+        return False
+
+    def mend(self, run: Sequence[Rendered]) -> list[Message]:
+        """The messages of pieces that are rendered together."""
+        return [message for piece in run for message in piece.messages]
+
+    def in_agreement(self, documents: list[Part]) -> list[Part]:
+        """All of a request's documents, changed where they conflict with one another."""
+        return documents
 
     def refuses_stale_reasoning(self, settings: SessionConfig) -> bool:
         """`binds_reasoning`, unless this request's parameters have the API drop such blocks itself."""
@@ -106,48 +185,56 @@ class Format(InputFormat):
         """Whether token counts that `other` made hold here too."""
         return type(self) is type(other) and self.counter is other.counter and self.model == other.model
 
-    def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
-        """The API's objects for the system messages that open the request."""
-        return self.render(messages)
-
     def rendered(self, messages: Sequence[Message], known: Mapping[bytes, int] = {}, head: bool = False) -> Rendered:
         """Render and count. `known` holds the tokens of bodies that were counted before."""
         may_pause()
-        items = self.render_head(messages) if head else self.render(messages)
-        body = json_to_keep(items[0]) if len(items) == 1 else dumps(items)[1:-1]
-        tokens = known.get(body) if known else None
-        if head and (last := self._last_head)[0] == hash(body):
+        messages = self.ready(messages)
+        items, piece = self._written(messages, head)
+        tokens = known.get(piece.body) if known else None
+        if head and (last := self._last_head)[0] == hash(piece.body):
             tokens = last[1]
         elif tokens is None:
             tokens = self.counter.scaled(sum(map(self.count, items)))
         if head:
-            self._last_head = (hash(body), tokens)
-        return Rendered(body, tokens, messages)
+            self._last_head = (hash(piece.body), tokens)
+        attachments = tuple(attachments_in(piece.messages)) if self.limits else ()
+        return Rendered(piece.body, tokens, piece.messages, piece.warnings, piece.marked, attachments)
 
+    def joined(self, run: Sequence[Rendered]) -> Rendered:
+        """One piece for a run that `joins` put together. It is not counted again."""
+        piece = self._written(self.mend(run), head=False)[1]
+        warnings = (*(warning for one in run for warning in one.warnings), *piece.warnings)
+        return piece._replace(tokens=sum(one.tokens for one in run), warnings=warnings)
 
-def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
-    """Definitions that passed through a table or an SDK object have nulls for absent keys, which providers refuse."""
-    return {
-        key: _without_nulls(value) if isinstance(value, dict) and key not in _HOLD_VALUES else value
-        for key, value in schema.items()
-        if value is not None or key in _HOLD_VALUES
-    }
+    def within_limits(self, pieces: Sequence[Rendered]) -> dict[int, Rendered]:
+        """By index, what must replace some of a request's pieces for their attachments to be accepted."""
+        found = [(index, one) for index, piece in enumerate(pieces) if piece.attachments for one in piece.attachments]
+        if not found or self.limits is None:
+            return {}
+        older = sum(index < found[-1][0] for index, _ in found)
+        gone = excess([one for _, one in found], self.limits, older)
+        parts = {number: omitted(found[number][1].part, self.settings) for number in gone}
+        documents = [number for number, (_, one) in enumerate(found) if not one.is_image and number not in gone]
+        parts |= zip(documents, self.in_agreement([found[number][1].part for number in documents]), strict=True)
+        changed: dict[int, list[Message]] = {}
+        for number, (index, one) in enumerate(found):
+            if parts.get(number, one.part) is not one.part:
+                messages, (at, place) = changed.setdefault(index, list(pieces[index].messages)), one.place
+                content = messages[at].parts
+                content[place] = parts[number]
+                warnings = [left_out("the oldest attachments, beyond what one request may hold")] * (number in gone)
+                messages[at] = messages[at].replace(content=content).warn(*warnings)
+        return {index: self.rendered(messages) for index, messages in changed.items()}
 
+    def _written(self, messages: Sequence[Message], head: bool) -> tuple[list[JsonObject], Rendered]:
+        warnings = tuple([warning for message in messages for warning in message.warnings])
+        if warnings and any(message.is_gone for message in messages):
+            messages = tuple(message for message in messages if not message.is_gone)
+        items = self.render_head(messages) if head else self.render(messages)
+        body, marked = to_body(items), b""
+        if self.mark_key and self.mark_key.encode() in body and take_marks(items, self.mark_key):
+            body, marked = to_body(items), body
+        return items, Rendered(body, 0, messages, warnings, marked)
 
-def join_request(fields: Mapping[str, Any], middle: bytes, bodies: list[bytes]) -> bytes:
-    """Splice rendered parts into a request. `bodies` is used up, which lets its bytes be copied only once."""
-    opening = b"".join((dumps(fields)[:-1], b",", middle, b'"messages":['))
-    if not bodies:
-        return opening + b"]}"
-    bodies[0] = opening + bodies[0]
-    bodies[-1] += b"]}"
-    return b",".join(bodies)
-
-
-def omitted(part: Part, settings: SessionConfig) -> Part:
-    """A note in place of a part that cannot be sent. It names the link, if there is one."""
-    kind = part["type"].removesuffix("_url")
-    link = part.get(part["type"])
-    url = link.get("url") if isinstance(link, dict) else None
-    is_link = settings.include_file_url and isinstance(url, str) and not url.startswith("data:")
-    return text_part(fill(settings.texts.omitted_media, kind=f"{kind} {url}" if is_link else kind))
+    def _owns(self, tool: Tool) -> bool:
+        return tool.format == self.name

@@ -1,87 +1,121 @@
-"""OpenAI's Chat Completions format, which many other providers accept too."""
+"""OpenAI's Chat Completions API, which many other providers imitate."""
 
-import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ctxstream.processors.formats.base import Format, JsonObject, Layout, join_request, omitted
-from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.messages.message import (
-    CALL_SLOT,
-    THINKING_TYPES,
-    Message,
-    Origin,
-    Part,
-    ToolCall,
-    arguments_text,
-    image_part,
-    text_part,
+from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.formats.adapting import COMMON_PARTS
+from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered, Sections
+from ctxstream.processors.formats.families import rules_for
+from ctxstream.processors.formats.openai_repair import Repairer
+from ctxstream.processors.formats.openai_tools import count_tools
+from ctxstream.processors.formats.reading.anthropic import is_own_block
+from ctxstream.processors.formats.reading.signed import UNSIGNED
+from ctxstream.processors.formats.writing import (
+    JsonObject,
+    as_user_note,
+    described,
+    join_request,
+    schema_of,
+    with_prefix,
+    with_speaker,
 )
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
+from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall, text_part
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.tools import Tool
 
-PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
-
-_READ_HERE = {"role", "content", "name", "tool_calls", "tools", "tool_call_id", "id", "created_at", "pinned"}
-_RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
-_USER_MEDIA = ("input_audio", "file")
-_NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
-_SIGNS_CALLS = re.compile(r"gemini-([3-9]|\d\d)")
-_NINE_CHARACTER_IDS = re.compile(r"(open-)?(mi[sx]|mini|code|pix|dev|magi)s?tral")
-_FOREIGN_CALL = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
+_AUDIO_TYPES = ("audio/wav", "audio/mp3", "audio/mpeg")
+_NO_TOOLS_WHILE_REASONING = re.compile(r"gpt-(5\.[46-9]|[6-9])")
+_REASONS_ONLY_IF_ASKED = re.compile(r"gpt-5\.4")
+_ALWAYS_REASONS = re.compile(r"gpt-([\d.]+-astra|(6\.[1-9]|[7-9])[\d.]*-sol)")
 
 
 class OpenAIChat(Format):
-    """Also reads LobeChat's stored messages, which add fields to this format."""
+    """Follows the rules of the model's family. Without `repair`, Chat Completions' own parts go out as they came."""
 
+    name = "openai"
     head_is_message = True
-
-    @classmethod
-    def recognizes(cls, fields: JsonObject) -> bool:
-        return "role" in fields
-
-    @classmethod
-    def read(cls, fields: JsonObject, origin: Origin) -> list[Message]:
-        role, content = fields["role"], fields.get("content")
-        if len(fields) == 2 and type(content) is str and role != "tool":
-            return [Message(role, content, (), None, None, {}, origin)]
-        content = list(map(read_part, content)) if isinstance(content, list) else content
-        calls = _calls(fields) if role == "assistant" else ()
-        call_id = (fields.get("tool_call_id") or "") if role == "tool" else None
-        extra = {name: value for name, value in fields.items() if name not in _READ_HERE and value is not None}
-        return [Message(role, content, calls, call_id, fields.get("name"), extra, origin)]
 
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
-        as_json = dumps(self.tools) if self.tools else b""
-        self.tools_json = as_json and b'"tools":%b,' % as_json
-        json_tokens = self.counter.count(as_json.decode())
-        tool_tokens = self._count_tools() if self.model.is_openai else json_tokens
-        self.overhead = self.counter.scaled(REPLY_PRIMER + tool_tokens)
-        self.reserve = self.counter.scaled(max(json_tokens - tool_tokens, 0))
-        self._signs_calls = bool(_SIGNS_CALLS.match(self.model.name))
-        self._shortens_ids = bool(_NINE_CHARACTER_IDS.match(self.model.name))
+        if self.tools and _ALWAYS_REASONS.match(self.model.name):
+            raise ConfigError(f"target: {self.model.name} takes tools only in the Responses API; use openai_responses")
+        self.reserve = self.counter.scaled(max(super().count_tools(self.tools) - self.count_tools(self.tools), 0))
+        self.rules = rules_for(self.model, settings.model)
+        self._repairer = Repairer(self.model, self.rules, settings.texts)
+        self._results_seen = Message("assistant", settings.texts.results_seen)
+        self._reshapes = self.rules.alternate_roles or self.rules.assistant_after_results
+
+    @classmethod
+    def sections(cls, request: Mapping[str, Any]) -> Sections:
+        return Sections(request.get("tools") or [], [], request["messages"])
+
+    def takes(self, part: Part, message: Message) -> bool:
+        kind, is_own = part["type"], self.name in message.native
+        if kind == BLOCK:
+            return part["format"] == UNSIGNED and self.rules.reasoning_content == "required"
+        if kind not in COMMON_PARTS:
+            return not is_own_block(part) and "anthropic" not in message.native and message.role != "tool"
+        if kind in ("file", "input_audio") and is_own and isinstance(part.get(kind), dict):
+            return message.role in ("user", "tool")
+        return super().takes(part, message)
+
+    def takes_media(self, media: Media, role: str) -> bool:
+        if media.kind == "image":
+            is_readable = bool(media.link) or media.media_type in WEB_IMAGE_TYPES or not self.model.is_openai
+        elif media.kind == "video":
+            is_readable = not self.model.is_openai
+        else:
+            is_readable = not media.link and media.media_type in (PDF, *_AUDIO_TYPES)
+        return is_readable and role != "assistant"
+
+    def takes_field(self, name: str, message: Message) -> bool:
+        if name == "cache_control":  # Routers pass it on to the models that know it.
+            return not self.model.is_openai and ("claude" in self.model.name or self.name in message.native)
+        return name == "prompt_cache_breakpoint" or (self.name in message.native and name != "citations")
+
+    def takes_signature(self, call: ToolCall) -> bool:
+        return "gemini" not in call.native or "gemini" in self.model.name
+
+    def call_ids(self, exchange: Exchange) -> tuple[str, ...]:
+        if self.rules.call_ids != "numbered":
+            return exchange.portable_ids
+        calls = zip(exchange.messages[0].tool_calls, exchange.call_numbers, strict=False)
+        return tuple(f"functions.{call.name}:{number}" for call, number in calls) or exchange.portable_ids
 
     def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return self._repairer.repair(super().repair(messages))
+
+    def ready(self, messages: Sequence[Message]) -> Sequence[Message]:
         for message in messages:
-            if message.extra or type(message.content) is list or (message.name and message.name != _name_of(message)):
-                break
-        else:
-            if not (self._signs_calls or self._shortens_ids):
-                return messages
-        repaired = list(map(self._repair, messages))
-        # A result may hold only text, so its images follow in a user message.
-        results = [message for message in messages if message.role == "tool"]
-        images = [
-            self._part(part, "user") for result in results for part in result.parts if part["type"] == "image_url"
-        ]
-        if images:
-            origin = Origin(position=max(result.origin.position for result in results))
-            repaired.append(Message("user", [text_part(self.settings.texts.result_images), *images], origin=origin))
-        return repaired
+            if type(message.content) is list and any(part["type"] == BLOCK for part in message.content):
+                return self.repair(messages)
+        return messages
+
+    def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
+        return [tool.definition if tool.format == self.name else _definition(tool) for tool in tools]
+
+    def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
+        if self.rules.later_system_messages or not messages:
+            return list(map(Message.to_dict, messages))
+        return [_merged(messages)._replace(role="system").to_dict()]
 
     def render(self, messages: Sequence[Message]) -> list[JsonObject]:
-        return list(map(Message.to_dict, messages))
+        if not self.rules.later_system_messages:
+            messages = [as_user_note(one) if one.role in SYSTEM_ROLES else one for one in messages]
+        if self._reshapes:
+            messages = self._taking_turns(messages)
+        return [(self._with_failure(one) if one.extra else one).to_dict() for one in messages]
+
+    def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
+        if not self._reshapes:
+            return False
+        roles = [self._role_of(run[-1].messages[-1]), self._role_of(later.messages[0])]
+        is_repeated = self.rules.alternate_roles and roles[0] == roles[1]
+        return is_repeated or (self.rules.assistant_after_results and roles == ["tool", "user"])
 
     def count(self, item: JsonObject) -> int:
         """The OpenAI cookbook's rule: a fixed cost, plus every value."""
@@ -91,66 +125,61 @@ class OpenAIChat(Format):
             if field == "content":
                 tokens += count(value) if type(value) is str else sum(map(self._count_part, value or ()))
             elif field == "tool_calls":
-                for call in value:
-                    function = call["function"]
-                    tokens += PER_CALL + count_cached(call["id"]) + count_cached(function["name"])
-                    tokens += count(function["arguments"])
-                    tokens += self.costs.json(call["extra_content"]) if "extra_content" in call else 0
+                tokens += sum(map(self._count_call, value))
+                if self.rules.assistant_after_results:  # In case a user's message comes next.
+                    tokens += self.count(self._results_seen.to_dict())
+            elif field == "audio":
+                tokens += self.costs.media("audio", None)
             elif value is not None:
                 tokens += count_cached(value) + (field == "name") if type(value) is str else self.costs.json(value)
         return tokens
+
+    def count_tools(self, tools: list[JsonObject]) -> int:
+        is_openai = self.model.is_openai
+        return count_tools(tools, self.counter, self.model.tokenizer) if is_openai else super().count_tools(tools)
 
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
         fields: dict[str, Any] = {"model": settings.model}
         if settings.max_output_tokens and not {"max_tokens", "max_completion_tokens"} & settings.request_params.keys():
             # OpenAI has retired the older name, and compatible servers may know only that one.
             fields["max_completion_tokens" if self.model.is_openai else "max_tokens"] = settings.max_output_tokens
+        fields |= settings.request_params
+        if self.tools and _NO_TOOLS_WHILE_REASONING.match(self.model.name):
+            effort = fields.get("reasoning_effort")
+            if effort != "none" and (effort or not _REASONS_ONLY_IF_ASKED.match(self.model.name)):
+                fields["reasoning_effort"] = "none"
+                layout.warnings.append("changed: reasoning_effort is none, which tools need outside openai_responses")
         bodies = layout.bodies
-        if layout.head:
-            bodies.insert(0, layout.head)
-        return join_request(fields | settings.request_params, self.tools_json, bodies)
+        if layout.head.body:
+            bodies.insert(0, layout.head.body)
+        return join_request(fields, self.tools_json, b"messages", bodies)
 
-    def _repair(self, message: Message) -> Message:
-        role, content = message.role, message.content
-        if isinstance(content, list):
-            parts = [self._part(part, role) for part in content if part["type"] not in (CALL_SLOT, *THINKING_TYPES)]
-            content = parts or None
-        if self._signs_calls and message.tool_calls and not message.tool_calls[0].extra:
-            first, *others = message.tool_calls
-            message = message.replace(tool_calls=(first._replace(extra=_FOREIGN_CALL), *others))
-        if self._shortens_ids:
-            calls = tuple(call._replace(id=_nine_characters(call.id)) for call in message.tool_calls)
-            result_id = message.tool_call_id and _nine_characters(message.tool_call_id)
-            message = message.replace(tool_calls=calls, tool_call_id=result_id)
-        return message.replace(content=content, name=_name_of(message), extra=self._returned_fields(message))
+    def _role_of(self, message: Message) -> str:
+        return "user" if message.role in SYSTEM_ROLES and not self.rules.later_system_messages else message.role
 
-    def _returned_fields(self, message: Message) -> dict[str, Any]:
-        """Reasoning data that compatible providers need back."""
-        if message.role != "assistant":
-            return {}
-        fields = {name: message.extra[name] for name in _RETURNED_FIELDS if name in message.extra}
-        stored = message.extra.get("reasoning")
-        if "deepseek" in self.model.name and isinstance(stored, dict) and isinstance(stored.get("content"), str):
-            fields.setdefault("reasoning_content", stored["content"])
-        return fields
+    def _taking_turns(self, messages: Sequence[Message]) -> list[Message]:
+        turns: list[list[Message]] = []
+        for message in messages:
+            previous = turns[-1][0].role if turns else None
+            if self.rules.assistant_after_results and (previous, message.role) == ("tool", "user"):
+                turns.append([self._results_seen])
+            if self.rules.alternate_roles and previous == message.role != "tool":
+                turns[-1].append(message)
+            else:
+                turns.append([message])
+        return [_merged(turn) if self.rules.alternate_roles else turn[0] for turn in turns]
 
-    def _part(self, part: Part, role: str) -> Part:
-        match part:
-            case {"type": "text", "text": text}:
-                return text_part(text)
-            case {"type": "image_url", "image_url": image} if role == "user":
-                detail = {"detail": image["detail"]} if image.get("detail") in ("auto", "low", "high") else {}
-                return {"type": "image_url", "image_url": {"url": image["url"], **detail}}
-            case {"type": "image_url"} if role == "tool":
-                return text_part(self.settings.texts.image_follows)
-            case {"type": "document", "source": {"type": "base64", "media_type": kind, "data": data}} if role == "user":
-                file = {"filename": str(part.get("title") or "document.pdf"), "file_data": f"data:{kind};base64,{data}"}
-                return {"type": "file", "file": file}
-            case {"type": kind} if role == "user" and kind in _USER_MEDIA and isinstance(part.get(kind), dict):
-                return {"type": kind, kind: part[kind]}
-            case {"type": "video_url"} if role == "user" and not self.model.is_openai:
-                return part
-        return omitted(part, self.settings)
+    def _with_failure(self, message: Message) -> Message:
+        """The format has no flag for it."""
+        if not (message.failed and message.role == "tool"):
+            return message
+        return with_prefix(message, self.settings.texts.failed_result + "\n")._replace(extra={})
+
+    def _count_call(self, call: JsonObject) -> int:
+        tool = call.get("function") or call["custom"]
+        tokens = PER_CALL + self.counter.count_cached(call["id"]) + self.counter.count_cached(tool["name"])
+        tokens += self.counter.count(tool["arguments"] if "arguments" in tool else tool["input"])
+        return tokens + (self.costs.json(call["extra_content"]) if "extra_content" in call else 0)
 
     def _count_part(self, part: Part) -> int:
         match part:
@@ -166,70 +195,26 @@ class OpenAIChat(Format):
                 return self.costs.media("video", url)
         return self.costs.json(part)
 
-    def _count_tools(self) -> int:
-        """The cookbook's formula, which covers flat parameters. Anything deeper is counted as JSON."""
-        count = self.counter.count
-        tokens = 12 if self.tools else 0
-        for tool in self.tools:
-            function = tool["function"]
-            tokens += 10 if self.model.tokenizer == "cl100k_base" else 7
-            tokens += count(f"{function['name']}:{(function.get('description') or '').removesuffix('.')}")
-            schema = function.get("parameters") or {}
-            properties = schema.get("properties")
-            if isinstance(properties, dict) and properties:
-                tokens += 3 + sum(self._count_property(name, value) for name, value in properties.items())
-            tokens += self._count_rest(schema, ("type", "properties", "required", "additionalProperties"))
-        return tokens
 
-    def _count_property(self, name: str, schema: Any) -> int:
-        count = self.counter.count
-        schema = schema if isinstance(schema, dict) else {}
-        tokens = 3 + count(f"{name}:{schema.get('type', '')}:{str(schema.get('description', '')).removesuffix('.')}")
-        if isinstance(schema.get("enum"), list):
-            tokens += sum(3 + count(str(option)) for option in schema["enum"]) - 3
-        return tokens + self._count_rest(schema, ("type", "description", "enum"))
-
-    def _count_rest(self, schema: dict[str, Any], counted: tuple[str, ...]) -> int:
-        rest = {key: value for key, value in schema.items() if key not in counted}
-        return self.counter.count(dumps(rest).decode()) if rest else 0
+def _definition(tool: Tool) -> JsonObject:
+    if tool.kind == "custom":
+        match tool.definition.get("format"):
+            case {"type": "grammar", **grammar}:
+                return {
+                    "type": "custom",
+                    "custom": described(tool) | {"format": {"type": "grammar", "grammar": grammar}},
+                }
+        return {"type": "custom", "custom": described(tool)}
+    strict = {"strict": True} if tool.strict else {}
+    return {"type": "function", "function": described(tool) | {"parameters": schema_of(tool)} | strict}
 
 
-def read_part(part: Part) -> Part:
-    """A content part, with the other spellings of text and images made the usual ones."""
-    match part:
-        case {"type": "image_url", "image_url": str(url)}:
-            return image_part(url)
-        case {"type": "refusal", "refusal": text} | {"type": "input_text" | "output_text", "text": str(text)}:
-            return text_part(text)
-    return part
-
-
-def _calls(fields: dict[str, Any]) -> tuple[ToolCall, ...]:
-    if plugins := fields.get("tools"):
-        return tuple(
-            ToolCall(
-                plugin.get("id") or "",
-                f"{plugin['identifier']}.{plugin['apiName']}",
-                arguments_text(plugin.get("arguments")),
-                plugin=plugin,
-            )
-            for plugin in plugins
-        )
-    return tuple(
-        ToolCall(
-            call.get("id") or "",
-            call["function"]["name"],
-            arguments_text(call["function"].get("arguments")),
-            {"extra_content": call["extra_content"]} if call.get("extra_content") else {},
-        )
-        for call in fields.get("tool_calls") or ()
-    )
-
-
-def _name_of(message: Message) -> str | None:
-    return _NOT_IN_NAMES.sub("_", message.name)[:64] if message.name and message.role != "tool" else None
-
-
-def _nine_characters(call_id: str) -> str:
-    """Mistral accepts no other form of id."""
-    return call_id if len(call_id) == 9 and call_id.isalnum() else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+def _merged(turn: Sequence[Message]) -> Message:
+    """Neighbours of one role as one message. A chat template has no names, and may take only a string."""
+    *earlier, last = turn = [with_speaker(message)._replace(name=None) for message in turn]
+    if not earlier:
+        return last
+    parts = [part for message in turn for part in message.parts]
+    if all(part == text_part(part.get("text", "")) for part in parts):
+        return last._replace(content="\n\n".join(part["text"] for part in parts) or None)
+    return last._replace(content=parts)

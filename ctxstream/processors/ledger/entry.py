@@ -46,7 +46,7 @@ class Entry:
         self.source = source
         """As far as the pipeline has taken it. The ledger applies the remaining transforms."""
         origin = exchange.messages[0].origin
-        self.position = self.end = origin.position
+        self.position, self.end = origin.position, max(origin.position, origin.through)
         self.kind = origin.kind
         self.is_question = origin.kind == "user"
         self.is_note = origin.kind in SYSTEM_ROLES

@@ -10,7 +10,7 @@ from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Shortening
 from ctxstream.processors.ledger.shortening import clipped, shortened
 from ctxstream.processors.ledger.summary_text import summary_text
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, kind_of
 from ctxstream.processors.settings.session import DEFAULT_THRESHOLD
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import Memory, SummaryTask
@@ -64,9 +64,13 @@ class Ledger:
         """For compactors to keep what they can make again, such as a search index. It outlives edits."""
 
         self.shown: list[Entry] = []
-        """The entries that are shown, in order. `bodies` and `sizes` run parallel to it."""
+        """The entries that are shown, in order. `pieces` and `bodies` run parallel to it."""
+        self.pieces: list[Rendered] = []
         self.bodies: list[bytes] = []
-        self.sizes: list[int] = []
+        self.attachments = 0
+        """How many of them the pieces have."""
+        self.unsent: dict[str, int] = {}
+        """The warnings of entries of which nothing is left, each with the index of the first that has it."""
         self.turn_start = 0
         """The index of `question` in `shown`."""
         self.summary = self.tail = self.quotation = NOTHING
@@ -112,6 +116,7 @@ class Ledger:
         for entry in entries if self._answer else ():
             entry.whole = entry.shortening = None  # Its answers may quote an entry that has changed.
         self._listed = min(self._listed, start)
+        self.unsent = {warning: index for warning, index in self.unsent.items() if index < start}
         # A question under the cut is shown only while it is the current one.
         was_hidden = self.question is not None and self.question.end < self.memory.cut
         if self._view is None or any(entry.is_question for entry in entries):
@@ -123,8 +128,8 @@ class Ledger:
         self.memory = memory
         if (view := memory.view) != self._view:
             self._view, self._clips = view, dict(memory.clips)
-            self.shown, self.bodies, self.sizes = [], [], []
-            self._shown_tokens = self._whole_tokens = self._listed = self.turn_start = 0
+            self.shown, self.pieces, self.bodies, self.unsent = [], [], [], {}
+            self.attachments = self._shown_tokens = self._whole_tokens = self._listed = self.turn_start = 0
             self.first_request, self._has_listed_question = None, False
         for index in range(self._listed, len(self.entries)):
             self._list(self.entries[index])
@@ -261,9 +266,12 @@ class Ledger:
         if entry.shown.body:
             self.shown.append(entry)
             self.bodies.append(entry.shown.body)
-            self.sizes.append(entry.shown.tokens)
+            self.pieces.append(entry.shown)
+            self.attachments += len(entry.shown.attachments)
             self._shown_tokens += entry.shown.tokens
             self._whole_tokens += whole.tokens
+        else:
+            self.unsent = dict.fromkeys((*whole.warnings, *entry.shown.warnings), self._listed) | self.unsent
 
     def _rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
         whole = self.whole(entry)
@@ -276,7 +284,9 @@ class Ledger:
 
     def _unlist(self) -> None:
         self.bodies.pop()
-        self._shown_tokens -= self.sizes.pop()
+        piece = self.pieces.pop()
+        self.attachments -= len(piece.attachments)
+        self._shown_tokens -= piece.tokens
         self._whole_tokens -= self.whole(self.shown.pop()).tokens
 
     def _summary_index(self) -> int:
@@ -288,13 +298,14 @@ class Ledger:
         if (self.summary.body and not self._summary_index()) or self.surroundings.preface.body:
             return NOTHING
         for entry in self.shown:
-            role = entry.shown.messages[0].role
-            if role not in SYSTEM_ROLES:
-                return NOTHING if role == "user" else self._filler("opening")
+            if (first := entry.shown.messages[0]).role not in SYSTEM_ROLES:
+                stands_for_earlier = any(kind_of(part) in ("compaction", "item_reference") for part in first.parts[:1])
+                return NOTHING if first.role == "user" or stands_for_earlier else self._filler("opening")
         return NOTHING
 
     def _closing(self) -> Rendered:
-        gives_turn = self.shown and self.shown[-1].shown.messages[-1].role in ("user", "tool")
+        last = self.pieces[-1].messages[-1] if self.pieces else None
+        gives_turn = last and (last.role in ("user", "tool") or last.is_paused)
         return NOTHING if gives_turn else self._filler("closing")
 
     def _filler(self, kind: str) -> Rendered:

@@ -5,16 +5,16 @@ from functools import partial
 
 import orjson
 
-from ctxstream.processors.formats.base import Format, omitted
+from ctxstream.processors.formats.base import Format
+from ctxstream.processors.formats.crossing import left_out, omitted
 from ctxstream.processors.ledger.condensing import with_dense_results, with_less_commentary
 from ctxstream.processors.ledger.entry import Shortening
 from ctxstream.processors.ledger.results import Result, results_in
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import dumps, loads
-from ctxstream.processors.messages.message import THINKING_TYPES, Message, Part, text_part
+from ctxstream.processors.messages.message import MEDIA_KINDS, THINKING_TYPES, Message, Part, kind_of, text_part
 from ctxstream.processors.settings.texts import fill
 
-_MEDIA_TYPES = ("image_url", "image", "file", "input_audio", "video_url")
 _WORTH_A_NOTE = 32
 
 
@@ -60,16 +60,19 @@ def clipped(messages: Sequence[Message], tokens: int, target: Format) -> Sequenc
 
 
 def _without_large_parts(message: Message, tokens: int, target: Format) -> Message:
-    """An image, file or recording gives way to a note. Signed reasoning just goes, since it is not for the reader."""
-    parts = []
-    for part in message.parts:
-        is_thinking = part["type"] in THINKING_TYPES
-        is_whole = is_thinking or part["type"] in _MEDIA_TYPES or _is_binary_document(part)
-        if not is_whole or _cost(part, message.role, target) <= target.counter.scaled(max(tokens, _WORTH_A_NOTE)):
-            parts.append(part)
-        elif not is_thinking:
-            parts.append(omitted(part, target.settings))
-    return message if parts == message.parts else message.replace(content=parts or None)
+    """An image, file or recording gives way to a note. Reasoning just goes, and all of it, since APIs refuse a gap."""
+    most = target.counter.scaled(max(tokens, _WORTH_A_NOTE))
+    whole = (
+        part for part in message.parts if kind_of(part) in ("reasoning", *MEDIA_KINDS) or _is_binary_document(part)
+    )
+    if not (large := [part for part in whole if _cost(part, message.role, target) > most]):
+        return message
+    drops_reasoning = any(kind_of(part) == "reasoning" for part in large)
+    kept = [part for part in message.parts if not (drops_reasoning and kind_of(part) == "reasoning")]
+    parts = [omitted(part, target.settings) if part in large else part for part in kept]
+    return message.replace(content=parts or None).warn(
+        *(left_out(f"{kind_of(one)} beyond the budget") for one in large)
+    )
 
 
 def _is_binary_document(part: Part) -> bool:
@@ -86,7 +89,8 @@ def _cost(part: Part, role: str, target: Format) -> int:
 def _without_thinking(message: Message) -> Message:
     if not has_thinking(message):
         return message
-    return message.replace(content=[part for part in message.parts if part["type"] not in THINKING_TYPES])
+    parts = [part for part in message.parts if part["type"] not in THINKING_TYPES]
+    return message.replace(content=parts or None).warn(left_out("reasoning that no longer fits what precedes it"))
 
 
 def _cleared(results: Sequence[Result], messages: Sequence[Message], target: Format) -> Sequence[Message]:

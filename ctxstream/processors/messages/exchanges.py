@@ -6,9 +6,10 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ctxstream.processors.messages.message import Message
+from ctxstream.processors.messages.message import CALL_SLOT, ITEMS, RESTATED, Message
 
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_NUMBERED_ID = re.compile(r"functions\..+:(\d{1,9})")
 
 
 class Exchange(NamedTuple):
@@ -18,24 +19,27 @@ class Exchange(NamedTuple):
     """The opening message, then any results."""
     portable_ids: tuple[str, ...] = ()
     """For each call, an id that is unique in the history and that every provider accepts: its own if possible."""
+    call_numbers: tuple[int, ...] = ()
+    """For each call, a number that rises through the history."""
 
     def with_messages(self, messages: Iterable[Message]) -> "Exchange":
         """A copy that holds these messages."""
-        return Exchange(tuple(messages), self.portable_ids)
+        return Exchange(tuple(messages), self.portable_ids, self.call_numbers)
 
     def is_plain(self) -> bool:
         """False once a processor has added messages of its own, or changed the number of calls."""
-        messages, ids = self
+        messages, ids = self.messages, self.portable_ids
         if not messages or len(messages[0].tool_calls) != len(ids):
             return False
         return len(messages) == 1 or (bool(ids) and {message.role for message in messages[1:]} == {"tool"})
 
     def split(self) -> list["Exchange"]:
         """As plain exchanges. The stored calls keep their portable ids."""
-        parts, ids = Grouping(self.messages).exchanges, self.portable_ids
         return [
-            Exchange(messages, ids if messages[0].origin.kind == "assistant" and len(own) == len(ids) else own)
-            for messages, own in parts
+            self.with_messages(part.messages)
+            if part.messages[0].origin.kind == "assistant" and len(part.portable_ids) == len(self.portable_ids)
+            else part
+            for part in Grouping(self.messages).exchanges
         ]
 
     def results_by_call(self) -> list[list[Message]]:
@@ -68,24 +72,36 @@ class Grouping:
         self._newest = -1
         self._callers: dict[str | None, int] = {}
         self._uses: dict[str, int] = {}
+        self._next_number = 0
+        self._instructions: object = None
         for message in messages:
             self.add(message)
 
     def add(self, message: Message) -> None:
         """Take the next message of the history."""
-        self.arrived.append(message)
         exchanges = self.exchanges
-        if message.role == "tool" and (index := self._callers.get(message.tool_call_id)) is not None:
-            exchanges[index] = Exchange((*exchanges[index].messages, message), exchanges[index].portable_ids)
+        if RESTATED in message.native:
+            if message.content == self._instructions:
+                return
+            self._instructions = message.content
+        if message.role == "tool" and message.name and not message.tool_call_id:
+            message = message._replace(tool_call_id=self._call_named(message.name))
+        if message.role == "assistant" and self._continues(message):
+            _, ids, numbers = exchanges[index := len(exchanges) - 1]
+            more_ids, more_numbers = self._claim_all(message, index)
+            message = _joined(self.arrived.pop(), message)
+            exchanges[index] = Exchange((message,), ids + more_ids, numbers + more_numbers)
+        elif message.role == "tool" and message.tool_call_id in self._callers:
+            index = self._callers[message.tool_call_id]
+            exchanges[index] = exchanges[index].with_messages((*exchanges[index].messages, message))
         elif message.tool_calls:
             early = self._take_early_results(message)
             index = len(exchanges)
-            exchanges.append(Exchange((message, *early), tuple([self._claim(call.id) for call in message.tool_calls])))
-            for call in message.tool_calls:
-                self._callers[call.id] = index
+            exchanges.append(Exchange((message, *early), *self._claim_all(message, index)))
         else:
             index = len(exchanges)
             exchanges.append(Exchange((message,)))
+        self.arrived.append(message)
         self._newest = index
         self.unchanged = min(self.unchanged, index)
 
@@ -98,11 +114,37 @@ class Grouping:
         return self.exchanges[self._newest].unanswered(ignoring) + last if is_late else last
 
     def awaits_model(self, ignoring: Collection[str] = ()) -> bool:
-        """Whether the newest message is the user's, or completed a set of results."""
+        """Whether the newest message is the user's, completed a set of results, or is a paused turn."""
         if not self.exchanges:
             return False
         opening = self.exchanges[self._newest].messages[0]
-        return opening.role == "user" or (bool(opening.tool_calls) and not self.awaited(ignoring))
+        return opening.role == "user" or (bool(opening.tool_calls) and not self.awaited(ignoring)) or opening.is_paused
+
+    def _continues(self, message: Message) -> bool:
+        if not self.arrived or (last := self.arrived[-1]).role != "assistant":
+            return False
+        if ITEMS not in message.native and ITEMS not in last.native:
+            return False
+        are_stored = last.origin.kind == message.origin.kind == "assistant"
+        return are_stored and self.exchanges[-1].messages == (last,)
+
+    def _call_named(self, name: str) -> str:
+        """For a result that has no id: the id of the latest unanswered call to that tool."""
+        for exchange in self.exchanges[:-4:-1]:
+            waiting = exchange.unanswered()
+            for call in exchange.messages[0].tool_calls:
+                if call.name == name and call.id in waiting:
+                    return call.id
+        return ""
+
+    def _claim_all(self, caller: Message, index: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
+        numbers = []
+        for call in caller.tool_calls:
+            self._callers[call.id] = index
+            own = _NUMBERED_ID.fullmatch(call.id)
+            numbers.append(max(int(own[1]), self._next_number) if own else self._next_number)
+            self._next_number = numbers[-1] + 1
+        return tuple([self._claim(call.id) for call in caller.tool_calls]), tuple(numbers)
 
     def _take_early_results(self, caller: Message) -> list[Message]:
         """Results that were stored just before their call."""
@@ -117,6 +159,31 @@ class Grouping:
         candidate = wanted
         while candidate in self._uses or not PORTABLE_ID.fullmatch(candidate):
             self._uses[wanted] = uses = self._uses.get(wanted, 0) + 1
-            candidate = "call_" + hashlib.sha256(f"{wanted}#{uses}".encode()).hexdigest()[:12]
+            candidate = _substitute_id(wanted, uses)
         self._uses[candidate] = 0
         return candidate
+
+
+def is_first_use(call_id: str, portable_id: str) -> bool:
+    """Whether no earlier call has this id, to judge by the portable one that it was given."""
+    return portable_id == (call_id if PORTABLE_ID.fullmatch(call_id) else _substitute_id(call_id, 1))
+
+
+def _substitute_id(call_id: str, use: int) -> str:
+    return "call_" + hashlib.sha256(f"{call_id}#{use}".encode()).hexdigest()[:12]
+
+
+def _joined(earlier: Message, later: Message) -> Message:
+    parts = earlier.parts
+    if later.content:
+        slots = sum(part["type"] == CALL_SLOT for part in parts)
+        parts += [{"type": CALL_SLOT}] * (len(earlier.tool_calls) - slots) + later.parts
+    pinned = earlier.origin.pinned or later.origin.pinned
+    return earlier._replace(
+        content=parts or None,
+        tool_calls=earlier.tool_calls + later.tool_calls,
+        extra={**earlier.extra, **later.extra},
+        origin=earlier.origin._replace(pinned=pinned, through=later.origin.position),
+        native={ITEMS: (*earlier.native.get(ITEMS, ()), *later.native.get(ITEMS, ()))},
+        warnings=earlier.warnings + later.warnings,
+    )

@@ -1,7 +1,7 @@
 """The message that processors work on. Every input format is read into this one shape."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ctxstream.processors.messages.json_text import dumps, loads
@@ -15,8 +15,26 @@ THINKING_TYPES = ("thinking", "redacted_thinking")
 CALL_SLOT = "tool_use"
 """A part of this type marks where the next tool call stood among an assistant's other parts."""
 
-_WITHOUT_TEXT = (*THINKING_TYPES, "base64", "url", "file", "image_url", "video_url", "input_audio")
-_NOT_TEXT = re.compile(r"type|id|name|status|signature|media_type|cache_control|encrypted_\w+|\w+_id")
+NATIVE = "$native"
+"""A part's key for fields that only one format knows, by that format's name. They go back to that format alone."""
+BLOCK = "$block"
+"""The type of a part that only one format knows. `opaque` makes one."""
+MEDIA_KINDS = ("image", "file", "audio", "video")
+
+ITEMS = "items"
+"""In `Message.native`: the type and id of each item that a model's output came as. Such messages join up."""
+RESTATED = "restated"
+"""In `Message.native`: instructions that come again with every request, and count only when they change."""
+PAUSED = "paused"
+"""In `Message.native`: the model API said that this turn is unfinished."""
+
+_KINDS = {"image_url": "image", "video_url": "video", "input_audio": "audio"}
+_KINDS |= dict.fromkeys(THINKING_TYPES, "reasoning")
+_WITHOUT_TEXT = ("reasoning", "base64", "url", *MEDIA_KINDS)
+_NOT_TEXT = re.compile(
+    r"type|id|name|status|kind|format|bytes|fingerprint|cache_control|\$native"
+    r"|\w*[sS]ignature|media_type|mimeType|encrypted_\w+|\w+(_id|Id)"
+)
 
 
 class Origin(NamedTuple):
@@ -31,6 +49,15 @@ class Origin(NamedTuple):
     at: int | None = None
     """Epoch milliseconds."""
     pinned: bool = False
+    step: int = 0
+    """Tells apart the steps of an assistant that one stored message holds."""
+    through: int = -1
+    """If it was put together from several stored items, the position of the last."""
+
+    @property
+    def positions(self) -> range:
+        """The positions of all that it was read from."""
+        return range(self.position, max(self.position, self.through) + 1)
 
 
 class ToolCall(NamedTuple):
@@ -42,9 +69,15 @@ class ToolCall(NamedTuple):
     extra: Mapping[str, Any] = {}
     plugin: Mapping[str, Any] | None = None
     """LobeChat's description of the function, from which `ToolCallProcessor` makes the name."""
+    is_custom: bool = False
+    """Whether `arguments` is a custom tool's free text."""
+    native: Mapping[str, Any] = {}
+    """Fields that only one format knows, by that format's name."""
 
     def to_dict(self) -> dict[str, Any]:
         """In OpenAI's chat format."""
+        if self.is_custom:
+            return {"id": self.id, "type": "custom", "custom": {"name": self.name, "input": self.arguments}}
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function, **self.extra}
 
@@ -60,6 +93,10 @@ class Message(NamedTuple):
     extra: Mapping[str, Any] = {}
     """Every other field."""
     origin: Origin = Origin()
+    native: Mapping[str, Any] = {}
+    """Fields that only one format knows, by that format's name."""
+    warnings: tuple[str, ...] = ()
+    """What it has lost on the way to the request. The reply lists these."""
 
     @property
     def text(self) -> str:
@@ -87,15 +124,38 @@ class Message(NamedTuple):
         return bool(self.extra.get("is_error"))
 
     @property
+    def is_paused(self) -> bool:
+        """Whether the model stopped at a call to one of Anthropic's server tools, and must be asked to go on."""
+        if self.role != "assistant" or self.tool_calls or not isinstance(self.content, list):
+            return False
+        calls, results = server_tool_ids(self.content)
+        return PAUSED in self.native or bool(calls - results)
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether nothing is left of it but its warnings."""
+        return bool(self.warnings) and self.content is None and not self.tool_calls and "audio" not in self.extra
+
+    @property
     def parts(self) -> list[Part]:
         """The content as a new list of parts, whichever way it is held."""
         if isinstance(self.content, list):
             return list(self.content)
         return [text_part(self.content)] if self.content else []
 
+    def in_order(self) -> "list[Part | ToolCall]":
+        """The parts and the calls, as the model gave them."""
+        calls = iter(self.tool_calls)
+        placed = [next(calls, None) if part["type"] == CALL_SLOT else part for part in self.parts]
+        return [*filter(None, placed), *calls]
+
     def replace(self, **changes: Any) -> "Message":
         """A copy with these fields changed."""
         return self._replace(**changes)
+
+    def warn(self, *warnings: str) -> "Message":
+        """A copy that tells the reply what it has lost."""
+        return self._replace(warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))) if warnings else self
 
     def map_text(self, change: Change) -> "Message":
         """Apply `change` to string content or to each text part. Returns this very message if nothing changed."""
@@ -136,7 +196,7 @@ class Message(NamedTuple):
         """In OpenAI's chat format."""
         content = self.content
         if isinstance(content, list):
-            content = [part for part in content if part["type"] != CALL_SLOT]
+            content = [without_native(part) for part in content if part["type"] != CALL_SLOT]
         fields: dict[str, Any] = {"role": self.role, "content": content}
         if self.name:
             fields["name"] = self.name
@@ -154,9 +214,9 @@ def _walk(value: Any, change: Change, change_arguments: Change, field: str = "")
         return [_walk(item, change, change_arguments, field) for item in value]
     if not isinstance(value, dict):
         return change(value) if isinstance(value, str) else value
-    if field == "input":
+    if field in ("input", "args"):
         return loads(change_arguments(dumps(value).decode()))
-    if value.get("type") in _WITHOUT_TEXT:
+    if isinstance(value.get("type"), str) and kind_of(value) in _WITHOUT_TEXT:
         return value
     return {
         name: item if _NOT_TEXT.fullmatch(name) else _walk(item, change, change_arguments, name)
@@ -172,6 +232,32 @@ def text_part(text: str) -> Part:
 def image_part(url: str) -> Part:
     """A content part for an image, given as a link or a `data:` URL."""
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+def opaque(format: str, kind: str, block: Mapping[str, Any]) -> Part:
+    """A part for a block that only this format can take back. See `kind_of`."""
+    return {"type": BLOCK, "format": format, "kind": kind, "block": block}
+
+
+def kind_of(part: Part) -> str:
+    """`text`, `reasoning`, one of `MEDIA_KINDS`, or else what the part's own format calls it."""
+    return str(part.get("kind")) if part["type"] == BLOCK else _KINDS.get(part["type"], str(part["type"]))
+
+
+def server_tool_ids(parts: Iterable[Part]) -> tuple[set[str], set[str]]:
+    """The calls to Anthropic's server tools among these parts, and the calls that the results among them answer."""
+    calls, results = set(), set()
+    for part in parts:
+        if part["type"].endswith("_tool_use"):
+            calls.add(str(part.get("id")))
+        elif part["type"].endswith("_tool_result"):
+            results.add(str(part.get("tool_use_id")))
+    return calls, results
+
+
+def without_native(part: Part) -> Part:
+    """The part as every format sees it."""
+    return {name: value for name, value in part.items() if name != NATIVE} if NATIVE in part else part
 
 
 def arguments_text(value: object) -> str:

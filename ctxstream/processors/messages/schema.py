@@ -1,4 +1,4 @@
-"""What an incoming message may look like: OpenAI's format, Anthropic's, or LobeChat's stored shape.
+"""What a message may look like in OpenAI's chat format, Anthropic's, or LobeChat's stored shape, which mix freely.
 
 Only the fields that ctxstream reads are checked. Others are stored as they came.
 """
@@ -8,8 +8,14 @@ from typing import Annotated, Any, Literal, Required
 from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
+from ctxstream.processors.messages.message import NATIVE
+
 MAX_ID_LENGTH = 512
 Identifier = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
+FormatName = Literal[
+    "openai", "openai_responses", "anthropic", "gemini", "bedrock", "vercel", "langchain", "pydantic_ai", "otel"
+]
+"""The formats that messages may come in."""
 _open = with_config(ConfigDict(extra="allow", strict=True))
 
 _PART_NEEDS = {
@@ -63,9 +69,29 @@ class PartShape(TypedDict, total=False):
     tool_use_id: str | None
 
 
+@_open
+class OtherPartShape(TypedDict):
+    type: str
+
+
+def _part_label(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return "<other>" if isinstance(kind, str) and kind not in _PART_NEEDS else "<known>"
+
+
+def _is_not_reserved(part: Any) -> Any:
+    if part["type"].startswith("$") or NATIVE in part:
+        raise ValueError(f"types that start with $, and the key {NATIVE}, are ctxstream's own")
+    return part
+
+
+AnyPart = Annotated[
+    Annotated[PartShape, AfterValidator(_has_its_fields), Tag("<known>")] | Annotated[OtherPartShape, Tag("<other>")],
+    Discriminator(_part_label),
+    AfterValidator(_is_not_reserved),
+]
 Content = Annotated[
-    Annotated[str | None, Tag("<text>")]
-    | Annotated[list[Annotated[PartShape, AfterValidator(_has_its_fields)]], Tag("<parts>")],
+    Annotated[str | None, Tag("<text>")] | Annotated[list[AnyPart], Tag("<parts>")],
     Discriminator(lambda value: "<parts>" if isinstance(value, list) else "<text>"),
 ]
 _CONTENT: TypeAdapter[Any] = TypeAdapter(Content)
@@ -78,9 +104,22 @@ class FunctionShape(TypedDict, total=False):
 
 
 @_open
+class CustomShape(TypedDict, total=False):
+    name: Required[str]
+    input: str | None
+
+
+@_open
 class ToolCallShape(TypedDict, total=False):
     id: str | None
-    function: Required[FunctionShape]
+    function: FunctionShape | None
+    custom: CustomShape | None
+
+
+def _names_its_tool(call: ToolCallShape) -> ToolCallShape:
+    if not (call.get("function") or call.get("custom")):
+        raise ValueError("a tool call needs function or custom")
+    return call
 
 
 @_open
@@ -99,15 +138,23 @@ class AttachmentShape(TypedDict, total=False):
 
 
 @_open
-class MessageShape(TypedDict, total=False):
-    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
-    content: Content
+class CommonShape(TypedDict, total=False):
+    """What ctxstream adds to a message of any format."""
+
     id: Identifier | None
     created_at: str | float | None
     pinned: bool | None
+
+
+@_open
+class MessageShape(CommonShape, total=False):
+    role: Required[Literal["system", "developer", "user", "assistant", "tool", "function"]]
+    content: Content
     name: str | None
     refusal: str | None
-    tool_calls: list[ToolCallShape] | None
+    tool_calls: list[Annotated[ToolCallShape, AfterValidator(_names_its_tool)]] | None
+    function_call: FunctionShape | None
+    audio: dict[str, Any] | None
     tool_call_id: str | None
     reasoning_content: str | None
     reasoning: dict[str, Any] | str | None

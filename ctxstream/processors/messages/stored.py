@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from ctxstream.processors.messages.json_text import json_to_keep
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Origin
+from ctxstream.processors.messages.message import Origin
 
 _LATEST_SECONDS = 1e11  # Larger times are in milliseconds.
 
@@ -20,14 +19,8 @@ class StoredMessage(NamedTuple):
     """The role, or `head` for the system messages that open the history."""
     pinned: bool
     body: bytes
-
-    @classmethod
-    def of(
-        cls, fields: Mapping[str, Any], position: int, default_id: str, at: int | None, opens: bool
-    ) -> "StoredMessage":
-        """`fields` is already validated. `opens` says that only `head` messages come before this one."""
-        kind = "head" if opens and fields["role"] in SYSTEM_ROLES else fields["role"]
-        return cls(position, fields.get("id") or default_id, at, kind, bool(fields.get("pinned")), json_to_keep(fields))
+    format: str | None = None
+    """The format that it is read as. None for the Chat Completions and Anthropic shapes, which may mix."""
 
     def origin(self, fields: Mapping[str, Any]) -> Origin:
         """`fields` is the parsed body, whose `created_at` comes before the time of arrival."""

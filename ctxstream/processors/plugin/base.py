@@ -204,7 +204,7 @@ def checked(output: Exchange, given: Exchange, transform: Transform) -> Exchange
     if not isinstance(output, Exchange) or not all(map(is_message, output.messages)):
         raise ProcessorError(transform.name, "returned something other than an Exchange of Messages")
     origin = given.messages[0].origin
-    added = Origin("added", -1 if origin.kind == "head" else origin.position)
+    added = Origin("added", -1 if origin.kind == "head" else origin.position, step=origin.step)
     return output.with_messages([m.replace(origin=added) if m.origin.kind == "added" else m for m in output.messages])
 
 

@@ -1,7 +1,7 @@
 """A list of messages that a plugin may change freely, at a cost only for the messages that it reads."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from ctxstream.processors.messages.message import Message
@@ -55,8 +55,8 @@ def independent_copy(messages: list[Message]) -> list[Message]:
     return [_own_copy(message) if _has_mutable_parts(message) else message for message in raw(messages)]
 
 
-def common_prefix(one: list[Message], other: list[Message]) -> int:
-    """How many leading messages are equal. Lists usually differ near their end, and slices compare quickly."""
+def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many leading items are equal. Lists usually differ near their end, and slices compare quickly."""
     length, step = min(len(one), len(other)), 4
     same = max(length - step, 0)
     while one[:same] != other[:same]:

@@ -11,6 +11,10 @@ MediaRules = Literal[
     "gpt-4o", "gpt-4o-mini", "gpt-5.2", "gpt-5.4", "gpt-5.5", "gpt-5.6", "claude-4", "claude-5", "gemini"
 ]
 
+Family = Literal["openai", "mistral", "deepseek", "kimi", "qwen", "gemma"]
+CallIds = Literal["any", "nine_characters", "numbered"]
+ReasoningField = Literal["required", "optional", "refused"]
+
 
 class ModelEntry(StrictModel):
     """Facts about one model. Each one that is set replaces what ctxstream knows."""
@@ -29,6 +33,21 @@ class ModelEntry(StrictModel):
     """Multiplies counts of text."""
     counts_media_like: MediaRules | None = None
     """Whose rules give the cost of an image or a PDF page."""
+
+    rules_like: Family | None = None
+    """Whose rules for a Chat Completions request apply. The next six fields each replace one of those rules."""
+    alternate_roles: bool | None = None
+    """Whether user and assistant must take turns, so that neighbours of one role are merged."""
+    later_system_messages: bool | None = None
+    """Whether it takes more system messages than the first."""
+    assistant_after_results: bool | None = None
+    """Whether an assistant message must stand between a tool result and a user message."""
+    call_ids: CallIds | None = None
+    """`nine_characters` for letters and digits, or `numbered` for `functions.NAME:INDEX`."""
+    reasoning_content: ReasoningField | None = None
+    """Whether calls must come back with that field, may do so, or must not."""
+    json_arguments: bool | None = None
+    """Whether each call's arguments must parse as a JSON object."""
 
     input_price: float | None = Field(None, ge=0)
     """In US dollars for a million tokens, like the other prices."""

@@ -13,6 +13,7 @@ from ctxstream.processors.settings.session import SessionConfig
 DEFAULT_OUTPUT_TOKENS = 4096
 SHUTDOWN_NOTICE_DAYS = 90
 
+_HOLD_A_CAP = ("config", "generationConfig", "generation_config", "inferenceConfig")
 _OPENAI = r"gpt-(?!oss)|chatgpt-|chat-latest|o\d"
 _OWN_TOKENIZER_FACTOR = 1.05  # Allows for the model's chat template.
 _FAMILIES: dict[str, dict[str, Any]] = {
@@ -82,9 +83,19 @@ def input_budget(settings: SessionConfig, context_window: int | None = None) -> 
     model = model_facts(settings)
     budget = min(settings.max_context_tokens, model.max_input_tokens or settings.max_context_tokens)
     if window := context_window or model.context_window:
-        output = _requested_output(settings.request_params) or settings.max_output_tokens
+        output = output_cap(settings)
         budget = min(budget, max(window - (output or min(DEFAULT_OUTPUT_TOKENS, window // 8)), 1))
     return budget
+
+
+def output_cap(settings: SessionConfig) -> int | None:
+    """The most output that the request asks for. Claude's thinking budget must be below it, so that may add to it."""
+    params = settings.request_params
+    cap = _requested_output(params) or settings.max_output_tokens
+    match params.get("additionalModelRequestFields", params):
+        case {"thinking": {"budget_tokens": int(thinking)}} if thinking >= (cap or DEFAULT_OUTPUT_TOKENS):
+            return thinking + (cap or DEFAULT_OUTPUT_TOKENS)
+    return cap
 
 
 def shutdown_warning(settings: SessionConfig, today: date) -> str | None:
@@ -131,7 +142,7 @@ def _table() -> dict[str, dict[str, str]]:
 def _requested_output(params: dict[str, Any]) -> int | None:
     """The output cap in `request_params`, under any target's name for it."""
     for name, value in params.items():
-        if isinstance(value, dict) and name in ("config", "inferenceConfig") and (cap := _requested_output(value)):
+        if isinstance(value, dict) and name in _HOLD_A_CAP and (cap := _requested_output(value)):
             return cap
         if type(value) is int and re.fullmatch(r"max_?(completion|output)?_?tokens", name.lower()):
             return value

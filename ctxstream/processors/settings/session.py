@@ -5,17 +5,24 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.settings.history_tool import HISTORY_TOOL_NAME
 from ctxstream.processors.settings.model_entry import ModelEntry
 from ctxstream.processors.settings.texts import Texts
+from ctxstream.processors.settings.tools import read_tools
 from ctxstream.processors.settings.validation import Count, Positive, Share, StrictModel, describe
 
-TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_BUILT_BY_TARGET = {"model", "messages", "system", "tools"}
 DEFAULT_THRESHOLD = 0.8
+Target = Literal["openai", "openai_responses", "anthropic", "gemini", "bedrock"]
+_BUILT_BY_TARGET = {
+    "openai_responses": {"input", "previous_response_id", "conversation"},
+    "gemini": {"contents", "systemInstruction", "system_instruction"},
+    "bedrock": {"modelId"},
+}
+_ALWAYS_BUILT = {"model", "messages", "system", "tools"}
 DEFAULT_MODELS = {
     "openai": "gpt-5.4",
     "openai_responses": "gpt-6.2-sol",
@@ -83,8 +90,8 @@ class SessionConfig(StrictModel):
 
     model: str = Field(DEFAULT_MODELS["openai"], min_length=1, max_length=256)
     """Unset: a current model for the target."""
-    target: Literal["openai", "anthropic"] = "openai"
-    """The request format: Chat Completions or Messages."""
+    target: Target = "openai"
+    """The request format: OpenAI's Chat Completions or Responses, Anthropic's Messages, Gemini's, or Converse."""
     max_context_tokens: Positive = 100_000
     """Hard limit on the request's input, tool definitions included. It is lowered to what the model accepts."""
     max_output_tokens: Positive | None = None
@@ -98,10 +105,11 @@ class SessionConfig(StrictModel):
     models: dict[str, ModelEntry] = {}
     """Additions and corrections to the table of models, by name. Only the operator may set them."""
     cache_breakpoints: bool = True
-    """Mark Anthropic requests for prompt caching."""
+    """Mark Anthropic and Bedrock requests for prompt caching."""
     supports_tools: bool | None = None
     supports_vision: bool | None = None
-    supports_video: bool = False
+    supports_video: bool | None = None
+    """Unset: only Gemini gets videos, and Bedrock those that came in its own format."""
 
     context_compression_threshold: Share = DEFAULT_THRESHOLD
     """Share of the budget at which compaction starts. From 0.8 up, it applies only with an LLM or recall."""
@@ -125,7 +133,7 @@ class SessionConfig(StrictModel):
     enforce_system_prompt: bool = False
     """Put `system_prompt` first even if the history has a system message. Locking `system_prompt` turns this on."""
     tools: list[dict[str, Any]] | None = None
-    """OpenAI tool definitions."""
+    """Tool definitions, in the format of any target."""
     inbox_guide: str = ""
     is_welcome_question: bool = False
     enabled_tools: tuple[str, ...] = ()
@@ -176,30 +184,24 @@ class SessionConfig(StrictModel):
             return {"model": DEFAULT_MODELS[values["target"]], **values}
         return values
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _tools_as_json(cls, tools: Any) -> Any:
+        return plain(tools)
+
     @field_validator("tools")
     @classmethod
-    def _check_tools(cls, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
-        names = set()
-        for index, tool in enumerate(tools or ()):
-            function = tool.get("function")
-            if tool.get("type") != "function" or not isinstance(function, dict):
-                raise ValueError(f'tool {index} must look like {{"type": "function", "function": {{"name": ...}}}}')
-            name = function.get("name")
-            if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
-                raise ValueError(f"the name of tool {index} must be 1 to 64 letters, digits, _ or -")
-            if not isinstance(function.get("parameters") or {}, dict):
-                raise ValueError(f"the parameters of tool {index} must be a JSON Schema object")
-            if not isinstance(function.get("description") or "", str):
-                raise ValueError(f"the description of tool {index} must be a string")
-            if name in names:
-                raise ValueError(f"two tools are named {name}")
-            names.add(name)
+    def _check_tools(cls, tools: list[dict[str, Any]] | None, info: ValidationInfo) -> list[dict[str, Any]] | None:
+        read_tools(tools or (), info.data.get("target", ""))
         return tools
 
     @field_validator("request_params")
     @classmethod
-    def _check_request_params(cls, params: dict[str, Any]) -> dict[str, Any]:
-        if taken := sorted(_BUILT_BY_TARGET & params.keys()):
+    def _check_request_params(cls, params: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        target, names = info.data.get("target", ""), set(params)
+        if isinstance(nested := params.get({"gemini": "config", "bedrock": "toolConfig"}.get(target, "")), dict):
+            names |= nested.keys()
+        if taken := sorted(names & (_ALWAYS_BUILT | _BUILT_BY_TARGET.get(target, set()))):
             raise ValueError(f"{', '.join(taken)} cannot be passed through, since ctxstream builds that part")
         return params
 
@@ -224,7 +226,9 @@ class SessionConfig(StrictModel):
 
     @model_validator(mode="after")
     def _check_history_tool(self) -> Self:
-        if any(tool["function"]["name"] in self.answered_tools for tool in self.tools or ()):
+        if self.history_tool and any(
+            tool.name == HISTORY_TOOL_NAME for tool in read_tools(self.tools or (), self.target)
+        ):
             raise ValueError(f"history_tool: the session has its own tool named {HISTORY_TOOL_NAME}; rename that one")
         return self
 

@@ -4,7 +4,8 @@ import hashlib
 import re
 from collections.abc import Iterable
 
-from ctxstream.processors.settings.session import TOOL_NAME, ToolManifest
+from ctxstream.processors.settings.session import ToolManifest
+from ctxstream.processors.settings.tools import name_rule
 
 _SEPARATOR = "____"
 _LONGEST = 63
@@ -30,9 +31,13 @@ def resolve_tool_name(name: str, manifests: Iterable[ToolManifest]) -> tuple[str
     return None
 
 
-def acceptable_name(name: str) -> str:
-    """The nearest tool name that every model API accepts. A valid one is returned unchanged."""
-    return name if TOOL_NAME.fullmatch(name) else _FORBIDDEN.sub("_", name)[:64] or "unnamed"
+def acceptable_name(name: str, target: str) -> str:
+    """The nearest tool name that the target accepts. A valid one is returned unchanged."""
+    rule = name_rule(target).pattern
+    if rule.fullmatch(name):
+        return name
+    nearest = _FORBIDDEN.sub("_", name)[:64] or "unnamed"
+    return nearest if rule.fullmatch(nearest) else f"_{nearest}"
 
 
 def _hashed(part: str) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-_UNION_LABELS = ("<text>", "<parts>")
+_UNION_LABELS = ("<text>", "<parts>", "<known>", "<other>")
 
 
 def _refuse_boolean(value: object) -> object:

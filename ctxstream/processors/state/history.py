@@ -1,16 +1,17 @@
 """A session's messages as they were sent. They are held as JSON bytes, so no processor can change them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, islice
 from typing import Any
 
 import orjson
-from pydantic import BaseModel, ValidationError
 
 from ctxstream.processors.errors import InvalidMessage
-from ctxstream.processors.formats import format_of
+from ctxstream.processors.formats.reading import READERS, check, opens_with, recognized, stored_message
+from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.processors.messages.schema import FormatName
+from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.messages.stored import StoredMessage
-from ctxstream.processors.settings.validation import describe
 
 
 class History:
@@ -24,21 +25,20 @@ class History:
         self.size = sum(len(message.body) for message in self._messages)
 
     @classmethod
-    def of(cls, messages: Iterable[Any]) -> "History":
+    def of(cls, messages: Iterable[Any], format: FormatName | None = None) -> "History":
         """A history of these messages, in any form that `add` takes."""
-        return cls().add(*messages)
+        return cls().add(*messages, format=format)
 
-    def add(self, *messages: Any, at: int | None = None) -> "History":
-        """A longer history. Takes dicts in any supported format, or a provider SDK's message objects."""
+    def add(self, *messages: Any, at: int | None = None, format: FormatName | None = None) -> "History":
+        """A longer history. Takes dicts or SDKs' objects, in the named format or else in any that is recognized."""
+        if format is not None and format not in READERS:
+            raise InvalidMessage(f"format: must be one of {', '.join(READERS)}")
         stored: list[StoredMessage] = []
         last = self.last
-        for index, message in enumerate(messages):
+        for index, (fields, read_as) in enumerate(recognized(list(map(_as_json, messages, count())), format)):
+            check(fields, read_as, f"messages.{index}")
             position = last.position + 1 if last else 0
-            try:
-                fields = _validated(message, f"messages.{index}")
-                last = StoredMessage.of(fields, position, str(position), at, not last or last.kind == "head")
-            except orjson.JSONEncodeError as error:
-                raise InvalidMessage(f"messages.{index}: cannot be written as JSON: {error}") from None
+            last = stored_message(fields, read_as, position, str(position), at, opens_with(last))
             stored.append(last)
         return self.extend(stored)
 
@@ -79,10 +79,9 @@ class History:
         return (self._messages[index] for index in range(self._length - 1, -1, -1))
 
 
-def _validated(message: Any, place: str) -> Mapping[str, Any]:
-    fields = message.model_dump(mode="json", exclude_none=True) if isinstance(message, BaseModel) else message
+def _as_json(message: Any, index: int) -> Any:
+    """The message as a worker would get it."""
     try:
-        format_of(fields if isinstance(fields, dict) else {}).shape.validate_python(fields)
-    except ValidationError as error:
-        raise InvalidMessage("; ".join(describe(error, under=place)[:3])) from None
-    return dict(fields)
+        return loads(dumps(plain(message)))
+    except (orjson.JSONEncodeError, RecursionError) as error:
+        raise InvalidMessage(f"messages.{index}: cannot be written as JSON: {error}") from None

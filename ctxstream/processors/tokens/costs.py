@@ -26,7 +26,7 @@ _LEAST_BYTES_PER_SECOND = {"audio": 2_000, "video": 30_000}
 _ENCODED = re.compile(r"data:[\w/+.;=-]{0,100};base64,|[\w+/=-]{200,}\Z", re.ASCII)
 _TEXT_KEYS = ("text", "content", "thinking")
 _SCHEMA_KEYS = re.compile(r"(response_?|output_?|text)?format|response_?(json_?)?schema|functions", re.IGNORECASE)
-_HOLD_SCHEMAS = ("text", "config", "output_config", "outputConfig", "extra_body")
+_HOLD_SCHEMAS = ("text", "config", "generationConfig", "output_config", "outputConfig", "extra_body")
 
 
 def _tiles(base: int, per_tile: int, size: Size | None, detail: str) -> int:

@@ -6,7 +6,10 @@ from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
 
-_PROVIDER_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "extra_content", "refusal", "is_error")
+_PROVIDER_FIELDS = (
+    *("reasoning", "reasoning_content", "reasoning_details"),
+    *("extra_content", "refusal", "audio", "is_error"),
+)
 
 
 class MessageCleanupProcessor(MessageTransform):

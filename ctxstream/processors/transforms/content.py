@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ctxstream.processors.formats.base import omitted
+from ctxstream.processors.formats.crossing import left_out, omitted
 from ctxstream.processors.messages.markup import element, quoted
-from ctxstream.processors.messages.message import THINKING_TYPES, Message, Part, is_blank, text_part
+from ctxstream.processors.messages.message import NATIVE, THINKING_TYPES, Message, Part, is_blank, kind_of, text_part
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.models import supports_vision
@@ -31,7 +31,8 @@ class MessageContentProcessor(MessageTransform):
             changed = _with_reasoning_and_images(message, settings)
         if isinstance(changed.content, list) and not all(_can_view(part, settings) for part in changed.content):
             parts = [part if _can_view(part, settings) else _unseen(part, settings) for part in changed.content]
-            changed = changed.replace(content=parts)
+            unseen = [left_out(kind_of(part)) for part in changed.content if not _can_view(part, settings)]
+            changed = changed.replace(content=parts).warn(*unseen)
         scope.count("changed", changed is not message)
         return changed
 
@@ -76,13 +77,15 @@ def _urls(extra: Mapping[str, Any], field: str) -> list[str]:
 
 
 def _unseen(part: Part, settings: SessionConfig) -> Part:
-    return omitted({"type": part["type"]}, settings)
+    return omitted({"type": kind_of(part)}, settings)
 
 
 def _can_view(part: Part, settings: SessionConfig) -> bool:
-    if part["type"] in ("image_url", "image"):
+    if (kind := kind_of(part)) == "image":
         return supports_vision(settings)
-    return settings.supports_video if part["type"] == "video_url" else True
+    if kind == "video" and settings.supports_video is None:
+        return settings.target in ("gemini", part.get("format"), *part.get(NATIVE, ()))
+    return kind != "video" or bool(settings.supports_video)
 
 
 def _attachment_block(extra: Mapping[str, Any], settings: SessionConfig) -> str:

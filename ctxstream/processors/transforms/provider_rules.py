@@ -1,5 +1,6 @@
 """Repair whatever the target's provider would refuse."""
 
+from ctxstream.processors.formats.crossing import left_out
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import CALL_SLOT, THINKING_TYPES, Message, is_blank
 from ctxstream.processors.plugin.base import Transform
@@ -32,6 +33,10 @@ def _without_blanks(message: Message, scope: Scope) -> Message | None:
         return message.replace(content=parts or None)
     if message.role == "assistant" and not is_blank(message.extra.get("refusal")):
         return message.replace(content=message.extra["refusal"])
+    if message.role == "assistant" and message.extra.get("audio"):
+        return message.replace(content=None)
+    if message.role == "assistant" and (parts or message.extra.get("reasoning_content")):
+        return message.replace(content=None, extra={}).warn(left_out("reasoning"))
     scope.count("blank_messages")
     texts = scope.settings.texts
     stand_in = {"user": texts.empty_message, "tool": texts.empty_result}.get(message.role)

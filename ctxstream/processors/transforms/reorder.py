@@ -1,5 +1,6 @@
 """Give every call exactly one result, directly after it."""
 
+from ctxstream.processors.formats.crossing import sent_as_text
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import Transform
@@ -19,10 +20,11 @@ class ToolMessageReorder(Transform):
         if opening.role == "tool":
             scope.count("stray_results")
             label = scope.settings.texts.stray_result
-            return exchange.with_messages([as_user_message(opening, label)] if self.keep_strays else [])
-        calls, ids = opening.tool_calls, exchange.portable_ids
-        if not calls:
+            quoted = as_user_message(opening, label).warn(sent_as_text("a result that has no call"))
+            return exchange.with_messages([quoted] if self.keep_strays else [])
+        if not (calls := opening.tool_calls):
             return exchange
+        ids = scope.target.call_ids(exchange)
         keeps_ids = tuple([call.id for call in calls]) == ids
         if keeps_ids and tuple([result.tool_call_id for result in exchange.messages[1:]]) == ids:
             return exchange
@@ -39,12 +41,14 @@ class ToolMessageReorder(Transform):
         if not answers:
             scope.count("unanswered_calls")
             origin = caller.origin._replace(kind="added")
-            return Message("tool", scope.settings.texts.missing_result, origin=origin)
+            missing = Message("tool", scope.settings.texts.missing_result, origin=origin)
+            return missing.warn("changed: a call that has no result got a note for one")
         latest = answers[-1]
         scope.count("repeated_results", len(answers) - 1)
         if len(answers) == 1 or not self.keep_strays:
             return latest
         latest = latest.replace(origin=latest.origin._replace(pinned=any(one.origin.pinned for one in answers)))
+        latest = latest.warn("changed: several results of one call were joined")
         if any(isinstance(answer.content, list) for answer in answers):
             return latest.replace(content=[part for answer in answers for part in answer.parts])
         return latest.replace(content="\n\n".join(dict.fromkeys(answer.text for answer in answers if answer.text)))

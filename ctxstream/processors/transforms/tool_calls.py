@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ctxstream.processors.formats.crossing import sent_as_text
 from ctxstream.processors.messages.message import CALL_SLOT, Message, ToolCall, text_part
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
@@ -23,11 +24,13 @@ class ToolCallProcessor(MessageTransform):
             return message
         if not supports_tools(scope.settings):
             scope.count("made_plain")
-            return self._without_tools(message, scope)
+            return self._without_tools(message, scope).warn(
+                sent_as_text("calls and results, for a model without tools")
+            )
         if message.role == "tool":
             name = _plugin_name(message.extra["plugin"]) if "plugin" in message.extra else None
             return message if name == message.name else message.replace(name=name)
-        calls = tuple([_named(call) for call in message.tool_calls])
+        calls = tuple([_named(call, scope.settings.target) for call in message.tool_calls])
         if calls == message.tool_calls:
             return message
         scope.count("named", len(calls))
@@ -52,11 +55,11 @@ def as_user_message(result: Message, label: str | None) -> Message:
     content = result.content or ""
     if label:
         content = [text_part(label), *content] if isinstance(content, list) else f"{label}\n{content}"
-    return Message("user", content, origin=result.origin)
+    return Message("user", content, origin=result.origin, warnings=result.warnings)
 
 
-def _named(call: ToolCall) -> ToolCall:
-    name = _plugin_name(call.plugin) if call.plugin else acceptable_name(call.name)
+def _named(call: ToolCall, target: str) -> ToolCall:
+    name = _plugin_name(call.plugin) if call.plugin else acceptable_name(call.name, target)
     return call if name is call.name else call._replace(name=name, plugin=None)
 
 

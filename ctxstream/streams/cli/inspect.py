@@ -9,6 +9,7 @@ import orjson
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.tools import read_tools
 from ctxstream.streams.cli.options import FORMAT, KAFKA, command
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.replay.inspection import describe, session_from_changelog, session_from_traffic
@@ -74,7 +75,8 @@ def _lines(found: dict[str, Any], outcomes: Counter[str], wanted: str) -> Iterat
     defaults = SessionConfig().model_dump(mode="json")
     for name, value in found["settings"].items():
         if name in _ALWAYS_SHOWN or value != defaults[name]:
-            shown = [tool["function"]["name"] for tool in value] if name == "tools" else value
+            is_tools = name == "tools"
+            shown = [tool.name for tool in read_tools(value, found["settings"]["target"])] if is_tools else value
             yield f"  {name} = {_preview(orjson.dumps(shown).decode(), '')}"
 
 

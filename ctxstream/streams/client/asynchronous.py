@@ -13,6 +13,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 from pydantic import BaseModel
 
+from ctxstream.processors.messages.schema import FormatName
 from ctxstream.streams.client.connections import Connections
 from ctxstream.streams.client.errors import Conflict, HistoryGap
 from ctxstream.streams.client.held import DEFAULT_DELTA_BYTES
@@ -30,6 +31,7 @@ class TurnOptions(TypedDict, total=False):
 
     id: str | None
     owner: str | None
+    format: FormatName | None
     parent_id: str | None
     rewind: bool
     settings: Mapping[str, Any] | None

@@ -11,6 +11,7 @@ import orjson
 
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
+from ctxstream.processors.messages.sdk_objects import for_sdk
 from ctxstream.streams.client.errors import InvalidTurn, ReplyTimeout, TooLarge, raise_for_error
 from ctxstream.streams.client.held import DEFAULT_DELTA_BYTES, HeldRequests
 from ctxstream.streams.client.inbox import Inbox, open_inbox
@@ -53,7 +54,9 @@ class Link:
         writing = asyncio.create_task(self._write(key, value, [*headers, *call_headers], reply))
         try:
             async with asyncio.timeout(timeout and timeout - spent):
-                return raise_for_error(Reply.model_validate(self.held.read(await reply, named)))
+                fields = self.held.read(await reply, named)
+                for_sdk(fields.get("request") or {})
+                return raise_for_error(Reply.model_validate(fields))
         except TimeoutError:
             raise self._timeout(turn, timeout, written=writing.done()) from None
         finally:

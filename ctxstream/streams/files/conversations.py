@@ -103,5 +103,5 @@ def to_json(value: Any) -> bytes:
     try:
         return orjson.dumps(value)
     except orjson.JSONEncodeError:
-        # A lone surrogate, a huge number or deep nesting: it travels on, and ingest names the fault.
+        # A lone surrogate, a huge number or deep nesting: it travels on, and ingest deals with it.
         return json.dumps(value).encode()

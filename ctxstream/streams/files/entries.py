@@ -10,15 +10,12 @@ from zipfile import BadZipFile
 import orjson
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.formats import reading
 from ctxstream.streams.files.scanner import MAX_VALUE_CHARACTERS, NotJson, Scanner, TooLong
 from ctxstream.streams.system.textfile import DAMAGED, open_text, plain_name
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _EMPTY_CELLS = ("", "null", "\\N")
-_MARKS_WITHOUT_A_ROLE = (  # Of Pydantic AI's messages, LangChain's, and items of the Responses API.
-    *({"kind", "parts"}, {"type", "data"}, {"lc", "kwargs"}),
-    *({"type", "call_id"}, {"type", "id", "summary"}, {"type", "id", "action"}, {"type", "encrypted_content"}),
-)
 
 
 class Entry(NamedTuple):
@@ -56,7 +53,7 @@ def is_message(value: Any) -> bool:
     """Whether a value is a bare message, and not a turn or a conversation."""
     if not isinstance(value, dict) or not {"messages", "message", "session_id"}.isdisjoint(value):
         return False
-    return "role" in value or any(marks <= value.keys() for marks in _MARKS_WITHOUT_A_ROLE)
+    return reading.is_message(value)
 
 
 def _rows(scanner: Scanner) -> Iterator[Entry]:
@@ -80,7 +77,7 @@ def _entries(scanner: Scanner) -> Iterator[Entry]:
             yield from _array(scanner)
         elif whole := scanner.take_whole_line():
             one_a_line = True
-            yield Entry(line, *whole)
+            yield _checked(line, *whole)
         else:
             across_lines = not one_a_line or scanner.lines_ahead().strip() in ("{", "[")
             yield _value_or_bad_line(scanner, across_lines)
@@ -149,6 +146,6 @@ def _elements(scanner: Scanner) -> Iterator[Entry]:
 
 
 def _checked(line: int, value: Any, text: str) -> Entry:
-    if undecoded := _UNDECODED.search(text):
+    if not text.isascii() and (undecoded := _UNDECODED.search(text)):
         return Entry(line + text.count("\n", 0, undecoded.start()), value, text, "not UTF-8 or UTF-16 text")
     return Entry(line, value, text)

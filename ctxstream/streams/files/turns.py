@@ -65,7 +65,7 @@ def read_traffic(
             if entry.problem:
                 warn(f"{place(file, entry.line)}: {entry.problem}")
             fields = {"messages": entry.value} if isinstance(entry.value, list) else entry.value
-            if not isinstance(fields, dict):
+            if entry.problem or not isinstance(fields, dict):
                 named = _SESSION_ID.search(entry.text)
                 yield FileTurn(_encode(named[1]) if named else None, _encode(entry.text), entry.line)
             elif is_recorded(fields):

@@ -1,7 +1,9 @@
 """The session log: a session's turns, finished summaries and expiry ticks in one order, keyed by session."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ctxstream.processors.formats.reading import recognized
 from ctxstream.streams.records.wire import Record
 
 
@@ -54,6 +56,12 @@ class ExpireEvent(NamedTuple):
 
 
 Event = TurnEvent | RejectedEvent | SummaryEvent | ExpireEvent
+
+
+def messages_of(turn: Mapping[str, Any]) -> list[tuple[Any, str | None]]:
+    """A valid turn's `message` or `messages`, each with the format to store with it."""
+    message = turn.get("message")
+    return recognized([message] if message is not None else turn.get("messages") or (), turn.get("format"))
 
 
 def default_turn_id(source: Record) -> str:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import orjson
 from pydantic import ValidationError
 
+from ctxstream.processors.errors import InvalidMessage
+from ctxstream.processors.formats.reading import check, recognized
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.processors.settings.validation import describe
@@ -58,7 +59,7 @@ def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
     try:
         fields = loads(value)
     except orjson.JSONDecodeError as error:
-        raise _explain_bad_json(value, error) from None
+        raise _explain_bad_json(error) from None
     if not isinstance(fields, dict):
         raise Refusal("invalid_turn", "a turn must be a JSON object")
     if value.count(b"{") + value.count(b"[") > MAX_NESTING:
@@ -67,9 +68,27 @@ def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
         turn = Turn.model_validate(fields)
     except ValidationError as error:
         raise Refusal("invalid_turn", "; ".join(describe(error, Turn)[:3])) from None
+    _check_messages(turn)
+    _check_names(fields, value)
     if turn.reply_partition is not None and not _is_partition(turn.reply_partition, reply_partitions):
         raise Refusal("invalid_turn", f"reply_partition: the contexts topic has no partition {turn.reply_partition}")
     return fields
+
+
+def _check_messages(turn: Turn) -> None:
+    messages = [turn.message] if turn.message is not None else turn.messages or []
+    try:
+        for index, (fields, format) in enumerate(recognized(messages, turn.format)):
+            check(fields, format, "message" if turn.message is not None else f"messages.{index}")
+    except InvalidMessage as error:
+        raise Refusal("invalid_turn", str(error)) from None
+
+
+def _check_names(fields: dict[str, Any], value: bytes) -> None:
+    """In text a lone surrogate becomes U+FFFD. In a name, that could make two sessions or owners one."""
+    for name in ("session_id", "id", "owner"):
+        if "\ufffd" in (fields.get(name) or "") and _SURROGATE.search(str(_salvage(value).get(name))):
+            raise Refusal("invalid_turn", f"{name}: holds a lone surrogate, which is not valid Unicode")
 
 
 def _oversized_envelope(record: Record) -> bool:
@@ -100,26 +119,10 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
-def _explain_bad_json(value: bytes, error: orjson.JSONDecodeError) -> Refusal:
+def _explain_bad_json(error: orjson.JSONDecodeError) -> Refusal:
     if "depth" in error.msg or "recursion" in error.msg:
         return Refusal("too_large", f"the turn is nested deeper than {MAX_NESTING}")
-    for path, text in _strings(_salvage(value)):
-        if _SURROGATE.search(text):
-            return Refusal(
-                "invalid_turn", f"{ascii(path)[1:-1][:200]}: holds a lone surrogate, which is not valid Unicode"
-            )
     return Refusal("invalid_turn", f"not valid JSON: {error.msg} at character {error.pos}")
-
-
-def _strings(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    unvisited: list[tuple[str, Any]] = list(fields.items())
-    while unvisited:
-        path, value = unvisited.pop()
-        if isinstance(value, str):
-            yield path, path + value
-        elif isinstance(value, dict | list):
-            children = value.items() if isinstance(value, dict) else enumerate(value)
-            unvisited.extend((f"{path[:200]}.{name}", child) for name, child in children)
 
 
 def _salvage(value: bytes | None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ REPLY_VERSION = 1
 class _Tolerant(BaseModel):
     """Later releases add fields, so unknown ones are ignored."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True, ser_json_bytes="base64")
 
 
 class Tokens(_Tolerant):
@@ -106,6 +106,8 @@ class Reply(_Tolerant):
     """The profile under which the request was built, whether chosen, the default or a canary."""
     tokens: Tokens | None = None
     summary: SummaryInfo | None = None
+    warnings: list[str] = []
+    """What the request lacks or has in another form, because the target would not take it as it came."""
     trace: list[TraceEntry] | None = None
     pending_tool_call_ids: list[str] = []
     history: StoredHistory | None = None

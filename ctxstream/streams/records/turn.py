@@ -1,16 +1,24 @@
 """A turn: what a backend writes to `turns`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, SkipValidation, WithJsonSchema, model_validator
 
-from ctxstream.processors.messages.schema import Identifier, MessageShape
+from ctxstream.processors.messages.schema import FormatName, Identifier, MessageShape
 from ctxstream.processors.settings.validation import StrictModel
 
 MAX_TURN_BYTES = 8 * 2**20
 MAX_TURN_MESSAGES = 10_000
 MAX_NESTING = 64
 _READ_FIELDS = {"session_id", "id", "op", "owner", "limit", "before", "metadata", "reply_partition"}
+
+_OTHER_SHAPES = {
+    "type": "object",
+    "description": "A message in another of the formats that `format` names.",
+    "properties": {"role": {"enum": ["system", "developer", "user", "assistant", "model", "tool", "function", None]}},
+}
+AnyMessage = Annotated[MessageShape | Annotated[dict[str, Any], WithJsonSchema(_OTHER_SHAPES)], SkipValidation]
+"""Ingest checks each by its own format."""
 
 
 class Snippet(StrictModel):
@@ -33,8 +41,10 @@ class Turn(StrictModel):
     op: Literal["append", "replace", "edit", "delete", "forget", "read"] = "append"
     owner: Identifier | None = None
     """Whose session this is. The first one given lasts until `forget`, and a turn that names another is refused."""
-    message: MessageShape | None = None
-    messages: list[MessageShape] | None = Field(None, max_length=MAX_TURN_MESSAGES)
+    message: AnyMessage | None = None
+    messages: list[AnyMessage] | None = Field(None, max_length=MAX_TURN_MESSAGES)
+    format: FormatName | None = None
+    """The format of the turn's messages. Unset: each one's is recognized."""
     message_id: Identifier | None = None
     """The message to edit or delete."""
     if_absent: bool = False

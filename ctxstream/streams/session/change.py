@@ -1,19 +1,20 @@
 """What one event does to a session: a function for each op, and the row that records the result."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, starmap, takewhile
 from typing import Any
 
 from ctxstream.processors.engine.engine import snippets
-from ctxstream.processors.formats import read
+from ctxstream.processors.formats.reading import opens_with, read, read_new, stored_message
 from ctxstream.processors.messages.json_text import dumps, json_to_keep, loads
-from ctxstream.processors.messages.message import SYSTEM_ROLES
+from ctxstream.processors.messages.message import RESTATED, SYSTEM_ROLES, Message
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.events import messages_of
 from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.session.state import BLANK_MEMORY, NO_SETTINGS, NO_SNIPPETS, Session, revised
 from ctxstream.streams.storage.rows import Base, Row, Snippets
@@ -65,12 +66,6 @@ def check_owner(change: Change, turn: Fields) -> None:
         raise Refusal("conflict", "owner: the session has another owner")
 
 
-def messages_of(turn: Fields) -> Sequence[Fields]:
-    """The turn's `message` or `messages`."""
-    message = turn.get("message")
-    return [message] if message is not None else turn.get("messages") or ()
-
-
 def _merge_settings(change: Change, update: Fields, config: Configuration) -> None:
     stored = loads(change.settings)
     merged = {name: value for name, value in (stored | update).items() if value is not None}
@@ -91,7 +86,9 @@ def _follow_parent(change: Change, turn: Fields) -> None:
         change.row.rewind_to = parent
         change.history = History(revised(change.history, change.row))
         change.memory = change.memory.after_change(parent + 1)
-    elif later and not (messages and all(map(_is_result, messages)) and all(map(_was_result, later))):
+    elif later and not (
+        messages and all(starmap(_holds_a_result, messages)) and _only_answers(chain(*map(read, later)))
+    ):
         raise Refusal("conflict", "parent_id: later messages exist; set rewind to drop them")
 
 
@@ -101,8 +98,8 @@ def _append(change: Change, turn: Fields, already_stored: int = 0) -> None:
     for index in range(already_stored, len(messages)):
         may_pause()
         default_id = str(row.turn_id) if len(messages) == 1 else f"{row.turn_id}.{index}"
-        opens = not last or last.kind == "head"
-        last = StoredMessage.of(messages[index], change.next_position + len(added), default_id, row.active_at, opens)
+        position = change.next_position + len(added)
+        last = stored_message(*messages[index], position, default_id, row.active_at, opens_with(last))
         if last.id in ids:
             raise Refusal("invalid_turn", f"messages.{index}.id: an earlier message of this turn has the same id")
         if _position_of(change, last.id) is not None:
@@ -125,7 +122,7 @@ def _replace(change: Change, turn: Fields) -> None:
     continues = (
         not change.memory.floor
         and 0 < len(history) <= len(messages)
-        and all(new.get("id") and dumps(new) == old.body for old, new in zip(history, messages, strict=False))
+        and all(new.get("id") and dumps(new) == old.body for old, (new, _) in zip(history, messages, strict=False))
     )
     if not continues:
         _clear_history(change)
@@ -133,8 +130,8 @@ def _replace(change: Change, turn: Fields) -> None:
 
 
 def _edit(change: Change, turn: Fields) -> None:
-    old, fields = find_message(change, turn, "message_id"), turn["message"]
-    new = StoredMessage.of(fields, old.position, old.id, old.at, opens=old.kind == "head")
+    old, [(fields, format)] = find_message(change, turn, "message_id"), messages_of(turn)
+    new = stored_message(fields, format, old.position, old.id, old.at, opens=old.kind == "head")
     change.row.edit = new._replace(id=old.id, pinned=old.pinned if fields.get("pinned") is None else new.pinned)
     _revise(change, old, new)
 
@@ -162,7 +159,8 @@ def end(change: Change, how: str, at: int) -> None:
 
 def _set_snippets(change: Change, turn: Fields) -> None:
     knowledge, memories = turn.get("knowledge"), turn.get("memories")
-    if change.snippets != NO_SNIPPETS and any(one.kind == "user" and not _was_result(one) for one in change.row.append):
+    asked = (one.kind == "user" and not _only_answers(read(one)) for one in change.row.append)
+    if change.snippets != NO_SNIPPETS and any(asked):
         change.snippets = NO_SNIPPETS
     if knowledge is not None or memories is not None:
         change.snippets = Snippets(
@@ -226,13 +224,12 @@ def _clear_history(change: Change) -> None:
     change.memory = Memory(sent=change.memory.sent, calibration=change.memory.calibration)
 
 
-def _is_result(message: Fields) -> bool:
-    content = message.get("content")
-    return message["role"] == "tool" or (isinstance(content, list) and any(p["type"] == "tool_result" for p in content))
+def _only_answers(messages: Iterable[Message]) -> bool:
+    return all(message.role == "tool" or RESTATED in message.native for message in messages)
 
 
-def _was_result(stored: StoredMessage) -> bool:
-    return all(message.role == "tool" for message in read(stored))
+def _holds_a_result(fields: Fields, format: str | None) -> bool:
+    return any(message.role == "tool" for message in read_new(fields, format))
 
 
 def _is_mostly_waste(session: Session) -> bool:

@@ -40,6 +40,8 @@ class Recipient:
         }
         if result.settings.profile:
             fields["profile"] = result.settings.profile
+        if result.warnings:
+            fields["warnings"] = result.warnings
         if result.settings.include_context_trace:
             fields["trace"] = result.trace
         value = b"".join((dumps(fields)[:-1], REQUEST_KEY, result.request_json, b"}"))

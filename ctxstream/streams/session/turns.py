@@ -8,13 +8,15 @@ from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.summary import ForgetRequest
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 from ctxstream.streams.session.answering import build_request, settings_for, summary_request
-from ctxstream.streams.session.change import Change, Fields, apply_turn, check_owner, messages_of
+from ctxstream.streams.session.change import Change, Fields, apply_turn, check_owner
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.reports import Report, take_reports
 from ctxstream.streams.session.window import overflows, trim
 
 MAX_VALUE_BYTES = MAX_RECORD_BYTES - 2**21  # Leaves room for the key and headers.
+
+_MOVE_ON = ("message", "messages", "rewind")
 
 
 async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: Configuration, explain: bool) -> Outputs:
@@ -65,8 +67,8 @@ def _wants_request(change: Change, turn: Fields, settings: SessionConfig) -> boo
         return bool(emit)
     if turn.get("overflow"):
         return True
-    moves_on = turn.get("op", "append") in ("append", "replace") and (messages_of(turn) or turn.get("rewind"))
-    return bool(moves_on) and change.session.cache.grouping(change.history).awaits_model(settings.answered_tools)
+    moves_on = turn.get("op", "append") in ("append", "replace") and any(map(turn.get, _MOVE_ON))
+    return moves_on and change.session.cache.grouping(change.history).awaits_model(settings.answered_tools)
 
 
 async def _request(

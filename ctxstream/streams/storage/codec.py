@@ -15,7 +15,7 @@ from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
 from ctxstream.processors.state.memory import Item, Memory, Pending, Summary
 from ctxstream.processors.tokens.calibration import Calibration
-from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
+from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent, messages_of
 from ctxstream.streams.records.wire import FIRST_FORMAT, MalformedRecord, Record, load_versioned
 from ctxstream.streams.storage.progress import Checkpoint, CommitNote, Move
 from ctxstream.streams.storage.rows import Base, Row, Snippets, Status
@@ -36,6 +36,7 @@ _MESSAGE = Array(
     Key("kind"),
     Key("pinned"),
     Key("body", _JSON_BYTES),
+    Key("format", since=2),
 )
 _SNIPPETS = Each(Array(Snippet, Key("text"), Key("id"), Key("source")))
 _ITEMS = Each(Array(Item, Key("text"), Key("position"), Key("weight"), Key("subject", since=2)))
@@ -217,7 +218,8 @@ def _dump(shape: Object, value: Any) -> bytes:
 
 def _encode_turn(event: TurnEvent) -> bytes:
     source, envelope = event.source, _envelope("turn", event.source)
-    if not (event.fields.keys() <= _FIRST_TURN_FIELDS and event.fields.get("op", "append") in _FIRST_OPS):
+    has_first_fields = event.fields.keys() <= _FIRST_TURN_FIELDS and event.fields.get("op", "append") in _FIRST_OPS
+    if not has_first_fields or any(format for _, format in messages_of(event.fields)):
         envelope["v"] = 2
     if source.key != event.session_id.encode():
         envelope["key"] = None if source.key is None else base64.b64encode(source.key).decode()

@@ -243,7 +243,7 @@ def test_the_trace_accounts_for_every_token():
     [
         ([user("x"), {"role": "wizard"}], r"messages\.1\.role"),
         ([user([{"type": "text"}])], r"messages\.0\.content\.0: a part of type text needs text"),
-        ([user("\ud800")], r"messages\.0.*(surrogate|unicode)"),
+        ([{"role": "user", "body": "Hello"}], r"messages\.0\.content: missing.*`body`"),
         ([], "nothing to send"),
     ],
 )

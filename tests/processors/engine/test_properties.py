@@ -11,13 +11,14 @@ from ctxstream.processors import CannotFit, ContextEngine, History, Memory, Rend
 from ctxstream.processors.testing import ScriptedSummarizer, play, violations
 from tests.support.counting import tokens_of_request
 from tests.support.histories import arbitrary_histories, chat, tool_loop
+from tests.support.sdk_types import TARGETS
 
 
 @st.composite
 def scenarios(draw):
     """A history, settings, and an LLM that is absent, slow or failing."""
     settings = {
-        "target": draw(st.sampled_from(["openai", "anthropic"])),
+        "target": draw(st.sampled_from(TARGETS)),
         "max_context_tokens": draw(st.sampled_from([400, 700, 1500, 4000, 100_000])),
         "tool_response_retention_strategy": draw(st.sampled_from(["progressive", "keep_all", {"turns": 1}])),
         **draw(st.sampled_from([{}, {}, {"max_turns": 3}, {"history_count": 7}])),

@@ -115,10 +115,12 @@ def test_broken_arguments_still_make_an_object_for_anthropic():
     assert built.messages[1]["content"][0]["input"] == {"raw_arguments": '{"q": "cut o'}
 
 
-def test_breakpoints_in_the_history_give_way_to_ours():
-    messages = [role([text("x") | MARK]) for _ in range(5) for role in (assistant, user)]
-    assert build_context(messages, CLAUDE).request_json.count(b"cache_control") == 2
-    assert b"cache_control" not in build_context(messages, CLAUDE | {"cache_breakpoints": False}).request_json
+@pytest.mark.parametrize("adds_marks", [True, False])
+def test_of_the_callers_cache_marks_the_latest_four_stay(adds_marks):
+    messages = [role([text("x") | MARK]) for role in (user, assistant, user, assistant, user, assistant, user)]
+    built = build_context(messages, CLAUDE | {"cache_breakpoints": adds_marks})
+    assert ["cache_control" in one["content"][0] for one in built.messages] == [False] * 3 + [True] * 4
+    assert built.warnings == ["left out: the oldest cache marks, beyond 4"]
 
 
 def test_reasoning_that_compatible_providers_need_back_survives_and_is_counted():

@@ -8,7 +8,7 @@ def test_apply_answers_every_line_in_order_even_bad_ones(tmp_path, capfd):
     lines = [
         json.dumps({"session_id": "a", "messages": [user("Hi"), assistant("Hello")], "note": "ignored"}),
         "{broken",
-        json.dumps({"messages": [user("\ud83d")]}),
+        json.dumps({"messages": [user(5)]}),
         json.dumps({"messages": [user("Hi")], "settings": {"target": "anthropic"}}),
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
@@ -18,7 +18,7 @@ def test_apply_answers_every_line_in_order_even_bad_ones(tmp_path, capfd):
     assert [reply["status"] for reply in replies] == ["ok", "error", "error", "ok"]
     assert replies[0]["session_id"] == "a" and replies[0]["request"]["model"] == "m"
     assert replies[3]["request"]["max_tokens"] == 4096
-    assert "line 2" in err and "line 3: messages.0.content: holds a lone surrogate" in err
+    assert "line 2" in err and "line 3: messages.0.content: " in err
 
 
 def test_apply_ends_with_0_if_no_reply_is_an_error(tmp_path):

@@ -33,11 +33,7 @@ def text_of(message):
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
-IN_OTHER_SHAPES = ("Anthropic", "Responses", "Gemini", "Bedrock", "flat spans", "OTLP", "Codex")
-PLAYED = [name for name in RECORDINGS if not name.startswith(IN_OTHER_SHAPES)]
-
-
-@pytest.mark.parametrize("name", PLAYED)
+@pytest.mark.parametrize("name", RECORDINGS)
 def test_a_recording_replays_as_its_conversation(ctxstream, tmp_path, name):
     (tmp_path / "log").write_text(as_lines(RECORDINGS[name]))
     ran = ctxstream("replay", "log", "--output", "-")
@@ -55,7 +51,7 @@ def test_a_recording_replays_as_its_conversation(ctxstream, tmp_path, name):
     assert tools == ([] if name in recordings.WITHOUT_TOOLS else [recordings.TOOL])
 
 
-@pytest.mark.parametrize("name", PLAYED)
+@pytest.mark.parametrize("name", RECORDINGS)
 def test_apply_and_inspect_read_it_too(ctxstream, tmp_path, name):
     (tmp_path / "log").write_text(as_lines(RECORDINGS[name]))
     applied = ctxstream("apply", "log")

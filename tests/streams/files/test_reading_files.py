@@ -103,7 +103,7 @@ def test_a_turn_with_several_messages_is_not_split(file):
     [
         ('{"session_id": "s", "mesage": {}}', None),
         ('{"id": "s", "messages": "hello"}', None),
-        ('{"id": "s", "messages": [{"role": "user", "content": "\\ud800"}]}', None),
+        ('{"id": "s", "messages": [{"role": "user", "content": 5}]}', None),
         ('{"session_id": "s", "message":', "not valid JSON: it ends too early"),
         ('{"session_id": "s", "messages": [', "not valid JSON: it ends too early"),
         ('{"session_id": "s" "message": 1}', "not valid JSON: expecting ',' delimiter at column 20"),

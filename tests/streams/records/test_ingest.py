@@ -33,8 +33,8 @@ BAD = {
     "wrong type": (turn(emit="yes"), "invalid_turn", "emit:"),
     "unknown role": (turn(message={"role": "wizard"}), "invalid_turn", "message.role:"),
     "wrong content": (turn(message=user(5)), "invalid_turn", "message.content:"),
-    "bad call": (turn(message={"role": "assistant", "tool_calls": [{}]}), "invalid_turn", "tool_calls.0.function:"),
-    "lone surrogate": (turn(message=user("\ud83d")), "invalid_turn", "message.content: holds a lone surrogate"),
+    "bad call": (turn(message={"role": "assistant", "tool_calls": [{}]}), "invalid_turn", "tool_calls.0: a tool"),
+    "lone surrogate": (turn(id="\ud83d"), "invalid_turn", "id: holds a lone surrogate"),
     "edit of nothing": (turn(op="edit"), "invalid_turn", "message_id:"),
     "rewind to nowhere": (turn(rewind=True), "invalid_turn", "rewind:"),
     "no such partition": (turn(reply_partition=6), "invalid_turn", "reply_partition:"),
@@ -62,9 +62,7 @@ def test_a_turn_at_a_limit_is_accepted(value):
 
 
 def test_the_sender_of_a_bad_turn_can_match_the_reply():
-    event = ingest(
-        record(turn(session_id="a", id="t", metadata=[1], reply_partition=1, message=user("\ud83d")), None)
-    ).event
+    event = ingest(record(turn(session_id="a", id="t", metadata=[1], reply_partition=1, message=user(5)), None)).event
     assert (event.session_id, event.turn_id, event.metadata, event.reply_partition) == ("a", "t", [1], 1)
 
 

@@ -25,7 +25,7 @@ def result(messages, history=500, budget=100):
     """What an engine might claim, rightly or not."""
     tokens = SimpleNamespace(context=1, history=history, budget=budget)
     request, memory = {"model": "gpt-5.4", "messages": messages}, Memory(calibration=(Calibration(0, budget, 1),))
-    return SimpleNamespace(request=request, tokens=tokens, settings=SessionConfig(), memory=memory)
+    return SimpleNamespace(request_json=json.dumps(request), tokens=tokens, settings=SessionConfig(), memory=memory)
 
 
 def test_a_request_is_recounted_and_checked_whatever_the_engine_says():

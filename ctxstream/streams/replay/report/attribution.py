@@ -6,6 +6,7 @@ from contextlib import suppress
 from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.formats import FORMATS
 from ctxstream.processors.messages.message import SYSTEM_ROLES
 from ctxstream.processors.state.history import History
 from ctxstream.streams.config import Configuration
@@ -55,4 +56,4 @@ class Attribution:
         left_out = (message for message in result.explanation.messages if message.fate in _LEFT_OUT)
         self.left_out_by = sorted({*self.left_out_by, *(name for one in left_out for name in one.processors[-1:])})
         known = dict(zip(map(text_of, result.messages), result.explanation.authors, strict=False))
-        return {text_of(result.request.get("system")): (), **known}
+        return {text_of(FORMATS[result.settings.target].sections(result.request).head): (), **known}

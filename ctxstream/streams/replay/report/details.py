@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from ctxstream.processors.formats.reading import read_new, recognized
 from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.message import Part, ToolCall, kind_of
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.replay.cache import scratch_database
 from ctxstream.streams.replay.report.attribution import Attribution
 from ctxstream.streams.replay.scores.scorer import Section, SentRequest
-from ctxstream.streams.replay.scores.text import text_of
+from ctxstream.streams.replay.scores.text import messages_in, text_of
 from ctxstream.streams.session import Session
-from ctxstream.streams.session.change import messages_of
 from ctxstream.streams.session.outputs import Outputs
 
 MAX_MESSAGE_CHARACTERS = 6000
@@ -59,7 +60,9 @@ class SessionDetails:
     async def add(self, event: TurnEvent | RejectedEvent, played: list[Played], changed: bool) -> None:
         """Record a turn, as each side played it."""
         turn = event.fields if isinstance(event, TurnEvent) else {}
-        self._arrived.update(hash(text_of(message)) for message in messages_of(turn))
+        for message in messages_in(turn):
+            pieces = [message.to_dict(), message.text, *(call.to_dict() for call in message.tool_calls)]
+            self._arrived.update(hash(text_of(piece)) for piece in pieces)
         if not changed and (reply := played[0].outputs.reply) and reply.status == "stored":
             return
         sides = [await self._side(index, side) for index, side in enumerate(played)]
@@ -102,7 +105,11 @@ class SessionDetails:
         if len(self._ids) == _MAX_REMEMBERED_MESSAGES:
             self._ids = dict(list(self._ids.items())[_MAX_REMEMBERED_MESSAGES // 2 :])
         self._ids[key], self._next_id = self._next_id, self._next_id + 1
-        role = section.value.get("role", "?") if section.field == "messages" else section.field
+        role = (
+            section.value.get("role") or section.value.get("type", "?")
+            if section.field == "messages"
+            else section.field
+        )
         self.unsaved.append(orjson.dumps(["message", self._ids[key], role, section.tokens, shorten(_show(section))]))
         return self._ids[key]
 
@@ -152,29 +159,15 @@ def _show(section: Section) -> str:
     if section.field == "tools":
         return "\n".join(_json(tool.get("function", tool)) for tool in section.value)
     if section.field == "system":
-        return _show_content(section.value)
-    calls = [call.get("function") or {} for call in section.value.get("tool_calls") or ()]
-    lines = [_show_content(section.value.get("content")), *(f"{c.get('name')}({c.get('arguments')})" for c in calls)]
-    return "\n".join(filter(None, lines))
+        return section.text
+    [(fields, format)] = recognized([section.value])
+    return "\n".join(_show_piece(piece) for message in read_new(fields, format) for piece in message.in_order())
 
 
-def _show_content(content: Any) -> str:
-    if not isinstance(content, list):
-        return "" if content is None else str(content)
-    return "\n".join(map(_show_part, content))
-
-
-def _show_part(part: Any) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": "tool_use"}:
-            return f"{part.get('name')}({_json(part.get('input'))})"
-        case {"type": "tool_result"}:
-            return _show_content(part.get("content"))
-        case {"type": kind}:
-            return f"[{kind}]"
-    return _json(part)
+def _show_piece(piece: Part | ToolCall) -> str:
+    if isinstance(piece, ToolCall):
+        return f"{piece.name}({piece.arguments})"
+    return str(piece["text"]) if piece["type"] == "text" else f"[{kind_of(piece)}]"
 
 
 def _json(value: Any) -> str:

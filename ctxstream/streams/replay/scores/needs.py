@@ -1,11 +1,11 @@
 """What a model needs of the history to carry on: its task, and whatever its next recorded call takes from there."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from ctxstream.processors.formats import count_request
-from ctxstream.streams.replay.scores.text import argument_values, identifiers, own_texts, result_text, text_of
+from ctxstream.processors.messages.message import Message
+from ctxstream.streams.replay.scores.text import argument_values, content_texts, identifiers, text_of
 
 _MAX_CHARACTERS = 4 * 2**20
 _MIN_LINE_LENGTH = 20
@@ -22,13 +22,13 @@ class Needs:
         """For each message, all its text and the text of its tool results."""
         self.characters = 0
 
-    def add(self, message: Mapping[str, Any]) -> None:
+    def add(self, message: Message) -> None:
         """Take in the next message of the history."""
-        if not self._task and message.get("role") == "user":
-            self._task = own_texts(message)
+        if not self._task and message.role == "user":
+            self._task = content_texts(message)
             self._task_tokens = count_request({"messages": [{"role": "user", "content": "\n".join(self._task)}]})
-        text = text_of(message)
-        self._texts.append((text, text if message.get("role") == "tool" else result_text(message)))
+        text = text_of(message.to_dict())
+        self._texts.append((text, text if message.role == "tool" else ""))
         self.characters += len(text)
         while self.characters > _MAX_CHARACTERS and len(self._texts) > 1:
             self.characters -= len(self._texts.popleft()[0])
@@ -37,7 +37,7 @@ class Needs:
         """The texts of the first user message, or none if it takes more than a third of the budget."""
         return self._task if 3 * self._task_tokens <= budget else []
 
-    def of_call(self, message: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    def of_call(self, message: Message) -> Iterator[tuple[str, str]]:
         """What this message's tool calls take from the history, each once: `identifiers`, `lines` or `values`."""
         values = set(argument_values(message))
         for name in identifiers("\n".join(values)):

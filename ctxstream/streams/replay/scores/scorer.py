@@ -1,17 +1,19 @@
 """Scores one session's requests as they come. Only what is new in a request is counted and read."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ctxstream.processors.engine.result import ContextResult
-from ctxstream.processors.formats import count_request
+from ctxstream.processors.formats import plain_format
+from ctxstream.processors.formats.base import REPLY_PRIMER, Format
 from ctxstream.processors.formats.rules import violations
+from ctxstream.processors.messages.json_text import loads
+from ctxstream.processors.messages.message import ITEMS, Message
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.streams.replay.scores.money import Meter
 from ctxstream.streams.replay.scores.needs import Needs
-from ctxstream.streams.replay.scores.text import text_of
-from ctxstream.streams.session.change import messages_of
+from ctxstream.streams.replay.scores.text import messages_in, text_of
 
 
 class Section(NamedTuple):
@@ -52,17 +54,17 @@ class Scorer:
         """Take in an applied turn, before its request. If it calls tools, that judges the request before it."""
         if turn.get("op") in ("replace", "forget"):
             self._needs = Needs()
-        for message in messages_of(turn):
-            if self._history_exceeded_budget and message["role"] == "assistant" and turn.get("op") in (None, "append"):
+        for message in messages_in(turn):
+            if self._history_exceeded_budget and message.role == "assistant" and turn.get("op") in (None, "append"):
                 self._check_call(message, counts)
-            self._history_exceeded_budget = False
+            # An answer that comes item by item goes on after its reasoning.
+            self._history_exceeded_budget &= ITEMS in message.native
             self._needs.add(message)
 
     def add_request(self, result: ContextResult, counts: Counter[str]) -> SentRequest:
         """Take in a request, and count its validity, size, reuse of the previous one, price, and loss of the task."""
-        request, target = result.request, result.settings.target
-        overhead = count_request({"messages": []}, target)
-        sent = self._split(request, target, overhead)
+        request, target = loads(result.request_json), result.settings.target
+        overhead, sent = REPLY_PRIMER, self._split(request, plain_format(target))
         tokens = overhead + sum(section.tokens for section in sent.sections)
         factor = model_facts(result.settings).token_safety_factor * result.memory.calibration[0].factor
         history = round(result.tokens.history / factor)
@@ -86,7 +88,7 @@ class Scorer:
         context = self._context()
         return all(text in context for text in texts)
 
-    def _check_call(self, message: Mapping[str, Any], counts: Counter[str]) -> None:
+    def _check_call(self, message: Message, counts: Counter[str]) -> None:
         for kind, text in self._needs.of_call(message):
             counts[f"{kind}_used"] += 1
             counts[f"{kind}_lost"] += not any(text in section.text for section in self._previous)
@@ -94,9 +96,12 @@ class Scorer:
     def _context(self) -> str:
         return "\n".join(section.text for section in self._previous)
 
-    def _split(self, request: dict[str, Any], target: Any, overhead: int) -> SentRequest:
-        values = [(field, request[field]) for field in ("tools", "system") if request.get(field)]
-        values += [("messages", message) for message in request["messages"]]
+    def _split(self, request: dict[str, Any], format: Format) -> SentRequest:
+        tools, head, messages = format.sections(request)
+        values: list[tuple[str, Any]] = [
+            (field, value) for field, value in (("tools", tools), ("system", head)) if value
+        ]
+        values += [("messages", message) for message in messages]
         shared = 0
         for (_, value), earlier in zip(values, self._previous, strict=False):
             if value != earlier.value and _unmarked(value) != earlier.value:
@@ -104,16 +109,19 @@ class Scorer:
             shared += 1
         sections = self._previous[:shared]
         for field, value in values[shared:]:
-            alone = {"messages": [value]} if field == "messages" else {"messages": [], field: value}
-            text = "" if field == "tools" else text_of(value)
-            sections.append(Section(field, _unmarked(value), count_request(alone, target) - overhead, text))
+            value = _unmarked(value)
+            if field == "tools":
+                sections.append(Section(field, value, format.count_tools(value), ""))
+            else:
+                tokens = sum(map(format.count, value if field == "system" else [value]))
+                sections.append(Section(field, value, tokens, text_of(value)))
         return SentRequest(sections, shared, 0 < shared == len(self._previous))
 
 
 def _unmarked(value: Any) -> Any:
     """Without cache breakpoints, which move with each request and are no part of what the provider matches."""
     if isinstance(value, list):
-        return [_unmarked(item) for item in value]
+        return [_unmarked(item) for item in value if not (isinstance(item, dict) and "cachePoint" in item)]
     if isinstance(value, dict):
         kept = {name: item for name, item in value.items() if name != "cache_control"}
         return kept | {"content": _unmarked(kept["content"])} if "content" in kept else kept

@@ -6,9 +6,17 @@ from typing import Any
 
 import orjson
 
+from ctxstream.processors.formats.reading import read_new
+from ctxstream.processors.messages.message import Message
+from ctxstream.streams.records.events import messages_of
+
 _RUN = re.compile(r"[A-Za-z0-9_./-]{5,}")
 _LETTER, _MARK = re.compile("[A-Za-z]"), re.compile("[0-9_/]")
-_HOLDS_TEXT = ("content", "text", "tool_calls", "tools", "function", "name")
+_HOLDS_TEXT = (
+    *("content", "parts", "text", "output", "toolResult", "toolUse", "functionCall"),
+    *("tool_calls", "function", "custom", "name"),
+)
+_HOLDS_VALUES = ("arguments", "input", "args", "json")
 
 
 def identifiers(text: str) -> set[str]:
@@ -21,36 +29,19 @@ def text_of(value: Any) -> str:
     return "\n".join(_texts(value))
 
 
-def content_texts(message: Any) -> list[str]:
+def messages_in(turn: Mapping[str, Any]) -> list[Message]:
+    """A valid turn's messages, whichever format they are in."""
+    return [message for fields, format in messages_of(turn) for message in read_new(fields, format)]
+
+
+def content_texts(message: Message) -> list[str]:
     """The texts of a message's content, stripped, and none empty."""
-    content = message.get("content") if isinstance(message, dict) else None
-    return [text.strip() for text in _texts(content) if text.strip()]
+    return [text.strip() for text in message.all_text if text.strip()]
 
 
-def own_texts(message: Mapping[str, Any]) -> list[str]:
-    """As `content_texts`, without the tool results that a user message may carry."""
-    parts = [part for part in _parts(message) if part.get("type") != "tool_result"]
-    return content_texts({"content": parts} if _parts(message) else message)
-
-
-def result_text(message: Mapping[str, Any]) -> str:
-    """The text of the tool results among a message's parts."""
-    return text_of([part for part in _parts(message) if part.get("type") == "tool_result"])
-
-
-def argument_values(message: Mapping[str, Any]) -> list[str]:
+def argument_values(message: Message) -> list[str]:
     """The strings that a message passes to tools, at any depth."""
-    calls = [
-        *(call["function"] for call in message.get("tool_calls") or ()),
-        *(message.get("tools") or ()),
-        *(part for part in _parts(message) if part.get("type") == "tool_use"),
-    ]
-    return [text for call in calls for text in _arguments(call)]
-
-
-def _parts(message: Mapping[str, Any]) -> list[dict[str, Any]]:
-    content = message.get("content")
-    return content if isinstance(content, list) else []
+    return [text for call in message.tool_calls for text in _values(call.arguments)]
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -63,13 +54,15 @@ def _texts(value: Any) -> Iterator[str]:
         for name in _HOLDS_TEXT:
             if name in value:
                 yield from _texts(value[name])
-        if "arguments" in value or "input" in value:
-            yield from _arguments(value)
+        if "functionResponse" in value:
+            yield from _values(value["functionResponse"].get("response"))
+        for name in _HOLDS_VALUES:
+            if name in value:
+                yield from _values(value[name])
 
 
-def _arguments(call: dict[str, Any]) -> Iterator[str]:
+def _values(arguments: Any) -> Iterator[str]:
     # Parsed, so that an escaped line end does not join the identifier after it.
-    arguments = call.get("arguments", call.get("input"))
     try:
         unvisited = [orjson.loads(arguments) if isinstance(arguments, str) else arguments]
     except orjson.JSONDecodeError:

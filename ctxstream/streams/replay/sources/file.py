@@ -5,6 +5,9 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import chain, count
 from typing import Any
 
+from ctxstream.processors.errors import InvalidMessage
+from ctxstream.processors.formats import read
+from ctxstream.processors.state.history import History
 from ctxstream.streams.files import Conversation, FileTurn, Recorded, read_traffic
 from ctxstream.streams.files.conversations import to_json
 from ctxstream.streams.files.inputs import Paths, name_of
@@ -105,4 +108,8 @@ def _evidence(item: dict[str, Any], messages: list[Any]) -> tuple[str, ...]:
     """The texts of the item's evidence in this conversation."""
     indexes = item["evidence"] if isinstance(item.get("evidence"), list) else ()
     known = [messages[index] for index in indexes if type(index) is int and 0 <= index < len(messages)]
-    return tuple(text for message in known for text in content_texts(message))
+    try:
+        evidence = [message for stored in History.of(known) for message in read(stored)]
+    except InvalidMessage:  # Its turn is refused, and reported there.
+        return ()
+    return tuple(text for message in evidence for text in content_texts(message))

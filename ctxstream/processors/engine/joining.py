@@ -1,0 +1,67 @@
+"""Put together the neighbouring pieces that a target wants as one, redoing only what changed since the last request."""
+
+from bisect import bisect_left, bisect_right
+
+from ctxstream.processors.formats.base import Format, Layout, Rendered
+from ctxstream.processors.plugin.view import common_prefix
+
+
+class Joiner:
+    """Serves one session. It also keeps track of what the pieces hold, so that no request has to look at all."""
+
+    __slots__ = ("_bodies", "_first_call", "_given", "_marked", "_starts", "_target", "_warnings", "pieces")
+
+    def __init__(self) -> None:
+        self._target: Format | None = None
+        self._given: list[Rendered] = []
+        self.pieces: list[Rendered] = []
+        """Those of the last request, joined."""
+        self._bodies: list[bytes] = []
+        self._starts: list[int] = []
+        """For each joined piece, the index of the first given one in it."""
+        self._marked: list[int] = []
+        self._warnings: dict[str, int] = {}
+        """Each with the index of the first joined piece that has it."""
+        self._first_call: int | None = None
+
+    def join(self, layout: Layout, target: Format) -> Layout:
+        """The layout that `Format.request` takes."""
+        given = layout.pieces
+        same = common_prefix(self._given, given) if target is self._target else 0
+        # The last run that stays may go on, so it is redone too.
+        kept = max(bisect_left(self._starts, same) - 1, 0)
+        start = self._starts[kept] if kept else 0
+        self._target = None  # Until this has succeeded.
+        self._forget_from(kept)
+        run = given[start : start + 1]
+        for index in range(start + 1, len(given) + 1):
+            if index < len(given) and target.joins(run, given[index]):
+                run.append(given[index])
+            else:
+                self._add(run[0] if len(run) == 1 else target.joined(run), index - len(run))
+                run = given[index : index + 1]
+        self._target, self._given = target, given
+        turn_start = max(bisect_right(self._starts, layout.turn_start) - 1, 0)
+        warnings, has_calls = [*layout.warnings, *self._warnings], self._first_call is not None
+        bodies, saved = self._bodies.copy(), layout.tokens_saved
+        return Layout(layout.head, self.pieces, bodies, turn_start, warnings, saved, self._marked, has_calls)
+
+    def _forget_from(self, index: int) -> None:
+        del self.pieces[index:], self._bodies[index:], self._starts[index:]
+        del self._marked[bisect_left(self._marked, index) :]
+        if self._warnings:
+            self._warnings = {warning: first for warning, first in self._warnings.items() if first < index}
+        if self._first_call is not None and self._first_call >= index:
+            self._first_call = None
+
+    def _add(self, piece: Rendered, start: int) -> None:
+        index = len(self.pieces)
+        self.pieces.append(piece)
+        self._bodies.append(piece.body)
+        self._starts.append(start)
+        if piece.marked:
+            self._marked.append(index)
+        for warning in piece.warnings:
+            self._warnings.setdefault(warning, index)
+        if self._first_call is None and any(message.tool_calls for message in piece.messages):
+            self._first_call = index

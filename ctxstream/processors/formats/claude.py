@@ -1,0 +1,80 @@
+"""What Claude asks of a request, whether through Anthropic or Bedrock: of its cache marks and its thinking."""
+
+from collections.abc import Callable, Mapping
+from itertools import islice
+from typing import Any
+
+from ctxstream.processors.formats.base import Layout
+from ctxstream.processors.formats.crossing import left_out
+from ctxstream.processors.formats.writing import JsonObject, from_body, marked_blocks
+from ctxstream.processors.messages.message import THINKING_TYPES
+
+TOOLS, HEAD = -2, -1
+_MOST_MARKS = 4
+
+
+def with_marks(
+    layout: Layout,
+    key: str,
+    tools: bytes,
+    mark_end: Callable[[list[JsonObject]], bool] | None,
+    at_end: Mapping[str, Any] | None = None,
+) -> dict[int, list[JsonObject]]:
+    """The objects of each piece that has a cache mark, by its index, `TOOLS` or `HEAD`.
+
+    The caller's marks come first. With `mark_end`, which marks the end of some objects unless it is marked, ours take
+    what room is left. `at_end` is a mark that the API itself puts on the last block.
+    """
+    marked = {TOOLS: tools if key.encode() in tools else b"", HEAD: layout.head.marked}
+    marked |= {index: layout.pieces[index].marked for index in layout.marked[-_MOST_MARKS:]}
+    items = {index: from_body(body) for index, body in marked.items() if body}
+    # Marks in the conversation are the first to go, the oldest first.
+    given = [block for index in sorted(items, key=lambda one: one < 0) for block in marked_blocks(items[index], key)]
+    room = _MOST_MARKS - bool(at_end) - len(given)
+    if room < 0 or len(layout.marked) > _MOST_MARKS:
+        layout.warnings.append(left_out(f"the oldest cache marks, beyond {_MOST_MARKS}"))
+    for block in given[: max(-room, 0)]:
+        del block[key]
+    # The end of the previous turn is as far as the next turn's request is sure to match this one.
+    places = [len(layout.bodies) - 1] if layout.bodies and not at_end else []
+    places += [HEAD] * bool(layout.head.body) + [layout.turn_start - 1] * bool(layout.turn_start)
+    for index in places:
+        if mark_end and room > 0:
+            if index not in items:
+                items[index] = from_body(layout.head.body if index == HEAD else layout.bodies[index])
+            room -= mark_end(items[index])
+    if given or at_end:
+        blocks = [block for index in sorted(items) for block in marked_blocks(items[index], key)]
+        _order_lifetimes([*blocks, {key: at_end or {}}], key)
+    return items
+
+
+def thinking_in(params: Any) -> JsonObject:
+    """The `thinking` among a request's parameters."""
+    thinking = params.get("thinking") if isinstance(params, Mapping) else None
+    return thinking if isinstance(thinking, dict) else {}
+
+
+def drops_stale_blocks(thinking: JsonObject) -> bool:
+    """Whether the API is told to drop the thinking blocks that no longer fit what precedes them."""
+    binding = thinking.get("block_binding")
+    return isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "drop_block"
+
+
+def must_stop_thinking(thinking: JsonObject, layout: Layout) -> bool:
+    """Manual thinking refuses a running turn that lacks its block, which compaction may have made stale."""
+    if thinking.get("type") != "enabled":
+        return False
+    pieces = (piece.messages for piece in islice(layout.pieces, layout.turn_start, None))
+    step = next((one[0] for one in pieces if one[0].role == "assistant" and one[-1].role != "user"), None)
+    if step is None or any(part["type"] in THINKING_TYPES for part in step.parts[:1]):
+        return False
+    layout.warnings.append("changed: thinking is off until the next question, since this turn has no thinking block")
+    return True
+
+
+def _order_lifetimes(blocks: list[JsonObject], key: str) -> None:
+    """A mark for an hour may not follow a shorter one."""
+    last = max((index for index, block in enumerate(blocks) if block[key].get("ttl") == "1h"), default=0)
+    for block in blocks[:last]:
+        block[key] = block[key] | {"ttl": "1h"}

@@ -1,0 +1,174 @@
+"""Gemini's `generateContent`, as the keyword arguments of its SDKs: `model`, `contents` and `config`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import orjson
+from pydantic.alias_generators import to_camel
+
+from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered, Sections
+from ctxstream.processors.formats.openai_repair import NO_SIGNATURE, SIGNS_CALLS
+from ctxstream.processors.formats.reading.fields import lookup
+from ctxstream.processors.formats.reading.gemini import NAME, WHOLE_RESPONSE
+from ctxstream.processors.formats.writing import (
+    JsonObject,
+    arguments_object,
+    as_user_note,
+    continues_results,
+    described,
+    join_request,
+    merged,
+    native_of,
+    object_in,
+    schema_of,
+    with_speaker,
+)
+from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.media import Media
+from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall, is_blank
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.tools import Tool
+
+_READS = re.compile(r"image/(png|jpeg|webp|hei[cf]|gif)|application/pdf|(audio|video|text)/[^*]+")
+_TEXT_ONLY_RESULTS = re.compile(r"gemini-[12]\b")
+_FOLDED_INTO_CONFIG = ("config", "generationConfig")
+
+
+class Gemini(Format):
+    """Writes camelCase, which the SDKs for Python and JavaScript both take."""
+
+    name = NAME
+    own_call_ids = re.compile(r".+")
+
+    def __init__(self, settings: SessionConfig) -> None:
+        super().__init__(settings)
+        is_alias = self.model.name.endswith("-latest")
+        self._signs_calls = bool(SIGNS_CALLS.match(self.model.name)) or is_alias
+
+    @classmethod
+    def sections(cls, request: Mapping[str, Any]) -> Sections:
+        head = lookup(request, "config.systemInstruction.parts")
+        return Sections(lookup(request, "config.tools") or [], head or [], request["contents"])
+
+    def takes(self, part: Part, message: Message) -> bool:
+        return bool(native_of(part, NAME)) or super().takes(part, message)
+
+    def takes_media(self, media: Media, role: str) -> bool:
+        if role == "tool" and (media.link or _TEXT_ONLY_RESULTS.match(self.model.name)):
+            return False
+        return bool(_READS.fullmatch(media.media_type))
+
+    def takes_signature(self, call: ToolCall) -> bool:
+        return True
+
+    def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
+        rendered: list[JsonObject] = []
+        for is_native, run in groupby(tools, lambda tool: tool.kind == "native"):
+            definitions = [
+                tool.definition if tool.format == NAME else described(tool) | {"parametersJsonSchema": schema_of(tool)}
+                for tool in run
+            ]
+            rendered += definitions if is_native else [{"functionDeclarations": definitions}]
+        return rendered
+
+    def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
+        return [part for message in messages for part in self._parts(message)]
+
+    def render(self, messages: Sequence[Message]) -> list[JsonObject]:
+        calls = {call.id: call for message in messages for call in message.tool_calls}
+        contents: list[JsonObject] = []
+        for message in messages:
+            if message.role == "tool":
+                parts = [_response(message, calls.get(message.tool_call_id or ""))]
+            else:
+                parts = self._parts(as_user_note(message) if message.role in SYSTEM_ROLES else with_speaker(message))
+            role = "model" if message.role == "assistant" else "user"
+            if contents and contents[-1]["role"] == role:
+                contents[-1]["parts"] += parts
+            elif parts:
+                contents.append({"role": role, "parts": parts})
+        return contents
+
+    def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
+        """A turn with calls must follow a user's turn, so the model's neighbouring turns become one."""
+        earlier, message = run[-1].messages, later.messages[0]
+        return earlier[-1].role == message.role == "assistant" or continues_results(earlier, message)
+
+    def count(self, item: JsonObject) -> int:
+        return PER_MESSAGE + 1 + sum(map(self._count_part, item["parts"] if "role" in item else [item]))
+
+    def request(self, layout: Layout, settings: SessionConfig) -> bytes:
+        config: JsonObject = {"maxOutputTokens": settings.max_output_tokens} if settings.max_output_tokens else {}
+        for name, value in settings.request_params.items():
+            is_group = to_camel(name) in _FOLDED_INTO_CONFIG and isinstance(value, dict)
+            config |= {to_camel(key): item for key, item in (value.items() if is_group else [(name, value)])}
+        if self.tools:
+            config["tools"] = orjson.Fragment(self.tools_json[len('"tools":') : -1])
+        if layout.head.body:
+            config["systemInstruction"] = orjson.Fragment(b'{"parts":[%b]}' % layout.head.body)
+        return join_request({"model": settings.model, "config": config}, b"", b"contents", layout.bodies)
+
+    def _parts(self, message: Message) -> list[JsonObject]:
+        parts = []
+        for piece in message.in_order():
+            if isinstance(piece, ToolCall):
+                parts.append(_call(piece, must_be_signed=self._signs_calls and piece is message.tool_calls[0]))
+            elif piece["type"] != "text" or not is_blank(piece["text"]):
+                parts.append(_part(piece))
+        return parts
+
+    def _count_part(self, part: JsonObject) -> int:
+        count, signature = self.counter.count, str(part.get("thoughtSignature", ""))
+        match part:
+            case {"text": str(text), "thought": True}:
+                return self.costs.reasoning(text, signature)
+            case {"text": str(text)}:
+                tokens = count(text)
+            case {"functionCall": call}:
+                tokens = PER_CALL + count(dumps(call).decode())
+            case {"functionResponse": dict(response)}:
+                own = {name: value for name, value in response.items() if name != "parts"}
+                tokens = PER_CALL + count(dumps(own).decode()) + sum(map(self._count_part, response.get("parts", ())))
+            case {"inlineData": dict(media)} | {"fileData": dict(media)}:
+                detail = str(part.get("mediaResolution", ""))
+                tokens = self.costs.media(str(media.get("mimeType", "")), str(media.get("data", "")), detail)
+            case _:
+                return self.costs.json(part)
+        return tokens + (self.costs.reasoning("", signature) if signature else 0)
+
+
+def _part(part: Part) -> JsonObject:
+    if part["type"] == BLOCK:
+        return dict(part["block"])
+    if (media := Media.of(part)) is None:
+        block = {"text": part["text"]}
+    elif media.link:
+        block = {"fileData": {"mimeType": media.media_type, "fileUri": media.link}}
+    else:
+        block = {"inlineData": {"mimeType": media.media_type, "data": media.data}}
+    return merged(block, native_of(part, NAME))
+
+
+def _id_of(call: ToolCall) -> JsonObject:
+    """Nothing, if Gemini made the call and gave it none."""
+    own = call.native.get(NAME, {})
+    return {} if "functionCall" in own and "id" not in own["functionCall"] else {"id": call.id}
+
+
+def _call(call: ToolCall, must_be_signed: bool) -> JsonObject:
+    part = merged({"functionCall": {"name": call.name, "args": arguments_object(call)}}, call.native.get(NAME, {}))
+    part["functionCall"] |= _id_of(call)
+    signature = lookup(call.extra, "extra_content.google.thought_signature") or (must_be_signed and NO_SIGNATURE)
+    return part | {"thoughtSignature": signature} if signature else part
+
+
+def _response(message: Message, call: ToolCall | None) -> JsonObject:
+    own = message.native.get(NAME, {})
+    whole = object_in(message.text) if WHOLE_RESPONSE in own else None
+    response = {"error" if message.failed else "output": message.text} if whole is None else whole
+    fields = {"name": call.name if call else message.name, "response": response, **(_id_of(call) if call else {})}
+    if media := [_part(part) for part in message.parts if part["type"] != "text"]:
+        fields["parts"] = media
+    return merged({"functionResponse": fields}, own)

@@ -1,0 +1,123 @@
+"""Rewrite one exchange's adapted messages so that a Chat Completions server accepts them."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from ctxstream.processors.formats.crossing import left_out, sent_as_text
+from ctxstream.processors.formats.families import Rules
+from ctxstream.processors.formats.writing import arguments_object, native_of, object_in
+from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.media import Media
+from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, Message, Origin, Part, kind_of, text_part
+from ctxstream.processors.settings.models import ModelFacts
+from ctxstream.processors.settings.texts import Texts
+
+SIGNS_CALLS = re.compile(r"gemini-([3-9]|\d\d)")
+NO_SIGNATURE = "skip_thought_signature_validator"
+"""Gemini 3 takes it in place of the signature on a call that it did not make."""
+
+_RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
+_NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
+_DETAILS = ("auto", "low", "high", "original")
+
+
+class Repairer:
+    """Serves one model."""
+
+    def __init__(self, model: ModelFacts, rules: Rules, texts: Texts) -> None:
+        self._rules, self._texts = rules, texts
+        self._signs_calls = bool(SIGNS_CALLS.match(model.name))
+        self._changes_calls = self._signs_calls or rules != Rules()
+
+    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Returns `messages` if all is well."""
+        for message in messages:
+            if message.extra or type(message.content) is list or (message.name and message.name != _name_of(message)):
+                break
+        else:
+            if not self._changes_calls:
+                return messages
+        repaired = list(map(self._message, messages))
+        # A result may hold only text, so its media follow in a user message.
+        results = [message for message in messages if message.role == "tool"]
+        if media := [_part(part) for result in results for part in result.parts if part["type"] != "text"]:
+            origin = Origin(position=max(result.origin.position for result in results))
+            repaired.append(Message("user", [text_part(self._texts.result_images), *media], origin=origin))
+        return repaired
+
+    def _message(self, message: Message) -> Message:
+        if message.role == "assistant":
+            message = self._with_valid_calls(_with_audio(self._with_reasoning(message), message))
+        else:
+            message = message.replace(extra={"is_error": True} if message.failed and message.role == "tool" else {})
+        if message.role == "tool" and self._rules.call_ids == "nine_characters":
+            message = message.replace(tool_call_id=_nine_characters(message.tool_call_id or ""))
+        if isinstance(message.content, list):
+            parts = [part for part in message.content if part["type"] not in (CALL_SLOT, BLOCK)]
+            if message.role == "tool":
+                parts = [part if part["type"] == "text" else text_part(self._texts.image_follows) for part in parts]
+            message = message.replace(content=list(map(_part, parts)) or None)
+        return message.replace(name=_name_of(message))
+
+    def _with_reasoning(self, message: Message) -> Message:
+        """Only the fields that compatible providers need back."""
+        fields = {name: message.extra[name] for name in _RETURNED_FIELDS if name in message.extra}
+        if self._rules.reasoning_content == "refused":
+            had_any = any([fields.pop("reasoning_content", None), fields.pop("reasoning_details", None)])
+            message = message.warn(left_out("reasoning")) if had_any else message
+        elif self._rules.reasoning_content == "required":
+            stored = message.extra.get("reasoning")
+            thoughts = [stored.get("content") if isinstance(stored, dict) else stored]
+            thoughts += [part["block"]["text"] for part in message.parts if part["type"] == BLOCK]
+            thought = "\n".join(one for one in thoughts if isinstance(one, str))
+            if thought or message.tool_calls:
+                fields.setdefault("reasoning_content", thought)
+        if message.parts and not message.tool_calls and all(kind_of(part) == "reasoning" for part in message.parts):
+            message = message.warn(left_out("reasoning"))
+        return message.replace(extra=fields)
+
+    def _with_valid_calls(self, message: Message) -> Message:
+        calls = list(message.tool_calls)
+        for index, call in enumerate(calls):
+            if self._signs_calls and not index and not call.extra:
+                call = call._replace(extra={"extra_content": {"google": {"thought_signature": NO_SIGNATURE}}})
+            if self._rules.call_ids == "nine_characters":
+                call = call._replace(id=_nine_characters(call.id))
+            if self._rules.json_arguments and (call.is_custom or object_in(call.arguments) is None):
+                call = call._replace(arguments=dumps(arguments_object(call)).decode(), is_custom=False)
+            calls[index] = call
+        return message.replace(tool_calls=tuple(calls))
+
+
+def _with_audio(message: Message, given: Message) -> Message:
+    """A spoken answer goes back as its transcript, since its id expires, or else by its id."""
+    match given.extra.get("audio"):
+        case {"transcript": str(transcript)} if transcript:
+            return (message if message.content else message.replace(content=transcript)).warn(sent_as_text("audio"))
+        case {"id": str(audio_id)}:
+            return message.replace(extra={**message.extra, "audio": {"id": audio_id}})
+    return message
+
+
+def _part(part: Part) -> Part:
+    match part, Media.of(part):
+        case {"type": "text", "text": text}, _ if native_of(part, "openai"):
+            return {"type": "refusal", "refusal": text}
+        case {"type": "image_url", "image_url": image}, Media() as media:
+            detail = {"detail": image["detail"]} if image.get("detail") in _DETAILS else {}
+            return part | {"image_url": {"url": media.url, **detail}}
+        case {"type": "file", "file": file}, Media(link="") as media:
+            return part | {"file": {"filename": "document.pdf", **file, "file_data": media.url}}
+        case {"type": "input_audio", "input_audio": {"format": "mpeg"} as audio}, _:
+            return part | {"input_audio": audio | {"format": "mp3"}}
+    return part
+
+
+def _name_of(message: Message) -> str | None:
+    return _NOT_IN_NAMES.sub("_", message.name)[:64] if message.name and message.role != "tool" else None
+
+
+def _nine_characters(call_id: str) -> str:
+    """Mistral accepts no other form of id."""
+    return call_id if len(call_id) == 9 and call_id.isalnum() else hashlib.sha256(call_id.encode()).hexdigest()[:9]

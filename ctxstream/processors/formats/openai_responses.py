@@ -1,0 +1,241 @@
+"""OpenAI's Responses API. The whole conversation is sent as `input`, so nothing depends on what OpenAI has stored."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Sections
+from ctxstream.processors.formats.crossing import left_out
+from ctxstream.processors.formats.reading.fields import rest
+from ctxstream.processors.formats.reading.openai_responses import ITEM, NAME, PAIRED_BY, PAIRS
+from ctxstream.processors.formats.writing import (
+    JsonObject,
+    described,
+    join_request,
+    merged,
+    native_of,
+    object_in,
+    schema_of,
+    with_prefix,
+    with_speaker,
+)
+from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
+from ctxstream.processors.messages.message import BLOCK, ITEMS, NATIVE, Message, Part, ToolCall, kind_of
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.tools import Tool
+
+_DETAILS = ("auto", "low", "high", "original")
+
+
+class OpenAIResponses(Format):
+    """A response's items go back whole, or else without their reasoning and their ids, as the API demands."""
+
+    name = NAME
+    head_is_message = True
+    reads_params = ("store",)
+    own_call_ids = re.compile(r".{1,64}")
+
+    @classmethod
+    def sections(cls, request: Mapping[str, Any]) -> Sections:
+        return Sections(request.get("tools") or [], [], request["input"])
+
+    def takes(self, part: Part, message: Message) -> bool:
+        if part["type"] == BLOCK and self.settings.request_params.get("store") is False:
+            is_only_stored = kind_of(part) == "reasoning" and not part["block"].get("encrypted_content")
+            if is_only_stored or kind_of(part) == "item_reference":
+                return False
+        is_own_file = part["type"] == "file" and bool(native_of(part, NAME)) and message.role != "assistant"
+        return is_own_file or super().takes(part, message)
+
+    def takes_media(self, media: Media, role: str) -> bool:
+        is_image = media.kind == "image" and (bool(media.link) or media.media_type in WEB_IMAGE_TYPES)
+        return role != "assistant" and (is_image or media.media_type == PDF)
+
+    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
+        messages = super().repair(messages)
+        if not any(message.native or message.tool_calls or type(message.content) is list for message in messages):
+            return messages
+        answers = {message.tool_call_id: message for message in messages if message.role == "tool"}
+        repaired = tuple(_whole(message, answers) if message.role == "assistant" else message for message in messages)
+        return messages if repaired == tuple(messages) else repaired
+
+    def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
+        return [tool.definition if tool.format == NAME else _definition(tool) for tool in tools]
+
+    def render(self, messages: Sequence[Message]) -> list[JsonObject]:
+        calls = {call.id: call for message in messages for call in message.tool_calls}
+        items: list[JsonObject] = []
+        for message in messages:
+            if message.role == "assistant":
+                items += _output_items(message)
+            elif message.role == "tool":
+                items.append(self._result(message, calls.get(message.tool_call_id or "")))
+            elif any(_is_item(part) for part in message.parts):
+                items += [part["block"] for part in message.parts if _is_item(part)]
+            else:
+                content = _content(with_speaker(message))
+                items.append({"role": message.role, "content": content, **message.native.get(NAME, {})})
+        return items
+
+    def count(self, item: JsonObject) -> int:
+        count, count_cached = self.counter.count, self.counter.count_cached
+        match item:
+            case {"type": "reasoning"}:
+                shown = self.costs.json([item.get("summary"), item.get("content")])
+                return PER_MESSAGE + max(shown, self.costs.reasoning("", str(item.get("encrypted_content", ""))))
+            case {"type": "function_call", "arguments": text} | {"type": "custom_tool_call", "input": text}:
+                return PER_MESSAGE + PER_CALL + count_cached(item["call_id"]) + count_cached(item["name"]) + count(text)
+            case {"type": "function_call_output" | "custom_tool_call_output", "output": content}:
+                return PER_MESSAGE + 1 + count_cached(item["call_id"]) + self._count_content(content)
+            case {"role": _, "content": content} if item.get("type", "message") == "message":
+                return PER_MESSAGE + 1 + self._count_content(content)
+        return PER_MESSAGE + self.costs.json(item)
+
+    def request(self, layout: Layout, settings: SessionConfig) -> bytes:
+        cap = {"max_output_tokens": settings.max_output_tokens} if settings.max_output_tokens else {}
+        bodies = layout.bodies
+        if layout.head.body:
+            bodies.insert(0, layout.head.body)
+        fields = {"model": settings.model, **cap, **settings.request_params}
+        return join_request(fields, self.tools_json, b"input", bodies)
+
+    def _result(self, message: Message, call: ToolCall | None) -> JsonObject:
+        own = message.native.get(NAME, {})
+        if call and _type_of(call) in PAIRS and (payload := _payload(message)) is not None:
+            return {**own, **payload, PAIRED_BY.get(own["type"], "call_id"): call.id}
+        if message.failed:
+            message = with_prefix(message, self.settings.texts.failed_result + "\n")
+        kind = "custom_tool_call_output" if call and call.is_custom else "function_call_output"
+        item = {"type": kind, "call_id": message.tool_call_id, "output": _content(message)}
+        return item if "type" in own else item | dict(own)
+
+    def _count_content(self, content: str | list[JsonObject]) -> int:
+        return self.counter.count(content) if isinstance(content, str) else sum(map(self._count_part, content))
+
+    def _count_part(self, part: JsonObject) -> int:
+        match part:
+            case {"type": "input_image"}:
+                return self.costs.media("image", str(part.get("image_url", "")), str(part.get("detail", "")))
+            case {"type": "input_file"}:
+                return self.costs.media("", str(part.get("file_data", "")))
+            case {"type": "input_audio"}:
+                return self.costs.media("audio", str(part.get("audio_url", "")))
+            case {"text": str(text)} | {"refusal": str(text)}:
+                return self.counter.count(text)
+        return self.costs.json(part)
+
+
+def _definition(tool: Tool) -> JsonObject:
+    if tool.kind != "custom":  # Here, unlike anywhere else, a function is strict unless it says otherwise.
+        return {"type": "function", **described(tool), "parameters": schema_of(tool), "strict": bool(tool.strict)}
+    match tool.definition["custom"].get("format"):
+        case {"type": "grammar", "grammar": dict(grammar)}:
+            return {"type": "custom", **described(tool), "format": {"type": "grammar", **grammar}}
+    return {"type": "custom", **described(tool)}
+
+
+def _is_item(part: Part) -> bool:
+    return part["type"] == BLOCK and "within" not in part
+
+
+def _type_of(call: ToolCall) -> str | None:
+    kind: str | None = call.native.get(NAME, {}).get("type")
+    return kind
+
+
+def _payload(result: Message) -> JsonObject | None:
+    """The fields of an answer to one of `PAIRS`, unless it was cleared, cut or never given."""
+    if result.native.get(NAME, {}).get("type") not in PAIRS.values():
+        return None
+    match result.content:
+        case [{"type": "image_url", "image_url": {"url": url}}]:
+            return {"output": {"type": "computer_screenshot", "image_url": url}}
+    return object_in(result.text)
+
+
+def _whole(message: Message, answers: Mapping[str | None, Message]) -> Message:
+    """The model's output as it came if it still can be. A call of a special type otherwise becomes a function's."""
+
+    def is_intact(call: ToolCall) -> bool:
+        if _type_of(call) not in PAIRS:
+            return True
+        arguments, answer = object_in(call.arguments), answers.get(call.id)
+        is_answered = answer is not None and _payload(answer) is not None
+        return is_answered and arguments is not None and "raw_arguments" not in arguments
+
+    calls = tuple(call if is_intact(call) else call._replace(native={}) for call in message.tool_calls)
+    message = message._replace(tool_calls=calls)
+    given = message.native.get(ITEMS, ())
+    if not any(kind == "reasoning" for kind, _ in given) and all(kind_of(one) != "reasoning" for one in message.parts):
+        return message
+    items = _output_items(message)
+    sent = {item.get("id") for item in items}
+    if items and items[-1].get("type") != "reasoning" and all(item_id in sent for _, item_id in given if item_id):
+        return message
+    # Hosted calls cannot do without their ids. A compaction stands alone.
+    parts = [_without_id(part) for part in message.parts if not _is_item(part) or kind_of(part) == "compaction"]
+    calls = tuple(_call_without_id(call) for call in calls)
+    return message._replace(content=parts or None, tool_calls=calls, native={}).warn(left_out("reasoning"))
+
+
+def _without_id(part: Part) -> Part:
+    phase = native_of(part, NAME).get(ITEM, {}).get("phase")
+    return {**rest(part, NATIVE), NATIVE: {NAME: {ITEM: {"phase": phase}}}} if phase else rest(part, NATIVE)
+
+
+def _call_without_id(call: ToolCall) -> ToolCall:
+    needs_id = _type_of(call) in PAIRS
+    return call._replace(native={} if needs_id else {NAME: rest(call.native.get(NAME, {}), "id")})
+
+
+def _output_items(message: Message) -> list[JsonObject]:
+    def message_fields(piece: Part | ToolCall) -> JsonObject | None:
+        if isinstance(piece, ToolCall) or _is_item(piece):
+            return None
+        return dict(native_of(piece, NAME).get(ITEM, {}))
+
+    return [item for own, run in groupby(message.in_order(), message_fields) for item in _items(own, list(run))]
+
+
+def _items(own: JsonObject | None, pieces: list[Any]) -> Iterator[JsonObject]:
+    """`own` is None for calls and other items, and otherwise the fields of the message that these parts make."""
+    if own is None:
+        yield from (_call(piece) if isinstance(piece, ToolCall) else piece["block"] for piece in pieces)
+    elif all(one["type"] == BLOCK or native_of(one, NAME).get("type") in ("output_text", "refusal") for one in pieces):
+        yield {"role": "assistant", "content": list(map(_output_part, pieces)), **own}
+    else:
+        yield {"role": "assistant", "content": "\n".join(one["text"] for one in pieces if "text" in one), **own}
+
+
+def _output_part(part: Part) -> JsonObject:
+    if part["type"] == BLOCK:
+        return dict(part["block"])
+    own = native_of(part, NAME)
+    return merged({"refusal" if own["type"] == "refusal" else "text": part["text"]}, own)
+
+
+def _call(call: ToolCall) -> JsonObject:
+    own = call.native.get(NAME, {})
+    if own.get("type") in PAIRS:
+        return {**own, **(object_in(call.arguments) or {}), PAIRED_BY.get(own["type"], "call_id"): call.id}
+    kind, payload = ("custom_tool_call", "input") if call.is_custom else ("function_call", "arguments")
+    return {"type": kind, "call_id": call.id, "name": call.name, payload: call.arguments, **own}
+
+
+def _content(message: Message) -> str | list[JsonObject]:
+    return list(map(_input_part, message.content)) if isinstance(message.content, list) else message.content or ""
+
+
+def _input_part(part: Part) -> JsonObject:
+    if part["type"] == BLOCK:
+        return dict(part["block"])
+    own, media = rest(native_of(part, NAME), "type", "annotations", "logprobs"), Media.of(part)
+    if media is None:
+        return merged({"type": "input_text", "text": part["text"]}, own)
+    if part["type"] == "image_url":
+        detail = part["image_url"].get("detail")
+        image = {"type": "input_image", "image_url": media.url, "detail": detail if detail in _DETAILS else "auto"}
+        return merged(image, own)
+    name = {"filename": media.name or "document.pdf"} if media.name or media.data else {}
+    return merged({"type": "input_file", **name, "file_url" if media.link else "file_data": media.url}, own)

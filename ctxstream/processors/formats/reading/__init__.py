@@ -1,0 +1,149 @@
+"""Recognize, check and read messages. A new format is a module with `recognizes` and `read`, and a line here."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pydantic import TypeAdapter, ValidationError
+
+from ctxstream.processors.errors import InvalidMessage
+from ctxstream.processors.formats.reading import (
+    anthropic,
+    bedrock,
+    gemini,
+    langchain,
+    openai,
+    openai_responses,
+    otel,
+    pydantic_ai,
+    vercel,
+)
+from ctxstream.processors.formats.reading.fields import Fields, Unreadable, objects_in
+from ctxstream.processors.messages.json_text import json_to_keep, loads
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
+from ctxstream.processors.messages.schema import CommonShape, MessageShape
+from ctxstream.processors.messages.sdk_objects import message_in
+from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.settings.validation import describe
+
+__all__ = ["READERS", "check", "is_message", "opens_with", "read", "read_new", "recognized", "stored_message"]
+
+
+class Reader(Protocol):
+    """A shape in which messages arrive."""
+
+    def recognizes(self, fields: Fields) -> bool:
+        """Whether a message, which may be malformed, bears a mark of this format."""
+
+    def read(self, fields: Fields, origin: Origin) -> list[Message]:
+        """At least one message: one for each tool result, one for each step, and one for the rest."""
+
+
+READERS: dict[str, Reader] = {
+    "pydantic_ai": pydantic_ai,
+    "langchain": langchain,
+    "gemini": gemini,
+    "otel": otel,
+    "bedrock": bedrock,
+    "openai_responses": openai_responses,
+    "vercel": vercel,
+    "anthropic": anthropic,
+    "openai": openai,
+}
+"""By name, in the order in which they are tried."""
+
+_MAY_MIX = ("anthropic", "openai")
+_OWN_IDS = {"langchain": langchain.id_of, "openai_responses": openai_responses.id_of}
+_CHAT_SHAPE, _COMMON_SHAPE = TypeAdapter(MessageShape), TypeAdapter(CommonShape)
+_CHAT_FIELDS = {"role", "content", "id", "name", "tool_call_id", "created_at", "pinned"}
+_CHAT_PARTS = ("text", "image_url")
+
+
+def recognized(messages: Sequence[Any], named: str | None = None) -> list[tuple[Any, str | None]]:
+    """Each message, out of any response around it, and the format to store with it. See `StoredMessage.format`.
+
+    One whose own format is in doubt, because of a type that is not known here, takes that of the others.
+    """
+    messages = list(map(message_in, messages))
+    if named:
+        return [(fields, named) for fields in messages]
+    marks = list(map(_format_of, messages))
+    common = found.pop() if len(found := set(marks) - {None}) == 1 else None
+    return [(fields, _to_store(fields, mark, common)) for fields, mark in zip(messages, marks, strict=True)]
+
+
+def is_message(value: Any) -> bool:
+    """Whether a value looks like a message in some format, valid or not."""
+    return isinstance(value, dict) and ("role" in value or _format_of(value) is not None)
+
+
+def check(fields: Any, format: str | None, place: str) -> None:
+    """Raise `InvalidMessage` unless the message can be read. `place` starts the name of the field at fault."""
+    try:
+        if format in (None, *_MAY_MIX) or not isinstance(fields, dict):
+            _CHAT_SHAPE.validate_python(fields)
+            openai.refuse_misplaced_content(fields)
+        else:
+            _COMMON_SHAPE.validate_python({**fields, "id": _id_of(fields, format)})
+            read_new(fields, format)
+    except ValidationError as error:
+        raise InvalidMessage("; ".join(describe(error, under=place)[:3])) from None
+    except Unreadable as error:
+        raise InvalidMessage(f"{error.under(place)}{f' (read as {format})' if format else ''}") from None
+
+
+def stored_message(
+    fields: Fields, format: str | None, position: int, default_id: str, at: int | None, opens: bool
+) -> StoredMessage:
+    """`fields` has passed `check`. `opens` says that only system messages come before this one."""
+    roles, pinned = [fields.get("role")], bool(fields.get("pinned"))
+    if format:
+        messages = read_new(fields, format)
+        roles, pinned = [one.role for one in messages], pinned or messages[0].origin.pinned
+    if opens and roles[0] in SYSTEM_ROLES and not (format and pinned):
+        kind = "head"
+    else:
+        kind = next((role for role in ("assistant", "user") if role in roles), str(roles[-1]))
+    return StoredMessage(position, _id_of(fields, format) or default_id, at, kind, pinned, json_to_keep(fields), format)
+
+
+def opens_with(last: StoredMessage | None) -> bool:
+    """Whether a history that ends with this message holds only system messages."""
+    return not last or (last.kind == "head" and (not last.format or read(last)[-1].role in SYSTEM_ROLES))
+
+
+def read(stored: StoredMessage) -> list[Message]:
+    """A stored message as processors see it. One that holds several tool results or steps gives several messages."""
+    fields = loads(stored.body)
+    return read_new(fields, stored.format, stored.origin(fields))
+
+
+def read_new(fields: Fields, format: str | None, origin: Origin = Origin()) -> list[Message]:  # noqa: B008
+    """Like `read`, for a message that has passed `check` but is not stored."""
+    if format not in (None, *_MAY_MIX):
+        return READERS[str(format)].read(fields, origin)
+    if type(fields.get("content")) is not list:
+        return openai.read(fields, origin)
+    messages, format = anthropic.read(fields, origin), format or _format_of(fields, _MAY_MIX)
+    # Their parts look alike, so the message says whose they are.
+    return [one._replace(native={format: {}, **one.native}) for one in messages] if format else messages
+
+
+def _format_of(fields: Any, among: Sequence[str] = tuple(READERS)) -> str | None:
+    if not isinstance(fields, dict) or (type(fields.get("content")) is str and fields.keys() <= _CHAT_FIELDS):
+        return None
+    return next((name for name in among if READERS[name].recognizes(fields)), None)
+
+
+def _to_store(fields: Any, mark: str | None, common: str | None) -> str | None:
+    if not isinstance(fields, dict) or mark not in (None, *_MAY_MIX):
+        return mark
+    if openai.has_rare_calls(fields):
+        return "openai"
+    if mark is None and common == "openai_responses" and "type" in fields and "role" not in fields:
+        return common
+    is_new = mark is None and any(part.get("type") not in _CHAT_PARTS for part in objects_in(fields.get("content")))
+    return common if is_new and common in _MAY_MIX else None
+
+
+def _id_of(fields: Fields, format: str | None) -> str | None:
+    return _OWN_IDS[format](fields) if format in _OWN_IDS else fields.get("id")

@@ -1,0 +1,112 @@
+"""Read the messages of Bedrock's Converse API. Bytes come as base64."""
+
+from typing import Any
+
+from ctxstream.processors.formats.reading.fields import (
+    Fields,
+    Piece,
+    Unreadable,
+    as_text,
+    each,
+    lookup,
+    messages_from,
+    need,
+    objects_in,
+    optional,
+    rest,
+    result,
+    role_of,
+    with_native,
+)
+from ctxstream.processors.messages.media import Media
+from ctxstream.processors.messages.message import NATIVE, Message, Origin, Part, ToolCall, opaque, text_part
+
+NAME = "bedrock"
+JSON = "$json"
+"""Among a text's native fields: it is the JSON of a result's `json` block."""
+DOCUMENT_TYPES = {
+    "pdf": "application/pdf",
+    "csv": "text/csv",
+    "doc": "application/msword",
+    "docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
+    "xls": "application/vnd.ms-excel",
+    "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    "html": "text/html",
+    "txt": "text/plain",
+    "md": "text/markdown",
+}
+VIDEO_TYPES = {"mkv": "video/x-matroska", "mov": "video/quicktime", "three_gp": "video/3gpp", "flv": "video/x-flv"}
+VIDEO_TYPES |= {name: f"video/{name}" for name in ("mp4", "webm", "mpeg", "mpg", "wmv")}
+
+
+def recognizes(fields: Fields) -> bool:
+    """Whether a message bears a mark of this format."""
+    blocks = list(objects_in(fields.get("content")))
+    return bool(blocks) and all(len(block) == 1 and "type" not in block for block in blocks)
+
+
+def read(fields: Fields, origin: Origin) -> list[Message]:
+    """Raises `Unreadable`."""
+    role, pieces = role_of(fields, "user", "assistant", "system"), list[Piece]()
+    for block, piece in zip(fields["content"], each(fields, "content", _piece), strict=True):
+        if piece is not None:
+            pieces.append(piece)
+        elif pieces:
+            pieces[-1] = _marked(pieces[-1], block)
+    return messages_from(role, pieces, origin)
+
+
+def _marked(piece: Piece, cache_point: Fields) -> Piece:
+    """A cache point travels with the block before it."""
+    if isinstance(piece, dict):
+        return piece | {NATIVE: {NAME: {**(lookup(piece, f"{NATIVE}.{NAME}") or {}), **cache_point}}}
+    return piece and piece._replace(native={NAME: {**piece.native[NAME], **cache_point}})
+
+
+def _piece(block: dict[str, Any]) -> Piece:
+    match block:
+        case {"cachePoint": _}:
+            need(block, "cachePoint", dict)
+            return None
+        case {"toolUse": {"type": "server_tool_use"}} | {"toolResult": {"type": str()}}:
+            return opaque(NAME, "server tool", block)
+        case {"toolUse": use}:
+            call_id, name = need(block, "toolUse.toolUseId", str), need(block, "toolUse.name", str)
+            own = {NAME: {"toolUse": rest(use, "toolUseId", "name", "input")}}
+            return ToolCall(call_id, name, as_text(use.get("input") or {}), native=own)
+        case {"toolResult": answer}:
+            call_id, parts = need(block, "toolResult.toolUseId", str), each(block, "toolResult.content", _part)
+            own = {NAME: {"toolResult": rest(answer, "toolUseId", "content")}}
+            return result(call_id, parts, failed=answer.get("status") == "error", native=own)
+    return _part(block)
+
+
+def _part(block: dict[str, Any]) -> Part:
+    if len(block) != 1:
+        raise Unreadable("", "a block must have exactly one key")
+    [(kind, value)] = block.items()
+    match block:
+        case {"text": _}:
+            return text_part(need(block, "text", str))
+        case {"json": _}:
+            return with_native(text_part(as_text([value])[1:-1]), NAME, {JSON: True})
+        case {"reasoningContent": {"reasoningText": {"text": str(text), "signature": str(signature)}}} if signature:
+            return {"type": "thinking", "thinking": text, "signature": signature, NATIVE: {NAME: {}}}
+        case {"reasoningContent": {"redactedContent": str(data)}}:
+            return {"type": "redacted_thinking", "data": data, NATIVE: {NAME: {}}}
+        case {"reasoningContent": _}:
+            return opaque(NAME, "reasoning", block)
+        case {"image": _} | {"document": _} | {"video": _} | {"audio": _}:
+            return _media(kind, block)
+    return opaque(NAME, kind, block)
+
+
+def _media(kind: str, block: dict[str, Any]) -> Part:
+    source, data = need(block, f"{kind}.source", dict), optional(block, f"{kind}.source.bytes", str)
+    if data is None:
+        is_text = kind == "document" and "s3Location" not in source
+        return opaque(NAME, "file" if kind == "document" and not is_text else kind, block)
+    encoding, own = optional(block, f"{kind}.format", str) or "pdf", {kind: rest(block[kind], "source", "format")}
+    known = {"document": DOCUMENT_TYPES, "video": VIDEO_TYPES}.get(kind, {})
+    media = Media.at(data, known.get(encoding, f"{kind}/{encoding}"), optional(block, f"{kind}.name", str))
+    return with_native(media.to_part(), NAME, own)

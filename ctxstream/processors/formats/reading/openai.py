@@ -1,0 +1,83 @@
+"""Read Chat Completions messages, with their legacy `function_call` and the fields that LobeChat stores."""
+
+from typing import Any
+
+from ctxstream.processors.formats.reading.fields import Fields, Unreadable, made_up_id, objects_in, with_native
+from ctxstream.processors.messages.message import Message, Origin, Part, ToolCall, arguments_text, text_part
+from ctxstream.processors.messages.schema import MessageShape
+
+_READ_HERE = {"role", "content", "name", "tool_calls", "tools", "tool_call_id", "function_call"}
+_READ_HERE |= {"id", "created_at", "pinned"}
+_OWN_PARTS = ("image_url", "input_audio", "file", "video_url", "refusal")
+_SAY_SOMETHING = {"content", "tool_calls", "tools", "function_call", "audio", "refusal", "reasoning_content"}
+_SAY_SOMETHING |= {"reasoning", "imageList", "videoList", "fileList"}
+
+
+def recognizes(fields: Fields) -> bool:
+    """Whether a message has something that Anthropic's lack."""
+    has_own_part = any(part.get("type") in _OWN_PARTS for part in objects_in(fields.get("content")))
+    return has_own_part or fields.get("role") == "tool" or bool(fields.get("tool_calls"))
+
+
+def has_rare_calls(fields: Fields) -> bool:
+    """Whether it holds a custom or a legacy call, or a legacy result."""
+    is_legacy = fields.get("role") == "function" or bool(fields.get("function_call"))
+    return is_legacy or any(not call.get("function") for call in objects_in(fields.get("tool_calls")))
+
+
+def refuse_misplaced_content(fields: Fields) -> None:
+    """A message whose words are under some other name would reach the model empty."""
+    if not any(name in fields for name in _SAY_SOMETHING):
+        for name, value in fields.items():
+            if name not in MessageShape.__annotations__ and value and isinstance(value, str | list | dict):
+                raise Unreadable("content", f"missing, and no known format has `{name[:100]}` in its place")
+
+
+def read(fields: Fields, origin: Origin) -> list[Message]:
+    """`fields` fits `MessageShape`."""
+    role, content = fields["role"], fields.get("content")
+    if role == "function":
+        role, origin = "tool", origin._replace(kind="tool")
+    elif len(fields) == 2 and type(content) is str and role != "tool":
+        return [Message(role, content, (), None, None, {}, origin)]
+    content = list(map(read_part, content)) if isinstance(content, list) else content
+    calls = _calls(fields, origin) if role == "assistant" else ()
+    call_id = (fields.get("tool_call_id") or "") if role == "tool" else None
+    extra = {name: value for name, value in fields.items() if name not in _READ_HERE and value is not None}
+    return [Message(role, content, calls, call_id, fields.get("name"), extra, origin)]
+
+
+def read_part(part: Part) -> Part:
+    """A content part, with the other spellings of text and images made the usual ones."""
+    match part:
+        case {"type": "image_url", "image_url": str(url)}:
+            return part | {"image_url": {"url": url}}
+        case {"type": "refusal", "refusal": text}:
+            return with_native(text_part(text), "openai", {"type": "refusal"})
+        case {"type": "input_text" | "output_text", "text": str(text)}:
+            return text_part(text)
+    return part
+
+
+def _calls(fields: Fields, origin: Origin) -> tuple[ToolCall, ...]:
+    if plugins := fields.get("tools"):
+        return tuple(
+            ToolCall(
+                plugin.get("id") or "",
+                f"{plugin['identifier']}.{plugin['apiName']}",
+                arguments_text(plugin.get("arguments")),
+                plugin=plugin,
+            )
+            for plugin in plugins
+        )
+    if not fields.get("tool_calls") and (legacy := fields.get("function_call")):
+        return (_call({"id": made_up_id(origin, 0), "function": legacy}),)
+    return tuple(map(_call, fields.get("tool_calls") or ()))
+
+
+def _call(call: dict[str, Any]) -> ToolCall:
+    call_id = call.get("id") or ""
+    if not (function := call.get("function")):
+        return ToolCall(call_id, call["custom"]["name"], call["custom"].get("input") or "", is_custom=True)
+    extra = {"extra_content": call["extra_content"]} if call.get("extra_content") else {}
+    return ToolCall(call_id, function["name"], arguments_text(function.get("arguments")), extra)

@@ -1,0 +1,164 @@
+"""Read the items of OpenAI's Responses API, one at a time or as a whole response."""
+
+from typing import Any
+
+from ctxstream.processors.formats.reading.fields import (
+    Fields,
+    Unreadable,
+    as_text,
+    each,
+    lookup,
+    messages_from,
+    need,
+    objects_in,
+    optional,
+    origin_for,
+    rest,
+    result,
+    role_of,
+    text_or_each,
+    with_native,
+)
+from ctxstream.processors.messages.media import Media
+from ctxstream.processors.messages.message import (
+    ITEMS,
+    NATIVE,
+    Content,
+    Message,
+    Origin,
+    Part,
+    ToolCall,
+    image_part,
+    opaque,
+    text_part,
+)
+
+NAME = "openai_responses"
+ITEM = "$item"
+"""Among a text's native fields: those of the assistant's message that it is in."""
+PAIRS = {
+    "computer_call": "computer_call_output",
+    "shell_call": "shell_call_output",
+    "local_shell_call": "local_shell_call_output",
+    "apply_patch_call": "apply_patch_call_output",
+    "tool_search_call": "tool_search_output",
+    "mcp_approval_request": "mcp_approval_response",
+}
+"""The calls other than to functions that the application answers, each with the type of its answer."""
+PAIRED_BY = {"mcp_approval_request": "id", "mcp_approval_response": "approval_request_id"}
+PAIRED_BY |= {"local_shell_call_output": "id"}
+"""The field that pairs them, where it is not `call_id`."""
+
+_OURS = ("pinned", "created_at")
+_ENVELOPE = ("type", "id", "call_id", "status", "approval_request_id", "acknowledged_safety_checks")
+_OWN_PARTS = ("input_text", "input_image", "input_file", "output_text")
+_LASTING = ("configuration_update", "additional_tools")
+_KINDS = {"image_generation_call": "image", "input_image": "image", "input_file": "file", "input_audio": "audio"}
+_MAY_BE_NULL = ("code", "outputs", "result")
+_ID_PREFIXES = {"message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+_PLACEHOLDER_ID = "__fake_id__"  # The Agents SDK gives it to every item from another API.
+
+
+def recognizes(fields: Fields) -> bool:
+    """Whether a message bears a mark of this format."""
+    kind, content = fields.get("type"), fields.get("content")
+    if "role" not in fields:
+        is_known = kind in ("reasoning", "compaction", "compaction_trigger", *_LASTING)
+        is_paired = isinstance(kind, str) and (bool({"id", "call_id"} & fields.keys()) or kind in PAIRS.values())
+        return is_known or is_paired or str(kind).endswith(("_call", "_output")) or fields.get("object") == "response"
+    if fields["role"] == "tool" or fields.get("tool_calls"):
+        return False
+    is_item = kind in _LASTING or "phase" in fields or (kind == "message" and isinstance(content, str))
+    is_refusal = kind == "message" and any(part.get("type") == "refusal" for part in objects_in(content))
+    return is_item or is_refusal or any(part.get("type") in _OWN_PARTS for part in objects_in(content))
+
+
+def id_of(fields: Fields) -> str | None:
+    """The item's id, unless that names something else."""
+    is_own = fields.get("type") not in ("item_reference", "local_shell_call_output")
+    return fields.get("id") if is_own and fields.get("id") != _PLACEHOLDER_ID else None
+
+
+def read(fields: Fields, origin: Origin) -> list[Message]:
+    """Raises `Unreadable`."""
+    if fields.get("object") != "response":
+        return [_item(fields, origin)]
+    items = each(fields, "output", lambda item: _item(item, origin))
+    steps = [item._replace(origin=item.origin._replace(step=step)) for step, item in enumerate(items)]
+    return steps or messages_from("assistant", (), origin)
+
+
+def reasoning(item: Fields) -> Part:
+    """A reasoning item as a part."""
+    return opaque(NAME, "reasoning", {"summary": []} | rest(item))
+
+
+def _item(fields: Fields, origin: Origin) -> Message:
+    kind = optional(fields, "type", str) or "message"
+    item = {name: value for name, value in fields.items() if name in _MAY_BE_NULL} | rest(fields, *_OURS)
+    item_id = optional(fields, "id", str) or ""
+    if item_id == _PLACEHOLDER_ID or not item_id.startswith(_ID_PREFIXES.get(kind, "")):
+        item.pop("id", None)  # The API refuses an id that it did not give.
+    piece: Part | ToolCall | Message
+    if kind == "message":
+        return _message(item, origin)
+    if kind in ("function_call", "custom_tool_call"):
+        payload, is_custom = ("arguments", False) if kind == "function_call" else ("input", True)
+        own = {NAME: rest(item, "type", "call_id", "name", payload)}
+        call = need(item, "call_id", str), need(item, "name", str), need(item, payload, str)
+        piece = ToolCall(*call, is_custom=is_custom, native=own)
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        own = {NAME: rest(item, "type", "call_id", "output")}
+        piece = result(optional(item, "call_id", str), _output(item), optional(item, "name", str), native=own)
+    elif kind in PAIRS and item.get("execution") != "server":
+        call_id = need(item, PAIRED_BY.get(kind, "call_id"), str)
+        piece = ToolCall(call_id, kind.removesuffix("_call"), as_text(rest(item, *_ENVELOPE)), native=_envelope(item))
+    elif kind in PAIRS.values() and item.get("execution") != "server":
+        url = optional(item, "output.image_url", str)
+        content: Content = [image_part(url)] if url else as_text(rest(item, *_ENVELOPE))
+        call_id = need(item, PAIRED_BY.get(kind, "call_id"), str)
+        piece = result(call_id, content, failed=item.get("status") == "failed", native=_envelope(item))
+    elif kind in _LASTING:
+        # They bear on all that follows, so they outlast compaction.
+        return Message("developer", [opaque(NAME, kind, item)], origin=origin._replace(kind="developer", pinned=True))
+    elif kind == "compaction_trigger":
+        return Message("user", [opaque(NAME, kind, item)], origin=origin._replace(kind="user"))
+    else:
+        piece = reasoning(item) if kind == "reasoning" else opaque(NAME, _KINDS.get(kind, kind), item)
+    return messages_from("assistant", [piece], origin, native={ITEMS: ((kind, item.get("id")),)})[0]
+
+
+def _envelope(item: Fields) -> dict[str, Any]:
+    return {NAME: {name: item[name] for name in _ENVELOPE if name in item}}
+
+
+def _message(item: Fields, origin: Origin) -> Message:
+    role, own = role_of(item, "user", "assistant", "system", "developer"), rest(item, "role", "content")
+    parts = text_or_each(item, "content", _part)
+    if role != "assistant":
+        content = item["content"] if isinstance(item["content"], str) else parts
+        return Message(role, content, origin=origin_for(role, origin), native={NAME: own})
+    parts = [part | {NATIVE: {NAME: (lookup(part, f"{NATIVE}.{NAME}") or {}) | {ITEM: own}}} for part in parts]
+    return Message(role, parts, origin=origin_for(role, origin), native={ITEMS: (("message", own.get("id")),)})
+
+
+def _output(item: Fields) -> Content:
+    if isinstance(output := item.get("output"), list):
+        return each(item, "output", _part)
+    if output is None:
+        raise Unreadable("output", "must be a string or a list")
+    return [_part(output)] if lookup(output, "type") in _OWN_PARTS else as_text(output)
+
+
+def _part(part: dict[str, Any]) -> Part:
+    match kind := need(part, "type", str):
+        case "input_text" | "output_text" | "text" | "refusal":
+            payload = "refusal" if kind == "refusal" else "text"
+            return with_native(text_part(need(part, payload, str)), NAME, rest(part, payload))
+        case "input_image" if url := optional(part, "image_url", str):
+            image = {"type": "image_url", "image_url": rest({"url": url, "detail": part.get("detail")})}
+            return with_native(image, NAME, rest(part, "image_url", "detail"))
+        case "input_file" if source := optional(part, "file_data", str) or optional(part, "file_url", str):
+            media = Media.at(source, name=optional(part, "filename", str))
+            return with_native(media.as_file(), NAME, rest(part, "file_data", "file_url", "filename"))
+    return opaque(NAME, _KINDS.get(kind, kind), rest(part)) | {"within": "message"}

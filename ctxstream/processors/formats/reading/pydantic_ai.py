@@ -1,0 +1,112 @@
+"""Read Pydantic AI's `ModelRequest` and `ModelResponse`."""
+
+from typing import Any
+
+from ctxstream.processors.formats.reading import gemini
+from ctxstream.processors.formats.reading.fields import (
+    Fields,
+    Piece,
+    Unreadable,
+    as_text,
+    each,
+    messages_from,
+    need,
+    objects_in,
+    optional,
+    origin_for,
+    result,
+    text_or_each,
+)
+from ctxstream.processors.formats.reading.signed import reasoning
+from ctxstream.processors.messages.media import Media
+from ctxstream.processors.messages.message import (
+    RESTATED,
+    Message,
+    Origin,
+    Part,
+    ToolCall,
+    arguments_text,
+    opaque,
+    text_part,
+)
+
+NAME = "pydantic_ai"
+
+_LINKS = {"image-url": "image", "audio-url": "audio", "video-url": "video", "document-url": ""}
+_MEDIA = ("binary", *_LINKS)
+
+
+def recognizes(fields: Fields) -> bool:
+    """Whether a message bears a mark of this format."""
+    return "kind" in fields and "parts" in fields and "role" not in fields
+
+
+def read(fields: Fields, origin: Origin) -> list[Message]:
+    """Raises `Unreadable`."""
+    if fields.get("kind") == "response":
+        return messages_from("assistant", each(fields, "parts", _response_piece), origin)
+    if fields.get("kind") != "request":
+        raise Unreadable("kind", "must be request or response")
+    parts = each(fields, "parts", lambda part: _request_part(part, origin))
+    messages = [message for part in parts for message in part]
+    if instructions := optional(fields, "instructions", str):
+        messages.insert(
+            0, Message("system", instructions, origin=origin_for("system", origin), native={RESTATED: True})
+        )
+    return messages or messages_from("user", (), origin)
+
+
+def _request_part(part: dict[str, Any], origin: Origin) -> list[Message]:
+    kind, content = need(part, "part_kind", str), part.get("content")
+    if kind == "system-prompt":
+        return messages_from("system", [text_part(need(part, "content", str))], origin)
+    if kind == "user-prompt":
+        items = (
+            [text_part(one) if isinstance(one, str) else one for one in content] if type(content) is list else content
+        )
+        return messages_from("user", text_or_each({"content": items}, "content", _user_part), origin)
+    if kind == "retry-prompt" and not part.get("tool_name"):
+        return messages_from("user", [text_part(as_text(content))], origin)
+    if kind not in ("tool-return", "retry-prompt"):
+        return messages_from("user", [opaque(NAME, kind, part)], origin)
+    items = content if isinstance(content, list) else [content]
+    media = [item for item in objects_in(items) if item.get("kind") in _MEDIA]
+    values = [as_text(item) for item in items if item not in media] if media else [as_text(content)]
+    parts = [*map(text_part, values), *filter(None, each({"content": media}, "content", _user_part))]
+    failed = kind == "retry-prompt" or part.get("outcome") not in (None, "success")
+    answer = result(optional(part, "tool_call_id", str), parts, optional(part, "tool_name", str), failed)
+    return messages_from("tool", [answer], origin)
+
+
+def _user_part(item: dict[str, Any]) -> Part | None:
+    match item:
+        case {"type": "text", "text": str(text)} | {"kind": "text-content", "content": str(text)}:
+            return text_part(text)
+        case {"kind": "binary"}:
+            return Media.at(need(item, "data", str), need(item, "media_type", str)).to_part()
+        case {"kind": str(kind)} if kind in _LINKS:
+            return Media.at(need(item, "url", str), optional(item, "media_type", str) or _LINKS[kind]).to_part()
+        case {"kind": "cache-point"}:
+            return None
+    return opaque(NAME, need(item, "kind", str), item)
+
+
+def _response_piece(part: dict[str, Any]) -> Piece:
+    match kind := need(part, "part_kind", str):
+        case "text":
+            return text_part(need(part, "content", str))
+        case "thinking" if part.get("id") in ("redacted_thinking", "redacted_content"):
+            return {"type": "redacted_thinking", "data": need(part, "signature", str)}
+        case "thinking":
+            provider = optional(part, "provider_name", str) or ""
+            return reasoning(optional(part, "content", str) or "", provider, part.get("signature"), part.get("id"))
+        case "tool-call":
+            call_id, name = optional(part, "tool_call_id", str) or "", need(part, "tool_name", str)
+            extra = gemini.signed(optional(part, "provider_details.thought_signature", str))
+            native: dict[str, Any] = {gemini.NAME: {}} if extra else {}
+            return ToolCall(call_id, name, arguments_text(part.get("args")), extra, native=native)
+        case "file":
+            return _user_part(need(part, "content", dict))
+        case "compaction" if summary := optional(part, "content", str):
+            return text_part(summary)
+    return opaque(NAME, "server tool" if kind.startswith(("builtin-tool", "native-tool")) else kind, part)

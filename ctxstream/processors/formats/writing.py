@@ -1,0 +1,128 @@
+"""Small steps that the targets share in writing a request."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import orjson
+
+from ctxstream.processors.messages.json_text import dumps, json_to_keep, loads
+from ctxstream.processors.messages.markup import element, quoted
+from ctxstream.processors.messages.message import NATIVE, Message, Part, ToolCall, text_part
+from ctxstream.processors.settings.tools import Tool
+
+JsonObject = dict[str, Any]
+
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+def to_body(items: Sequence[JsonObject]) -> bytes:
+    """JSON objects separated by commas."""
+    return json_to_keep(items[0]) if len(items) == 1 else dumps(items)[1:-1]
+
+
+def from_body(body: bytes) -> list[JsonObject]:
+    """The inverse of `to_body`."""
+    return list(loads(b"[%b]" % body))
+
+
+def join_request(fields: Mapping[str, Any], middle: bytes, name: bytes, bodies: list[bytes]) -> bytes:
+    """Splice bodies into a request as the list `name`. `bodies` is used up, so its bytes are copied only once."""
+    opening = b'%b,%b"%b":[' % (dumps(fields)[:-1], middle, name)
+    if not bodies:
+        return opening + b"]}"
+    bodies[0] = opening + bodies[0]
+    bodies[-1] += b"]}"
+    return b",".join(bodies)
+
+
+def native_of(part: Part, format: str) -> JsonObject:
+    """The part's fields that only this format knows."""
+    return dict(part[NATIVE].get(format, {})) if NATIVE in part else {}
+
+
+def merged(block: Mapping[str, Any], native: Mapping[str, Any]) -> JsonObject:
+    """A block with its native fields put back, two levels deep. Ours, which start with `$`, are left out."""
+    return {**block} | {
+        name: {**block[name], **value} if isinstance(block.get(name), dict) and isinstance(value, dict) else value
+        for name, value in native.items()
+        if not name.startswith("$")
+    }
+
+
+def marked_blocks(items: Any, key: str) -> Iterator[JsonObject]:
+    """The objects that have a cache mark, in the order in which a model reads them."""
+    for item in items if isinstance(items, list) else ():
+        if isinstance(item, dict):
+            yield from marked_blocks(item.get("content"), key)
+            if isinstance(item.get(key), dict):
+                yield item
+
+
+def take_marks(items: list[JsonObject], key: str) -> bool:
+    """Replace the items with copies that have no cache marks. Returns whether there were any."""
+    items[:] = from_body(to_body(items))
+    return bool([block.pop(key) for block in list(marked_blocks(items, key))])
+
+
+def object_in(text: str) -> JsonObject | None:
+    """The JSON object that this text is, if any."""
+    try:
+        value = loads(text)
+        dumps([[[[[[value]]]]]])  # Writing allows less depth than reading, and the request adds some.
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def arguments_object(call: ToolCall) -> JsonObject:
+    """The arguments for an API that takes only an object."""
+    if call.is_custom:
+        return {"input": call.arguments}
+    value = object_in(call.arguments.strip() or "{}")
+    return {"raw_arguments": call.arguments} if value is None else value
+
+
+def schema_of(tool: Tool) -> JsonObject:
+    """The schema of the tool's arguments, for an API that takes only an object."""
+    return _FREE_TEXT if tool.kind == "custom" else {"type": "object", **(tool.parameters or {"properties": {}})}
+
+
+def described(tool: Tool) -> JsonObject:
+    """The name, and the description if there is one."""
+    return {"name": tool.name, "description": tool.description} if tool.description else {"name": tool.name}
+
+
+def with_prefix(message: Message, prefix: str) -> Message:
+    """The message with this before its first words."""
+    if not isinstance(message.content, list):
+        return message._replace(content=prefix + (message.content or ""))
+    first, *others = message.content or [text_part("")]
+    if first["type"] == "text":
+        return message._replace(content=[first | {"text": prefix + first["text"]}, *others])
+    return message._replace(content=[text_part(prefix.strip()), first, *others])
+
+
+def with_speaker(message: Message) -> Message:
+    """For an API that has no names: a user's name goes before their words."""
+    is_named = message.name and message.role == "user"
+    return with_prefix(message, f"{message.name}: ")._replace(name=None) if is_named else message
+
+
+def as_user_note(system: Message) -> Message:
+    """A later system message as the user's. Moving it to the top would forfeit the cache and all signed reasoning."""
+    texts = [part for part in system.parts if part["type"] == "text"]
+    others = [part for part in system.parts if part["type"] != "text"]
+    note = element("system", quoted(system.text))
+    content = [*(part | {"text": note} for part in texts[-1:]), *others]
+    return system._replace(role="user", content=content if isinstance(system.content, list) else note, name=None)
+
+
+def side_of(message: Message) -> str:
+    """Whose turn it is in, where there are only two."""
+    return "assistant" if message.role == "assistant" else "user"
+
+
+def continues_results(earlier: Sequence[Message], later: Message) -> bool:
+    """Whether these words came in one message with a result that precedes them."""
+    place = later.origin.position
+    return later.role == "user" and any(one.role == "tool" and one.origin.position == place for one in earlier)

@@ -1,0 +1,112 @@
+"""One view of the parts that hold an image, a document or a recording, however each format spells them."""
+
+import mimetypes
+import re
+from base64 import b64encode
+from binascii import a2b_base64
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
+
+from ctxstream.processors.messages.message import Part, image_part
+
+WEB_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+PDF = "application/pdf"
+
+_LINK = re.compile(r"[\w+.-]{1,20}://|data:")
+_MAGIC = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    PDF: rb"%PDF-",
+}
+_OTHER_NAMES = {"image/jpg": "image/jpeg", "audio/x-wav": "audio/wav"}
+_BY_SUFFIX = mimetypes.MimeTypes().types_map[True] | {".webp": "image/webp", ".md": "text/markdown"}
+
+
+class Media(NamedTuple):
+    """It has either `data`, which is base64, or a `link`. `media_type` may be only `image`, say, or empty."""
+
+    media_type: str
+    data: str = ""
+    link: str = ""
+    name: str | None = None
+
+    @classmethod
+    def at(cls, source: str, media_type: str = "", name: str | None = None) -> "Media":
+        """From a link, a `data:` URL or base64 in either alphabet. The content's own type wins over a wrong label."""
+        if source.startswith("data:"):
+            header, _, source = source.partition(",")
+            media_type = header.removeprefix("data:").partition(";")[0] or media_type
+            source = source if header.endswith(";base64") else b64encode(unquote_to_bytes(source)).decode()
+        elif _LINK.match(source):
+            guess = _type_by_suffix(source.partition("?")[0])
+            return cls(guess if guess.startswith(media_type.removesuffix("*")) else media_type, "", source, name)
+        media_type, data = media_type.lower() or _type_by_suffix(name or ""), source.replace("-", "+").replace("_", "/")
+        return cls(_type_of(data) or _OTHER_NAMES.get(media_type, media_type), data, "", name)
+
+    @classmethod
+    def of(cls, part: Part) -> "Media | None":
+        """None for a part that is no media, or only names a file that its provider stores."""
+        match part:
+            case {"type": "image_url", "image_url": {"url": str(url)}}:
+                return cls.at(url, "image") if _LINK.match(url) else cls("image", "", url)
+            case {"type": "video_url", "video_url": {"url": str(url)}}:
+                return cls.at(url, "video")
+            case {"type": "input_audio", "input_audio": {"data": str(data), "format": str(encoding)}}:
+                return cls.at(data, f"audio/{encoding}")
+            case {"type": "file", "file": {"file_data": str(source)} | {"file_url": str(source)} as file}:
+                name = file.get("filename")
+                return cls.at(source, str(file.get("media_type", "")), str(name) if name else None)
+            case {"type": "document", "source": {"type": "base64", "data": str(source)} | {"url": str(source)}}:
+                return cls.at(source, PDF, str(part["title"]) if part.get("title") else None)
+        return None
+
+    @property
+    def kind(self) -> str:
+        """`image`, `audio`, `video` or `file`."""
+        kind = self.media_type.partition("/")[0]
+        return kind if kind in ("image", "audio", "video") else "file"
+
+    @property
+    def url(self) -> str:
+        """The link, or a `data:` URL."""
+        return self.link or f"data:{self.media_type or 'application/octet-stream'};base64,{self.data}"
+
+    @property
+    def text(self) -> str | None:
+        """The content of an inline text file."""
+        if not (self.media_type.startswith("text/") or self.media_type.endswith(("/json", "/xml"))):
+            return None
+        try:
+            return a2b_base64(self.data + "==").decode() or None
+        except ValueError:
+            return None
+
+    def to_part(self) -> Part:
+        """As a part of a `Message`."""
+        if self.kind == "image":
+            return image_part(self.url)
+        if self.kind == "video":
+            return {"type": "video_url", "video_url": {"url": self.url}}
+        if self.kind == "audio" and self.data:
+            encoding = self.media_type.partition("/")[2]
+            return {"type": "input_audio", "input_audio": {"data": self.data, "format": encoding}}
+        return self.as_file()
+
+    def as_file(self) -> Part:
+        """As a part of type `file`, whatever it holds."""
+        source = {"file_url": self.link, "media_type": self.media_type} if self.link else {"file_data": self.url}
+        return {"type": "file", "file": ({"filename": self.name} if self.name else {}) | source}
+
+
+def _type_by_suffix(name: str) -> str:
+    return _BY_SUFFIX.get("." + name.rpartition(".")[2].lower(), "")
+
+
+def _type_of(data: str) -> str | None:
+    try:
+        start = a2b_base64(data[:16])
+    except ValueError:
+        return None
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, start, re.DOTALL)), None)

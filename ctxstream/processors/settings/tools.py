@@ -1,0 +1,139 @@
+"""Read tool definitions, in whichever format they come."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from pydantic.alias_generators import to_camel
+
+_SCHEMA_FIELDS = (
+    *("parameters", "input_schema", "inputSchema"),
+    *("parametersJsonSchema", "parameters_json_schema"),
+)
+_NULLABLE = ("parameters", "strict")
+_HOLD_VALUES = ("default", "const")
+_ANTHROPIC_TYPE = re.compile(r"\w+_\d{8}|mcp_toolset|tool_search_tool_\w+")
+_GEMINI_TOOL = re.compile(
+    r"functionDeclarations|codeExecution|urlContext|computerUse|googleMaps|mcpServers|retrieval|\w+Search(Retrieval)?"
+)
+
+
+class NameRule(NamedTuple):
+    """The tool names that a target accepts."""
+
+    pattern: re.Pattern[str]
+    in_words: str
+
+
+_USUAL_NAMES = NameRule(re.compile(r"[A-Za-z0-9_-]{1,64}"), "1 to 64 letters, digits, _ or -")
+_NAMES = {
+    "anthropic": NameRule(re.compile(r"[A-Za-z0-9_-]{1,128}"), "1 to 128 letters, digits, _ or -"),
+    "gemini": NameRule(re.compile(r"[A-Za-z_][\w.:-]{0,127}", re.ASCII), "a letter or _, then letters, digits or _.:-"),
+}
+
+
+class Tool(NamedTuple):
+    """A tool definition."""
+
+    kind: str
+    """`function`; `custom`, whose input is free text; or `native`, which only its own format can offer."""
+    format: str
+    """The target that takes `definition` as it is, if any."""
+    definition: dict[str, Any]
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    """A JSON Schema."""
+    strict: bool | None = None
+
+
+def name_rule(target: str) -> NameRule:
+    """What the target asks of a tool's name."""
+    return _NAMES.get(target, _USUAL_NAMES)
+
+
+def read_tools(definitions: Iterable[dict[str, Any]], target: str) -> list[Tool]:
+    """Raises `ValueError` for a definition that is in no known format, or that the target would refuse."""
+    tools, names, rule = [], set(), name_rule(target)
+    for index, definition in enumerate(definitions):
+        for tool in _read(_without_nulls(definition), f"tool {index}"):
+            if tool.format == "openai_responses":  # Its types have these two even when they are null.
+                tool.definition.update({name: None for name in _NULLABLE if definition.get(name, "") is None})
+            if tool.kind != "native":
+                if not (isinstance(tool.name, str) and rule.pattern.fullmatch(tool.name)):
+                    raise ValueError(f"the name of tool {index} must be {rule.in_words}")
+                if tool.name in names:
+                    raise ValueError(f"two tools are named {tool.name}")
+                names.add(tool.name)
+            tools.append(tool)
+    return tools
+
+
+def _read(definition: dict[str, Any], place: str) -> Iterator[Tool]:
+    match definition:
+        case {"type": "function", "function": dict(function)}:
+            yield _function("openai", definition, function, place)
+        case {"type": "custom", "custom": dict(custom)}:
+            yield _function("openai", definition, custom, place)._replace(kind="custom")
+        case {"name": _, "input_schema": _}:
+            yield _function("anthropic", definition, definition, place)
+        case {"type": "function" | "custom" as kind}:
+            yield _function("openai_responses", definition, definition, place)._replace(kind=kind)
+        case {"type": str(kind)}:
+            owner = "anthropic" if _ANTHROPIC_TYPE.fullmatch(kind) else "openai_responses"
+            yield Tool("native", owner, definition, kind)
+        case {"toolSpec": dict(spec)}:
+            schema = spec.get("inputSchema")
+            function = spec | {"inputSchema": schema.get("json") if isinstance(schema, dict) else schema}
+            yield _function("bedrock", definition, function, place)
+        case {"cachePoint": dict()} | {"systemTool": dict()}:
+            yield Tool("native", "bedrock", definition, next(iter(definition)))
+        case {"name": _}:
+            yield _function("", definition, definition, place)
+        case _ if definition and all(_GEMINI_TOOL.fullmatch(to_camel(name)) for name in definition):
+            yield from _gemini_tools({to_camel(name): value for name, value in definition.items()}, place)
+        case _:
+            raise ValueError(f'{place} is in no known format, such as {{"type": "function", "function": {{...}}}}')
+
+
+def _gemini_tools(group: dict[str, Any], place: str) -> Iterator[Tool]:
+    declarations = group.pop("functionDeclarations", [])
+    if not (isinstance(declarations, list) and all(isinstance(one, dict) for one in declarations)):
+        raise ValueError(f"the functionDeclarations of {place} must be a list of objects")
+    for declaration in map(_without_nulls, declarations):
+        yield _function("gemini", {to_camel(name): value for name, value in declaration.items()}, declaration, place)
+    for name, options in group.items():
+        yield Tool("native", "gemini", {name: options}, name)
+
+
+def _function(format: str, definition: dict[str, Any], fields: dict[str, Any], place: str) -> Tool:
+    parameters = next((fields[name] for name in _SCHEMA_FIELDS if fields.get(name)), None)
+    if not isinstance(parameters, dict | None):
+        raise ValueError(f"the parameters of {place} must be a JSON Schema object")
+    if not isinstance(description := fields.get("description") or "", str):
+        raise ValueError(f"the description of {place} must be a string")
+    if parameters and parameters.get("type") == "OBJECT":
+        parameters = _as_json_schema(parameters)
+    return Tool("function", format, definition, fields.get("name", ""), description, parameters, fields.get("strict"))
+
+
+def _as_json_schema(schema: Any) -> Any:
+    """From Gemini's subset of OpenAPI, which has its types in capitals."""
+    if not isinstance(schema, dict):
+        return [_as_json_schema(one) for one in schema] if isinstance(schema, list) else schema
+    schema = {to_camel(name): value for name, value in _without_nulls(schema).items()}
+    schema.pop("propertyOrdering", None)
+    if isinstance(kind := schema.get("type"), str):
+        schema["type"] = [kind.lower(), "null"] if schema.pop("nullable", False) else kind.lower()
+    if isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = {name: _as_json_schema(one) for name, one in properties.items()}
+    return schema | {name: _as_json_schema(schema[name]) for name in ("items", "anyOf") if name in schema}
+
+
+def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
+    """Definitions that passed through a table or an SDK object have nulls for absent keys, which providers refuse."""
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) and key not in _HOLD_VALUES else value
+        for key, value in schema.items()
+        if value is not None or key in _HOLD_VALUES
+    }
