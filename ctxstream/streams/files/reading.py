@@ -23,6 +23,7 @@ from ctxstream.streams.files.recognizing import (
     UnknownFormat,
     recognized,
 )
+from ctxstream.streams.system.tasks import interruptible
 
 Tell = Callable[[str], None]
 
@@ -51,7 +52,7 @@ class Reading:
     def __iter__(self) -> Iterator[OwnEntry | Chat]:
         """Conversations made of calls come last, since any later call may continue them."""
         found = self.found
-        for item in self._all():
+        for item in interruptible(self._all()):
             if isinstance(item, Chat) and not item.messages:
                 found.skipped["empty conversation"] += 1
             else:

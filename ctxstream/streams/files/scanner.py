@@ -10,6 +10,7 @@ from ctxstream.processors.messages.json_text import loads
 
 _CHUNK = 2**20
 MAX_VALUE_CHARACTERS = 2**28
+_MAX_BLANKS = 2**20  # A small compressed file can hold billions.
 _NOT_BLANK = re.compile("[^ \t\n\ufeff\x1a\xa0]")  # Joined files keep their byte order marks; DOS ends one with 0x1a.
 _DECODER = json.JSONDecoder()
 
@@ -35,11 +36,13 @@ class Scanner:
 
     def peek(self) -> str:
         """Skip blanks and return the next character, which is empty at the end."""
+        blanks = 0
         while self._at < len(self._text) or self._read():
             if found := _NOT_BLANK.search(self._text, self._at):
                 self.skip(found.start() - self._at)
                 return found[0]
-            self.skip(len(self._text))
+            if (blanks := blanks + len(self.skip(len(self._text)))) > _MAX_BLANKS:
+                raise TooLong(self.line, f"over {_MAX_BLANKS >> 20} MiB of nothing but blanks")
         return ""
 
     def skip(self, count: int) -> str:

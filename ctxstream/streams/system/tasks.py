@@ -3,8 +3,10 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Coroutine, Iterator
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
 
 
 async def first_of(*work: asyncio.Task[Any] | Coroutine[Any, Any, Any]) -> Any:
@@ -41,6 +43,23 @@ def interrupt_on_termination() -> None:
     signal.signal(signal.SIGTERM, interrupt)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under `nohup`.
         signal.signal(signal.SIGHUP, interrupt)
+
+
+def interruptible(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Let Ctrl-C end a long wait for the next item. `asyncio.run` would put it off until the next `await`."""
+    while True:
+        usual = signal.getsignal(signal.SIGINT)
+        may_swap = callable(usual) and threading.current_thread() is threading.main_thread()
+        try:
+            if may_swap:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+            item = next(items)
+        except StopIteration:
+            return
+        finally:
+            if may_swap:
+                signal.signal(signal.SIGINT, usual)
+        yield item
 
 
 def _first_cause(error: BaseException) -> BaseException:

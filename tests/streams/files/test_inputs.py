@@ -1,6 +1,9 @@
 import gzip
 import json
+import os
+import signal
 import struct
+import subprocess
 import zipfile
 
 import cramjam
@@ -9,6 +12,8 @@ import pytest
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.files import scanner
 from tests.streams.files.recordings import RECORDINGS, as_lines
+from tests.support.commands import CTXSTREAM, clean_environment
+from tests.support.waiting import TIMEOUT
 
 
 def write(path, content):
@@ -121,6 +126,22 @@ def test_an_archive_that_was_cut_short_is_refused(read, tmp_path):
     path = zipped(tmp_path / "cut.zip", {"a.jsonl": as_lines(RECORDINGS["ShareGPT"])})
     with pytest.raises(CtxstreamError, match=r"cannot read .*cut\.zip"):
         read(paths=write(path, path.read_bytes()[:-40]))
+
+
+def test_blanks_that_never_end_are_refused(read, tmp_path):
+    with pytest.raises(CtxstreamError, match="line 1: over 1 MiB of nothing but blanks"):
+        read(paths=write(tmp_path / "big.gz", gzip.compress(b" " * 2**22)))
+
+
+@pytest.mark.parametrize(("command", "number"), [("replay", signal.SIGTERM), ("apply", signal.SIGINT)])
+def test_a_signal_ends_a_command_that_is_still_reading(tmp_path, command, number):
+    os.mkfifo(tmp_path / "log")
+    with (
+        subprocess.Popen([*CTXSTREAM, command, tmp_path / "log"], env=clean_environment()) as process,
+        open(tmp_path / "log", "w"),  # Returns once the command has opened the other end.
+    ):
+        process.send_signal(number)
+        assert process.wait(TIMEOUT) == 130
 
 
 def test_one_value_that_never_ends_is_refused(read, tmp_path, monkeypatch):
