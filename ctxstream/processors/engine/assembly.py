@@ -16,7 +16,7 @@ from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shortening import has_thinking
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.state.agent import AgentState
-from ctxstream.processors.state.memory import Memory
+from ctxstream.processors.state.memory import REWOUND, Memory
 
 _TOKENS = attrgetter("tokens")
 
@@ -44,7 +44,8 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
         ledger.memory = stamped(ledger.memory, plan)
     layout = _layout(ledger)
     if plan.target.refuses_stale_reasoning(settings):
-        layout = _without_stale_thinking(ledger, layout)
+        is_as_sent = ledger.memory.view == shown.view and not settings.recall
+        layout = _without_stale_thinking(ledger, layout, is_as_sent)
     tokens = ledger.tokens + ledger.quotation.tokens - layout.tokens_saved
     if context.abort_reason is None:
         if tokens > ledger.limit:
@@ -117,7 +118,7 @@ def _layout(ledger: Ledger) -> Layout:
     return Layout(head, pieces, bodies, turn_start, [*ledger.target.warnings, *head.warnings, *ledger.unsent], saved)
 
 
-def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
+def _without_stale_thinking(ledger: Ledger, layout: Layout, is_as_sent: bool) -> Layout:
     """If this request does not start with the last one, all thinking blocks so far go, and stay gone.
 
     Comparing bytes catches every cause alike: compaction, edits, settings, plugins, and a tail that moved.
@@ -126,6 +127,8 @@ def _without_stale_thinking(ledger: Ledger, layout: Layout) -> Layout:
     stream = _stream(ledger, layout)
     if memory.sent is None:
         intact = not (memory.cut or memory.cleared or memory.condensed or memory.clips or ledger.quotation.body)
+    elif memory.sent == REWOUND:
+        intact = is_as_sent
     else:
         intact = zlib.crc32(memoryview(stream)[: memory.sent[0]]) == memory.sent[1]
     if not intact and any(has_thinking(message) for entry in ledger.shown for message in entry.shown.messages):

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from ctxstream.processors.tokens.calibration import Calibrations
 
+REWOUND = (-1, 0)
+"""For `Memory.sent`: the last request started with all that is still stored, as `Memory.view` shows it."""
+
 
 class Item(NamedTuple):
     """One piece of a local summary, with the position of the message that it came from."""
@@ -130,7 +133,7 @@ class Memory(NamedTuple):
             summary_room=None,
             pending=self.pending if self.pending and self.pending.through <= position else None,
             # Even with no earlier request to compare with, later thinking blocks are now stale.
-            sent=self.sent or (0, -1),
+            sent=self.sent if self.sent and self.sent != REWOUND else (0, -1),
         )
         if position < self.cut:
             prose_through = self.summary.prose_through

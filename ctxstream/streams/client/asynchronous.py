@@ -134,6 +134,16 @@ class Client:
         plain = list(map(plain_message, [messages] if is_one_message(messages) else messages))
         return await self._turn(session_id, options, op="replace", messages=plain, if_absent=if_absent)
 
+    async def sync(
+        self, session_id: str, messages: Iterable[MessageLike], *, dry_run: bool = False, **options: Unpack[TurnOptions]
+    ) -> Reply:
+        """Set the whole history, keeping the compaction of what is already stored. Messages need no ids.
+
+        With `dry_run`, the reply is the same and the session stays as it was.
+        """
+        plain = list(map(plain_message, [messages] if is_one_message(messages) else messages))
+        return await self._turn(session_id, options, op="sync", messages=plain, dry_run=dry_run)
+
     async def edit(
         self, session_id: str, message_id: str, message: MessageLike, **options: Unpack[TurnOptions]
     ) -> Reply:

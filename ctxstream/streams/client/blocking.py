@@ -40,6 +40,7 @@ class BlockingClient:
     connect = _blocking(Client.connect)
     send = _blocking(Client.send)
     replace = _blocking(Client.replace)
+    sync = _blocking(Client.sync)
     edit = _blocking(Client.edit)
     delete = _blocking(Client.delete)
     forget = _blocking(Client.forget)

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
+from pydantic.json_schema import SkipJsonSchema
 
 REPLY_VERSION = 1
 
@@ -84,6 +85,17 @@ class Delta(_Tolerant):
     """Of all its bytes."""
 
 
+class Outline(_Tolerant):
+    """What a session holds, by hashes. Only the gateway asks for it."""
+
+    ids: list[str]
+    """Of the messages in the window, after the system prompt."""
+    compacted: int
+    """How many of those, from the oldest, cannot be dropped without undoing compaction."""
+    system: str
+    settings: str
+
+
 class Reply(_Tolerant):
     """The answer to one turn: a request for the model (`ok`), an acknowledgement (`stored`), or an `error`."""
 
@@ -112,4 +124,6 @@ class Reply(_Tolerant):
     pending_tool_call_ids: list[str] = []
     history: StoredHistory | None = None
     """The answer to the op `read`."""
+    outline: SkipJsonSchema[Outline | None] = None
+    """The answer to a `sync` that was not applied, because the session does not match its `omitted`."""
     error: ErrorInfo | None = None

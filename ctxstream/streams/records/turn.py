@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, SkipValidation, WithJsonSchema, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from ctxstream.processors.messages.schema import FormatName, Identifier, MessageShape
 from ctxstream.processors.settings.validation import StrictModel
@@ -29,6 +30,15 @@ class Snippet(StrictModel):
     source: str | None = None
 
 
+class Omitted(StrictModel):
+    """What the gateway leaves out of a `sync`, since the session should hold it. See `session.matching`."""
+
+    through: Identifier | None = None
+    """The id of the last message that is left out."""
+    system: Identifier | None = None
+    settings: Identifier | None = None
+
+
 class Turn(StrictModel):
     """One change to a session: usually a new message."""
 
@@ -38,7 +48,7 @@ class Turn(StrictModel):
     """Defaults to the record's key."""
     id: Identifier | None = None
     """Names the turn, so that sending it again adds nothing. Defaults to the record's position."""
-    op: Literal["append", "replace", "edit", "delete", "forget", "read"] = "append"
+    op: Literal["append", "replace", "sync", "edit", "delete", "forget", "read"] = "append"
     owner: Identifier | None = None
     """Whose session this is. The first one given lasts until `forget`, and a turn that names another is refused."""
     message: AnyMessage | None = None
@@ -49,6 +59,10 @@ class Turn(StrictModel):
     """The message to edit or delete."""
     if_absent: bool = False
     """With `replace`: leave an existing history alone."""
+    dry_run: bool = False
+    """With `sync`: answer, and leave the session as it was."""
+    omitted: SkipJsonSchema[Omitted | None] = None
+    """With it, `sync` drops stored messages only with `rewind`, and answers any mismatch with an `outline`."""
     limit: int | None = Field(None, ge=1, le=2**31)
     """With `read`: the most messages to return, counted from the newest."""
     before: Identifier | None = None
@@ -91,15 +105,19 @@ class Turn(StrictModel):
             raise ValueError("message_id: needed by edit and delete, and by no other op")
         if op == "edit" and self.message is None:
             raise ValueError("message: edit needs the new message")
-        if op == "replace" and not has_messages:
-            raise ValueError("messages: replace needs the whole history")
+        if op in ("replace", "sync") and not has_messages:
+            raise ValueError(f"messages: {op} needs the whole history")
+        if op != "sync" and (self.dry_run or self.omitted):
+            raise ValueError(f"{'dry_run' if self.dry_run else 'omitted'}: applies to sync only")
+        if op == "sync" and self.parent_id is not None:
+            raise ValueError("parent_id: sync takes none")
         if op in ("delete", "forget") and has_messages:
             raise ValueError(f"message: {op} takes none")
         if op == "forget" and (self.settings or self.knowledge or self.memories or self.emit):
             raise ValueError("op: forget takes no settings, knowledge, memories or emit")
         if self.if_absent and op != "replace":
             raise ValueError("if_absent: applies to replace only")
-        if self.rewind and (self.parent_id is None or op != "append"):
+        if self.rewind and not self.omitted and (self.parent_id is None or op != "append"):
             raise ValueError("rewind: needs op append and a parent_id")
         if self.overflow and (op == "forget" or self.emit is False):
             raise ValueError("overflow: asks for a request, which this turn rules out")

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import orjson
 
+from ctxstream.processors.messages.json_text import loads
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
@@ -171,7 +172,7 @@ class Shard:
         for scorer, outputs, side in zip(state.scorers, results, self._totals.sides, strict=True):
             totals = SideTotals() if item.purpose == Purpose.WARM_UP else side
             if isinstance(event, TurnEvent) and outputs.dead_letter is None:
-                scorer.add_turn(event.fields, totals.counts)
+                scorer.add_turn(_as_scored(event.fields, outputs), totals.counts)
             totals.add_request(outputs)
             sent.append(scorer.add_request(outputs.result, totals.counts) if outputs.result else None)
             if item.evidence:
@@ -223,3 +224,10 @@ def _differ(new: Outputs, old: Outputs) -> bool:
         return first != second and (len(first) != len(second) or orjson.loads(first) != orjson.loads(second))
     outcomes = [outputs.reply and (outputs.reply.status, outputs.reply.error_code) for outputs in (new, old)]
     return outcomes[0] != outcomes[1]
+
+
+def _as_scored(turn: dict[str, Any], outputs: Outputs) -> dict[str, Any]:
+    """A `sync` counts as an `append` of what was new in it."""
+    if turn.get("op") != "sync":
+        return turn
+    return {"messages": [loads(message.body) for message in outputs.added], "format": turn.get("format")}

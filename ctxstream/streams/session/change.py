@@ -44,7 +44,10 @@ class Change:
         """With a base row, the first position that the remaining rows hold."""
 
 
-def apply_turn(change: Change, turn: Fields, config: Configuration) -> None:
+Op = Callable[[Change, Fields], None]
+
+
+def apply_turn(change: Change, turn: Fields, config: Configuration, ops: Mapping[str, Op]) -> None:
     """Apply the turn's settings, op and snippets, or raise `Refusal`. The row already has the turn's id."""
     op = turn.get("op", "append")
     if op == "forget":
@@ -56,7 +59,7 @@ def apply_turn(change: Change, turn: Fields, config: Configuration) -> None:
         _merge_settings(change, turn["settings"], config)
     if turn.get("parent_id") is not None:
         _follow_parent(change, turn)
-    _OPS[op](change, turn)
+    ops[op](change, turn)
     _set_snippets(change, turn)
 
 
@@ -83,13 +86,18 @@ def _follow_parent(change: Change, turn: Fields) -> None:
     parent, messages = find_message(change, turn, "parent_id").position, messages_of(turn)
     later = list(takewhile(lambda message: message.position > parent, reversed(change.history)))
     if later and turn.get("rewind"):
-        change.row.rewind_to = parent
-        change.history = History(revised(change.history, change.row))
-        change.memory = change.memory.after_change(parent + 1)
+        rewind(change, parent)
     elif later and not (
         messages and all(starmap(_holds_a_result, messages)) and _only_answers(chain(*map(read, later)))
     ):
         raise Refusal("conflict", "parent_id: later messages exist; set rewind to drop them")
+
+
+def rewind(change: Change, position: int) -> None:
+    """Drop the messages after this one, and whatever compaction took from them."""
+    change.row.rewind_to = position
+    change.history = History(revised(change.history, change.row))
+    change.memory = change.memory.after_change(position + 1)
 
 
 def _append(change: Change, turn: Fields, already_stored: int = 0) -> None:
@@ -125,7 +133,7 @@ def _replace(change: Change, turn: Fields) -> None:
         and all(new.get("id") and dumps(new) == old.body for old, (new, _) in zip(history, messages, strict=False))
     )
     if not continues:
-        _clear_history(change)
+        clear_history(change)
     _append(change, turn, already_stored=len(change.history))
 
 
@@ -142,7 +150,7 @@ def _delete(change: Change, turn: Fields) -> None:
     _revise(change, old)
 
 
-_OPS: dict[str, Callable[[Change, Fields], None]] = {
+OPS: dict[str, Op] = {
     "append": _append,
     "replace": _replace,
     "edit": _edit,
@@ -152,7 +160,7 @@ _OPS: dict[str, Callable[[Change, Fields], None]] = {
 
 def end(change: Change, how: str, at: int) -> None:
     """End the session as `expired` or `forgotten`. Only turn ids and positions are left."""
-    _clear_history(change)
+    clear_history(change)
     change.settings, change.masks, change.memory = NO_SETTINGS, None, BLANK_MEMORY
     change.row.ended, change.row.active_at = how, at
 
@@ -217,7 +225,8 @@ def _revise(change: Change, *versions: StoredMessage) -> None:
     change.memory = memory.after_change(change.next_position if is_free else position)
 
 
-def _clear_history(change: Change) -> None:
+def clear_history(change: Change) -> None:
+    """Drop all messages. The settings stay."""
     change.base_from, change.first = change.row.offset, change.next_position
     # Whether thinking blocks are stale is judged by the bytes last sent, so that much carries over.
     change.history, change.snippets = History(), NO_SNIPPETS

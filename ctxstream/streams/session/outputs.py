@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ctxstream.processors.errors import ProcessorError
+from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
@@ -57,6 +58,8 @@ class Outputs:
     """The session's `profile` or `pipeline`, if the default stood in for it."""
     result: "ContextResult | None" = None
     """The engine's account of an `ok` reply, for metrics and reports."""
+    added: tuple[StoredMessage, ...] = ()
+    """The messages that the turn added to the history."""
     failure: ProcessorError | None = None
     """Behind a `processor_failed` reply. Its cause holds the traceback."""
     reports: tuple[Report, ...] = ()

@@ -53,9 +53,9 @@ class Recipient:
         fields["pending_tool_call_ids"] = awaited
         return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
 
-    def history(self, change: Change, page: dict[str, Any]) -> OutgoingReply:
-        """The reply to a `read`."""
-        fields = self._opening("stored", change) | {"history": page}
+    def found(self, change: Change, **findings: dict[str, Any]) -> OutgoingReply:
+        """The reply to a turn that only looked: with a `history`, or an `outline`."""
+        fields = self._opening("stored", change) | findings
         return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
 
     def error(self, change: Change, code: str, message: str) -> OutgoingReply:

@@ -12,6 +12,7 @@ from ctxstream.streams.session.outputs import Outputs, Variant
 from ctxstream.streams.session.reading import history_page
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.state import Session
+from ctxstream.streams.session.syncing import Mismatch, outline
 from ctxstream.streams.session.turns import MAX_VALUE_BYTES, answer_turn
 from ctxstream.streams.storage.codec import encode_row
 from ctxstream.streams.storage.rows import Row
@@ -48,8 +49,13 @@ async def _answer(change: Change, event: TurnEvent | RejectedEvent, config: Conf
     else:
         try:
             outputs = await answer_turn(change, event, to, config, explain)
+            if event.fields.get("dry_run"):
+                return None, Outputs(outputs.reply)
             if len(encode_row(row := finish(change))) > MAX_VALUE_BYTES:
                 raise Refusal("too_large", f"the session's state would exceed {MAX_VALUE_BYTES} bytes")
+        except Mismatch:
+            change = _on_arrival(session, change.row.offset, event, config)
+            return None, Outputs(to.found(change, outline=outline(change)))
         except Refusal as refusal:
             change = _on_arrival(session, change.row.offset, event, config)
             outputs = _refuse(change, event, to, refusal, config)
@@ -80,7 +86,7 @@ def _stored_settings(session: Session, config: Configuration) -> SessionConfig:
 def _read(change: Change, event: TurnEvent, to: Recipient) -> Outputs:
     try:
         check_owner(change, event.fields)
-        return Outputs(to.history(change, history_page(change, event.fields)))
+        return Outputs(to.found(change, history=history_page(change, event.fields)))
     except Refusal as refusal:
         return Outputs(to.error(change, refusal.code, refusal.reason))
 

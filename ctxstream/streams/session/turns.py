@@ -8,14 +8,16 @@ from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.summary import ForgetRequest
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 from ctxstream.streams.session.answering import build_request, settings_for, summary_request
-from ctxstream.streams.session.change import Change, Fields, apply_turn, check_owner
+from ctxstream.streams.session.change import OPS, Change, Fields, apply_turn, check_owner
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.reports import Report, take_reports
+from ctxstream.streams.session.syncing import sync
 from ctxstream.streams.session.window import overflows, trim
 
 MAX_VALUE_BYTES = MAX_RECORD_BYTES - 2**21  # Leaves room for the key and headers.
 
+_OPS = OPS | {"sync": sync}
 _MOVE_ON = ("message", "messages", "rewind")
 
 
@@ -28,7 +30,7 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
         if _is_new(change, turn, to.turn_id):
             row.active_at, row.seq, row.turn_id = max(row.active_at, event.source.at), row.seq + 1, to.turn_id
             change.memory, reports = take_reports(change.memory, turn)
-            apply_turn(change, turn, config)
+            apply_turn(change, turn, config, _OPS)
         if turn.get("op") == "forget":
             erasure = ForgetRequest(session_id=event.session_id, at=row.active_at)
             return Outputs(to.stored(change, ()), erasure, ended="forgotten" if row.turn_id else None)
@@ -47,6 +49,7 @@ async def answer_turn(change: Change, event: TurnEvent, to: Recipient, config: C
         raise Refusal("invalid_turn", str(error)) from None
     except ProcessorError as error:
         raise Refusal("processor_failed", str(error), error) from None
+    outputs.added = row.append
     outputs.reports, outputs.removed = reports, change.session.resolve(config, change.settings).removed
     return outputs
 
@@ -57,7 +60,7 @@ def _is_new(change: Change, turn: Fields, turn_id: str) -> bool:
     is_retry = turn_id in turns
     if is_retry and turn_id != next(reversed(turns)):
         raise Refusal("superseded", "id: this turn was applied before, and later ones have followed it")
-    if change.row.ended == "expired" and op != "forget" and (is_retry or op != "replace"):
+    if change.row.ended == "expired" and op != "forget" and (is_retry or op not in ("replace", "sync")):
         raise Refusal("history_gap", "the session has expired; send its history and settings with op replace")
     return not is_retry and not (turn.get("if_absent") and change.history)
 
@@ -67,7 +70,7 @@ def _wants_request(change: Change, turn: Fields, settings: SessionConfig) -> boo
         return bool(emit)
     if turn.get("overflow"):
         return True
-    moves_on = turn.get("op", "append") in ("append", "replace") and any(map(turn.get, _MOVE_ON))
+    moves_on = turn.get("op", "append") in ("append", "replace", "sync") and any(map(turn.get, _MOVE_ON))
     return moves_on and change.session.cache.grouping(change.history).awaits_model(settings.answered_tools)
 
 

@@ -32,7 +32,7 @@ async def trim(change: Change, config: Configuration) -> None:
         boundary = max(_boundary(history, staying if fits else permanent, window), boundary)
         memory, needed = await engine.release(state, change.memory, session.cache, boundary, keeps_more=fits)
     change.memory, change.history = memory, _from(history, boundary, needed)
-    change.first = boundary
+    change.first = max(boundary, change.first)
     if change.base_from is None:
         rows = [mark for mark in session.rows if mark.offset >= session.floor]
         reaching = [mark.offset for mark in rows if mark.start <= boundary]

@@ -48,6 +48,7 @@ INTERRUPTIONS = st.one_of(
     turns("message_id", op="delete", emit=True),
     turns("parent_id", rewind=True),
     turns(op="replace", messages=arbitrary_histories(30), if_absent=st.booleans()),
+    turns(op="sync", messages=arbitrary_histories(30)),
     turns(overrides={"max_context_tokens": 600}, knowledge=[{"text": "FACT"}], emit=True),
     turns(id=st.sampled_from("abc"), message=user("retried")),
     turns(message={"role": "wizard"}),
