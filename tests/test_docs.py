@@ -52,6 +52,12 @@ def test_the_probes_example_is_valid_and_its_settings_are_listed():
     assert [name for name, _ in probe if f"`{name}`" not in page] == []
 
 
+def test_the_gateways_examples_are_valid_and_its_settings_are_listed():
+    proxy, access = (Configuration(tomllib.loads(example)).service.gateway for example in blocks("gateway.md", "toml"))
+    page = (ROOT / "docs/gateway.md").read_text()
+    assert proxy.upstreams.gemini and access.token_env and [name for name, _ in proxy if f"`{name}" not in page] == []
+
+
 def test_every_session_setting_is_listed():
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in SessionConfig.model_fields if f"`{name}`" not in page] == []

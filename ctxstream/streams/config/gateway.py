@@ -1,17 +1,39 @@
 """The `[gateway]` section: who may call the HTTP gateway, and where it forwards."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from ctxstream.processors.settings.validation import StrictModel
-from ctxstream.streams.config.endpoint import VariableName
+from ctxstream.streams.config.endpoint import VariableName, check_url
 
 DEFAULT_PORT = 8700
 CallerName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 
 
+def _check_base_url(url: str) -> str:
+    check_url(url, "each caller sends its own key")
+    if urlsplit(url).query or urlsplit(url).fragment:
+        raise ValueError("a base URL has no query; the caller's is passed on")
+    return url.rstrip("/")
+
+
+BaseUrl = Annotated[str, AfterValidator(_check_base_url)]
+
+
+class Upstreams(StrictModel):
+    """Each is the base URL that the provider's SDK would otherwise use. Calls for one that is unset are refused."""
+
+    openai: BaseUrl | None = None
+    anthropic: BaseUrl | None = None
+    gemini: BaseUrl | None = None
+
+
 class GatewayConfig(StrictModel):
+    upstreams: Upstreams = Upstreams()
+    mode: Literal["manage", "observe"] = "manage"
+    """`observe` forwards every request unchanged, and only records what would have been sent."""
     token_env: dict[CallerName, VariableName] = {}
     """By caller, the name of the environment variable that holds its token. A lone name is the caller `default`'s."""
     allow_anonymous: bool = False

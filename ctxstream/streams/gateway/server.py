@@ -14,16 +14,17 @@ from ctxstream.streams.config.gateway import DEFAULT_PORT
 from ctxstream.streams.config.reloading import watch_config
 from ctxstream.streams.gateway.openapi import document
 from ctxstream.streams.gateway.problems import Problem, json_response
+from ctxstream.streams.gateway.proxy import Proxy
 from ctxstream.streams.gateway.state import Gateway
 from ctxstream.streams.gateway.tracing import traced
 from ctxstream.streams.gateway.turns import TurnsApi
+from ctxstream.streams.gateway.upstream import LONGEST_HEADER, open_session
 from ctxstream.streams.observability.http import METRICS_TYPE, cannot_listen
 from ctxstream.streams.system.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 30
-_LONGEST_HEADER = 2**15  # Some bearer tokens are longer than aiohttp's 8 KB.
 
 
 async def run_gateway(config: Configuration) -> None:
@@ -45,7 +46,8 @@ async def serve(gateway: Gateway, host: str, port: int) -> AsyncIterator[int]:
         stack.push_async_callback(gateway.workers.close)
         stack.push_async_callback(stop_all, asyncio.create_task(gateway.workers.connect()))
         app = web.Application(middlewares=[traced, _answering_errors(gateway)])
-        app.add_routes([*_own_routes(gateway), *TurnsApi(gateway).routes()])
+        proxy = Proxy(gateway, await stack.enter_async_context(open_session()))
+        app.add_routes([*_own_routes(gateway), *TurnsApi(gateway).routes(), *proxy.routes()])
         runner = web.AppRunner(
             app,
             handler_cancellation=True,  # A caller that hangs up ends its call.
@@ -53,7 +55,7 @@ async def serve(gateway: Gateway, host: str, port: int) -> AsyncIterator[int]:
             access_log=None,
             logger=_silent_logger(),
             shutdown_timeout=DRAIN_SECONDS,
-            max_field_size=_LONGEST_HEADER,
+            max_field_size=LONGEST_HEADER,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

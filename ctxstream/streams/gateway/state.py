@@ -1,9 +1,19 @@
 """What every call shares."""
 
+import logging
+import time
+
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.gateway.access import Access
+from ctxstream.streams.gateway.conversations import Conversations
+from ctxstream.streams.gateway.policy import Policy
+from ctxstream.streams.gateway.problems import Problem
 from ctxstream.streams.gateway.workers import Workers
 from ctxstream.streams.observability.gateway_metrics import GatewayMetrics
+
+log = logging.getLogger(__name__)
+
+_REPEAT_SECONDS = 60
 
 
 class Gateway:
@@ -12,9 +22,17 @@ class Gateway:
     def __init__(self, config: Configuration) -> None:
         self.configure(config)
         self.workers = Workers(config.service)
+        self.conversations = Conversations(self.workers)
         self.metrics = GatewayMetrics()
+        self._logged_at: dict[str, float] = {}
 
     def configure(self, config: Configuration) -> None:
         """Take a configuration into use, or raise `ConfigError` and keep the old one."""
-        self.access = Access(config.service)
+        self.access, self.policy = Access(config.service), Policy(config)
         self.settings = config.service.gateway
+
+    def note_unchanged(self, cause: Problem) -> None:
+        """Log why a request was forwarded unchanged, once a minute for each reason."""
+        if time.monotonic() >= self._logged_at.get(cause.code, -_REPEAT_SECONDS) + _REPEAT_SECONDS:
+            self._logged_at[cause.code] = time.monotonic()
+            log.warning("a request was forwarded unchanged", extra={"reason": cause.code, "cause": cause.message})

@@ -5,6 +5,7 @@ import functools
 import logging
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ctxstream.streams.client.connections import Connections
@@ -15,6 +16,7 @@ from ctxstream.streams.gateway.problems import Problem
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.errors import ClusterError
 from ctxstream.streams.records.reply import Reply
+from ctxstream.streams.system.tasks import stop_all
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ class Workers:
 
     def __init__(self, service: ServiceConfig) -> None:
         self._connections = Connections(functools.partial(open_link, service, None))
+        self._told: set[asyncio.Task[None]] = set()
         self.why_not_ready: str | None = "waiting for Kafka"
         """None once Kafka has been reached. A later outage leaves it so, since the proxy can still forward."""
 
@@ -41,7 +44,18 @@ class Workers:
 
     async def close(self) -> None:
         """Disconnect for good."""
+        await stop_all(*self._told)
         await self._connections.close()
+
+    def tell(self, turn: Mapping[str, Any], seconds: float) -> None:
+        """Send a turn that may be lost, without waiting."""
+
+        async def send() -> None:
+            with suppress(Problem):
+                await self.ask(turn, seconds)
+
+        self._told.add(task := asyncio.create_task(send()))
+        task.add_done_callback(self._told.discard)
 
     async def ask(self, turn: Mapping[str, Any], seconds: float, spent: float = 0) -> Reply:
         """The reply, which may be an error. Raises `Problem` if there is none within `seconds`, less those spent."""

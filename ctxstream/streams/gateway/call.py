@@ -1,0 +1,155 @@
+"""One call through the proxy: what is forwarded in its place, and what its session learns from the answer."""
+
+import logging
+import re
+import time
+from contextlib import suppress
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.processors.tokens.reports import is_overflow, read_usage
+from ctxstream.streams.gateway.answers import Answer
+from ctxstream.streams.gateway.apis import APIS, Api
+from ctxstream.streams.gateway.problems import Problem
+from ctxstream.streams.gateway.resent import SESSION_HEADER, Held, family_of, keys_in, read_call
+from ctxstream.streams.gateway.state import Gateway
+from ctxstream.streams.records.reply import Tokens
+
+log = logging.getLogger(__name__)
+
+_LONGEST_ERROR = 10_000
+_NO_BODY = "no_body"
+
+
+class Call:
+    """It holds no text, since it lasts as long as the answer's stream."""
+
+    def __init__(self, gateway: Gateway, request: web.Request) -> None:
+        self._gateway, self._request, self._caller = gateway, request, gateway.access.caller(request)
+        self._settings, self._policy = gateway.settings, gateway.policy
+        self.api, self._path = _api_of(request)
+        self.only_counts = bool(self._path and self._path.groupdict().get("count"))
+        self._reason = "disconnected"
+        """Why the call is forwarded unchanged, if it is."""
+        self._session: tuple[str, Held, Tokens] | None = None
+
+    @property
+    def outcome(self) -> str:
+        """`managed`, `observed`, `unchanged` or `refused`."""
+        if self._session:
+            return "managed" if self._settings.mode == "manage" else "observed"
+        is_aborted = self._reason == "aborted" and self._settings.mode == "manage"
+        return "refused" if is_aborted or (self._policy.redacts and self._reason != _NO_BODY) else "unchanged"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Ours, for the response."""
+        if self._session is None:
+            return {"x-ctxstream-outcome": self.outcome, "x-ctxstream-reason": self._reason}
+        session_id, _, tokens = self._session
+        sizes = {"x-ctxstream-tokens-before": str(tokens.history), "x-ctxstream-tokens-after": str(tokens.context)}
+        return {"x-ctxstream-outcome": self.outcome, SESSION_HEADER: session_id, **sizes}
+
+    async def prepare(self, body: bytes) -> bytes:
+        """ctxstream's request, or else the caller's. Raises `Problem` if the caller's may not be forwarded."""
+        started = time.monotonic()
+        if self.api is None and not body:
+            self._reason = _NO_BODY
+            return body
+        try:
+            return await self._built(body)
+        except Problem as problem:
+            failure = problem
+        except Exception:
+            log.exception("a request could not be managed")
+            failure = Problem("internal_error", "the ctxstream gateway failed; its log has the stack")
+        finally:
+            if self.api:
+                self._gateway.metrics.waited(time.monotonic() - started)
+        self._reason = failure.code
+        if self.outcome == "refused":
+            raise self._refusal(failure)
+        if self.api:
+            self._gateway.note_unchanged(failure)
+        return body
+
+    async def smaller(self, body: bytes, error: bytes) -> bytes | None:
+        """Another request, if the model API's error says that the first was too long."""
+        text = error.decode(errors="replace")
+        if self.outcome != "managed" or self.only_counts or not is_overflow(text):
+            return None
+        self._gateway.metrics.upstream_fault("overflow")
+        with suppress(Problem):
+            return await self._built(body, overflow=self._without_keys(text))
+        return None
+
+    def count(self) -> None:
+        """Once for each call. Those that ask for no answer are left out."""
+        if self.api and not self.only_counts:
+            reason, tokens = ("", self._session[2]) if self._session else (self._reason, None)
+            self._gateway.metrics.proxied(self.api.target, self.outcome, reason, tokens)
+
+    def learn_from(self, answer: Answer) -> None:
+        """Tell the session what the model API made of its request, without waiting."""
+        if answer.broke_off:
+            self._gateway.metrics.upstream_fault("broken_answer")
+        if self._session is None or self.only_counts:
+            return
+        report: dict[str, Any] = {}
+        if self.outcome == "managed" and is_overflow(answer.error):
+            report["overflow"] = self._without_keys(answer.error)  # Too late to try again, but the caller may.
+        elif read_usage(answer.usage):
+            report["usage"] = answer.usage | ({"uncompacted": True} if self.outcome == "observed" else {})
+        if report:
+            self._gateway.conversations.report(*self._session[:2], self._settings.deadline_seconds, **report)
+
+    async def _built(self, body: bytes, **report: str) -> bytes:
+        api, gateway = self.api, self._gateway
+        if api is None or self._path is None:
+            raise Problem("other_path", "ctxstream does not read requests to this path")
+        whole = _parsed(body)
+        given = api.opened(whole)
+        if name := next((name for name in api.refers_back if given.get(name)), None):
+            raise Problem(name, f"with {name}, the provider holds the history")
+        resent = read_call(api, self._path, given, family_of(self._request, self._caller), self._policy)
+        fields = {**report, "dry_run": True} if self.only_counts else report
+        reply = await gateway.conversations.sync(resent, self._settings.deadline_seconds, **fields)
+        if reply.error:
+            raise Problem(reply.error.code, reply.error.message)
+        assert reply.request is not None and reply.tokens is not None
+        if self._settings.mode == "manage":
+            reply.request[api.history] += resent.prefill
+            replaced = api.replaced(given, reply.request)
+            given.clear()
+            given |= replaced
+            body = dumps(whole)
+        self._session = reply.session_id, resent.hashes, reply.tokens
+        return body
+
+    def _refusal(self, failure: Problem) -> Problem:
+        if failure.code == "aborted":
+            return failure
+        code = "unavailable" if failure.code in ("timeout", "unavailable") else "unredacted"
+        return Problem(code, f"redaction is on, so ctxstream does not forward this as it came: {failure.message}")
+
+    def _without_keys(self, error: str) -> str:
+        for key in keys_in(self._request):
+            error = error.replace(key.split()[-1], "[key]") if len(key) > len("Bearer none") else error
+        return error[:_LONGEST_ERROR]
+
+
+def _api_of(request: web.Request) -> tuple[Api | None, re.Match[str] | None]:
+    for api in APIS if request.method == "POST" else ():
+        if path := api.path.fullmatch(request.path.removesuffix("/")):
+            return api, path
+    return None, None
+
+
+def _parsed(body: bytes) -> dict[str, Any]:
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(value := loads(body), dict):
+            return value
+    raise Problem("invalid_turn", "the body is not a JSON object")

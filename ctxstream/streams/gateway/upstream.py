@@ -1,0 +1,116 @@
+"""Forward a call to a model API, and relay its answer as it arrives."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import unquote
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from ctxstream.streams.config.gateway import Upstreams
+from ctxstream.streams.gateway.answers import Answer
+from ctxstream.streams.gateway.problems import Problem
+
+LONGEST_HEADER = 2**15
+"""Some bearer tokens are longer than aiohttp's 8 KB."""
+_CONNECT_SECONDS = 10
+_OF_ONE_HOP = {
+    *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"),
+    *("te", "trailer", "transfer-encoding", "upgrade", "host", "expect", "accept-encoding", "content-length"),
+}
+_DECODED = ("gzip", "deflate", "br", "zstd")  # By aiohttp, on the way in.
+_CUT_OFF = b'\n\nevent: error\ndata: {"type":"error","error":{"type":"api_error","message":"the stream broke off"}}\n\n'
+
+
+def open_session() -> aiohttp.ClientSession:
+    """Every caller's calls share it, so it keeps no cookies. A call lasts as long as its caller waits."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+        skip_auto_headers=("accept", "content-type", "user-agent"),
+        max_field_size=LONGEST_HEADER,
+    )
+
+
+def provider_of(request: web.Request) -> str:
+    """For a path that is no managed API's, such as `/v1/models`."""
+    headers, path = request.headers, request.path
+    if "x-goog-api-key" in headers or "key" in request.query or path.startswith(("/v1beta", "/v1alpha", "/upload/")):
+        return "gemini"
+    return "anthropic" if "anthropic-version" in headers or path.startswith("/v1/messages") else "openai"
+
+
+def url_for(request: web.Request, upstreams: Upstreams, provider: str) -> URL:
+    """The operator's base URL with the caller's path, which cannot lead out of it. Raises `Problem`."""
+    path, query = request.rel_url.raw_path, request.rel_url.raw_query_string
+    if ".." in unquote(path).replace("\\", "/").replace(";", "/").split("/") or not path.startswith("/"):
+        raise Problem("not_found", "a path may not hold ..")
+    if provider == "openai":  # Its SDKs have the version in their base URL.
+        if not path.startswith("/v1/"):
+            raise Problem("not_found", "the ctxstream gateway has no such path; an OpenAI base URL must end in /v1")
+        path = path.removeprefix("/v1")
+    if (base := getattr(upstreams, provider)) is None:
+        raise Problem("not_found", f"the ctxstream gateway has no upstream for this; set gateway.upstreams.{provider}")
+    return URL(f"{str(URL(base)).rstrip('/')}{path}{'?' * bool(query)}{query}", encoded=True)
+
+
+async def forward(
+    session: aiohttp.ClientSession, request: web.Request, url: URL, body: bytes
+) -> aiohttp.ClientResponse:
+    """Returns once the headers have come. Release the response. Raises `Problem`."""
+    headers = _passed_on(request.headers)
+    for name in [name for name in headers if name.lower().startswith("x-ctxstream-")]:
+        headers.popall(name, None)
+    headers["accept-encoding"] = "identity"  # A compressor would hold events back.
+    try:
+        return await session.request(request.method, url, data=body or None, headers=headers, allow_redirects=False)
+    except (aiohttp.ClientError, TimeoutError) as error:
+        # Not the error's text, which may hold the URL and so a key.
+        raise Problem("upstream_unreachable", f"no answer from {url.origin()}: {type(error).__name__}") from None
+
+
+async def read_start(upstream: aiohttp.ClientResponse, most: int) -> bytes:
+    """Up to about `most` bytes of the body. If it breaks off, `relay` finds that too."""
+    start = b""
+    with suppress(aiohttp.ClientError):
+        while len(start) < most and (chunk := await upstream.content.readany()):
+            start += chunk
+    return start
+
+
+async def relay(
+    request: web.Request, upstream: aiohttp.ClientResponse, start: bytes, own_headers: Mapping[str, str], answer: Answer
+) -> web.StreamResponse:
+    """`start` has been read already. The answer ends before its last bytes go out, and so before the next call."""
+    response = web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=_passed_on(upstream.headers))
+    response.headers.update(own_headers)
+    if not answer.is_stream and "content-encoding" not in upstream.headers:
+        response.content_length = upstream.content_length
+    chunk, is_connected = start, True
+    with suppress(ConnectionError):  # The caller has gone.
+        await response.prepare(request)
+        answer.add(chunk)
+        while is_connected and not upstream.content.at_eof():
+            await response.write(chunk)
+            try:
+                answer.add(chunk := await upstream.content.readany())
+            except aiohttp.ClientError:
+                chunk, is_connected = b"", False
+        answer.end(cleanly=is_connected)
+        await response.write(chunk)
+        if answer.broke_off:
+            # The SDKs take a stream that ends cleanly for complete. HTTP/1.0 has no other kind of end.
+            await response.write(_CUT_OFF if answer.is_stream and request.version < aiohttp.HttpVersion11 else b"")
+            if request.transport:
+                request.transport.close()
+    return response
+
+
+def _passed_on(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    dropped = _OF_ONE_HOP | {name.strip() for name in headers.get("connection", "").lower().split(",")}
+    if headers.get("content-encoding", "").lower() in _DECODED:
+        dropped.add("content-encoding")
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
