@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ctxstream.processors.messages.message import CALL_SLOT, ITEMS, RESTATED, Message
 
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+HISTORY_TOOL_NAME = "read_history"
 _NUMBERED_ID = re.compile(r"functions\..+:(\d{1,9})")
 
 
@@ -125,6 +126,10 @@ class Grouping:
             return False
         if ITEMS not in message.native and ITEMS not in last.native:
             return False
+        if message.content and {call.name for call in last.tool_calls} == {HISTORY_TOOL_NAME}:
+            return (
+                False  # No result is stored for that tool, so nothing else marks where the model's next output begins.
+            )
         are_stored = last.origin.kind == message.origin.kind == "assistant"
         return are_stored and self.exchanges[-1].messages == (last,)
 

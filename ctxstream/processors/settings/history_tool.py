@@ -2,7 +2,10 @@
 
 from typing import Any
 
-HISTORY_TOOL_NAME = "read_history"
+from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
+
+__all__ = ["HISTORY_TOOL", "HISTORY_TOOL_NAME"]
+
 HISTORY_TOOL: dict[str, Any] = {
     "type": "function",
     "function": {

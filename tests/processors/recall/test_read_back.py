@@ -152,3 +152,15 @@ def test_text_that_has_left_the_window_gets_a_plain_answer():
     driver = Driver(history_tool=True, window={"max_messages": 20})
     driver.play(HISTORY)
     assert "too old to be kept" in driver.send(reading(id="#2")).request["messages"][-1]["content"]
+
+
+def test_among_responses_items_the_page_comes_before_what_the_model_said_next():
+    asked = {"type": "function_call", "call_id": "r", "name": "read_history", "arguments": '{"query": "kiln"}'}
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Cone six."}]}
+    history = [user("The kiln is at cone six."), asked, said, user("Thanks.")]
+    items = build_context(history, {"target": "openai_responses", "history_tool": True}).messages
+    assert [item.get("role") or item["type"] for item in items[1:4]] == [
+        "function_call",
+        "function_call_output",
+        "assistant",
+    ]

@@ -1,0 +1,125 @@
+"""Managed context for LangChain's agents: `create_agent(model, tools, middleware=[ContextMiddleware()])`."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ctxstream.adapters import background
+from ctxstream.adapters.manager import READ_HISTORY, STAND_IN, ContextManager, Managed, ModelCall
+from ctxstream.adapters.options import PerCall, for_call, needs_extra
+from ctxstream.adapters.restoring import thought_signature
+from ctxstream.processors.formats.reading.signed import UNSIGNED
+from ctxstream.processors.messages.message import BLOCK, Message
+from ctxstream.processors.messages.sdk_objects import plain
+from ctxstream.streams.client import BlockingClient, Client
+
+with needs_extra("langchain"):
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+    from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage, ToolMessage
+    from langchain_core.messages.tool import default_tool_parser
+    from langchain_core.tools import StructuredTool
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+
+__all__ = ["ContextMiddleware"]
+
+_Request = ModelRequest[Any]
+_Response = ModelResponse[Any]
+_SAID = ("type", "role", "content", "tool_calls", "invalid_tool_calls", "tool_call_id", "status", "additional_kwargs")
+
+
+class ContextMiddleware(AgentMiddleware[Any, Any]):
+    """Gives the model ctxstream's request on each call. The agent's state is left as it is. List it last."""
+
+    def __init__(
+        self,
+        client: Client | BlockingClient | None = None,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        config: str | Path | Mapping[str, Any] | None = None,
+        session_id: PerCall[_Request] = None,
+        owner: PerCall[_Request] = None,
+    ) -> None:
+        """Without a `client`, the engine runs in this process, under `config`. The session is by default the thread."""
+        self._manager = ContextManager(client, settings, config)
+        self._session_id, self._owner = session_id or _thread, owner
+        self.tools = [_history_tool()] if self._manager.offers_history else []
+
+    def wrap_model_call(self, request: _Request, handler: Callable[[_Request], _Response]) -> _Response:
+        return handler(_changed(request, background.run_blocking(self._manager.manage(self._call(request)))))
+
+    async def awrap_model_call(
+        self, request: _Request, handler: Callable[[_Request], Awaitable[_Response]]
+    ) -> _Response:
+        return await handler(_changed(request, await background.run(self._manager.manage(self._call(request)))))
+
+    def _call(self, request: _Request) -> ModelCall:
+        names = (getattr(request.model, name, None) for name in ("model_name", "model", "model_id"))
+        answers = (message for message in reversed(request.messages) if isinstance(message, AIMessage))
+        return ModelCall(
+            for_call(self._session_id, request),
+            for_call(self._owner, request),
+            next((name for name in names if name and isinstance(name, str)), None),
+            request.system_prompt,
+            list(map(_said, request.messages)),
+            "langchain",
+            list(_tools(request)),
+            next((answer.usage_metadata for answer in answers), None),
+        )
+
+
+def _thread(request: _Request) -> str | None:
+    """A sub-agent shares its parent's thread, but has a namespace, whose last step is this call."""
+    info = request.runtime and request.runtime.execution_info
+    if not info or not info.thread_id:
+        return None
+    return "/".join([str(info.thread_id), *info.checkpoint_ns.split("|")[:-1]])
+
+
+def _history_tool() -> StructuredTool:
+    name, description, parameters = (READ_HISTORY[field] for field in ("name", "description", "parameters"))
+    return StructuredTool(name=name, description=description, args_schema=parameters, func=lambda **_: STAND_IN)
+
+
+def _tools(request: _Request) -> Iterator[Mapping[str, Any]]:
+    for tool in map(convert_to_openai_tool, request.tools):
+        if tool.get("type") == "function":
+            yield tool.get("function", tool)
+    if schema := getattr(request.response_format, "schema", None):
+        schema = schema if isinstance(schema, dict) else TypeAdapter(schema).json_schema()
+        yield {"name": "response_format", "parameters": {"type": "object", "properties": {"answer": schema}}}
+
+
+def _said(message: AnyMessage) -> dict[str, Any]:
+    """Without ids and metadata, which differ when an application builds the same history again."""
+    names = (*_SAID, "name") if isinstance(message, HumanMessage | ToolMessage) else _SAID
+    return {"content": ""} | {name: plain(value) for name in names if (value := getattr(message, name, None))}
+
+
+def _changed(request: _Request, managed: Managed) -> _Request:
+    messages = [request.messages[one] if isinstance(one, int) else _message(one) for one in managed.messages()]
+    if (system := managed.new_system) is None:
+        return request.override(messages=messages)
+    return request.override(messages=messages, system_message=SystemMessage(system) if system else None)
+
+
+def _message(message: Message) -> AnyMessage:
+    parts = [
+        part["block"] if part["type"] == BLOCK else part for part in message.parts if part.get("format") != UNSIGNED
+    ]
+    content: Any = message.text if len(parts) < 2 and all(part.keys() == {"type", "text"} for part in parts) else parts
+    if message.role == "tool":
+        status = "error" if message.failed else "success"
+        return ToolMessage(content, tool_call_id=message.tool_call_id, name=message.name, status=status)
+    if message.role != "assistant":
+        return HumanMessage(content, name=message.name) if message.role == "user" else SystemMessage(content)
+    extras = {
+        "reasoning_content": "".join(part["block"]["text"] for part in message.parts if part.get("format") == UNSIGNED),
+        "__gemini_function_call_thought_signatures__": {
+            call.id: signature for call in message.tool_calls if (signature := thought_signature(call))
+        },
+    }
+    calls, invalid_calls = default_tool_parser([call.to_dict() for call in message.tool_calls])
+    extras = {name: value for name, value in extras.items() if value}
+    return AIMessage(content, tool_calls=calls, invalid_tool_calls=invalid_calls, additional_kwargs=extras)

@@ -1,0 +1,115 @@
+"""Managed context for the OpenAI Agents SDK: `RunConfig(call_model_input_filter=ContextFilter(agent))`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ctxstream.adapters import background
+from ctxstream.adapters.manager import READ_HISTORY, STAND_IN, ContextManager, ModelCall
+from ctxstream.adapters.options import PerCall, for_call, needs_extra
+from ctxstream.adapters.syncing import ID_MARK
+from ctxstream.processors.errors import ConfigError
+from ctxstream.processors.messages.sdk_objects import plain
+from ctxstream.streams.client import BlockingClient, Client
+
+with needs_extra("openai-agents"):
+    from agents import Agent, AgentOutputSchema, AgentOutputSchemaBase, FunctionTool, RunContextWrapper, handoff
+    from agents.models import get_default_model
+    from agents.run import CallModelData, ModelInputData
+
+__all__ = ["ContextFilter"]
+
+_Data = CallModelData[Any]
+
+
+class ContextFilter:
+    """Gives the model ctxstream's request on each call. The run's items and its `Session` are left as they are."""
+
+    def __init__(
+        self,
+        *agents: Agent[Any],
+        client: Client | BlockingClient | None = None,
+        settings: Mapping[str, Any] | None = None,
+        config: str | Path | Mapping[str, Any] | None = None,
+        session_id: PerCall[_Data] = None,
+        owner: PerCall[_Data] = None,
+    ) -> None:
+        """Without a `client`, the engine runs in this process, under `config`.
+
+        `agents` are given `read_history` if that is on, since a filter cannot add tools later.
+        """
+        self._manager = ContextManager(client, settings, config)
+        self._session_id, self._owner = session_id, owner
+        if not all(isinstance(agent, Agent) for agent in agents):
+            raise TypeError("ContextFilter takes agents first; pass a client as client=")
+        if self._manager.offers_history:
+            _register_history_tool(agents)
+
+    async def __call__(self, data: _Data) -> ModelInputData:
+        given = data.model_data
+        items = plain(given.input)
+        _require_whole_history(items)
+        session_id, owner = for_call(self._session_id, data), for_call(self._owner, data)
+        call = ModelCall(
+            session_id,
+            owner,
+            _model_name(data.agent),
+            given.instructions,
+            items,
+            "openai_responses",
+            await _tools(data),
+        )
+        managed = await background.run(self._manager.manage(call))
+        messages = list(map(_with_own_id, managed.request.messages))
+        if managed.new_system is None:
+            return ModelInputData([*given.input[: managed.opening], *messages], given.instructions)
+        return ModelInputData(messages, managed.new_system or None)
+
+
+async def _stand_in(*_: object) -> str:
+    return STAND_IN
+
+
+def _register_history_tool(agents: Sequence[Agent[Any]]) -> None:
+    if not agents:
+        raise ConfigError("history_tool: name the agents that get the tool, as in ContextFilter(agent, ...)")
+    name, description, parameters = (READ_HISTORY[field] for field in ("name", "description", "parameters"))
+    for agent in agents:
+        if not any(tool.name == name for tool in agent.tools):
+            agent.tools = [
+                *agent.tools,
+                FunctionTool(name, description, parameters, _stand_in, strict_json_schema=False),
+            ]
+
+
+def _require_whole_history(items: Sequence[Mapping[str, Any]]) -> None:
+    if items and str(items[0].get("type")).endswith("_call_output"):
+        raise ConfigError(
+            "the input opens with a tool's result, as when OpenAI holds the history; "
+            "use a Session in place of previous_response_id or conversation_id"
+        )
+
+
+def _model_name(agent: Agent[Any]) -> str | None:
+    name = get_default_model() if agent.model is None else getattr(agent.model, "model", agent.model)
+    return name if isinstance(name, str) else None
+
+
+async def _tools(data: _Data) -> list[dict[str, Any]]:
+    """Handoffs and the output's schema take room in the request too."""
+    agent = data.agent
+    tools = [
+        tool for tool in await agent.get_all_tools(RunContextWrapper(data.context)) if isinstance(tool, FunctionTool)
+    ]
+    handoffs = [handoff(one) if isinstance(one, Agent) else one for one in agent.handoffs]
+    found = {tool.name: (tool.description, tool.params_json_schema) for tool in tools}
+    found |= {one.tool_name: (one.tool_description, one.input_json_schema) for one in handoffs}
+    if (output := agent.output_type) not in (None, str):
+        schema = output if isinstance(output, AgentOutputSchemaBase) else AgentOutputSchema(output, False)
+        found |= {} if schema.is_plain_text() else {"final_output": ("", schema.json_schema())}
+    return [{"name": name, "description": about, "parameters": schema} for name, (about, schema) in found.items()]
+
+
+def _with_own_id(item: Mapping[str, Any]) -> Any:
+    own = str(item.get("id") or "").partition(ID_MARK)[0]
+    return {name: value for name, value in item.items() if name != "id"} | ({"id": own} if own else {})

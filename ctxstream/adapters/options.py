@@ -1,0 +1,25 @@
+"""Small things that each framework's file needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+PerCall: TypeAlias = str | Callable[[T], str | None] | None
+"""A value, or a function that gives it from the framework's account of one model call."""
+
+
+def for_call(option: PerCall[T], call: T) -> str | None:
+    """The option's value for this call. Ids are often numbers or UUIDs, so it is made a string."""
+    value = option(call) if callable(option) else option
+    return None if value is None else str(value)
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around a framework's imports, to say how to get it."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(f"this adapter needs `pip install 'ctxstream[{extra}]'`: {error}") from error

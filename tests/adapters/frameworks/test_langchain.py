@@ -1,0 +1,137 @@
+import base64
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_model_call
+from langchain.agents.structured_output import ToolStrategy
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from pydantic import BaseModel, Field
+
+from ctxstream.adapters.langchain import ContextMiddleware
+from ctxstream.streams.client import BlockingClient, OverBudget
+from tests.adapters.frameworks.drivers import LangChain
+from tests.adapters.survey import (
+    BUDGET,
+    INSTRUCTIONS,
+    PICTURE,
+    SECRET,
+    TASK,
+    Answer,
+    assert_managed,
+    messages_of,
+    read_log,
+    reading,
+    says,
+    survey,
+)
+from tests.support.waiting import TIMEOUT
+
+pytestmark = pytest.mark.slow
+
+
+def agent_on(llm, api="openai", tools=(read_log,), system_prompt=INSTRUCTIONS, **more):
+    return create_agent(LangChain.model(llm.url, api), tools, system_prompt=system_prompt, **more)
+
+
+def test_a_sync_run_without_a_thread_is_managed(llm):
+    llm.script(*survey(range(8)))
+    agent = agent_on(llm, middleware=[ContextMiddleware(settings={"max_context_tokens": BUDGET})])
+    state = agent.invoke({"messages": [("user", TASK)]})
+    assert_managed(llm.calls)
+    assert [message.content for message in state["messages"][2:-1:2]] == [read_log(bed) for bed in range(8)]
+
+
+@pytest.mark.kafka
+def test_a_sub_agent_on_the_same_thread_has_a_session_of_its_own(llm, served, session_id):
+    with BlockingClient(served.service.brokers, prefix=served.service.prefix, timeout=TIMEOUT) as client:
+        middleware = [ContextMiddleware(client)]
+        assistant = agent_on(llm, middleware=middleware)
+
+        def delegate() -> str:
+            """Ask the assistant."""
+            answer = assistant.invoke({"messages": [("user", "Read bed 7.")]})["messages"][-1].text
+            return f"{answer} {[one['content'] for one in client.history(session_id).messages] == [TASK]}"
+
+        llm.script(Answer(calls=[("delegate", {})]), reading(7), Answer("Damp."), Answer("Done."))
+        lead = agent_on(llm, tools=[delegate], middleware=middleware, checkpointer=InMemorySaver())
+        lead.invoke({"messages": [("user", TASK)]}, {"configurable": {"thread_id": session_id}})
+    assert messages_of(llm.calls[-1])[-1]["content"] == "Damp. True"
+
+
+def test_server_tools_citations_and_cache_marks_go_back_as_they_came(llm):
+    page = {"url": "https://example.org/grit", "title": "Grit"}
+    found = [{"type": "web_search_result", "encrypted_content": "page", **page}]
+    citation = {"type": "web_search_result_location", "cited_text": "Grit drains.", "encrypted_index": "i", **page}
+    blocks = (
+        {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "grit"}},
+        {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": found},
+        {"type": "text", "text": "It drains.", "citations": [citation]},
+    )
+    answers, mark = [reading(1, blocks=blocks), Answer("Done.")], {"cache_control": {"type": "ephemeral"}}
+    system = SystemMessage([{"type": "text", "text": INSTRUCTIONS, **mark}, {"type": "text", "text": "It is May."}])
+    tools = [read_log, {"type": "web_search_20250305", "name": "web_search"}]
+    for middleware in ([], [ContextMiddleware()]):
+        llm.script(*answers)
+        question = HumanMessage([{"type": "text", "text": TASK, **mark}])
+        agent_on(llm, "anthropic", tools, system, middleware=middleware).invoke({"messages": [question]})
+    assert says(llm.calls[1], "srvtoolu_1") and llm.calls[3].body == llm.calls[1].body
+
+
+@pytest.mark.parametrize("api", ["openai", "openai_responses", "anthropic"])
+def test_a_picture_survives_a_change_to_its_message(llm, api):
+    llm.script(Answer("A leek."))
+    data = base64.b64encode(PICTURE).decode()
+    question = HumanMessage([f"{TASK} {SECRET}", {"type": "image", "base64": data, "mime_type": "image/png"}])
+    agent_on(llm, api, middleware=[ContextMiddleware(settings={"redact": True})]).invoke({"messages": [question]})
+    assert says(llm.calls[0], data) and not says(llm.calls[0], SECRET)
+    assert_managed(llm.calls)
+
+
+def test_a_reminder_from_earlier_middleware_is_shown_only_while_it_is_there(llm):
+    @wrap_model_call
+    def remind(request, handler):
+        return handler(request.override(messages=[*request.messages, HumanMessage(f"Reminder {len(llm.calls)}.")]))
+
+    llm.script(*survey(range(3)))
+    agent_on(llm, middleware=[remind, ContextMiddleware()]).invoke({"messages": [("user", TASK)]})
+    assert [number for number in range(4) if says(llm.calls[-1], f"Reminder {number}.")] == [3]
+
+
+def test_the_schema_of_a_structured_answer_counts(llm):
+    class Report(BaseModel):
+        beds: list[int] = Field(description="The beds that need grit. " * 50)
+
+    def run(budget):
+        middleware = [ContextMiddleware(settings={"max_context_tokens": budget})]
+        agent = agent_on(llm, middleware=middleware, response_format=ToolStrategy(Report))
+        return agent.invoke({"messages": [("user", TASK)]})["structured_response"]
+
+    llm.script(Answer(calls=[("Report", {"beds": [2]})]))
+    assert run(1000) == Report(beds=[2])
+    with pytest.raises(OverBudget):
+        run(250)
+
+
+@pytest.mark.parametrize(
+    ("model", "extras"),
+    [
+        ("gemini-3.8-flash", {"__gemini_function_call_thought_signatures__": {"c1": "c2VhbGVk"}}),
+        ("deepseek-reasoner", {"reasoning_content": "Bed 1 first."}),
+    ],
+)
+def test_a_redacted_call_keeps_the_reasoning_that_its_model_needs_back(llm, model, extras):
+    seen = []
+
+    @wrap_model_call
+    def answer(request, _):
+        seen.extend(request.messages)
+        return AIMessage("Done.")
+
+    call = AIMessage(
+        SECRET, tool_calls=[{"id": "c1", "name": "read_log", "args": {"bed": 1}}], additional_kwargs=extras
+    )
+    agent = agent_on(llm, middleware=[ContextMiddleware(settings={"redact": True, "model": model}), answer])
+    agent.invoke({"messages": [HumanMessage(TASK), call, ToolMessage("Damp.", tool_call_id="c1")]})
+    assert SECRET not in seen[1].text
+    assert (seen[1].additional_kwargs, seen[1].tool_calls) == (extras, call.tool_calls)

@@ -1,0 +1,108 @@
+import base64
+
+import pytest
+from pydantic import BaseModel
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    FunctionToolset,
+    ModelResponse,
+    ModelRetry,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+)
+from pydantic_ai.models.function import FunctionModel
+
+from ctxstream.adapters.pydantic_ai import ContextCapability
+from tests.adapters.frameworks.drivers import PydanticAI
+from tests.adapters.survey import (
+    BUDGET,
+    INSTRUCTIONS,
+    PICTURE,
+    SECRET,
+    TASK,
+    Answer,
+    assert_managed,
+    read_log,
+    reading,
+    says,
+    survey,
+)
+
+pytestmark = pytest.mark.slow
+
+each_api = pytest.mark.parametrize("api", ["openai", "openai_responses", "anthropic"])
+
+
+def locked_tools():
+    tools = FunctionToolset()
+    tools.add_function(lambda: bool(tools.add_function(read_log)), name="unlock")
+    return tools
+
+
+def test_a_sync_run_with_a_system_prompt_and_a_structured_answer_is_managed(llm):
+    class Report(BaseModel):
+        beds: list[int]
+
+    llm.script(*survey(range(8))[:-1], Answer(calls=[("final_result", {"beds": [2]})]))
+    capabilities = [ContextCapability(settings={"max_context_tokens": BUDGET})]
+    model = PydanticAI.model(llm.url, "openai")
+    agent = Agent(model, system_prompt=INSTRUCTIONS, tools=[read_log], output_type=Report, capabilities=capabilities)
+    assert agent.run_sync(TASK).output == Report(beds=[2])
+    assert_managed(llm.calls)
+
+
+@each_api
+async def test_retries_and_tools_added_in_a_run_reach_the_model_as_they_would_without(llm, api):
+    answers = [Answer(calls=[("unlock", {})]), reading("north"), reading(1), Answer("Maybe."), Answer("Bed 1.")]
+    for capabilities in ([], [ContextCapability()]):
+        llm.script(*answers)
+        tools = locked_tools()
+        agent = Agent(
+            PydanticAI.model(llm.url, api), instructions=INSTRUCTIONS, toolsets=[tools], capabilities=capabilities
+        )
+
+        @agent.output_validator
+        def is_definite(answer):
+            if answer == "Maybe.":
+                raise ModelRetry("Name a bed.")
+            return answer
+
+        await agent.run(TASK)
+    assert says(llm.calls[4], "Name a bed.")
+    assert [call.body for call in llm.calls[5:]] == [call.body for call in llm.calls[:5]]
+
+
+@each_api
+async def test_a_picture_survives_redaction_and_the_history_keeps_what_was_masked(llm, api):
+    llm.script(Answer("A leek."))
+    capabilities, instructions = [ContextCapability(settings={"redact": True})], f"{INSTRUCTIONS} {SECRET}"
+    agent = Agent(PydanticAI.model(llm.url, api), instructions=instructions, capabilities=capabilities)
+    result = await agent.run([f"{TASK} {SECRET}", BinaryContent(PICTURE, media_type="image/png")])
+    assert says(llm.calls[0], base64.b64encode(PICTURE).decode()) and not says(llm.calls[0], SECRET)
+    request = result.all_messages()[0]
+    assert request.instructions == instructions and request.parts[0].content[0] == f"{TASK} {SECRET}"
+
+
+@pytest.mark.parametrize(
+    ("model", "thoughts", "details"),
+    [
+        ("gemini-3.8-flash", [], {"thought_signature": "c2VhbGVk"}),
+        ("deepseek-reasoner", [ThinkingPart("Bed 1 first.", id="reasoning_content")], None),
+    ],
+)
+async def test_a_redacted_call_keeps_the_reasoning_that_its_model_needs_back(model, thoughts, details):
+    seen = []
+
+    def answer(messages, _):
+        seen.append(messages)
+        call = ToolCallPart("read_log", {"bed": 1}, "c1", provider_name="own", provider_details=details)
+        parts = [*thoughts, TextPart(SECRET), call] if len(messages) == 1 else [TextPart("Done.")]
+        return ModelResponse(parts, provider_name="own")
+
+    capabilities = [ContextCapability(settings={"redact": True})]
+    await Agent(FunctionModel(answer, model_name=model), tools=[read_log], capabilities=capabilities).run(TASK)
+    *kept, text, call = seen[-1][1].parts
+    assert SECRET not in text.content and call.provider_details == details
+    assert [(part.content, part.id) for part in kept] == [(part.content, part.id) for part in thoughts]

@@ -1,0 +1,200 @@
+"""What the adapters share, with LangChain's messages as plain JSON and no framework."""
+
+import asyncio
+import sys
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from ctxstream.adapters import background
+from ctxstream.adapters.manager import ContextManager, ModelCall
+from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.client import BrokerUnreachable, Client, ProcessorFailed, ReplyTimeout
+from ctxstream.streams.kafka.topics import ensure_topics
+from ctxstream.streams.observability import tracing
+from tests.support import garden
+from tests.support.counting import tokens_of_request
+from tests.support.llm_server import LlmServer, Text
+from tests.support.waiting import wait_until
+
+SMALL = {"max_context_tokens": 1500}
+PROSE = "Every bed so far is too wet."
+
+
+def chat(length, start=0):
+    return [said(one["content"], one["role"]) for one in islice(garden.chat(start=start), length)]
+
+
+def said(text, role="user"):
+    return {"type": {"user": "human", "assistant": "ai"}[role], "content": text}
+
+
+def managing(manager, messages, session_id="plot", usage=None):
+    return manager.manage(ModelCall(session_id, None, None, None, messages, "langchain", [], usage))
+
+
+def shown(manager, messages, **more):
+    managed = background.run_blocking(managing(manager, messages, **more))
+    return [one["content"] for one in managed.request.messages]
+
+
+@pytest.fixture
+def summarizer():
+    with LlmServer(Text(PROSE)) as server:
+        yield server
+
+
+def with_summary(summarizer, session_id="plot", **config):
+    """A manager whose session has the LLM's summary of a long chat. Starting over would lose that."""
+    manager = ContextManager(None, SMALL, {"summarizer": summarizer.settings(), **config})
+    wait_until(lambda: PROSE in str(shown(manager, chat(61), session_id=session_id)), "the LLM's summary")
+    summarizer.hold()
+    return manager
+
+
+_MESSAGES = st.builds(said, st.sampled_from("ab"), st.sampled_from(["user", "assistant"]))
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 8), st.lists(_MESSAGES, max_size=4)), max_size=8), st.sampled_from(["x", None])
+)
+def test_whatever_came_before_under_an_id_the_model_gets_this_calls_history(changes, session_id):
+    manager, history = ContextManager(None, None, None), [said("Hello")]
+    for dropped, added in changes:
+        history = [*history[: max(len(history) - dropped, 1)], *added, said("Well?")]
+        assert shown(manager, history, session_id=session_id) == [one["content"] for one in history]
+
+
+async def test_calls_at_the_same_time_under_one_id_each_get_their_own_history():
+    manager = ContextManager(None, None, None)
+
+    async def converse(start):
+        for length in range(1, 12, 2):
+            history = [said("Hello"), said("Hi", "assistant"), *chat(length, start)]
+            assert (await background.run(managing(manager, history))).messages() == list(range(len(history)))
+
+    await asyncio.gather(*map(converse, (0, 100, 200)))
+
+
+@pytest.mark.parametrize("session_id", ["plot", None])
+def test_the_summary_outlasts_retries_regenerating_editing_and_passing_reminders(summarizer, session_id):
+    manager, history = with_summary(summarizer, session_id), chat(61)
+    yes, no = said("Yes.", "assistant"), said("No.", "assistant")
+    for ending in (
+        [],
+        [yes, said("Why?")],
+        [],
+        [no, said("Why not?")],
+        [no, said("How so?")],
+        [no, said("How so?"), said("Remember the time.")],
+        [no, said("How so?"), yes, said("And? Remember the time.")],
+        [no, said("How so?"), yes, said("And?"), no, said("Oh.")],
+    ):
+        texts = shown(manager, history + ending, session_id=session_id)
+        assert PROSE in str(texts)
+        assert texts[-len(ending) - 1 :] == [one["content"] for one in [history[-1], *ending]]
+
+
+def test_conversations_without_ids_that_open_alike_keep_their_own_summaries(summarizer):
+    manager = with_summary(summarizer, None)
+    shown(manager, chat(2) + chat(59, start=500), session_id=None)
+    assert PROSE in str(shown(manager, chat(63), session_id=None))
+
+
+def test_a_changed_old_message_is_gone_from_the_summary_too(summarizer):
+    manager = with_summary(summarizer)
+    assert PROSE not in str(shown(manager, [said("Another opening."), *chat(63)[1:]]))
+
+
+def test_a_session_that_memory_had_no_room_for_is_sent_again(summarizer):
+    manager = with_summary(summarizer, worker={"cache_bytes": 0})
+    shown(manager, chat(1), session_id="other")
+    texts = shown(manager, chat(63))
+    assert PROSE not in str(texts) and texts[-1] == chat(63)[-1]["content"] and "B-0000" in str(texts)
+
+
+def test_a_history_larger_than_a_turn_may_be_is_taken():
+    history = [said(f"Note {number}.", ("user", "assistant")[number % 2]) for number in range(10_001)]
+    assert shown(ContextManager(None, SMALL, None), history)[-1] == "Note 10000."
+
+
+def test_the_models_own_count_makes_later_requests_smaller():
+    def largest(factor):
+        manager, sizes = ContextManager(None, SMALL, None), []
+        for length in range(1, 80, 2):
+            usage = {"input_tokens": factor * sizes[-1]} if sizes else None
+            texts = shown(manager, chat(length), usage=usage)
+            sizes.append(tokens_of_request({"messages": [{"role": "user", "content": text} for text in texts]}))
+        return max(sizes)
+
+    assert largest(2) <= 750 < largest(1)
+
+
+def test_a_plugins_failure_comes_with_its_cause(tmp_path, monkeypatch):
+    plugin = "from ctxstream.processors import BaseProvider\nclass Broken(BaseProvider):\n def build(self, _): 1 / 0"
+    (tmp_path / "broken_provider.py").write_text(plugin)
+    monkeypatch.syspath_prepend(tmp_path)
+    config = {"pipelines": {"own": {"processors": ["default", "broken_provider:Broken"]}}}
+    with pytest.raises(ProcessorFailed) as failure:
+        shown(ContextManager(None, {"pipeline": "own"}, config), chat(1))
+    assert isinstance(failure.value.__cause__.__cause__, ZeroDivisionError)
+
+
+@pytest.mark.kafka
+async def test_no_call_goes_out_unmanaged_when_the_workers_are_away(service):
+    await ensure_topics(service)
+    client = Client(service.brokers, prefix=service.prefix, timeout=1)
+    with pytest.raises((ReplyTimeout, BrokerUnreachable)):
+        await background.run(managing(ContextManager(client, None, None), chat(1)))
+    await client.close()
+
+
+@pytest.mark.parametrize(
+    ("client", "settings", "config", "problem"),
+    [
+        (None, {"max_context_token": 1}, None, "max_context_tokens"),
+        (Client(), {"max_context_token": 1}, None, "max_context_tokens"),
+        (None, {"max_context_tokens": 0}, None, "max_context_tokens"),
+        (None, {"system_prompt": "Be brief."}, None, "from the agent"),
+        (None, {"target": "gemini"}, None, "no target"),
+        (Client(), None, {}, "the workers' configuration"),
+        (None, None, "missing.toml", "missing.toml"),
+        (None, None, {"summarizer": {"model": "m", "api_key_env": "NO_SUCH_KEY"}}, "NO_SUCH_KEY"),
+        (None, None, {"pipelines": {"own": {"processors": ["nowhere:Thing"]}}}, "nowhere"),
+    ],
+)
+def test_a_wrong_option_shows_before_the_first_call(client, settings, config, problem):
+    with pytest.raises(CtxstreamError, match=problem):
+        ContextManager(client, settings, config)
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "extra"),
+    [
+        ("langchain", "langchain", "langchain"),
+        ("openai_agents", "agents", "openai-agents"),
+        ("pydantic_ai", "pydantic_ai", "pydantic-ai"),
+    ],
+)
+def test_a_missing_framework_names_its_extra(module, package, extra, monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == package] + [package]:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delitem(sys.modules, f"ctxstream.adapters.{module}", raising=False)
+    with pytest.raises(ImportError, match=rf"pip install 'ctxstream\[{extra}\]'"):
+        __import__(f"ctxstream.adapters.{module}")
+
+
+def test_a_step_in_process_is_a_child_of_the_callers_span(monkeypatch):
+    spans, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    monkeypatch.setattr(tracing, "_tracer", tracer := provider.get_tracer("test"))  # The global one is set for good.
+    with tracer.start_as_current_span("agent") as agent:
+        shown(ContextManager(None, SMALL, None), chat(1))
+    [step] = [span for span in spans.get_finished_spans() if span.parent == agent.context]
+    assert step.name == "ctxstream step"
+    assert step.attributes["ctxstream.tokens.budget"] == 1500
