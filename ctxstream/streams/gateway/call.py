@@ -16,11 +16,12 @@ from ctxstream.streams.gateway.apis import APIS, Api
 from ctxstream.streams.gateway.problems import Problem
 from ctxstream.streams.gateway.resent import SESSION_HEADER, Held, family_of, keys_in, read_call
 from ctxstream.streams.gateway.state import Gateway
+from ctxstream.streams.gateway.tracing import annotate_answer
 from ctxstream.streams.records.reply import Tokens
 
 log = logging.getLogger(__name__)
 
-_LONGEST_ERROR = 10_000
+_LONGEST_ERROR, _LONGEST_MODEL = 10_000, 256
 _NO_BODY = "no_body"
 
 
@@ -32,6 +33,8 @@ class Call:
         self._settings, self._policy = gateway.settings, gateway.policy
         self.api, self._path = _api_of(request)
         self.only_counts = bool(self._path and self._path.groupdict().get("count"))
+        self.model: str | None = None
+        """Known once the body has been read."""
         self._reason = "disconnected"
         """Why the call is forwarded unchanged, if it is."""
         self._session: tuple[str, Held, Tokens] | None = None
@@ -94,6 +97,7 @@ class Call:
 
     def learn_from(self, answer: Answer) -> None:
         """Tell the session what the model API made of its request, without waiting."""
+        annotate_answer(answer)
         if answer.broke_off:
             self._gateway.metrics.upstream_fault("broken_answer")
         if self._session is None or self.only_counts:
@@ -112,6 +116,7 @@ class Call:
             raise Problem("other_path", "ctxstream does not read requests to this path")
         whole = _parsed(body)
         given = api.opened(whole)
+        self.model = str(self._path.groupdict().get("model") or given.get("model") or "")[:_LONGEST_MODEL] or None
         if name := next((name for name in api.refers_back if given.get(name)), None):
             raise Problem(name, f"with {name}, the provider holds the history")
         resent = read_call(api, self._path, given, family_of(self._request, self._caller), self._policy)

@@ -5,7 +5,15 @@ from aiohttp.typedefs import Handler
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
+from ctxstream.processors.tokens.reports import read_usage
+from ctxstream.streams.gateway.answers import Answer
 from ctxstream.streams.observability.tracing import annotate, fail, span, trace_in
+
+_FROM_HEADERS = {
+    "x-ctxstream-outcome": "ctxstream.outcome",
+    "x-ctxstream-reason": "ctxstream.reason",
+    "x-ctxstream-session": "gen_ai.conversation.id",
+}
 
 
 @web.middleware
@@ -18,7 +26,22 @@ async def traced(request: web.Request, handler: Handler) -> web.StreamResponse:
     parent = trace_in([(name.decode("latin-1"), value) for name, value in request.raw_headers], Context())
     with span(f"{request.method} {resource.canonical}", SpanKind.SERVER, attributes, parent):
         response = await handler(request)
-        annotate({"http.response.status_code": response.status})
-        if response.status >= 500:
-            fail(str(response.status))
+        annotate_status(response.status, failing_from=500)
+        annotate({attribute: response.headers.get(header) for header, attribute in _FROM_HEADERS.items()})
         return response
+
+
+def annotate_status(status: int, failing_from: int) -> None:
+    """A caller's mistake fails a client's span, but not a server's."""
+    annotate({"http.response.status_code": status})
+    if status >= failing_from:
+        fail(str(status))
+
+
+def annotate_answer(answer: Answer) -> None:
+    """Add what the model API said to the current span."""
+    if usage := read_usage(answer.usage):
+        whole, cached = usage
+        annotate({"gen_ai.usage.input_tokens": whole, "gen_ai.usage.cache_read.input_tokens": cached})
+    if answer.broke_off or answer.error:
+        fail("broken_answer" if answer.broke_off else "model_error")

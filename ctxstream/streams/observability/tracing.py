@@ -55,6 +55,17 @@ def stepping_in_process(session_id: str) -> AbstractContextManager[Span]:
     return span("ctxstream step", SpanKind.INTERNAL, {"gen_ai.conversation.id": session_id})
 
 
+def calling_model(provider: str, model: str | None, host: str | None) -> AbstractContextManager[Span]:
+    """The span of a call to a model API."""
+    attributes = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "gcp.gemini" if provider == "gemini" else provider,
+        "gen_ai.request.model": model,
+        "server.address": host,
+    }
+    return span(f"chat {model}" if model else "chat", SpanKind.CLIENT, attributes)
+
+
 def annotate(attributes: Attributes) -> None:
     """Add to the current span those attributes that are not None."""
     trace.get_current_span().set_attributes(_known(attributes))

@@ -8,12 +8,11 @@ from typing import Any
 
 import httpx
 import orjson
-from opentelemetry.trace import SpanKind
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config.endpoint import EndpointConfig
 from ctxstream.streams.config.summarizer import SummarizerConfig
-from ctxstream.streams.observability.tracing import annotate, fail, span
+from ctxstream.streams.observability.tracing import annotate, calling_model, fail
 from ctxstream.streams.summarizer.apis import APIS, Completion
 from ctxstream.streams.summarizer.failure import NoSummary, Reason, classify
 from ctxstream.streams.summarizer.prompt import Prompt
@@ -125,13 +124,7 @@ class SummaryEndpoint(Endpoint):
     async def complete(self, prompt: Prompt, cap: int, seconds: float) -> Completion:
         """Make one call, with at most `cap` output tokens and `seconds` of time. Raises `NoSummary`."""
         config = self._config
-        attributes = {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": config.api.removesuffix("_responses"),
-            "gen_ai.request.model": config.model,
-            "server.address": self._url.host,
-        }
-        with span(f"chat {config.model}", SpanKind.CLIENT, attributes):
+        with calling_model(config.api.removesuffix("_responses"), config.model, self._url.host):
             completion, _ = await self.call(self._params_within(cap) | self._api.body(config, prompt, cap), seconds)
             used = {"input_tokens": completion.input_tokens, "output_tokens": completion.output_tokens}
             annotate({f"gen_ai.usage.{name}": count for name, count in used.items()})

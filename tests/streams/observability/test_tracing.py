@@ -81,12 +81,25 @@ def test_one_trace_runs_from_the_caller_to_the_llm_and_back_with_no_chat_text(co
 
 @pytest.mark.slow
 def test_the_gateway_continues_its_callers_trace(commands, prefix):
-    with Collector() as collector:
-        workers = [commands.worker(name, env=collector.env, ready=False) for name in ("process", "gateway")]
+    with Collector() as collector, LlmServer(Text("More leeks.", usage=(321, 7))) as llm:
+        upstream = ("--set", f"gateway.upstreams.openai={llm.url}/v1", "--set", "gateway.deadline_seconds=60")
+        workers = [commands.worker(name, *upstream, env=collector.env, ready=False) for name in ("process", "gateway")]
         _, gateway = (worker.wait_ready() for worker in workers)
         url, headers = f"http://127.0.0.1:{gateway.http_port}", {"traceparent": TRACEPARENT.decode()}
         with httpx.Client(base_url=url, headers=headers, params={"key": "sesame"}, timeout=60, trust_env=False) as http:
             http.post("/v1/sessions/plot/turns", json={"message": garden.question(0)}).raise_for_status()
+            llm.script(Failure(429, message="No leeks today."))
+            call = {"model": "gpt-4.1", "messages": [garden.question(0)]}
+            assert [http.post("/v1/chat/completions", json=call).status_code for _ in range(2)] == [429, 200]
+
+        served, chat = collector.path_to(lambda span: span.kind == "client" and not span.failed, "b7ad6b7169203331")
+        assert (served.kind, served.attributes["ctxstream.outcome"]) == ("server", "managed")
+        assert (chat.name, chat.attributes["gen_ai.usage.input_tokens"]) == ("chat gpt-4.1", 321)
+        assert {span.name for span in collector.spans if span.parent == served.id} == {
+            chat.name,
+            f"send {prefix}.turns",
+        }
+        assert [span.attributes["error.type"] for span in collector.spans if span.failed] == ["429"]
 
         path = collector.path_to(lambda span: span.kind == "consumer", from_parent="b7ad6b7169203331")
         names = ["POST /v1/sessions/{id}/turns", f"send {prefix}.turns", f"process {prefix}.turns"]
