@@ -1,4 +1,4 @@
-"""`python -m soak [--short] [--seed N]`: drive traffic through workers under faults, then run the verifier."""
+"""`python -m soak [--short | --brokers] [--seed N]`: drive traffic through workers under faults, then verify it."""
 
 import argparse
 import hashlib
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from soak.deltas import Follower
 from soak.driver import Driver
 from soak.faults import Fleet
+from soak.outages import MOST_SECONDS_AFTER_MOVE, Outages
 from soak.stack import running_stack
 from soak.traffic import Traffic
 from tests.support.llm_server import LlmServer, Text
@@ -57,6 +58,20 @@ SHORT = Plan(
     session_timeout=3,
     faults=dict.fromkeys(FULL.faults.keys() - {Fleet.kill, Fleet.restart, Fleet.kill_broker}, 1),
 )
+THREE_BROKERS = Plan(
+    turns=30_000,
+    sessions=400,
+    rate=100,
+    idle_seconds=40,
+    session_timeout=6,
+    faults={
+        Outages.kill_leader: 2,
+        Outages.freeze_leader: 2,
+        Outages.kill_coordinator: 2,
+        Outages.freeze_coordinator: 2,
+        Fleet.kill: 2,
+    },
+)
 WORKERS = 3
 CONFIGURATION = """\
 max_context_tokens = 900
@@ -81,11 +96,12 @@ deadline_seconds = 20
 
 def main():
     parser = argparse.ArgumentParser("python -m soak", description=__doc__)
-    parser.add_argument("--short", action="store_true", help="under two minutes")
+    parser.add_argument("--short", dest="plan", action="store_const", const=SHORT, help="under two minutes")
+    parser.add_argument("--brokers", dest="plan", action="store_const", const=THREE_BROKERS, help="three, which fail")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    plan = SHORT if arguments.short else FULL
-    with LlmServer(_summarize) as llm, running_stack() as stack:
+    plan = arguments.plan or FULL
+    with LlmServer(_summarize) as llm, running_stack(plan is THREE_BROKERS) as stack:
         config = stack.folder / "ctxstream.toml"
         # Ended sessions are purged within the run, and the cache is small enough that sessions keep being evicted.
         sizes = {"ended_seconds": plan.idle_seconds // 2, "cache_bytes": 8000 * plan.sessions}
@@ -94,6 +110,8 @@ def main():
         (stack.folder / "evidence.json").write_text(json.dumps(evidence))
         if subprocess.run([sys.executable, "-m", "soak.verifier", stack.folder / "evidence.json"]).returncode:
             sys.exit("the soak failed")
+        if late := evidence["late"]:
+            sys.exit(f"service came back over {MOST_SECONDS_AFTER_MOVE} s after the leaders moved: {', '.join(late)}")
 
 
 def _run(plan, stack, config, seed):
@@ -107,17 +125,21 @@ def _run(plan, stack, config, seed):
     follower = Follower(stack.broker.address, stack.names.contexts)
     driver = Driver(stack.broker.address, stack.names.turns, traffic, plan.rate, plan.turns, follower.headers_for)
     fleet = Fleet(stack, ["--config", config], WORKERS, plan.session_timeout, chance)
+    fleet.settle()
+    outages = Outages(stack, chance) if plan is THREE_BROKERS else None
     for fault in faults:
         fleet.settle()
         print(f"{time.monotonic() - started:5.0f} s {len(driver.sent):7} turns  {fault.__name__}", flush=True)
-        fault(fleet)
+        fault(outages if fault in vars(Outages).values() else fleet)
     fleet.settle()
+    if outages:
+        outages.stop()
     wait_until(lambda: len(driver.sent) >= plan.turns, "the rest of the turns", plan.turns / plan.rate)
     driver.stop()
     stack.await_caught_up()
     follower.stop()
     print(", ".join(f"{what}: {count}" for what, count in sorted(fleet.inflicted.items())), flush=True)
-    assert fleet.inflicted["kills during recovery"] or plan is SHORT, "no kill landed during a recovery"
+    assert fleet.inflicted["kills during recovery"] or plan is not FULL, "no kill landed during a recovery"
     return {
         "config": str(config),
         "brokers": stack.service.brokers,
@@ -125,6 +147,7 @@ def _run(plan, stack, config, seed):
         "disks": [str(disk) for disk in fleet.shut_down()],
         "ends_before_repartition": stack.ends_before_repartition,
         "sent": driver.sent,
+        "late": outages.late if outages else [],
     }
 
 

@@ -39,7 +39,7 @@ class Follower:
     def _run(self):
         while not self._stopping.is_set():
             for record in self._consumer.consume(500, 0.2):
-                if not record.error():
+                if not record.error() and NUMBER_HEADER in dict(record.headers() or ()):
                     self._read(record.value(), self._named.pop(int(dict(record.headers())[NUMBER_HEADER]), None))
 
     def _read(self, value, named):

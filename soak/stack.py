@@ -12,6 +12,7 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.local.broker import LocalBroker
+from tests.support.cluster import KAFKAS_OWN_TIMINGS, LocalCluster
 from tests.support.commands import Commands
 from tests.support.waiting import wait_until
 
@@ -59,10 +60,11 @@ def _reached(consumer, partitions, ends):
 
 
 @contextmanager
-def running_stack():
+def running_stack(three_brokers=False):
     """The folder, with every log and topic, is kept if something fails."""
     folder = Path(tempfile.mkdtemp(prefix="ctxstream-soak-"))
-    broker = LocalBroker(folder / "kafka", quick_start=False)
+    kafka = folder / "kafka"
+    broker = LocalCluster(kafka, KAFKAS_OWN_TIMINGS) if three_brokers else LocalBroker(kafka, quick_start=False)
     commands = Commands(folder, broker.address, PREFIX, PARTITIONS)
     try:
         broker.start()

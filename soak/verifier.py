@@ -109,7 +109,7 @@ class Verifier:
         self.seen["forgets"] += outputs.ended == "forgotten"
         self.seen["purges"] += bool(outputs.obsolete) and not session.exists
         self.seen["trims"] += bool(row and row.base and row.base.floor < row.offset)
-        if outputs.reply is not None:
+        if outputs.reply is not None and _is_drivers(event.source):
             self._expect(event, outputs)
 
     def _expect(self, event, outputs):
@@ -124,7 +124,7 @@ class Verifier:
 
     def _check_replies(self):
         copies, wrong, first_copies, disagreeing = Counter(), [], {}, []
-        for record in self._topics.read(self._names.contexts):
+        for record in filter(_is_drivers, self._topics.read(self._names.contexts)):
             copies[number := _number(record)] += 1
             if _digest(record.key, record.value) != self._replies.get(number):
                 wrong.append(number)
@@ -171,6 +171,11 @@ def _state(session):
     counters = (session.seq, session.active_at, session.ended, session.next_position, len(session.rows))
     content = (tuple(session.history), session.settings, session.snippets, session.memory)
     return counters, content, session.sources, list(session.turns)
+
+
+def _is_drivers(record):
+    """The probes' turns have no number. They check their own replies."""
+    return NUMBER_HEADER in dict(record.headers)
 
 
 def _number(record):

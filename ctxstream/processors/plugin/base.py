@@ -236,7 +236,7 @@ async def awaited(processor: BaseProcessor, result: T | Awaitable[T]) -> T:
     """An async result is awaited in a task of its own, which can be left behind if it ignores its cancellation."""
     if not inspect.isawaitable(result):
         return result
-    task = asyncio.ensure_future(result)
+    task = asyncio.create_task(_outcome(result))
     try:
         # In parts, so that a processor is not blamed for time in which something else held up the event loop.
         for _ in range(_TIMEOUT_PARTS):
@@ -244,10 +244,20 @@ async def awaited(processor: BaseProcessor, result: T | Awaitable[T]) -> T:
             if task.cancelled():
                 raise ProcessorError(processor.name, "was cancelled")
             if task.done():
-                return task.result()
+                if isinstance(outcome := task.result(), SystemExit):
+                    raise outcome
+                return outcome
     finally:
         task.cancel()
     raise ProcessorError(processor.name, f"no result after {processor.timeout:g} s")
+
+
+async def _outcome(result: Awaitable[T]) -> T | SystemExit:
+    """From a task, `SystemExit` would stop the event loop without passing through the processor's caller."""
+    try:
+        return await result
+    except SystemExit as leaving:
+        return leaving
 
 
 def _check(processor: BaseProcessor, context: object, verb: str, checked: list[Message]) -> None:

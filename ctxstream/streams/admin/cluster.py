@@ -10,7 +10,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewPartitions
 from aiokafka.structs import OffsetAndMetadata
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, new_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable, ClusterError
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import stop_consumer
@@ -92,7 +92,7 @@ async def open_cluster(service: ServiceConfig) -> AsyncIterator[Cluster]:
     async with admin_client(service) as admin:
         # It never subscribes, so it commits for the group without joining it.
         group = {"group_id": Names.of(service).process_group, "enable_auto_commit": False}
-        consumer = AIOKafkaConsumer(**client_options(service), **group)
+        consumer = new_consumer(service, **group)
         try:
             await consumer.start()
             yield Cluster(service, admin, consumer)

@@ -46,12 +46,13 @@ async def _survey(service: ServiceConfig, create: bool) -> int:
         for topic, count in report.partitions.items()
     ):
         print(line)
-    for problem in (*(f"warning: {warning}" for warning in report.findings.warnings), *report.findings.problems):
+    failures = [*report.findings.problems, *report.findings.risks]
+    for problem in (*(f"warning: {warning}" for warning in report.findings.warnings), *failures):
         warn(problem)
     if report.findings.warnings or service.kafka.model_fields_set & {"max_message_bytes", "topic_settings"}:
         for line in describe_limits(Names.of(service), report.configs):
             note(line)
-    return 1 if report.findings.problems else 0
+    return 1 if failures else 0
 
 
 def _creation_commands(service: ServiceConfig) -> str:

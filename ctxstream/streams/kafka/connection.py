@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka import errors as kafka_errors
 from aiokafka.admin import AIOKafkaAdminClient
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError, RecordTooLarge
+from ctxstream.streams.kafka.failover import with_failover
 from ctxstream.streams.kafka.patches import (
     CheckedConnection,
     MetadataRequest,
@@ -49,6 +50,11 @@ def client_options(service: ServiceConfig) -> dict[str, Any]:
     return {"bootstrap_servers": _servers(service), "client_id": "ctxstream", **security_options(service.kafka)}
 
 
+def new_consumer(service: ServiceConfig, **options: Any) -> AIOKafkaConsumer:
+    """Not yet started."""
+    return with_failover(AIOKafkaConsumer(**client_options(service), **options))
+
+
 def new_producer(service: ServiceConfig, **options: Any) -> AIOKafkaProducer:
     """Not yet started. It is idempotent, and partitions by murmur2 like Java's."""
     codec, cap = service.kafka.compression, service.kafka.max_message_bytes
@@ -58,7 +64,7 @@ def new_producer(service: ServiceConfig, **options: Any) -> AIOKafkaProducer:
         "max_request_size": MAX_BATCH_BYTES,
         "max_batch_size": min(512 * 2**10, (cap or MAX_BATCH_BYTES) // 2),
     }
-    producer = AIOKafkaProducer(**client_options(service) | defaults | options)
+    producer = with_failover(AIOKafkaProducer(**client_options(service) | defaults | options))
     if cap:
         limit_requests(producer, sure_to_fit(cap))
     return producer
@@ -102,7 +108,7 @@ async def check_connection(service: ServiceConfig) -> None:
 async def admin_client(service: ServiceConfig) -> AsyncIterator[AIOKafkaAdminClient]:
     """A started admin client. Failures inside the block become `ClusterError`."""
     await check_connection(service)
-    admin = AIOKafkaAdminClient(**client_options(service))
+    admin = with_failover(AIOKafkaAdminClient(**client_options(service)))
     try:
         with explained(service):
             await admin.start()

@@ -1,11 +1,12 @@
 """Compare the topics that exist with those that ctxstream would create."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.layout import TopicSpec
+from ctxstream.streams.kafka.layout import PREFERRED_REPLICAS, TopicSpec
 from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.system.terminal import counted
 
 WHY_PARTITIONS_ARE_FIXED = (
     "a session's state lives in the partition that its id hashes to, so with another count sessions would lose their "
@@ -21,6 +22,8 @@ class Findings:
     """Data would be lost. Workers refuse to start."""
     warnings: list[str] = field(default_factory=list)
     """It works, but a documented limit or period does not hold."""
+    risks: list[str] = field(default_factory=list)
+    """Fewer copies are kept than the cluster allows. Workers warn, and `ctxstream topics verify` fails."""
 
 
 def examine(
@@ -28,8 +31,9 @@ def examine(
     specs: list[TopicSpec],
     partitions: Mapping[str, int],
     configs: Mapping[str, Mapping[str, str]],
+    replicas: Mapping[str, int],
 ) -> Findings:
-    """`partitions` and `configs` are what the cluster has, by topic."""
+    """`partitions`, `configs` and `replicas` are what the cluster has, by topic."""
     findings = Findings()
     if missing := [spec.name for spec in specs if spec.name not in partitions]:
         findings.problems.append(
@@ -46,7 +50,37 @@ def examine(
                 f"cannot see the cleanup.policy of {spec.name}: unless it is compact, sessions will be lost"
             )
         findings.warnings += _weakened(spec, actual)
+    findings.risks += _too_few_copies(specs, configs, replicas)
     return findings
+
+
+def fewer_brokers_warning(service: ServiceConfig, brokers: int, created: Collection[str]) -> list[str]:
+    """A broker that is away is not listed, so a cluster of three looks like a smaller one."""
+    listed = len([server for server in service.brokers.split(",") if server.strip()])
+    if not created or service.kafka.replication_factor or brokers >= PREFERRED_REPLICAS or max(brokers, listed) == 1:
+        return []
+    return [
+        f"the cluster shows only {counted(brokers, 'broker')}, so {', '.join(created)} got "
+        f"{counted(brokers, 'replica')} and min.insync.replicas=1, for good. If a broker is away, create them again "
+        "when it is back; otherwise set kafka.replication_factor"
+    ]
+
+
+def _too_few_copies(
+    specs: list[TopicSpec], configs: Mapping[str, Mapping[str, str]], replicas: Mapping[str, int]
+) -> list[str]:
+    topics: dict[str, list[str]] = {}
+    for spec in specs:
+        wanted = spec.configs.get("min.insync.replicas", "1")
+        in_sync = configs.get(spec.name, {}).get("min.insync.replicas", wanted)
+        if (count := replicas.get(spec.name, spec.replication_factor)) < spec.replication_factor:
+            remedy = "add replicas with kafka-reassign-partitions.sh, or set kafka.replication_factor to accept it"
+            lack = f"{counted(count, 'replica')}, not {spec.replication_factor}; {remedy}"
+            topics.setdefault(lack, []).append(spec.name)
+        if int(in_sync) < int(wanted):
+            remedy = "raise it with kafka-configs.sh, or state it in kafka.topic_settings to accept it"
+            topics.setdefault(f"min.insync.replicas={in_sync}, not {wanted}; {remedy}", []).append(spec.name)
+    return [f"losing a broker may lose turns on {', '.join(names)}: {lack}" for lack, names in topics.items()]
 
 
 def _changed_partitions(service: ServiceConfig, partitions: Mapping[str, int]) -> list[str]:

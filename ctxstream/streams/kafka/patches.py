@@ -1,4 +1,4 @@
-"""All use of aiokafka's private parts. docs/runtime.md lists each correction, with the test that fails without it."""
+"""Corrections that use aiokafka's private parts. docs/runtime.md lists each, with the test that fails without it."""
 
 import asyncio
 import logging

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import check_connection, client_options, explained
+from ctxstream.streams.kafka.connection import check_connection, explained, new_consumer
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.topics import partition_counts
@@ -83,8 +83,8 @@ async def open_reader(
         if not 0 <= number < count:
             raise TopicError(f"{topic} has no partition {number}: it has 0 to {count - 1}")
     assigned = [TopicPartition(topic, number) for number in (range(count) if partitions is None else partitions)]
-    consumer = AIOKafkaConsumer(
-        **client_options(service),
+    consumer = new_consumer(
+        service,
         enable_auto_commit=False,
         auto_offset_reset="earliest",
         isolation_level="read_committed",

@@ -7,15 +7,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import TopicPartition
 from aiokafka import errors as kafka_errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, client_options
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, new_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
-from ctxstream.streams.kafka.fitness import Findings, examine
+from ctxstream.streams.kafka.fitness import Findings, examine, fewer_brokers_warning
 from ctxstream.streams.kafka.layout import TopicSpec, chosen_settings, topic_specs
 from ctxstream.streams.kafka.negotiation import allowed_spec
 from ctxstream.streams.kafka.patches import stop_consumer
@@ -63,7 +63,7 @@ async def ensure_topics(
             await asyncio.sleep(RETRY_SECONDS)
     if report.findings.problems:
         raise TopicError("; ".join(report.findings.problems))
-    for warning in report.findings.warnings:
+    for warning in (*report.findings.warnings, *report.findings.risks):
         log.warning("%s", warning)
     return report.partitions
 
@@ -82,9 +82,11 @@ async def survey_topics(
             created, new_counts = await create_topics(service, admin, missing)
             counts |= new_counts
         partitions = {spec.name: counts[spec.name] for spec in specs if spec.name in counts}
-        shown = await _configs(admin, partitions)
+        shown, replicas = await _configs(admin, partitions), await _replicas(admin)
     configs = {topic: _with_stated(service, topic, shown.get(topic, {})) for topic in partitions}
-    return TopicReport(partitions, configs, created, examine(service, specs, partitions, configs))
+    findings = examine(service, specs, partitions, configs, replicas)
+    findings.warnings += fewer_brokers_warning(service, brokers, created)
+    return TopicReport(partitions, configs, created, findings)
 
 
 async def partition_counts(service: ServiceConfig, *topics: str) -> dict[str, int]:
@@ -103,6 +105,15 @@ async def partition_counts(service: ServiceConfig, *topics: str) -> dict[str, in
 async def _counts(admin: AIOKafkaAdminClient) -> dict[str, int]:
     # Asking for a topic by name would make some clusters create it, with their own defaults.
     return {topic["topic"]: len(topic["partitions"]) for topic in await admin.describe_topics() if topic["partitions"]}
+
+
+async def _replicas(admin: AIOKafkaAdminClient) -> dict[str, int]:
+    """Of each topic's partition with the fewest. A service that hides its replicas lists none."""
+    counts = {
+        topic["topic"]: min((len(partition["replicas"]) for partition in topic["partitions"]), default=0)
+        for topic in await admin.describe_topics()
+    }
+    return {topic: count for topic, count in counts.items() if count}
 
 
 async def create_topics(
@@ -156,7 +167,7 @@ async def _await_topics(admin: AIOKafkaAdminClient, names: list[str]) -> dict[st
 async def await_leaders(service: ServiceConfig, counts: dict[str, int]) -> None:
     """A partition is listed before its leader takes writes, and a refused first batch is overtaken (KAFKA-15591)."""
     partitions = [TopicPartition(topic, number) for topic, count in counts.items() for number in range(count)]
-    consumer = AIOKafkaConsumer(**client_options(service), retry_backoff_ms=20)
+    consumer = new_consumer(service, retry_backoff_ms=20)
     try:
         await consumer.start()
         await consumer.end_offsets(partitions)

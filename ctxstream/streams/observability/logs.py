@@ -8,6 +8,7 @@ import json
 import logging
 import sys
 import traceback
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -34,12 +35,46 @@ def configure_logging(level: str = "info") -> None:
     logging.captureWarnings(True)
 
 
+class RecordedFailure(ProcessorError):
+    """A failure with its cause's type and stack as text, so that it can come from another process."""
+
+    def __init__(self, processor: str, reason: str, error: str, stack: list[str]) -> None:
+        super().__init__(processor, reason)
+        self.args = processor, reason, error, stack
+        self.error, self.stack = error, stack
+
+    @staticmethod
+    def of(failure: ProcessorError) -> "RecordedFailure":
+        """With the exception that the processor raised as the cause."""
+        if isinstance(failure, RecordedFailure):
+            return failure
+        error = _cause(failure)
+        return RecordedFailure(failure.processor, failure.reason, type(error).__name__, stack_of(error))
+
+
 def log_failure(failure: ProcessorError) -> None:
     """Log the processor's name, and the stack of the exception that it raised."""
-    error: BaseException = failure
+    log, about = logging.getLogger(__name__), {"processor": failure.processor}
+    if isinstance(failure, RecordedFailure):
+        log.error("a processor failed", extra={**about, "error": failure.error, "stack": failure.stack})
+    else:
+        log.error("a processor failed", exc_info=_cause(failure), extra=about)
+
+
+def _cause(error: BaseException) -> BaseException:
     while isinstance(error, ProcessorError) and error.__cause__:
         error = error.__cause__
-    logging.getLogger(__name__).error("a processor failed", exc_info=error, extra={"processor": failure.processor})
+    return error
+
+
+def stack_of(error: BaseException) -> list[str]:
+    """Where it was raised, as the log shows a stack."""
+    return places(traceback.extract_tb(error.__traceback__))
+
+
+def places(frames: Sequence[traceback.FrameSummary]) -> list[str]:
+    """The innermost frames, which come last, without any values."""
+    return [f"{'/'.join(Path(at.filename).parts[-2:])}:{at.lineno} {at.name}" for at in frames[-12:]]
 
 
 class _JsonFormatter(logging.Formatter):
@@ -54,8 +89,7 @@ class _JsonFormatter(logging.Formatter):
         if record.exc_info and (error := record.exc_info[1]):
             # An exception's text may quote a message, so only its type and place are kept.
             line["error"] = type(error).__name__
-            frames = traceback.extract_tb(error.__traceback__)[-12:]
-            line["stack"] = [f"{'/'.join(Path(at.filename).parts[-2:])}:{at.lineno} {at.name}" for at in frames]
+            line["stack"] = stack_of(error)
         return json.dumps(line, default=lambda value: str(value)[:_MAX_TEXT])
 
 

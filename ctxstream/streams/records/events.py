@@ -24,6 +24,12 @@ class TurnEvent(NamedTuple):
         """Where on `contexts` the sender waits."""
         return self.fields.get("reply_partition")
 
+    def rejected(self, code: str, reason: str) -> "RejectedEvent":
+        """The event that answers this turn with an error."""
+        metadata, partition = self.fields.get("metadata"), self.fields.get("reply_partition")
+        partition = partition if isinstance(partition, int) else None
+        return RejectedEvent(self.session_id, self.source, str(self.turn_id), code, reason, metadata, partition)
+
 
 class RejectedEvent(NamedTuple):
     """An invalid turn, already dead-lettered. It passes through the log so that its reply keeps its place."""

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from aiokafka import TopicPartition
 
 from ctxstream.streams.runtime import offsets
+from ctxstream.streams.runtime.commits import Commits
 from ctxstream.streams.runtime.expiry import Sweep
 from ctxstream.streams.runtime.feed import Feed, Sink
 from ctxstream.streams.runtime.lanes import Lanes
@@ -44,7 +45,7 @@ class Assignment:
         sinks: tuple[Sink, Sink] = self._writer, self._lanes
         self._feeds = {name: Feed(services, name, sink) for name, sink in zip(sources, sinks, strict=True)}
         self._sweep = Sweep(services, self._writer, self._partitions)
-        self._committed: dict[TopicPartition, int] = {}
+        self._commits = Commits(services, self._writer)
         self._restoring = dict.fromkeys(self._partitions, 0)
 
     def unready(self) -> str | None:
@@ -84,13 +85,13 @@ class Assignment:
         await first_of(answering, self._lanes.until_idle(), asyncio.sleep(_FINISHING_SECONDS))
         await _cancel(answering)
         await self._writer.flush()
-        await self._commit()
+        await self._commits.commit(handing_over=True)
         return not self._writer.stopped
 
     async def _read(self) -> None:
         starts = await offsets.starts(self._services, self._assigned)
-        self._committed = {tp: start.position for tp, start in starts.items()}
         ends = await self._services.group.ends(self._assigned)
+        self._commits.begin(starts, ends)
         async with asyncio.TaskGroup() as tasks:
             for tp, start in starts.items():
                 self._feeds[tp.topic].high_waters[tp] = ends[tp]
@@ -121,6 +122,7 @@ class Assignment:
         if (newest := self._services.store.checkpoints[tp.partition].log_offset) >= start.position:
             await offsets.require_length(self._services, tp, newest + 1)
         report(0)
+        await self._commits.serve(tp)
         self._feeds[tp.topic].add(tp.partition, start.position)
         del self._restoring[tp.partition]
 
@@ -128,15 +130,10 @@ class Assignment:
         while True:
             self._report()
             await asyncio.sleep(_COMMIT_SECONDS)
-            await self._commit()
-
-    async def _commit(self) -> None:
-        due = {tp: at for tp, at in self._writer.written.items() if at > self._committed[tp]}
-        if due and await offsets.commit(self._services, due, self._writer.written):
-            self._committed |= due
+            await self._commits.commit()
 
     def _report(self) -> None:
-        services, done = self._services, self._committed | self._writer.written
+        services, done = self._services, self._commits.positions
         ends = {tp: end for feed in self._feeds.values() for tp, end in feed.high_waters.items()}
         services.metrics.set_lag({(tp.topic, tp.partition): max(0, end - done[tp]) for tp, end in ends.items()})
         services.metrics.set_sessions(self._sweep.live_sessions, len(services.cache), services.cache.bytes)

@@ -17,18 +17,13 @@ from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.runtime.fetching import Fetched, Fetcher
 from ctxstream.streams.runtime.offsets import require_length
+from ctxstream.streams.runtime.pacing import FIRST_SLICE_SECONDS, next_slice
 from ctxstream.streams.runtime.services import Services
 
 log = logging.getLogger(__name__)
 
 _WAIT_MS = 250
 _DELIVERY_SECONDS = 1
-FIRST_SLICE_SECONDS, _LONGEST_SLICE_SECONDS = 0.004, 0.032
-
-
-def next_slice(seconds: float) -> float:
-    """How long to work before the next write, if there is more to do: a backlog is cheaper in large writes."""
-    return min(2 * seconds, _LONGEST_SLICE_SECONDS)
 
 
 class Sink(Protocol):

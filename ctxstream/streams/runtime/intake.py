@@ -5,7 +5,7 @@ from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.feed import Batch
-from ctxstream.streams.runtime.refusals import reject, send_dead_letter, too_large_for
+from ctxstream.streams.runtime.refusals import send_dead_letter, too_large_for
 from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.topology import Topology
 from ctxstream.streams.runtime.writer import Writer
@@ -25,7 +25,7 @@ async def ingest_batch(services: Services, batch: Batch[Writer]) -> None:
             if not topology.fits(names.session_log, key, value, headers):
                 if isinstance(event, TurnEvent):
                     reason = too_large_for(topology, names.session_log, "the turn", len(record.value or b""))
-                    event = reject(event, "too_large", reason)
+                    event = event.rejected("too_large", reason)
                     letter = DeadLetter.of(names.turns, record, event.code, reason, event.session_id)
                 value, headers = _as_much_as_fits(topology, key, event)
             writer.send(names.session_log, topology.partition_for(names.session_log, key), key, value, headers)

@@ -16,8 +16,8 @@ from aiokafka import TopicPartition
 
 from ctxstream.streams.config.worker import WorkerConfig
 from ctxstream.streams.records.wire import Record
-from ctxstream.streams.runtime.feed import FIRST_SLICE_SECONDS, Batch, next_slice
-from ctxstream.streams.runtime.pacing import REST_SECONDS, Pacer
+from ctxstream.streams.runtime.feed import Batch
+from ctxstream.streams.runtime.pacing import FIRST_SLICE_SECONDS, REST_SECONDS, Pacer, next_slice
 from ctxstream.streams.runtime.sessions import Sessions
 from ctxstream.streams.runtime.writer import Writer
 

@@ -24,6 +24,12 @@ class Start(NamedTuple):
     position: int
     changelog: int = 0
     """How far the partition's changelog had come when `position` was committed."""
+    worker: str | None = None
+    """As in `CommitNote`."""
+
+
+Progress = tuple[int, str | None]
+"""A position to commit, and the `worker` of its note."""
 
 
 async def starts(services: Services, assigned: Collection[TopicPartition]) -> dict[TopicPartition, Start]:
@@ -45,10 +51,8 @@ async def starts(services: Services, assigned: Collection[TopicPartition]) -> di
     for partition, position in {note.turns for note in notes.values() if note.turns}:
         await require_length(services, TopicPartition(topology.names.turns, partition), position)
     beginnings = await services.group.beginnings([tp for tp in assigned if tp not in committed])
-    return {
-        tp: Start(committed[tp].offset, notes[tp].changelog) if tp in committed else Start(beginnings[tp])
-        for tp in assigned
-    }
+    found = {tp: Start(commit.offset, notes[tp].changelog, notes[tp].worker) for tp, commit in committed.items()}
+    return {tp: found.get(tp) or Start(beginnings[tp]) for tp in assigned}
 
 
 async def require_length(services: Services, tp: TopicPartition, length: int) -> None:
@@ -63,11 +67,13 @@ async def require_length(services: Services, tp: TopicPartition, length: int) ->
     )
 
 
-async def commit(services: Services, due: Mapping[TopicPartition, int], written: Mapping[TopicPartition, int]) -> bool:
+async def commit(
+    services: Services, due: Mapping[TopicPartition, Progress], written: Mapping[TopicPartition, int]
+) -> bool:
     """Commit the `due` offsets, and return whether that worked. `written` has all of this worker's positions."""
     turns = [(tp.partition, position) for tp, position in written.items() if tp.topic == services.topology.names.turns]
     furthest = max(turns, key=lambda place: place[1], default=None)
-    offsets = {tp: OffsetAndMetadata(position, _metadata(services, tp, furthest)) for tp, position in due.items()}
+    offsets = {tp: OffsetAndMetadata(at, _metadata(services, tp, furthest, worker)) for tp, (at, worker) in due.items()}
     return await services.group.try_commit(offsets)
 
 
@@ -84,8 +90,8 @@ async def catch_up(services: Services, partitions: Collection[TopicPartition]) -
         await asyncio.sleep(0.25)
 
 
-def _metadata(services: Services, tp: TopicPartition, turns: tuple[int, int] | None) -> str:
+def _metadata(services: Services, tp: TopicPartition, turns: tuple[int, int] | None, worker: str | None) -> str:
     if tp.topic != services.topology.names.session_log:
         return ""
     changelog = services.store.checkpoints[tp.partition].position
-    return encode_note(CommitNote(services.topology.session_partitions, changelog, turns))
+    return encode_note(CommitNote(services.topology.session_partitions, changelog, turns, worker=worker))

@@ -15,12 +15,17 @@ from typing import TypeVar
 import greenback
 
 from ctxstream.processors.pausing import pause_hook
-from ctxstream.streams.runtime.feed import FIRST_SLICE_SECONDS
 
 T = TypeVar("T")
 
 REST_SECONDS = 0.001
 """A turn takes dozens of iterations of the event loop, so yielding for just one would hardly help it."""
+FIRST_SLICE_SECONDS, _LONGEST_SLICE_SECONDS = 0.004, 0.032
+
+
+def next_slice(seconds: float) -> float:
+    """How long to work before the next write, if there is more to do: a backlog is cheaper in large writes."""
+    return min(2 * seconds, _LONGEST_SLICE_SECONDS)
 
 
 class Pacer:

@@ -4,7 +4,6 @@ import base64
 
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.runtime.topology import Topology
 from ctxstream.streams.runtime.writer import Writer
 from ctxstream.streams.session.outputs import OutgoingReply
@@ -16,13 +15,6 @@ _REPLY_ENVELOPE = ("v", "session_id", "turn_id", "status", "seq", "head_id", "co
 def too_large_for(topology: Topology, topic: str, what: str, size: int) -> str:
     """The reason to give for a record that `topic` would not take."""
     return f"{what} has {size} bytes, more than {topic} takes (its max.message.bytes is {topology.limits[topic]})"
-
-
-def reject(event: TurnEvent, code: str, reason: str) -> RejectedEvent:
-    """The event that answers this turn with an error."""
-    metadata, partition = event.fields.get("metadata"), event.fields.get("reply_partition")
-    partition = partition if isinstance(partition, int) else None
-    return RejectedEvent(event.session_id, event.source, str(event.turn_id), code, reason, metadata, partition)
 
 
 def send_dead_letter(topology: Topology, writer: Writer, letter: DeadLetter) -> None:

@@ -7,6 +7,7 @@ from ctxstream.streams.kafka.patches import AIOKafkaClient
 from ctxstream.streams.observability.stream_metrics import StreamMetrics
 from ctxstream.streams.runtime.cache import SessionCache
 from ctxstream.streams.runtime.faust_adapter.group import Group
+from ctxstream.streams.runtime.poison.guard import Guard
 from ctxstream.streams.runtime.store import HistoryStore
 from ctxstream.streams.runtime.topology import Topology
 
@@ -23,3 +24,4 @@ class Services:
     group: Group
     store: HistoryStore
     cache: SessionCache
+    guard: Guard

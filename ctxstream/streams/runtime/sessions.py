@@ -12,7 +12,7 @@ from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.wire import MalformedRecord, NewerFormat, Record
 from ctxstream.streams.runtime.pacing import Pacer
-from ctxstream.streams.runtime.refusals import refuse_reply, reject, send_dead_letter, too_large_for
+from ctxstream.streams.runtime.refusals import refuse_reply, send_dead_letter, too_large_for
 from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.writer import Writer
 from ctxstream.streams.session import Session, fold, step
@@ -89,8 +89,9 @@ class Sessions:
         self._cache.put(session_id, session, partition, writer.open_batch)
 
     async def _step(self, session: Session, record: Record, event: Event) -> Stepped:
+        services = self._services
         try:
-            row, outputs = await self._pacer.paced(step(session, record.offset, event, self._services.config))
+            row, outputs = await self._pacer.paced(services.guard.step(session, record, event, services.config))
             if row is not None:
                 encode_row(row)
         except BaseException as error:
@@ -167,7 +168,7 @@ class Sessions:
             self._dead_letter(DeadLetter.of(names.session_log, record, code, reason, event.session_id))
             return
         self._dead_letter(DeadLetter.of(names.turns, event.source, code, reason, event.session_id))
-        rejected = reject(event, code, reason)
+        rejected = event.rejected(code, reason)
         try:
             await self._apply(record, rejected)
         except Refusal:

@@ -18,9 +18,11 @@ from aiokafka.errors import KafkaError
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.tokens import load_vocabulary
 from ctxstream.streams.config import Configuration, ServiceConfig
+from ctxstream.streams.config.pipelines import names_plugins
 from ctxstream.streams.config.reloading import watch_config
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable
+from ctxstream.streams.kafka.failover import with_failover
 from ctxstream.streams.kafka.patches import AIOKafkaClient, is_not_an_abandoned_request
 from ctxstream.streams.kafka.topics import ensure_topics, survey_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
@@ -33,6 +35,8 @@ from ctxstream.streams.runtime.faust_adapter.app import App
 from ctxstream.streams.runtime.faust_adapter.group import METADATA_MAX_AGE_MS, Group
 from ctxstream.streams.runtime.intake import ingest_batch
 from ctxstream.streams.runtime.lanes import queue_batch
+from ctxstream.streams.runtime.poison.guard import Guard
+from ctxstream.streams.runtime.poison.watchdog import Watchdog
 from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.store import HistoryStore
 from ctxstream.streams.runtime.topology import Topology
@@ -61,6 +65,7 @@ class _Worker:
         self._data_dir = data_dir
         self._metrics = StreamMetrics()
         self._metrics.configured(config)
+        self._watchdog = Watchdog(config.service.worker.stuck_seconds, self._runs_plugins)
         self._kafka_answers = True
         self._services: Services | None = None
         self._phase = "starting"
@@ -74,7 +79,10 @@ class _Worker:
         service, pulse = self._config.service, Pulse()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
-        with serve_http(service.http_host, service.http_port, self._metrics, pulse, self._unready) as port:
+        with (
+            serve_http(service.http_host, service.http_port, self._metrics, pulse, self._unready) as port,
+            self._watchdog.watching(),
+        ):
             log.info("starting", extra={"data_dir": self._data_dir, "http_port": port})
             async with AsyncExitStack() as cleanup:
                 reloads = watch_config(self._config, self._reload, self._metrics)
@@ -83,14 +91,20 @@ class _Worker:
             raise self._failure
         log.info("stopped")
 
+    def _runs_plugins(self) -> bool:
+        return self._assignment is not None and names_plugins(self._config.service.pipelines)
+
     def _unready(self) -> str | None:
+        if stuck := self._watchdog.problem:
+            return stuck
         if not self._kafka_answers:
             return "Kafka does not answer"
         assignment = self._assignment
         return self._phase if assignment is None or self._assignment_over.is_set() else assignment.unready()
 
     def _reload(self, config: Configuration) -> None:
-        _load_engines(config)
+        with self._watchdog.excusing():
+            _load_engines(config)
         self._config = config
         self._metrics.configured(config)
         if self._services is not None:
@@ -98,7 +112,8 @@ class _Worker:
 
     async def _work(self, cleanup: AsyncExitStack) -> None:
         service = self._config.service
-        _load_engines(self._config)
+        with self._watchdog.excusing():
+            _load_engines(self._config)
         self._phase = "waiting for Kafka"
         topology = await _await_topics(service)
         client = await _connect(service, topology)
@@ -107,7 +122,9 @@ class _Worker:
         app.add_agent("ingest", app.names.turns, lambda batch: batch.run(partial(ingest_batch, services)))
         app.add_agent("session", app.names.session_log, lambda batch: batch.run(queue_batch))
         store = HistoryStore(app, self._data_dir, service.worker.store_bytes, topology.session_partitions)
-        services = Services(self._config, topology, self._metrics, client, app.group, store, SessionCache())
+        guard = Guard(service.worker, self._data_dir)
+        cleanup.push_async_callback(guard.close)
+        services = Services(self._config, topology, self._metrics, client, app.group, store, SessionCache(), guard)
         self._services = services
         self._follow_assignments(app, services)
         _tune_memory()
@@ -196,7 +213,7 @@ async def _await_topics(service: ServiceConfig) -> Topology:
 
 async def _connect(service: ServiceConfig, topology: Topology) -> AIOKafkaClient:
     timings = {"metadata_max_age_ms": METADATA_MAX_AGE_MS, "request_timeout_ms": _FETCH_TIMEOUT_MS}
-    client = AIOKafkaClient(**client_options(service) | timings)
+    client = with_failover(AIOKafkaClient(**client_options(service) | timings))
     while True:
         with suppress(KafkaError):
             await client.bootstrap()

@@ -116,6 +116,8 @@ _COMMIT_NOTE = Object(
     Key("changelog"),
     Key("turns", _TUPLE),
     Key("move", Object(Move, Key("log_end"), Key("copied")), since=2),
+    Key("worker"),  # A release that ignores it loses nothing.
+    sparse=True,
 )
 
 _TURN_KEY = b',"turn":'

@@ -36,3 +36,5 @@ class CommitNote(NamedTuple):
     """A partition of `turns`, and how far it had been read."""
     move: Move | None = None
     """Set while the sessions are being moved to `partitions`."""
+    worker: str | None = None
+    """Set while a worker with plugins serves the partition, so its successor finds it only if that worker died."""

@@ -10,11 +10,11 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options, explained
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.summary import ForgetRequest, decode_summary_record
@@ -35,8 +35,8 @@ class ForgetFollower:
         self._service, self._summaries = service, summaries
         self._topic = Names.of(service).summary_requests
         self._partitions = [TopicPartition(self._topic, number) for number in range(partition_count)]
-        self.consumer = AIOKafkaConsumer(
-            **client_options(service),
+        self.consumer = new_consumer(
+            service,
             enable_auto_commit=False,
             auto_offset_reset="none",
             isolation_level="read_committed",

@@ -6,12 +6,12 @@ from collections.abc import Collection
 from contextlib import suppress
 from statistics import fmean
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka import errors as kafka_errors
 from aiokafka.structs import OffsetAndMetadata
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options, explained
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.wire import Record
@@ -39,8 +39,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._assigned: Collection[TopicPartition] | None = None
         self._working = self._retiring = False
         self._connected = True
-        self.consumer = AIOKafkaConsumer(
-            **client_options(service),
+        self.consumer = new_consumer(
+            service,
             group_id=self._names.summarize_group,
             enable_auto_commit=False,
             auto_offset_reset="earliest",

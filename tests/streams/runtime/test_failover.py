@@ -100,7 +100,7 @@ def test_a_worker_that_was_frozen_and_replaced_writes_nothing_when_it_wakes(back
 @pytest.mark.slow
 def test_a_turn_that_blocks_the_loop_past_the_session_timeout_causes_no_rebalance(backend, commands, tmp_path):
     arguments, env = with_plugin("Gate", path=str(tmp_path / "gate"), blocking=True)
-    worker = commands.worker("process", *QUICK_FAILOVER, *arguments, env=env)
+    worker = commands.worker("process", *QUICK_FAILOVER, *arguments, "--set", "worker.stuck_seconds=300", env=env)
     held = backend.send("s", "wait")
     wait_until((tmp_path / "gate.reached").exists)
     time.sleep(5)

@@ -131,6 +131,8 @@ def test_commit_notes():
         '{"v":1,"partitions":1,"changelog":2,"turns":[3,4]}',
     )
     assert (codec.encode_note(note), codec.decode_note(text)) == (text, note)
+    marked = note._replace(worker="w"), text.replace("}", ',"worker":"w"}')  # Still the first format.
+    assert (codec.decode_note(marked[1]), codec.encode_note(marked[0])) == marked
     note = note._replace(move=Move(log_end=5, copied=False))
     text = '{"v":2,"partitions":1,"changelog":2,"turns":[3,4],"move":{"log_end":5,"copied":false}}'
     assert (codec.encode_note(note), codec.decode_note(text)) == (text, note)

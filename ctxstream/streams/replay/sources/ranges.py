@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import check_connection, client_options, explained
+from ctxstream.streams.kafka.connection import check_connection, explained, new_consumer
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.topics import partition_counts
@@ -91,9 +91,7 @@ async def open_ranges(service: ServiceConfig, topic: str) -> AsyncIterator[Range
     """Connect to all partitions of a topic."""
     partitions = [TopicPartition(topic, number) for number in range((await partition_counts(service, topic))[topic])]
     # With no reset policy, records that retention removes during the replay are an error and not a silent gap.
-    consumer = AIOKafkaConsumer(
-        **client_options(service), auto_offset_reset="none", isolation_level="read_committed", fetch_max_wait_ms=20
-    )
+    consumer = new_consumer(service, auto_offset_reset="none", isolation_level="read_committed", fetch_max_wait_ms=20)
     try:
         with explained(service):
             await consumer.start()

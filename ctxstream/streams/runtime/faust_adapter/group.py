@@ -19,6 +19,7 @@ from faust.types import TP, Message, TopicT
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
+from ctxstream.streams.kafka.failover import with_failover
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import GroupMember
 from ctxstream.streams.runtime.faust_adapter import FAUST_LOG
@@ -44,7 +45,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
     def _create_worker_consumer(self, transport: Any) -> GroupMember:
         service: ServiceConfig = self.consumer.service  # type: ignore[attr-defined]
         session_timeout_ms = int(service.worker.session_timeout_seconds * 1000)
-        return GroupMember(
+        member = GroupMember(
             **client_options(service),
             group_id=Names.of(service).process_group,
             partition_assignment_strategy=[self.app.assignor],
@@ -55,6 +56,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             request_timeout_ms=max(_REBALANCE_TIMEOUT_MS, session_timeout_ms) + 10_000,
             metadata_max_age_ms=METADATA_MAX_AGE_MS,
         )
+        return with_failover(member)
 
     async def on_start(self) -> None:
         """Faust exits if no broker answers at this moment."""

@@ -1,0 +1,155 @@
+"""Leave a silent broker as soon as the cluster has. This and `patches` are all use of aiokafka's private parts.
+
+aiokafka waits out a request's whole time-out, 40 s, and meanwhile may open no connection and learn no metadata. A
+shorter time-out would fail slow requests and rebalances. So a request that is overdue only makes the client ask the
+other brokers, and is given up once they no longer list its broker, which is also when its partitions get new leaders.
+"""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext, suppress
+from typing import Any, TypeVar
+
+from aiokafka.client import AIOKafkaClient, ConnectionGroup
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.errors import KafkaError
+from aiokafka.protocol.metadata import MetadataRequest
+
+from ctxstream.streams.system.tasks import stop_all
+
+T = TypeVar("T")
+Candidate = TypeVar("Candidate")
+
+_OVERDUE_SECONDS = 1
+"""Longer than any fetch waits for records."""
+_ASK_AGAIN_SECONDS = 0.5
+
+
+def with_failover(owner: T) -> T:
+    """Give it an aiokafka client, producer, consumer or admin client that is not yet started."""
+    client: Any = getattr(owner, "_client", None) or getattr(owner, "client", owner)
+    client.__class__ = _Client  # They make their own client, and take no other.
+    client._connecting, client._overdue = {}, Counter()
+    return owner
+
+
+class _Client(AIOKafkaClient):  # type: ignore[misc]
+    _bootstrap_servers: list[str]
+    _connecting: dict[tuple[int, Any], asyncio.Task[Any]]
+    _overdue: Counter[int]
+    """For each broker, how many requests are overdue."""
+    _get_conn_lock = nullcontext()
+    """aiokafka's is one for all brokers, and is held while connecting. `_connecting` takes its place."""
+
+    async def bootstrap(self) -> None:
+        servers = self._bootstrap_servers
+        if len(servers) > 1 and (awake := await _first_answer(self._greet, random.sample(servers, len(servers)))):
+            self._bootstrap_servers = [awake]
+        try:
+            await super().bootstrap()
+        finally:
+            self._bootstrap_servers = servers
+
+    async def close(self) -> None:
+        for connecting in self._connecting.values():
+            connecting.cancel()
+        for node in +self._overdue:
+            self._hang_up(node)
+        await super().close()
+
+    def get_random_node(self) -> int | None:
+        return next(iter(self._brokers_to_ask()), None)
+
+    async def send(self, node_id: int, request: Any, *, group: Any = ConnectionGroup.DEFAULT) -> Any:
+        return await self._watched(node_id, super().send(node_id, request, group=group))
+
+    async def _get_conn(self, node_id: int, *, group: Any = ConnectionGroup.DEFAULT, no_hint: bool = False) -> Any:
+        key = node_id, group
+        if (connection := self._conns.get(key)) is not None and connection.connected():
+            return connection
+        if (connecting := self._connecting.get(key)) is None or connecting.done():
+            connecting = asyncio.create_task(self._watched(node_id, super()._get_conn(node_id, group=group)))
+            self._connecting[key] = connecting
+        await asyncio.wait([connecting])
+        return None if connecting.cancelled() else connecting.result()
+
+    async def _metadata_update(self, cluster_metadata: Any, topics: Any) -> bool:
+        if not self.cluster.brokers():  # Only the bootstrap connection is there to ask.
+            return bool(await super()._metadata_update(cluster_metadata, topics))
+
+        async def ask(node: int) -> Any:
+            with suppress(KafkaError):
+                return await self.send(node, MetadataRequest(list(topics) if topics else None))
+
+        if (metadata := await _first_answer(ask, self._brokers_to_ask())) is None:
+            cluster_metadata.failed_update(None)
+        elif metadata.brokers:
+            cluster_metadata.update_metadata(metadata)
+            if spare := self._conns.pop(("bootstrap", ConnectionGroup.DEFAULT), None):
+                spare.close()
+            return True
+        return False
+
+    def _brokers_to_ask(self) -> list[int]:
+        nodes = [broker.nodeId for broker in self.cluster.brokers()]
+        return sorted(nodes, key=lambda node: (self._overdue[node] > 0, random.random()))
+
+    async def _greet(self, server: str) -> str | None:
+        """A broker tells its versions before any login."""
+        [(host, port, _)] = collect_hosts([server])
+        protocol = "SSL" if self._security_protocol.endswith("SSL") else "PLAINTEXT"
+        try:
+            connection = await create_conn(host, port, ssl_context=self._ssl_context, security_protocol=protocol)
+        except (OSError, KafkaError):
+            return None
+        connection.close()
+        return server
+
+    async def _watched(self, node: int, work: Awaitable[T]) -> T:
+        timer: asyncio.TimerHandle
+        is_overdue = False
+
+        def look() -> None:
+            nonlocal timer, is_overdue
+            self._overdue[node] += not is_overdue
+            timer, is_overdue = self._loop.call_later(_ASK_AGAIN_SECONDS, look), True
+            if self.cluster.broker_metadata(node) is None:
+                self._hang_up(node)
+            elif len(self.cluster.brokers()) > 1:
+                self.force_metadata_update()
+
+        timer = self._loop.call_later(_OVERDUE_SECONDS, look)
+        try:
+            return await work
+        finally:
+            timer.cancel()
+            self._overdue[node] -= is_overdue
+
+    def _hang_up(self, node: int) -> None:
+        """Its requests fail as after any lost connection, and are tried again on the new leader or coordinator."""
+        for (target, _), connecting in self._connecting.items():
+            if target == node:
+                connecting.cancel()
+        for (target, _), connection in self._conns.items():
+            if target == node and (writer := connection._writer) is not None:
+                connection.close()
+                writer.transport.abort()  # Closing alone waits until what is unsent has gone.
+
+
+async def _first_answer(ask: Callable[[Candidate], Awaitable[T | None]], candidates: Iterable[Candidate]) -> T | None:
+    """Asks one after another, without waiting long for any, until one gives something other than None."""
+    unasked, waiting = list(candidates), set[asyncio.Task[Any]]()
+    try:
+        while unasked or waiting:
+            if unasked:
+                waiting.add(asyncio.ensure_future(ask(unasked.pop(0))))
+            patience = _ASK_AGAIN_SECONDS if unasked else None
+            done, waiting = await asyncio.wait(waiting, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                if (answer := task.result()) is not None:
+                    return answer  # type: ignore[no-any-return]
+        return None
+    finally:
+        await stop_all(*waiting)
