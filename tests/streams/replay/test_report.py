@@ -134,6 +134,8 @@ def test_a_probes_answers_stand_side_by_side_and_stay_text(probe, model, show):
     page = show()
     cells = page.locator("#probe-scores tr").nth(1).locator("td").all_text_contents()
     assert cells[:7] + cells[8:] == ["Answer F1", "new", "100.0%", "old", "80.0%", "5", "+20.0 pt", "too few to tell"]
+    lost = page.locator("header ~ * .panel").nth(1)
+    expect(lost).to_contain_text("Answer F1, asking a model: 100% (old: 80%), too few to tell.")
     first = page.locator(".case").first
     expect(first).to_contain_text(f"Riddle 3?{MARKUP}")
     assert first.locator(".message b").all_text_contents() == ["recorded", "old", "new", "whole history"]

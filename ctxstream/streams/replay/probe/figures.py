@@ -49,14 +49,26 @@ def comparisons(cases: Sequence[Marked]) -> Iterator[dict[str, Any]]:
 
 def by_name(summary: dict[str, Any]) -> dict[str, float | None]:
     """The figure for each of the `NAMES`. A change is against the other side or, with none, the whole history."""
-    probe, baseline = summary["probe"], "against" if summary["against"] else "whole"
+    probe = summary["probe"]
     found: dict[str, float | None] = dict.fromkeys(NAMES)
     for prefix, side in {"": summary["new"], "against.": summary["against"], "whole.": probe["whole"]}.items():
         found |= {prefix + name: side[name] for name in SCORES if side}
-    for each in probe["comparisons"]:
-        if (each["side"], each["baseline"]) == ("new", baseline):
-            found |= {each["name"] + suffix: each[field] for suffix, field in _CHANGES.items()}
+    for each in _main_comparisons(summary):
+        found |= {each["name"] + suffix: each[field] for suffix, field in _CHANGES.items()}
     return found
+
+
+def verdicts(summary: dict[str, Any]) -> Iterator[str]:
+    """A sentence for each score: the new side against the other or, with none, the whole history."""
+    for each in _main_comparisons(summary):
+        baseline = side_names(summary)[each["baseline"]]
+        scores = f"{each['score']:.0%} ({baseline}: {each['baseline_score']:.0%})"
+        yield f"{SCORES[each['name']]}, asking a model: {scores}, {each['verdict'] or 'too few to tell'}."
+
+
+def _main_comparisons(summary: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    pair = "new", "against" if summary["against"] else "whole"
+    return (each for each in summary["probe"]["comparisons"] if (each["side"], each["baseline"]) == pair)
 
 
 def side_names(summary: dict[str, Any]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ctxstream.streams.replay.money_text import dollars, what_is_modelled
+from ctxstream.streams.replay.probe.figures import verdicts
 from ctxstream.streams.replay.table import sides_of
 from ctxstream.streams.system.terminal import counted
 
@@ -79,6 +80,7 @@ def _lost(summary: Figures) -> Finding:
         f"{count} {what}" + (f" ({old['name']}: {before[what]})." if what in before else ".")
         for what, count in _losses(new, summary["questions"]).items()
     ]
+    lines += verdicts(summary) if summary.get("probe") else ()
     refused = f"{counted(new['errors'], 'turn')} that got an error reply"
     if not new["shortened"]:
         headline, verdict = (refused, "worse") if new["errors"] else ("No history", "")
