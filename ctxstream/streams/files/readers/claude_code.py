@@ -30,6 +30,9 @@ class ClaudeCode(Reader):
 
     def read(self, value: JsonObject) -> Iterator[Chat]:
         """A session is complete when another begins."""
+        match value:
+            case {"attachment": {"type": "queued_command", "prompt": prompt}}:  # Typed while the agent was at work.
+                value = value | {"type": "user", "message": {"content": prompt}}
         if "uuid" not in value and "message" not in value:
             self.skipped["entry that is no message"] += 1
             return

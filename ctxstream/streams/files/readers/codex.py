@@ -7,7 +7,7 @@ from ctxstream.streams.files.readers.base import Chat, JsonObject, Reader, Skipp
 from ctxstream.streams.files.readers.shapes import as_text, system_messages
 
 _ENTRY_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
-_NOT_SENT = ("ghost_snapshot", "compaction", "compaction_summary", "other")
+_NOT_SENT = ("ghost_snapshot", "compaction", "compaction_summary", "compaction_trigger", "context_compaction", "other")
 
 
 class Codex(Reader):
@@ -58,6 +58,9 @@ class Codex(Reader):
     def rest(self) -> Iterator[Chat]:
         """The session that is still open."""
         chat, fields, self._chat, self._fields = self._chat, self._fields, Chat(None, []), {}
+        for index, message in enumerate(chat.messages):
+            if "role" not in message:  # Alone in a turn, an item of a new type shows no format.
+                fields[index] = fields.get(index, {}) | {"format": "openai_responses"}
         if chat.messages:
             yield chat._replace(turn_fields=fields)
 
@@ -79,6 +82,9 @@ def _as_sent(recorded: JsonObject) -> JsonObject:
     match item:
         case {"type": "local_shell_call", "call_id": call_id, "action": action}:
             return {"type": "function_call", "call_id": call_id, "name": "local_shell", "arguments": as_text(action)}
+        case {"type": "agent_message", "content": parts}:  # From another agent.
+            texts = [{"type": "input_text", "text": one.get("text") or "(encrypted)"} for one in parts]
+            return {"type": "message", "role": "user", "content": texts}
         case {"output": {"type": _} as part}:
             item["output"] = [part]
         case {"output": dict(output)}:

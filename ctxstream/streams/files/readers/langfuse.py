@@ -9,14 +9,15 @@ from ctxstream.streams.files.readers.otel import tools_in_attributes
 from ctxstream.streams.files.readers.shapes import (
     answer_in,
     as_text,
+    chat_call,
     history_of,
     milliseconds,
-    tool_call,
     tools_of,
     usage_of,
 )
 
 _AROUND_MODEL_CALLS = ("ai.generateText", "ai.streamText", "ai.generateObject", "ai.streamObject")
+_MODELS = ("model", "providedModelName", "provided_model_name")
 _PROJECT_MARKS = {"projectId", "project_id", "htmlPath", "bookmarked"}
 
 
@@ -50,7 +51,8 @@ class Langfuse(Reader):
 
     def read(self, value: JsonObject) -> Iterator[Call]:
         """Other observations, such as spans and tools, repeat what the generations hold."""
-        if parsed(value.get("type", "GENERATION")) != "GENERATION":
+        is_embedding = "embedding" in str(first_of(value, *_MODELS))  # Earlier SDKs record these as generations.
+        if is_embedding or parsed(value.get("type", "GENERATION")) != "GENERATION":
             self.skipped["observation that is no generation"] += 1
         elif parsed(value.get("input")):
             yield _call({name: parsed(field) for name, field in value.items()})._replace(line=self.line)
@@ -65,15 +67,15 @@ def _call(value: JsonObject) -> Call:
     if history is None or not all(map(is_message, history)):  # Such as the arguments of a traced function.
         history = [{"role": "user", "content": as_text(given)}]
     return Call(
-        [_from_langchain(one) for one in history if not _is_definition(one)],
-        list(map(_from_langchain, answer_in(value.get("output")))),
+        [_with_chat_calls(one) for one in history if not _is_definition(one)],
+        list(map(_with_chat_calls, answer_in(value.get("output")))),
         tools_of(body) or [one["content"] for one in history if _is_definition(one)] or _tools_in_metadata(value),
         _usage(first_of(value, "usageDetails", "usage_details", "usage") or {}),
         milliseconds(first_of(value, "startTime", "start_time", "timestamp")),
         first_of(value, "sessionId", "session_id") or None,
         trace=first_of(value, "traceId", "trace_id", "id"),
         is_outer="type" not in value or str(value.get("name")).endswith(_AROUND_MODEL_CALLS),
-        model=first_of(value, "model", "providedModelName", "provided_model_name"),
+        model=first_of(value, *_MODELS),
     )
 
 
@@ -96,10 +98,10 @@ def _is_definition(message: JsonObject) -> bool:
     return message.get("role") == "tool" and isinstance(message.get("content"), dict) and "tool_call_id" not in message
 
 
-def _from_langchain(message: JsonObject) -> JsonObject:
-    """That integration gives a message a role, and leaves its calls as LangChain has them."""
+def _with_chat_calls(message: JsonObject) -> JsonObject:
+    """The integrations give a message a role, and leave its calls as their frameworks have them."""
     calls = message.get("tool_calls") or (message.get("additional_kwargs") or {}).get("tool_calls")
     if "role" not in message or not calls:
         return message
-    calls = [one if "function" in one else tool_call(one["id"], one["name"], one.get("args")) for one in calls]
+    calls = list(map(chat_call, calls))
     return {name: one for name, one in message.items() if name != "additional_kwargs"} | {"tool_calls": calls}

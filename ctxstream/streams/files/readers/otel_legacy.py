@@ -3,7 +3,7 @@
 from typing import Any
 
 from ctxstream.streams.files.readers.base import JsonObject, first_of, parsed
-from ctxstream.streams.files.readers.shapes import answer_in, as_text, history_of, tool_call
+from ctxstream.streams.files.readers.shapes import answer_in, as_text, chat_call, history_of
 
 _ROLE_OF_EVENT = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 CHOICE_EVENT = "gen_ai.choice"
@@ -54,5 +54,5 @@ def _message(fields: JsonObject, role: str) -> JsonObject:
     if role == "tool":
         return {"role": role, "tool_call_id": first_of(fields, "tool_call_id", "id"), "content": as_text(content or "")}
     calls = parsed(fields.get("tool_calls")) or numbered(fields, "tool_calls.")
-    calls = [one if "function" in one else tool_call(one.get("id"), one["name"], one.get("arguments")) for one in calls]
+    calls = list(map(chat_call, calls))
     return {"role": role, "content": content} | ({"tool_calls": calls} if calls else {})

@@ -51,7 +51,7 @@ def answer_in(response: Any) -> list[Any]:
             return []
         case {"choices": [{"message": dict(message)}, *_]} | {"output": {"message": dict(message)}}:
             return [message]
-        case {"candidates": [{"content": dict(message)}, *_]}:
+        case {"candidates": [{"content": dict(message)}, *_]} | {"content": {"parts": _} as message}:
             return [message]
         case {"output": list(items)}:
             return items
@@ -59,11 +59,12 @@ def answer_in(response: Any) -> list[Any]:
             return [{"role": role, "content": content}]
         case dict() if is_message(response):
             return [response]
+        case [{"type": "text", "text": _} | {"type": "thinking" | "tool_use"}, *_]:
+            return [{"role": "assistant", "content": response}]
         case list() if all(map(is_message, response)):
             return response
         case [{"toolCallId": _}, *_]:
-            calls = [tool_call(one["toolCallId"], one["toolName"], first_of(one, "input", "args")) for one in response]
-            return [{"role": "assistant", "content": None, "tool_calls": calls}]
+            return [{"role": "assistant", "content": None, "tool_calls": list(map(chat_call, response))}]
     return [{"role": "assistant", "content": as_text(response)}]
 
 
@@ -75,6 +76,14 @@ def usage_of(input_tokens: Any, output_tokens: Any) -> JsonObject | None:
 def tool_call(call_id: str | None, name: str, arguments: Any) -> JsonObject:
     """A call in OpenAI's chat format."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments_text(arguments)}}
+
+
+def chat_call(call: JsonObject) -> JsonObject:
+    """The same, from a call in that format, Vercel's or LangChain's."""
+    if "function" in call or "custom" in call:
+        return call
+    name = call.get("toolName") or call["name"]
+    return tool_call(first_of(call, "toolCallId", "id"), name, first_of(call, "input", "args", "arguments"))
 
 
 def as_text(value: Any) -> str:

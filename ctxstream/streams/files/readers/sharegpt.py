@@ -1,5 +1,6 @@
 """ShareGPT data sets, with LLaMA-Factory's additions for tools."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
     "human": "user",
 }
+_THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 
 
 class ShareGpt(Reader):
@@ -29,12 +31,16 @@ class ShareGpt(Reader):
     def read(self, value: JsonObject) -> Iterator[Chat]:
         """Calls have no ids here, so each result answers the oldest open call."""
         messages, unanswered = system_messages(value.get("system")), list[str]()
-        for index, line in enumerate(first_of(value, "conversations", "conversation", "items")):
-            speaker, text = first_of(line, "from", "role").strip().lower(), first_of(line, "value", "content")
+        preferred = [value["chosen"]] if isinstance(value.get("chosen"), dict) else []
+        for index, line in enumerate([*first_of(value, "conversations", "conversation", "items"), *preferred]):
+            speaker, text = first_of(line, "from", "role").strip().lower(), first_of(line, "value", "content", "text")
             role = _ROLES.get(speaker, speaker)
             if role == "function_call":
-                calls = [tool_call(f"call_{index}_{n}", one["name"], one.get("arguments")) for n, one in _calls(text)]
-                messages.append({"role": "assistant", "content": None, "tool_calls": calls})
+                thought, found = _calls(text)
+                calls = [
+                    tool_call(f"call_{index}_{n}", one["name"], one.get("arguments")) for n, one in enumerate(found)
+                ]
+                messages.append({"role": "assistant", "content": thought or None, "tool_calls": calls})
                 unanswered = [call["id"] for call in calls]
             elif role == "tool" and unanswered:
                 for result in _results(text, len(unanswered)):
@@ -54,6 +60,8 @@ def _results(text: Any, open_calls: int) -> list[Any]:
     return results if isinstance(results, list) and len(results) == open_calls > 1 else [text]
 
 
-def _calls(text: Any) -> Iterator[tuple[int, Any]]:
-    calls = parsed(text)
-    return enumerate(calls if isinstance(calls, list) else [calls])
+def _calls(text: Any) -> tuple[str, list[Any]]:
+    """The reasoning that may lead a line of calls, and the calls."""
+    thought = _THOUGHT.match(text) if isinstance(text, str) else None
+    calls = parsed(text[thought.end() :] if thought else text)
+    return thought[0] if thought else "", calls if isinstance(calls, list) else [calls]

@@ -60,3 +60,15 @@ def test_sharegpt_pairs_parallel_calls_and_keeps_a_result_that_has_no_call(read)
     _, calls, hot, cold, _, stock = read({"conversations": lines}).messages
     assert [call["id"] for call in calls["tool_calls"]] == [hot["tool_call_id"], cold["tool_call_id"]]
     assert (hot["content"], cold["content"], stock) == ("hot", "cold", {"role": "user", "content": "12 bags"})
+
+
+def test_sharegpt_takes_the_chosen_answer_and_reasoning_before_a_call(read):
+    lines = [
+        {"from": "human", "text": "Hot?"},
+        {"from": "function_call", "value": '<think>Ask.</think>\n{"name": "kiln", "arguments": {}}'},
+        {"from": "observation", "value": "20"},
+    ]
+    pair = {"chosen": {"from": "gpt", "value": "No."}, "rejected": {"from": "gpt", "value": "Yes."}}
+    result = read({"conversations": lines, **pair})
+    assert result.contents == [["Hot?", "<think>Ask.</think>", "20", "No."]]
+    assert result.messages[1]["tool_calls"][0]["function"]["name"] == "kiln"

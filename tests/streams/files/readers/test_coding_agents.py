@@ -1,4 +1,6 @@
-from tests.streams.files.recordings import ITEMS, START, claude_code_entry, codex_entry
+import json
+
+from tests.streams.files.recordings import ITEMS, START, as_lines, claude_code_entry, codex_entry
 
 
 def said(uuid, parent, role, content, response=None, **fields):
@@ -75,3 +77,20 @@ def test_codex_s_older_layout_and_own_items_become_the_api_s(read):
         {"type": "function_call", "call_id": "c", "name": "local_shell", "arguments": '{"command":["ls"]}'},
         {"type": "function_call_output", "call_id": "c", "output": "a.txt"},
     ]
+
+
+def test_claude_code_keeps_what_the_user_typed_while_it_worked(read):
+    queued = {"type": "attachment", "uuid": "2", "parentUuid": "1", "sessionId": "kiln"}
+    queued["attachment"] = {"type": "queued_command", "prompt": "Keep the tests."}
+    result = read(said("1", None, "user", "Fix it."), queued, said("3", "2", "assistant", "Done."))
+    assert [(one["role"], one["content"]) for one in result.messages][1] == ("user", "Keep the tests.")
+
+
+def test_codex_replays_another_agent_s_message_and_an_item_of_a_new_type(ctxstream, tmp_path):
+    report = {"type": "agent_message", "author": "/root/a", "content": [{"type": "input_text", "text": "All green."}]}
+    items = ITEMS[0], {"type": "glaze_call", "id": "g1"}, report
+    (tmp_path / "log").write_text(as_lines(codex_entry("response_item", **item) for item in items))
+    ran = ctxstream("replay", "log", "--output", "-", "--set", "target=openai_responses")
+    assert ran.err.endswith(" 0 errors\n")
+    _, unknown, last = json.loads(ran.out.splitlines()[-1])["request"]["input"]
+    assert (unknown, last["role"], last["content"]) == (items[1], "user", report["content"])

@@ -109,3 +109,19 @@ def test_langfuse_s_csv_reads_like_its_json(read, tmp_path, quotes_text):
                 one if isinstance(one, str) and not quotes_text else json.dumps(one, indent=1) for one in cells
             )
     assert read(paths=tmp_path / "export.csv") == read(*rows)
+
+
+@pytest.mark.parametrize(
+    ("output", "answer"),
+    [
+        ({"content": recordings.CONTENTS[3], "finish_reason": "STOP"}, recordings.CONTENTS[3]),
+        (recordings.BLOCKS[1]["content"], recordings.BLOCKS[1]),
+        (
+            CHAT[2] | {"tool_calls": [{"toolCallId": "c1", "toolName": recordings.TOOL, "input": '{"day": "Friday"}'}]},
+            CHAT[2],
+        ),
+    ],
+)
+def test_langfuse_s_integrations_each_record_an_answer_their_own_way(read, output, answer):
+    embedding = generation([], None, input=["Glazes"], model="text-embedding-3-small")
+    assert read(generation(CHAT[1:2], output), embedding).messages[-1] == answer | {"created_at": START_MS}
