@@ -108,7 +108,7 @@ def converse(messages, settings, counted):
         history = history.add(message)
 
 
-@pytest.mark.parametrize("target", ["openai", "anthropic"])
+@pytest.mark.parametrize("target", ["openai", "openai_responses", "anthropic", "gemini", "bedrock"])
 @pytest.mark.parametrize("name", CORPUS)
 def test_a_model_that_counts_more_than_we_do_and_says_so(lines, name, target):
     budget = {"crosswoz": 1000, "kdconv": 1000, "locomo": 4000, "tau_airline": 6000}.get(name, 16_000)
@@ -125,4 +125,5 @@ def test_a_model_that_counts_more_than_we_do_and_says_so(lines, name, target):
             if compacted
         ]
     print(f"{name} {target}: {requests} requests, {len(used)} compactions, the earliest at {min(used):.0%}")
+    print(f"  the request before one: {min(before):.0%} at least, {median(before):.0%} in the median")
     assert min(used) >= 2 / 3 and median(before) >= 2 / 3
