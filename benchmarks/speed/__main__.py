@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import backlog, cold, compression, latency, recall, scaling, turn, workers, workloads
+from benchmarks.speed import backlog, cold, compression, large, latency, recall, scaling, turn, workers, workloads
 from benchmarks.speed.measuring import Row, Run, WrongAnswer
 from ctxstream.processors.errors import CtxstreamError
 
@@ -22,6 +22,7 @@ SECTIONS = {
     "latency": latency.measure,
     "workers": workers.measure,
     "cold": cold.measure,
+    "large": large.measure,
     "scaling": scaling.measure,
     "changelog": scaling.measure_changelog,
     "compression": compression.measure,
