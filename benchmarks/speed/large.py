@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import cycle, pairwise
 from statistics import median, quantiles
 
 import psutil
@@ -36,9 +36,10 @@ def measure(run: Run) -> list[Row]:
 
 def _exchanges(workload: Workload) -> list[tuple[list[Message], int]]:
     """Each call with its result, and their tokens."""
-    messages = workload.messages
-    pairs = [list(pair) for pair in zip(messages, messages[1:], strict=False) if pair[1]["role"] == "tool"]
-    texts = [(pair, "".join(one["content"] or "" for one in pair) + json.dumps(pair[0]["tool_calls"])) for pair in pairs]
+    pairs = [list(pair) for pair in pairwise(workload.messages) if pair[1]["role"] == "tool"]
+    texts = [
+        (pair, "".join(one["content"] or "" for one in pair) + json.dumps(pair[0]["tool_calls"])) for pair in pairs
+    ]
     return [(pair, count_text(text)) for pair, text in texts if len(text) < _LONGEST_EXCHANGE]
 
 

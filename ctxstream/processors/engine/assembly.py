@@ -58,7 +58,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     reused = _reused_tokens(ledger, layout, tokens, cache)
     memory = ledger.memory
     history_tokens = ledger.fixed_tokens + surroundings.tail.tokens + ledger.history_tokens
-    context.metadata.token_count, ledger.known = history_tokens - plan.target.overhead - plan.schema_tokens, {}
+    context.metadata.token_count = history_tokens - plan.target.overhead - plan.schema_tokens
     history_tokens += ledger.opening.tokens + ledger.closing.tokens
     kept = memory if compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent)
     layout = cache.joiner.join(layout, plan.target)

@@ -20,6 +20,10 @@ from ctxstream.processors.recall.read_back import with_answers
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.history import History
+from ctxstream.processors.tokens.known import KnownCounts
+
+_COUNTS_PER_MESSAGE, _SPARE_COUNTS = 8, 1024
+"""With more than this, most counts are of text that is gone."""
 
 
 class SurroundingsStep(NamedTuple):
@@ -36,12 +40,14 @@ class SurroundingsStep(NamedTuple):
 class PipelineCache:
     """Each step's output. It lasts as long as the history only grows and the transforms' settings stay."""
 
-    def __init__(self, key: object, grouping: Grouping, scope: Scope, earlier: Ledger | None) -> None:
+    def __init__(
+        self, key: object, grouping: Grouping, scope: Scope, earlier: Ledger | None, known: KnownCounts
+    ) -> None:
         self.key = key
         self.history = Stored(grouping)
         self.transformer = Transformer(scope)
         self.surroundings_steps: dict[BaseProcessor, SurroundingsStep] = {}
-        self.ledger = Ledger(scope.target, lambda exchange: exchange.messages, earlier, with_answers)
+        self.ledger = Ledger(scope.target, lambda exchange: exchange.messages, earlier, with_answers, known)
         self._route: object = None
         self._rendered: list[tuple[Surroundings, RenderedSurroundings]] = []
         self._rendered_earlier: list[tuple[Surroundings, RenderedSurroundings]] = []
@@ -56,7 +62,7 @@ class PipelineCache:
         if self._route != (stage, transforms):
             self._route, start = (stage, transforms), 0
             prepare = partial(self.transformer.messages, transforms)
-            self.ledger = Ledger(self.ledger.target, prepare, self.ledger, with_answers)
+            self.ledger = Ledger(self.ledger.target, prepare, self.ledger, with_answers, self.ledger.known)
         entries = list(map(Entry, stage.stored[start:], stage.exchanges[start:]))
         if start < len(self.ledger.entries):
             earlier = {(id(entry.exchange), id(entry.source)): entry for entry in self.ledger.entries[start:]}
@@ -69,12 +75,8 @@ class PipelineCache:
         for known, rendered in self._rendered:
             if known == surroundings:
                 return rendered
-        for known, rendered in self._rendered_earlier:
-            if known == surroundings:
-                break
-            self.ledger.known |= {part.body: part.tokens for part in rendered[:3]}
-        else:
-            rendered = surroundings.rendered(self.ledger.target, self.ledger.known)
+        earlier = next((rendered for known, rendered in self._rendered_earlier if known == surroundings), None)
+        rendered = earlier or surroundings.rendered(self.ledger.target, self.ledger.known)
         self._rendered.append((surroundings, rendered))
         return rendered
 
@@ -82,7 +84,7 @@ class PipelineCache:
 class RenderCache:
     """Makes a run cost only what is new in the history. Keep one for each session, and pass it to every run."""
 
-    __slots__ = ("_grouping", "_history", "incremental", "joiner", "ledger", "plan", "sent", "settings")
+    __slots__ = ("_grouping", "_history", "incremental", "joiner", "known", "ledger", "plan", "sent", "settings")
 
     def __init__(self) -> None:
         self._history = History()
@@ -91,7 +93,8 @@ class RenderCache:
         self.plan: Plan | None = None
         self.incremental: PipelineCache | None = None
         self.ledger: Ledger | None = None
-        """The last run's. Its token counts outlive `incremental`."""
+        """The last run's. What compactors derived in it outlives `incremental`."""
+        self.known = KnownCounts()
         self.joiner = Joiner()
         self.sent: tuple[bytes, bytes, list[bytes], int] | None = None
         """The last request's tools, head, bodies and tokens."""
@@ -103,9 +106,9 @@ class RenderCache:
 
     @property
     def weight(self) -> int:
-        """Roughly the bytes held beyond the messages themselves: whatever compactors derived."""
+        """Roughly the bytes held beyond the messages themselves: token counts, and whatever compactors derived."""
         derived = self.ledger and self.ledger.derived
-        return sum(getattr(one, "weight", 0) for one in derived.values()) if derived else 0
+        return self.known.weight + (sum(getattr(one, "weight", 0) for one in derived.values()) if derived else 0)
 
     def grouping(self, history: History) -> Grouping:
         """The history as exchanges. Only messages added since the last call are read."""
@@ -126,6 +129,8 @@ class RenderCache:
         key = (plan.key, grouping, state.session_id)
         if self.incremental is None or self.incremental.key != key:
             scope = Scope(state.settings, state.session_id, plan.target)
-            self.incremental = PipelineCache(key, grouping, scope, self.ledger)
+            self.incremental = PipelineCache(key, grouping, scope, self.ledger, self.known)
+        if len(self.known) > _COUNTS_PER_MESSAGE * len(state.history) + _SPARE_COUNTS:
+            self.known.start_over()
         self.incremental.begin_run()
         return self.incremental

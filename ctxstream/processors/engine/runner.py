@@ -196,7 +196,5 @@ class Runner:
 
     def _count(self, exchange: Exchange) -> int:
         if id(exchange) not in self._counted:
-            known = self._cache.ledger.known
-            rendered = self._plan.target.rendered(exchange.messages, known)
-            self._counted[id(exchange)] = known[rendered.body] = rendered.tokens
+            self._counted[id(exchange)] = self._plan.target.rendered(exchange.messages, self._cache.ledger.known).tokens
         return self._counted[id(exchange)]

@@ -1,6 +1,6 @@
 """The messages around the conversation: the head, the preface and the tail."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from ctxstream.processors.ledger.ledger import RenderedSurroundings
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import opens_request
 from ctxstream.processors.plugin.view import common_prefix
+from ctxstream.processors.tokens.known import KnownCounts
 
 _PLACES = ("head", "preface", "tail")
 
@@ -36,7 +37,7 @@ class Surroundings(NamedTuple):
             messages[place:place] = tail
         return messages
 
-    def rendered(self, target: Format, known: Mapping[bytes, int]) -> RenderedSurroundings:
+    def rendered(self, target: Format, known: KnownCounts | None) -> RenderedSurroundings:
         head = tuple(takewhile(opens_request, self.messages))
         preface, tail = (target.rendered(tuple(part), known) for part in _without_tail(self.messages[len(head) :]))
         return RenderedSurroundings(target.rendered(head, known, head=True), preface, tail, self.repairs_ends)

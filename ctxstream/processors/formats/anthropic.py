@@ -150,10 +150,10 @@ class Anthropic(Format):
         return join_request(fields, middle, b"messages", bodies)
 
     def _count_content(self, content: str | list[Part]) -> int:
-        return self.counter.count(content) if isinstance(content, str) else sum(map(self._count_block, content))
+        return self.costs.text(content) if isinstance(content, str) else sum(map(self._count_block, content))
 
     def _count_block(self, block: Part) -> int:
-        count, count_cached = self.counter.count, self.counter.count_cached
+        count, count_cached = self.costs.text, self.counter.count_cached
         match block:
             case {"type": "text", "text": text}:
                 return count(text) + (self.costs.json(block["citations"]) if "citations" in block else 0)

@@ -18,6 +18,7 @@ from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool, read_tools
 from ctxstream.processors.tokens.costs import Costs
+from ctxstream.processors.tokens.known import CountKeys, KnownCounts
 
 PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
 
@@ -87,7 +88,8 @@ class Format(ABC):
         self.costs = Costs(settings)
         self.offers_history = settings.history_tool and self.model.supports_tools
         self.counter = self.costs.counter
-        self._last_head = (0, 0)
+        self._count_keys = CountKeys(self.model.tokenizer, (self.name, self.model, settings.texts))
+        self._last_head = (b"", 0)
         """A hash and a token count. Sessions share the format and often the prompt, but its text must go with them."""
         given = read_tools([*(settings.tools or ()), *[HISTORY_TOOL] * self.offers_history], self.name)
         offered = [one for one in given if self.model.supports_tools and (one.kind != "native" or self._owns(one))]
@@ -181,22 +183,12 @@ class Format(ABC):
         """`binds_reasoning`, unless this request's parameters have the API drop such blocks itself."""
         return self.binds_reasoning
 
-    def counts_like(self, other: "Format") -> bool:
-        """Whether token counts that `other` made hold here too."""
-        return type(self) is type(other) and self.counter is other.counter and self.model == other.model
-
-    def rendered(self, messages: Sequence[Message], known: Mapping[bytes, int] = {}, head: bool = False) -> Rendered:
+    def rendered(self, messages: Sequence[Message], known: KnownCounts | None = None, head: bool = False) -> Rendered:
         """Render and count. `known` holds the tokens of bodies that were counted before."""
         may_pause()
         messages = self.ready(messages)
         items, piece = self._written(messages, head)
-        tokens = known.get(piece.body) if known else None
-        if head and (last := self._last_head)[0] == hash(piece.body):
-            tokens = last[1]
-        elif tokens is None:
-            tokens = self.counter.scaled(sum(map(self.count, items)))
-        if head:
-            self._last_head = (hash(piece.body), tokens)
+        tokens = self._tokens(items, piece.body, known, head) if items else 0
         attachments = tuple(attachments_in(piece.messages)) if self.limits else ()
         return Rendered(piece.body, tokens, piece.messages, piece.warnings, piece.marked, attachments)
 
@@ -225,6 +217,18 @@ class Format(ABC):
                 warnings = [left_out("the oldest attachments, beyond what one request may hold")] * (number in gone)
                 messages[at] = messages[at].replace(content=content).warn(*warnings)
         return {index: self.rendered(messages) for index, messages in changed.items()}
+
+    def _tokens(self, items: list[JsonObject], body: bytes, known: KnownCounts | None, head: bool) -> int:
+        may_be_estimate = len(body) > self.costs.exact_up_to
+        key = self._count_keys.key(b"%d" % (may_be_estimate and self.costs.exact_up_to), body)
+        if known is None or (tokens := known.get(key)) is None:
+            is_shared = self._last_head[0] == key
+            tokens = self._last_head[1] if is_shared else self.counter.scaled(sum(map(self.count, items)))
+            if known is not None:
+                known.add(key, tokens)
+        if head:
+            self._last_head = (key, tokens)
+        return tokens
 
     def _written(self, messages: Sequence[Message], head: bool) -> tuple[list[JsonObject], Rendered]:
         warnings = tuple([warning for message in messages for warning in message.warnings])

@@ -162,7 +162,7 @@ class Bedrock(Format):
         return "toolResult" in earlier[0] and bool(later) and (self._parts_results or has_document(later))
 
     def _count_block(self, block: JsonObject) -> int:
-        count = self.counter.count
+        count = self.costs.text
         match block:
             case {"text": str(text)}:
                 return count(text)

@@ -120,7 +120,7 @@ class Gemini(Format):
         return parts
 
     def _count_part(self, part: JsonObject) -> int:
-        count, signature = self.counter.count, str(part.get("thoughtSignature", ""))
+        count, signature = self.costs.text, str(part.get("thoughtSignature", ""))
         match part:
             case {"text": str(text), "thought": True}:
                 return self.costs.reasoning(text, signature)

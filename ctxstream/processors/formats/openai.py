@@ -119,7 +119,7 @@ class OpenAIChat(Format):
 
     def count(self, item: JsonObject) -> int:
         """The OpenAI cookbook's rule: a fixed cost, plus every value."""
-        count, count_cached = self.counter.count, self.counter.count_cached
+        count, count_cached = self.costs.text, self.counter.count_cached
         tokens = PER_MESSAGE
         for field, value in item.items():
             if field == "content":
@@ -178,13 +178,13 @@ class OpenAIChat(Format):
     def _count_call(self, call: JsonObject) -> int:
         tool = call.get("function") or call["custom"]
         tokens = PER_CALL + self.counter.count_cached(call["id"]) + self.counter.count_cached(tool["name"])
-        tokens += self.counter.count(tool["arguments"] if "arguments" in tool else tool["input"])
+        tokens += self.costs.text(tool["arguments"] if "arguments" in tool else tool["input"])
         return tokens + (self.costs.json(call["extra_content"]) if "extra_content" in call else 0)
 
     def _count_part(self, part: Part) -> int:
         match part:
             case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
-                return self.counter.count(text)
+                return self.costs.text(text)
             case {"type": "image_url", "image_url": image}:
                 return self.costs.media("image", image["url"], image.get("detail"))
             case {"type": "file", "file": dict(file)}:

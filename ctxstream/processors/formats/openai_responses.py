@@ -79,7 +79,7 @@ class OpenAIResponses(Format):
         return items
 
     def count(self, item: JsonObject) -> int:
-        count, count_cached = self.counter.count, self.counter.count_cached
+        count, count_cached = self.costs.text, self.counter.count_cached
         match item:
             case {"type": "reasoning"}:
                 shown = self.costs.json([item.get("summary"), item.get("content")])
@@ -111,7 +111,7 @@ class OpenAIResponses(Format):
         return item if "type" in own else item | dict(own)
 
     def _count_content(self, content: str | list[JsonObject]) -> int:
-        return self.counter.count(content) if isinstance(content, str) else sum(map(self._count_part, content))
+        return self.costs.text(content) if isinstance(content, str) else sum(map(self._count_part, content))
 
     def _count_part(self, part: JsonObject) -> int:
         match part:
@@ -122,7 +122,7 @@ class OpenAIResponses(Format):
             case {"type": "input_audio"}:
                 return self.costs.media("audio", str(part.get("audio_url", "")))
             case {"text": str(text)} | {"refusal": str(text)}:
-                return self.counter.count(text)
+                return self.costs.text(text)
         return self.costs.json(part)
 
 

@@ -15,6 +15,7 @@ from ctxstream.processors.settings.session import DEFAULT_THRESHOLD
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import Memory, SummaryTask
 from ctxstream.processors.tokens.calibration import Room
+from ctxstream.processors.tokens.known import KnownCounts
 
 Prepare = Callable[[Exchange], Sequence[Message]]
 Answer = Callable[["Ledger", Entry, Sequence[Message], int | None], Sequence[Message]]
@@ -43,14 +44,16 @@ class Ledger:
     state: AgentState
 
     def __init__(
-        self, target: Format, prepare: Prepare, earlier: "Ledger | None", answer: Answer | None = None
+        self,
+        target: Format,
+        prepare: Prepare,
+        earlier: "Ledger | None",
+        answer: Answer | None = None,
+        known: KnownCounts | None = None,
     ) -> None:
-        """What `earlier` counted and derived is taken over, so that starting afresh costs little."""
+        """With the `known` counts and what `earlier` derived, starting afresh costs little."""
         self.target = target
-        self.known: dict[bytes, int] = {}
-        """The token counts of bodies."""
-        if earlier and earlier.target.counts_like(target):
-            self.known = earlier.counts()
+        self.known = known
         self.budget = self.limit = self.threshold = 0
         """This run's, in our own tokens: the budget, the most that a request may take, and where compaction starts."""
         self.entries: list[Entry] = []
@@ -234,10 +237,10 @@ class Ledger:
             self.actions[action] = self.actions.get(action, 0) + times
 
     def counts(self) -> dict[bytes, int]:
-        """The token count of every body that is worth remembering."""
+        """The token count of every body that is shown, whole or shortened."""
         rendered = [*self.surroundings[:3], self.summary]
         rendered += [one for entry in self.shown for one in (entry.shown, entry.whole or NOTHING)]
-        return self.known | {one.body: one.tokens for one in rendered}
+        return {one.body: one.tokens for one in rendered}
 
     def _list(self, entry: Entry) -> None:
         memory = self.memory

@@ -1,4 +1,4 @@
-"""What a model charges for all that is not plain text. Where a figure is uncertain, it errs high."""
+"""What a model charges for text, media and the rest. Where a figure is uncertain, it errs high."""
 
 import math
 import re
@@ -16,6 +16,7 @@ from ctxstream.processors.tokens.media import duration, image_size, inline_bytes
 
 Size = tuple[int, int]
 
+_ALWAYS_EXACT = 50_000
 _LARGE_IMAGE = (2048, 2048)
 _DENSE_PAGE = 3000
 _BYTES_PER_TOKEN = 4
@@ -77,8 +78,15 @@ class Costs:
     def __init__(self, settings: SessionConfig) -> None:
         model = model_facts(settings)
         self.counter = TokenCounter.shared(model.tokenizer, model.token_safety_factor)
+        budget = settings.max_context_tokens
+        self.exact_up_to = max(min(budget, model.context_window or budget), _ALWAYS_EXACT)
+        """In tokens. No request can hold a longer text whole."""
         self._rates = _RATES[model.counts_media_like]
         self._file_tokens: dict[int, int] = {}
+
+    def text(self, text: str) -> int:
+        """Exact for any text that can be sent whole. A longer one will be cut, so its start stands for the rest."""
+        return self.counter.count(text, self.exact_up_to)
 
     def media(self, media_type: str, data: str | None, detail: str | None = None) -> int:
         """An image, a document or a recording. `data` is base64 or a URL; `media_type` may be just `audio`, say."""

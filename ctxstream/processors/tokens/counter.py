@@ -29,11 +29,16 @@ class TokenCounter:
         """The process's one counter for these arguments."""
         return TokenCounter(tokenizer, safety_factor)
 
-    def count(self, text: str) -> int:
-        """The tokens of `text`, without the safety factor."""
+    def count(self, text: str, exact_up_to: float = math.inf) -> int:
+        """The tokens of `text`, without the safety factor. A count above `exact_up_to` is an estimate."""
         if len(text) <= _CHUNK:
             return len(self._encode(text))
-        return sum([len(self._encode(chunk)) for chunk in _chunks(text)])
+        tokens = characters = 0
+        for chunk in _chunks(text):
+            tokens, characters = tokens + len(self._encode(chunk)), characters + len(chunk)
+            if tokens > exact_up_to:
+                break
+        return tokens * len(text) // characters
 
     def count_cached(self, text: str) -> int:
         """`count` for text that recurs, such as roles, tool names and system prompts."""

@@ -180,7 +180,7 @@ def _set_snippets(change: Change, turn: Fields) -> None:
 def finish(change: Change) -> Row:
     """The row that `fold` needs to bring the session to where the change is."""
     row, session = change.row, change.session
-    turns_to_keep = REMEMBERED_TURNS
+    row.counts, turns_to_keep = session.cache.known.take_unsaved(), REMEMBERED_TURNS
     if change.base_from is None and _is_mostly_waste(session):
         change.base_from, change.first = row.offset, change.next_position
         turns_to_keep += len(change.history)
@@ -228,6 +228,7 @@ def _revise(change: Change, *versions: StoredMessage) -> None:
 def clear_history(change: Change) -> None:
     """Drop all messages. The settings stay."""
     change.base_from, change.first = change.row.offset, change.next_position
+    change.session.cache.known.start_over()  # The rows that hold its counts are about to go.
     # Whether thinking blocks are stale is judged by the bytes last sent, so that much carries over.
     change.history, change.snippets = History(), NO_SNIPPETS
     change.memory = Memory(sent=change.memory.sent, calibration=change.memory.calibration)

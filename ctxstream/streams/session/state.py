@@ -10,7 +10,7 @@ from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.session.resolving import Masks, Resolved, resolve
-from ctxstream.streams.storage.codec import encode_row
+from ctxstream.streams.storage.codec import row_size
 from ctxstream.streams.storage.rows import Base, Row, Snippets
 
 NO_SETTINGS = b"{}"
@@ -18,7 +18,7 @@ NO_SNIPPETS = Snippets()
 BLANK_MEMORY = Memory()
 
 # Measured with tracemalloc: a message is held as stored, as read, and as rendered.
-_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1200, 4
+_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1200, 3.3
 
 
 @dataclass(slots=True)
@@ -84,7 +84,7 @@ class Session:
         return (
             _BYTES_PER_SESSION
             + _BYTES_PER_MESSAGE * max(len(self.rows), len(self.history))
-            + _COPIES_OF_TEXT * text
+            + int(_COPIES_OF_TEXT * text)
             + self.cache.weight
         )
 
@@ -131,7 +131,7 @@ def fold(session: Session, row: Row) -> None:
         session.next_position = row.append[-1].position + 1
         for message in row.append:
             session.positions[message.id] = message.position
-    mark = RowMark(row.offset, start, len(encode_row(row)))
+    mark = RowMark(row.offset, start, row_size(row))
     session.rows.append(mark)
     session.stored_bytes += mark.size
     if row.base:
@@ -144,6 +144,8 @@ def fold(session: Session, row: Row) -> None:
         session.snippets = row.snippets
     if row.memory:
         session.memory = session.memory._replace(**row.memory)
+    if row.counts:
+        session.cache.known.load(row.counts)
     if row.calibration is not None:
         session.memory = session.memory._replace(calibration=row.calibration)
 

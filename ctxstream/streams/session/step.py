@@ -14,7 +14,7 @@ from ctxstream.streams.session.replies import Recipient
 from ctxstream.streams.session.state import Session
 from ctxstream.streams.session.syncing import Mismatch, outline
 from ctxstream.streams.session.turns import MAX_VALUE_BYTES, answer_turn
-from ctxstream.streams.storage.codec import encode_row
+from ctxstream.streams.storage.codec import row_size
 from ctxstream.streams.storage.rows import Row
 
 Stepped = tuple[Row | None, Outputs]
@@ -51,7 +51,7 @@ async def _answer(change: Change, event: TurnEvent | RejectedEvent, config: Conf
             outputs = await answer_turn(change, event, to, config, explain)
             if event.fields.get("dry_run"):
                 return None, Outputs(outputs.reply)
-            if len(encode_row(row := finish(change))) > MAX_VALUE_BYTES:
+            if row_size(row := finish(change)) > MAX_VALUE_BYTES:
                 raise Refusal("too_large", f"the session's state would exceed {MAX_VALUE_BYTES} bytes")
         except Mismatch:
             change = _on_arrival(session, change.row.offset, event, config)

@@ -106,6 +106,7 @@ _ROW = Object(
     Key("snippets", Array(Snippets, Key("knowledge", _SNIPPETS), Key("memories", _SNIPPETS))),
     Key("calibration", Each(_CALIBRATION)),  # Of format 1, since a release that lacks it loses nothing by ignoring it.
     Key("masks", _TUPLE),  # Likewise.
+    Key("counts"),  # Likewise.
     sparse=True,
     unstored=("offset", "encoded"),
 )
@@ -133,6 +134,11 @@ def encode_row(row: Row) -> bytes:
     if row.encoded is None:
         row.encoded = _dump(_ROW, row)
     return row.encoded
+
+
+def row_size(row: Row) -> int:
+    """Its encoded bytes, less the token counts. Unlike those, this is the same on every worker."""
+    return len(encode_row(row)) - (len(row.counts) + len(',"counts":""') if row.counts else 0)
 
 
 def decode_row(offset: int, value: bytes) -> Row:

@@ -61,6 +61,8 @@ class Row:
     """`Memory.calibration`, if it changed. Every request changes it, and here an earlier release can pass over it."""
     masks: tuple[str, ...] | None = None
     """What the session's chosen profile and pipeline redact, if that changed. It is needed once they are removed."""
+    counts: str | None = None
+    """New token counts. They only save work, and which ones are new depends on what the worker had in memory."""
     encoded: bytes | None = field(default=None, compare=False, repr=False)
 
 

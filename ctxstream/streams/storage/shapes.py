@@ -70,7 +70,8 @@ class _Fields:
     def __init__(self, kind: type, *keys: Key, unstored: tuple[str, ...] = ()) -> None:
         self._kind, self._keys = kind, keys
         self._attributes = [key.attribute for key in keys]
-        self._values = attrgetter(*self._attributes)
+        getter = attrgetter(*self._attributes)
+        self._values = getter if len(keys) > 1 else lambda value: (getter(value),)
         self._defaults = {name: field.default for name, field in inspect.signature(kind).parameters.items()}
         if differing := self._defaults.keys() ^ {*unstored, *(key.attribute for key in keys)}:
             raise TypeError(f"{kind.__name__} and its stored keys differ in {', '.join(sorted(differing))}")

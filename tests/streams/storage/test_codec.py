@@ -60,6 +60,7 @@ MEMORY_FIELDS = [
 ROW_FIELDS += [({"memory": fields}, f',"memory":{{{stored}}}') for fields, stored in MEMORY_FIELDS]
 ROW_FIELDS += [({"calibration": (Calibration(1, 2, 3, 1.5, 4, 5),)}, ',"calibration":[[1,2,3,1.5,4,5]]')]
 ROW_FIELDS += [({"masks": ()}, ',"masks":[]'), ({"masks": ("secrets",)}, ',"masks":["secrets"]')]
+ROW_FIELDS += [({"counts": "AAAAAAAAAAAAAAAH"}, ',"counts":"AAAAAAAAAAAAAAAH"')]
 FORMAT_2_ROW_FIELDS = [({"owner": "o"}, ',"owner":"o"')]
 
 

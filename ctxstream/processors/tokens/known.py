@@ -1,0 +1,85 @@
+"""Token counts that were made before. A session stores them with its rows, so loading it tokenizes nothing."""
+
+import base64
+import hashlib
+import struct
+from functools import cache
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+
+_ENTRY = struct.Struct(">8sI")
+_BYTES_PER_ENTRY = 120
+_COUNTING_PACKAGES = ("ctxstream.processors.tokens", "ctxstream.processors.formats")
+
+
+class KnownCounts:
+    """By a hash of the text and of the way it was counted, so it holds no text and no count can go stale."""
+
+    __slots__ = ("_earlier", "_tokens", "_unsaved")
+
+    def __init__(self) -> None:
+        self._tokens: dict[bytes, int] = {}
+        self._earlier: dict[bytes, int] = {}
+        self._unsaved = 0
+        """How many of the last entries `take_unsaved` has not returned."""
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def weight(self) -> int:
+        """Roughly its bytes in memory."""
+        return _BYTES_PER_ENTRY * (len(self._tokens) + len(self._earlier))
+
+    def get(self, key: bytes) -> int | None:
+        """The count, if it is known."""
+        tokens = self._tokens.get(key)
+        if tokens is None and (tokens := self._earlier.get(key)) is not None:
+            self.add(key, tokens)
+        return tokens
+
+    def add(self, key: bytes, tokens: int) -> None:
+        """Note a count that `get` did not have."""
+        self._tokens[key] = tokens
+        self._unsaved += 1
+
+    def start_over(self) -> None:
+        """Keep only what is asked for from now until the next call, and treat that as unsaved."""
+        self._earlier, self._tokens, self._unsaved = self._tokens, {}, 0
+
+    def take_unsaved(self) -> str | None:
+        """The counts added since the last call, as text for `load`."""
+        if not self._unsaved:
+            return None
+        newest, self._unsaved = islice(reversed(self._tokens.items()), self._unsaved), 0
+        return base64.b64encode(b"".join([_ENTRY.pack(*entry) for entry in newest])).decode()
+
+    def load(self, saved: str) -> None:
+        """Add counts that `take_unsaved` gave."""
+        self._tokens.update(_ENTRY.iter_unpack(base64.b64decode(saved)))
+
+
+class CountKeys:
+    """Makes the keys for one way of counting."""
+
+    def __init__(self, tokenizer: str, rules: object) -> None:
+        """The `repr` of `rules` must tell apart any two that count differently."""
+        self._start = hashlib.sha256(_fingerprint(tokenizer) + repr(rules).encode())
+
+    def key(self, *parts: bytes) -> bytes:
+        """For the text that these bytes make up."""
+        digest = self._start.copy()
+        for part in parts:
+            digest.update(part)
+        return digest.digest()[:8]
+
+
+@cache
+def _fingerprint(tokenizer: str) -> bytes:
+    """Of the tokenizer, and of the code that counts: after an upgrade that changes it, everything is counted anew."""
+    digest = hashlib.sha256(Path(tokenizer).expanduser().read_bytes() if tokenizer.endswith(".json") else b"")
+    for package in _COUNTING_PACKAGES:
+        for file in sorted(files(package).iterdir(), key=lambda file: file.name):
+            digest.update(file.read_bytes() if file.name.endswith(".py") else b"")
+    return digest.digest() + tokenizer.encode()
