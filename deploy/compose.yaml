@@ -63,6 +63,14 @@ services:
       <<: *settings
       LLM_API_KEY: ${LLM_API_KEY:-}
 
+  gateway:
+    <<: *worker
+    command: [gateway]
+    ports: ["127.0.0.1:8700:8080"]
+    environment:
+      <<: *settings
+      CTXSTREAM_GATEWAY_ALLOW_ANONYMOUS: "true" # Before you publish its port further, set gateway.token_env.
+
   prometheus:
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]

@@ -3,13 +3,17 @@ LLAMA_THREADS ?= 2
 GGUF ?=
 TOKENIZER ?=
 
-.PHONY: check-llm check-counting bench-llm-outage
+.PHONY: check-llm check-counting check-proxy bench-llm-outage
 
 check-llm: setup
 	$(BIN)/python -m benchmarks.llama_server '$(LLAMA_SERVER)' '$(GGUF)' --threads $(LLAMA_THREADS)
 
 check-counting: setup
 	$(BIN)/python -m benchmarks.llama_counting '$(LLAMA_SERVER)' '$(GGUF)' '$(TOKENIZER)' --threads $(LLAMA_THREADS)
+
+check-proxy: setup
+	test -f '$(GGUF)' || { echo 'set GGUF to a model file'; exit 1; }
+	LLAMA_SERVER='$(LLAMA_SERVER)' GGUF='$(GGUF)' $(BIN)/pytest tests/streams/gateway/test_llama_server.py
 
 bench-llm-outage: setup
 	$(BIN)/python -m benchmarks.llm_outage

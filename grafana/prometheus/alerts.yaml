@@ -80,6 +80,16 @@ groups:
           summary: "{{ $labels.instance }} refused a changed configuration and kept the old one."
           action: Run `ctxstream check` on the file before a worker restarts with it.
 
+      - alert: CtxstreamProxyNotManaging
+        expr: |
+          sum by (reason) (rate(ctxstream_proxy_calls_total{outcome=~"unchanged|refused", reason!~"previous_response_id|conversation|cached.*"}[5m]))
+          / on () group_left sum(rate(ctxstream_proxy_calls_total[5m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over 5% of proxied calls are forwarded unchanged or refused ({{ $labels.reason }})."
+          action: Read the cause in the gateway's log, and look the reason up in docs/gateway.md.
+
   - name: ctxstream-summaries
     rules:
       - alert: CtxstreamSummarizerLockedOut

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from ctxstream.streams.config import ConfigSources, Configuration
+from ctxstream.streams.gateway.state import Gateway
 from tests.support.manifests import IMAGE_ENVIRONMENT, composed
 
 WORKERS = ("process", "summarize")
@@ -40,6 +41,15 @@ def test_a_worker_gets_a_valid_configuration_that_points_at_the_broker(name, tmp
     assert (service.summarizer.api_key_env in environ) == (name == "summarize")
 
 
+def test_the_gateway_accepts_its_configuration_and_its_port_is_published():
+    gateway = composed()["services"]["gateway"]
+    environ = IMAGE_ENVIRONMENT | gateway["environment"]
+    config = Configuration.load(ConfigSources(on_host("gateway", environ["CTXSTREAM_CONFIG"]), environ=environ))
+
+    assert Gateway(config).settings.upstreams.openai
+    assert [port["target"] for port in gateway["ports"]] == [config.service.http_port]
+
+
 def test_ports_are_published_on_loopback_alone():
     ports = [port for service in composed()["services"].values() for port in service.get("ports", ())]
 
@@ -53,7 +63,7 @@ def test_prometheus_loads_the_alerts_and_looks_for_every_replica(tmp_path):
 
     assert b"rules found" in subprocess.check_output(["promtool", "check", "config", tmp_path / "prometheus.yml"])
     [discovery] = yaml.safe_load((tmp_path / "prometheus.yml").read_text())["scrape_configs"][0]["dns_sd_configs"]
-    assert (discovery["names"], discovery["port"]) == (list(WORKERS), int(IMAGE_ENVIRONMENT["CTXSTREAM_HTTP_PORT"]))
+    assert (discovery["names"], discovery["port"]) == ([*WORKERS, "gateway"], int(IMAGE_ENVIRONMENT["CTXSTREAM_HTTP_PORT"]))
 
 
 def test_grafana_is_pointed_at_the_dashboards():

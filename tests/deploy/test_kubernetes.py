@@ -2,16 +2,19 @@ import kubernetes_validate
 import pytest
 
 from ctxstream.streams.config import ConfigSources, Configuration
+from ctxstream.streams.gateway import server
+from ctxstream.streams.gateway.state import Gateway
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.summarizer.jobs import DRAIN_SECONDS
 from tests.support.manifests import IMAGE_ENVIRONMENT, kustomized, of_kind
 
 WORKERS = ("ctxstream-process", "ctxstream-summarize")
+GATEWAY = "ctxstream-gateway"
 CUSTOM_KINDS = {"ScaledObject", "TriggerAuthentication", "PodMonitor"}
 
 
 def pod_of(folder, worker):
-    return of_kind(folder, "StatefulSet")[worker]["spec"]["template"]
+    return (of_kind(folder, "StatefulSet") | of_kind(folder, "Deployment"))[worker]["spec"]["template"]
 
 
 def configuration_in(folder, worker, tmp_path):
@@ -53,16 +56,30 @@ def test_probes_and_volumes_agree_with_the_configuration_that_the_worker_gets(fo
     assert pod["securityContext"]["runAsNonRoot"] and container["securityContext"]["readOnlyRootFilesystem"]
 
 
-@pytest.mark.parametrize("worker", WORKERS)
+def test_the_gateway_gets_a_token_the_workers_file_and_time_to_drain(tmp_path, monkeypatch):
+    config, pod = configuration_in("production", GATEWAY, tmp_path), pod_of("production", GATEWAY)["spec"]
+    [container] = pod["containers"]
+    for variable in container["env"]:
+        if "valueFrom" in variable:
+            monkeypatch.setenv(variable["name"], "from-a-secret")
+
+    assert Gateway(config).settings.token_env and config.service.gateway.upstreams.openai
+    assert config.digest == configuration_in("production", WORKERS[0], tmp_path).digest
+    assert container["image"] == pod_of("production", WORKERS[0])["spec"]["containers"][0]["image"]
+    assert container["ports"] == [{"name": "http", "containerPort": config.service.http_port}]
+    assert pod["terminationGracePeriodSeconds"] > server.DRAIN_SECONDS + 10
+
+
+@pytest.mark.parametrize("worker", [*WORKERS, GATEWAY])
 def test_each_service_and_disruption_budget_selects_its_own_worker_alone(worker):
     budget = of_kind("production", "PodDisruptionBudget")[worker]["spec"]["selector"]["matchLabels"]
 
     for selector in (budget, of_kind("production", "Service")[worker]["spec"]["selector"]):
-        labels = {name: pod_of("production", name)["metadata"]["labels"] for name in WORKERS}
-        assert [name for name in WORKERS if selector.items() <= labels[name].items()] == [worker]
+        labels = {name: pod_of("production", name)["metadata"]["labels"] for name in (*WORKERS, GATEWAY)}
+        assert [name for name in labels if selector.items() <= labels[name].items()] == [worker]
 
 
-@pytest.mark.parametrize("worker", WORKERS)
+@pytest.mark.parametrize("worker", [*WORKERS, GATEWAY])
 def test_production_logs_in_over_tls_from_a_mounted_secret_and_creates_no_topic(worker, tmp_path):
     service = configuration_in("production", worker, tmp_path).service
     [container] = pod_of("production", worker)["spec"]["containers"]

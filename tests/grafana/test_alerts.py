@@ -43,6 +43,11 @@ CASES = {
         'ctxstream_config_reloads_total{outcome="refused", instance="a"}': ("0x25 1x4", NONE),
         'ctxstream_config_reloads_total{outcome="applied", instance="a"}': (FEW, FEW),
     },
+    "CtxstreamProxyNotManaging": {
+        'ctxstream_proxy_calls_total{outcome="unchanged", reason="timeout"}': (MANY, FEW),
+        'ctxstream_proxy_calls_total{outcome="unchanged", reason="previous_response_id"}': (MANY, MANY),
+        'ctxstream_proxy_calls_total{outcome="managed"}': (MANY, MANY),
+    },
     "CtxstreamSummarizerLockedOut": {
         'ctxstream_llm_requests_total{summarizer="s", outcome="quota"}': ("0x25 1x4", NONE),
         'ctxstream_llm_requests_total{summarizer="s", outcome="timeout"}': (FEW, FEW),

@@ -1,4 +1,4 @@
-"""The dashboards' queries, run by a real Prometheus that scrapes three workers under load."""
+"""The dashboards' queries, run by a real Prometheus that scrapes three workers and a gateway under load."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import islice, pairwise
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from ctxstream.processors.errors import CtxstreamError
@@ -37,6 +38,7 @@ SESSIONS, TURNS_EACH = 24, 120
 SETTINGS = {"max_context_tokens": 1500, "system_prompt": "You advise allotment holders."}
 # These show trouble or change that this run need not have, so zero is a right answer for them.
 MAY_STAY_ZERO = {"Rebalances", "Restore", "Consumer lag", "Requests under way", "Fallbacks"}
+MAY_STAY_ZERO |= {"Not managed", "Would have saved", "Open calls"}
 
 
 async def converse(client, number):
@@ -51,10 +53,18 @@ async def converse(client, number):
         await client.send(session, {"role": "narrator", "content": "No such role."}, timeout=120)
 
 
-async def put_under_load(service):
+async def chat_through(gateway):
+    async with httpx.AsyncClient(base_url=gateway.url, timeout=120, trust_env=False) as http:
+        for end in range(1, 41, 2):
+            body = {"model": "gpt-5.4", "messages": list(islice(garden.chat(rows=200), end)), "max_tokens": 100}
+            await http.post("/v1/chat/completions", json=body)
+            await asyncio.sleep(0.2)
+
+
+async def put_under_load(service, gateway):
     names = Names.of(service)
     async with Client(service.brokers, prefix=service.prefix) as client:
-        await asyncio.gather(*(converse(client, number) for number in range(SESSIONS)))
+        await asyncio.gather(chat_through(gateway), *(converse(client, number) for number in range(SESSIONS)))
     redelivered = await read_all(service, names.summary_requests)
     await produce(service, names.summary_requests, [(record.key, record.value) for record in redelivered])
     return await read_all(service, names.turns), await read_all(service, names.contexts), 2 * len(redelivered)
@@ -66,6 +76,7 @@ def run(brokers, tmp_path_factory):
     with (
         LlmServer(Text("The gardener overwaters.", usage=(1000, 20), delay=0.2)) as llm,
         LlmServer(Failure(401)) as locked_out,
+        LlmServer(Text("Water less.")) as model,
         Commands(folder, brokers, prefix) as commands,
     ):
         arguments = llm.arguments(input_price=1, output_price=5, tokens_per_day=10**7)
@@ -73,10 +84,13 @@ def run(brokers, tmp_path_factory):
         arguments += ["--set", "profiles.canary.share=0.3"]
         workers = [commands.worker(name, *arguments) for name in ("process", "process", "summarize")]
         wait_until(lambda: all("ctxstream_consumer_lag{" in worker.get("/metrics").text for worker in workers))
+        model.script(*[model.default] * 10, Failure(400, "context_length_exceeded"))
+        options = ("--set", f"gateway.upstreams.openai={model.url}/v1", "--set", "gateway.deadline_seconds=120")
+        workers.append(commands.worker("gateway", *options))
         with Prometheus(folder, [worker.http_port for worker in workers]) as prometheus:
             start = time.time()
             prometheus.await_scrapes_after(start)
-            turns, contexts, requests = asyncio.run(put_under_load(ServiceConfig(brokers=brokers, prefix=prefix)))
+            turns, contexts, requests = asyncio.run(put_under_load(commands.service, workers[-1]))
             wait_until(lambda: prometheus.value("sum(ctxstream_llm_requests_total)", time.time()) >= requests)
             prometheus.await_scrapes_after(time.time())
             yield SimpleNamespace(

@@ -1,4 +1,4 @@
-# An overlay to copy: a locked-down Kafka, an LLM, autoscaling and scraping.
+# An overlay to copy: a locked-down Kafka, an LLM, the gateway, autoscaling and scraping.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
@@ -9,6 +9,7 @@ resources:
   - keda-login.yaml
 
 components:
+  - ../components/gateway
   - ../components/secured-kafka
   - ../components/autoscaling
   - ../components/monitoring

@@ -1,4 +1,4 @@
-# Has the Prometheus Operator scrape both workers.
+# Has the Prometheus Operator scrape the workers and the gateway.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 

@@ -14,3 +14,5 @@ configMapGenerator:
 patches:
   - path: process.yaml
   - path: summarize.yaml
+  - path: gateway.yaml
+    target: { kind: Deployment, name: ctxstream-gateway } # If that component comes before this one.
