@@ -9,7 +9,13 @@ SECTIONS ?=
 	$(BENCH_BIN)/pip install --quiet --requirement benchmarks/speed/requirements.txt --editable '.[local]'
 	touch $@
 
-bench: .venv-bench/.installed
+# Its pins conflict with the other peers', so it has an environment of its own.
+.venv-headroom/.installed:
+	$(PYTHON) -m venv .venv-headroom
+	.venv-headroom/bin/pip install --quiet 'headroom-ai[proxy]==0.42.0'
+	touch $@
+
+bench: .venv-bench/.installed $(if $(SECTIONS),$(if $(filter proxy%,$(SECTIONS)),.venv-headroom/.installed),.venv-headroom/.installed)
 	$(BENCH_BIN)/python -m benchmarks.speed $(SECTIONS) $(if $(CORPUS),--corpus '$(CORPUS)') $(if $(QUICK),--quick)
 
 bench-isolation: setup

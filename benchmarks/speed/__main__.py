@@ -11,7 +11,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import backlog, cold, compression, large, latency, recall, scaling, turn, workers, workloads
+from benchmarks.speed import (
+    backlog,
+    cold,
+    compression,
+    large,
+    latency,
+    proxy,
+    recall,
+    scaling,
+    turn,
+    workers,
+    workloads,
+)
 from benchmarks.speed.measuring import Row, Run, WrongAnswer
 from ctxstream.processors.errors import CtxstreamError
 
@@ -26,6 +38,9 @@ SECTIONS = {
     "scaling": scaling.measure,
     "changelog": scaling.measure_changelog,
     "compression": compression.measure,
+    "proxy": proxy.measure_cpu,
+    "proxy-latency": proxy.measure_latency,
+    "proxy-streams": proxy.measure_streams,
 }
 PACKAGES = ("ctxstream", "faust-streaming", "aiokafka", "quixstreams", "langchain-core", "tiktoken", "pydantic")
 

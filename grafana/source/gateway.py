@@ -40,7 +40,9 @@ def _calls(to: Dashboard) -> None:
         "Calls",
         graph("Calls by outcome", "With the reason, if they were not managed.", "reqps", calls),
         graph("Tokens a minute", "The input before and after ctxstream.", "short", tokens),
-        graph("Wait", "For Kafka and the workers. Compare with deadline_seconds.", "s", percentiles("proxy_wait_seconds")),
+        graph(
+            "Wait", "For Kafka and the workers. Compare with deadline_seconds.", "s", percentiles("proxy_wait_seconds")
+        ),
         graph("Responses", "The proxy's include the providers' errors.", "reqps", responses),
         graph("Upstream faults", "Overflows that were retried, and answers that broke off.", "ops", faults),
         graph("Open calls", "Streams included.", "short", {"{{instance}}": select("proxy_open_calls")}),

@@ -63,7 +63,10 @@ def test_prometheus_loads_the_alerts_and_looks_for_every_replica(tmp_path):
 
     assert b"rules found" in subprocess.check_output(["promtool", "check", "config", tmp_path / "prometheus.yml"])
     [discovery] = yaml.safe_load((tmp_path / "prometheus.yml").read_text())["scrape_configs"][0]["dns_sd_configs"]
-    assert (discovery["names"], discovery["port"]) == ([*WORKERS, "gateway"], int(IMAGE_ENVIRONMENT["CTXSTREAM_HTTP_PORT"]))
+    assert (discovery["names"], discovery["port"]) == (
+        [*WORKERS, "gateway"],
+        int(IMAGE_ENVIRONMENT["CTXSTREAM_HTTP_PORT"]),
+    )
 
 
 def test_grafana_is_pointed_at_the_dashboards():

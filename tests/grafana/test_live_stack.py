@@ -18,7 +18,6 @@ import pytest
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.client import Client
-from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.names import Names
 from tests.support import garden
 from tests.support.commands import Commands

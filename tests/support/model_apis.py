@@ -50,13 +50,13 @@ class ModelApis:
 
 
 @asynccontextmanager
-async def model_apis():
+async def model_apis(port=0):
     stub, app = ModelApis(), web.Application(client_max_size=2**26)
     app.router.add_route("*", "/{path:.*}", stub.handle)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
         stub.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
         yield stub
     finally:

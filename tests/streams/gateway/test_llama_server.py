@@ -20,13 +20,15 @@ WINDOW = 768
 
 
 def test_a_chat_that_overflows_the_server_carries_on_through_the_proxy(commands):
-    program = Namespace(server=os.environ.get("LLAMA_SERVER", "llama-server"), model=Path(os.environ["GGUF"]), threads=1)
+    program = Namespace(
+        server=os.environ.get("LLAMA_SERVER", "llama-server"), model=Path(os.environ["GGUF"]), threads=1
+    )
     history, fields = list(islice(garden.chat(), 31)), {"model": "local", "max_tokens": 12}
     with llama_server(program, WINDOW) as url:
         commands.worker("process")  # Nothing tells it of the window.
         gateway = commands.worker("gateway", "--set", f"gateway.upstreams.openai={url}/v1")
         direct, proxied = (openai.OpenAI(base_url=f"{base}/v1", api_key="none") for base in (url, gateway.url))
-        with pytest.raises(openai.BadRequestError, match="exceed_context_size_error"):
+        with pytest.raises(openai.BadRequestError, match="exceeds the available context size"):
             direct.chat.completions.create(messages=history, **fields)
 
         for number in range(100, 106):
