@@ -308,7 +308,9 @@ class Ledger:
 
     def _closing(self) -> Rendered:
         last = self.pieces[-1].messages[-1] if self.pieces else None
-        gives_turn = last and (last.role in ("user", "tool") or last.is_paused)
+        # Where the system prompt is no message, a later system message is sent as the user's.
+        roles = ("user", "tool") if self.target.head_is_message else ("user", "tool", *SYSTEM_ROLES)
+        gives_turn = last and (last.role in roles or last.is_paused)
         return NOTHING if gives_turn else self._filler("closing")
 
     def _filler(self, kind: str) -> Rendered:

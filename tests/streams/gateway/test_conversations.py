@@ -209,3 +209,16 @@ async def test_counting_tokens_sees_the_shortened_request_and_changes_nothing(as
     assert len(await ask(CHAT, "/v1/messages/count_tokens", model=CLAUDE["model"])) < len(chat)
 
     assert await ask(chat, "/v1/messages", **CLAUDE) == before
+
+
+@pytest.mark.parametrize("note", ["Plan mode is on", ""])
+async def test_a_system_message_at_the_end_of_each_call_costs_no_thinking(ask, note):
+    history = [user("One"), system(note)]
+    await ask(history, "/v1/messages", **CLAUDE)
+    thinking = {"type": "thinking", "thinking": "Hm", "signature": "s1"}
+    history += [assistant([thinking, {"type": "text", "text": "So"}]), user("Two"), system(note)]
+
+    sent = await ask(history, "/v1/messages", **CLAUDE)
+
+    assert thinking in [part for one in sent for part in one["content"]]
+    assert (note or "Two") in sent[-1]["content"][0]["text"]
