@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import count, zip_longest
+from itertools import count, product, zip_longest
 from statistics import median, quantiles
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from benchmarks.speed.workloads import Author, Message
 from ctxstream.processors.testing import system, user
 from ctxstream.streams.files import Conversation
 from ctxstream.streams.local.child import free_port
-from tests.support.counting import tokens_of_request
+from tests.support.counting import tokens_of_request, tokens_of_text
 from tests.support.model_apis import ModelApis, model_apis
 from tests.support.waiting import TIMEOUT
 
@@ -52,17 +52,20 @@ class _Bench(NamedTuple):
 
 
 def measure_cpu(run: Run) -> list[Row]:
-    """One call at a time, so that nothing is batched. The stub reports usage, as a real model does."""
+    """One call at a time, where nothing is batched, and eight. The stub reports usage, as a real model does."""
 
     async def measure(bench: _Bench) -> list[Row]:
-        rows, rounds, bench.model.count = [], run.size(3, 1), tokens_of_request
-        for workload in (run.workloads.agent, run.workloads.support):
+        rows, rounds, bench.model.count = [], run.size(2, 1), _input_tokens
+        for proxy in bench.proxies:
+            await _play(bench, proxy, [Conversation("", _history(Author(), 30_000), None, None, 0)], 1)
+        for workload, at_once in product((run.workloads.agent, run.workloads.support), (1, 8)):
             totals: dict[str, Counter[str]] = defaultdict(Counter)
-            for proxy in bench.proxies:
-                await _play(bench, proxy, [Conversation("", _history(Author(), 30_000), None, None, 0)])
+            half = workload.conversations[at_once > 1 :: 2]  # Neither proxy sees a conversation twice.
             for number, proxy in taking_turns(bench.proxies, rounds):
-                totals[proxy.name].update(await _play(bench, proxy, workload.conversations[number::rounds]))
-            rows.append(_cpu_row(workload.name, totals["ctxstream"], totals["headroom"]))
+                totals[proxy.name].update(await _play(bench, proxy, half[number::rounds], at_once))
+            rows.append(
+                {"workload": workload.name, "at_once": at_once, **_cpu_row(totals["ctxstream"], totals["headroom"])}
+            )
         return rows
 
     return _run(run.workloads.agent.budget, measure)
@@ -124,13 +127,15 @@ def _run(budget: int, measure: Callable[[_Bench], Awaitable[list[Row]]]) -> list
         return asyncio.run(with_model(port, proxies))
 
 
-async def _play(bench: _Bench, proxy: _Proxy, conversations: Sequence[Conversation]) -> dict[str, float]:
+async def _play(bench: _Bench, proxy: _Proxy, conversations: Sequence[Conversation], at_once: int) -> dict[str, float]:
     """The conversations advance together. Returns the calls, the tokens that the model got, and CPU seconds."""
     before, key, totals = _cpu_seconds(proxy), str(next(_keys)), Counter[str]()
     for layer in zip_longest(*map(_calls, conversations)):
-        for body in filter(None, layer):
-            await bench.call(proxy, key, body)
-            totals.update(calls=1, tokens=tokens_of_request(bench.model.calls.pop().body))
+        bodies = list(filter(None, layer))
+        for start in range(0, len(bodies), at_once):
+            await asyncio.gather(*(bench.call(proxy, key, body) for body in bodies[start : start + at_once]))
+        totals.update(calls=len(bodies), tokens=sum(_input_tokens(seen.body) for seen in bench.model.calls))
+        bench.model.calls.clear()
     await asyncio.sleep(0.2)  # For the last usage report.
     return {**totals, **{part: seconds - before[part] for part, seconds in _cpu_seconds(proxy).items()}}
 
@@ -141,14 +146,17 @@ def _calls(conversation: Conversation) -> Iterator[bytes]:
     return (_body(messages[:end], **({"tools": tools} if tools else {})) for end in ends)
 
 
+def _input_tokens(body: dict) -> int:
+    return tokens_of_request(body) + tokens_of_text(orjson.dumps(body.get("tools", [])).decode())
+
+
 def _cpu_seconds(proxy: _Proxy) -> dict[str, float]:
     return {part: sum(psutil.Process(pid).cpu_times()[:4]) for part, pid in proxy.pids.items()}
 
 
-def _cpu_row(workload: str, ours: Counter[str], theirs: Counter[str]) -> Row:
+def _cpu_row(ours: Counter[str], theirs: Counter[str]) -> Row:
     calls = ours["calls"]
     return {
-        "workload": workload,
         "calls": calls,
         "gateway_ms": ours["proxy"] / calls * 1e3,
         "worker_ms": ours["worker"] / calls * 1e3,

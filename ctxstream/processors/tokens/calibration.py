@@ -113,6 +113,11 @@ def is_plausible(calibrations: Calibrations, reported: int) -> bool:
     return bool(calibrations) and calibrations[0].estimate / 4 <= reported <= 16 * calibrations[0].estimate + 2000
 
 
+def confirms(expected: int, reported: int) -> bool:
+    """Whether `with_usage` would leave the factor as it is. `expected` is our corrected count of the request."""
+    return reported <= expected <= reported * _MARGIN * _LEAST_DECREASE
+
+
 def with_usage(calibrations: Calibrations, reported: int) -> Calibrations:
     """Learn from the input tokens reported for the last request, if they are plausible."""
     if not is_plausible(calibrations, reported):

@@ -4,12 +4,14 @@ import logging
 import re
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import orjson
 from aiohttp import web
 
 from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.processors.tokens.calibration import confirms
 from ctxstream.processors.tokens.reports import is_overflow, read_usage
 from ctxstream.streams.gateway.answers import Answer
 from ctxstream.streams.gateway.apis import APIS, Api
@@ -102,13 +104,16 @@ class Call:
             self._gateway.metrics.upstream_fault("broken_answer")
         if self._session is None or self.only_counts:
             return
-        report: dict[str, Any] = {}
+        (session_id, hashes, tokens), conversations = self._session, self._gateway.conversations
+        report = partial(conversations.report, session_id, hashes, self._settings.deadline_seconds)
         if self.outcome == "managed" and is_overflow(answer.error):
-            report["overflow"] = self._without_keys(answer.error)  # Too late to try again, but the caller may.
-        elif read_usage(answer.usage):
-            report["usage"] = answer.usage | ({"uncompacted": True} if self.outcome == "observed" else {})
-        if report:
-            self._gateway.conversations.report(*self._session[:2], self._settings.deadline_seconds, **report)
+            report(overflow=self._without_keys(answer.error))  # Too late to try again, but the caller may.
+        elif counted := read_usage(answer.usage):
+            usage = answer.usage | ({"uncompacted": True} if self.outcome == "observed" else {})
+            if confirms(tokens.context, counted.input_tokens):
+                conversations.report_later(session_id, hashes, usage)
+            else:
+                report(usage=usage)
 
     async def _built(self, body: bytes, **report: str) -> bytes:
         api, gateway = self.api, self._gateway

@@ -20,7 +20,7 @@ from ctxstream.streams.session.matching import digest, same_message
 
 _TAIL = 4
 """So many messages may always be replaced: by a regenerated answer, an edit, a reminder's end or a side request."""
-_MOST_REMEMBERED = 50_000
+_MOST_REMEMBERED, _MOST_UNREPORTED = 50_000, 5_000
 
 
 class Conversations:
@@ -29,6 +29,7 @@ class Conversations:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._held: OrderedDict[tuple[str, str], Held] = OrderedDict()
+        self._usage: OrderedDict[tuple[str, str | None], dict[str, Any]] = OrderedDict()
 
     async def sync(self, resent: Resent, seconds: float, **fields: Any) -> Reply:
         """The reply with the request, or with an error. `fields` are added to the turn. Raises `Problem`."""
@@ -40,7 +41,7 @@ class Conversations:
             reply = await self._send(resent, name, held, fields | {"rewind": rewind}, seconds, started)
             if (outline := reply.outline) is None:
                 if reply.request and not fields.get("dry_run"):
-                    self._remember((resent.family, name), resent.hashes)
+                    _remember(self._held, (resent.family, name), resent.hashes, _MOST_REMEMBERED)
                 return reply
             kept, dropped = _compare(ids, outline)
             if fork < len(ids) and not _is_revision(ids, kept, dropped, outline):
@@ -58,6 +59,10 @@ class Conversations:
         turn = {"session_id": session_id, "op": "sync", "messages": [], "omitted": hashes._asdict()}
         self._workers.tell(turn | report | {"emit": "overflow" in report}, seconds)
 
+    def report_later(self, session_id: str, hashes: Held, usage: dict[str, Any]) -> None:
+        """Save a turn: send this with the session's next call, if that comes here. Only the metrics need it."""
+        _remember(self._usage, (session_id, hashes.through), usage, _MOST_UNREPORTED)
+
     def _guess(self, resent: Resent, name: str) -> Held:
         known, before_answer = self._held.get((resent.family, name)), resent.ids[: resent.last_answer]
         through = before_answer[-1] if before_answer else None
@@ -73,6 +78,8 @@ class Conversations:
         start = resent.ids.index(held.through) + 1 if held.through else 0
         while 0 < start < count and resent.messages[start].get("role") in SYSTEM_ROLES:
             start -= 1  # It would be taken for a part of the system prompt.
+        if not fields.get("dry_run") and (usage := self._usage.pop((session_id, held.through), None)):
+            fields = fields | {"usage": usage}
         most = MAX_TURN_MESSAGES - len(resent.system)
         while True:
             end = min(count, start + most)
@@ -90,11 +97,12 @@ class Conversations:
                 return reply
             start, held = end, resent.hashes
 
-    def _remember(self, key: tuple[str, str], held: Held) -> None:
-        self._held[key] = held
-        self._held.move_to_end(key)
-        if len(self._held) > _MOST_REMEMBERED:
-            self._held.popitem(last=False)
+
+def _remember(recent: OrderedDict[Any, Any], key: object, value: object, most: int) -> None:
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > most:
+        recent.popitem(last=False)
 
 
 def _turn(resent: Resent, held: Held, start: int, end: int) -> dict[str, Any]:

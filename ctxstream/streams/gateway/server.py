@@ -1,6 +1,7 @@
 """`ctxstream gateway` from start to stop."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -32,6 +33,8 @@ async def run_gateway(config: Configuration) -> None:
     gateway, stop, service = Gateway(config), asyncio.Event(), config.service
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    gc.freeze()  # A parsed history is thousands of short-lived objects, and each collection would walk the modules.
+    gc.set_threshold(20_000, 20, 50)
     wanted = DEFAULT_PORT if service.http_port is None else service.http_port
     async with serve(gateway, service.http_host, wanted) as port:
         log.info("gateway started", extra={"http_host": service.http_host, "http_port": port})

@@ -174,6 +174,16 @@ async def test_a_forgotten_session_is_made_again(ask, served):
     assert sent[-1] == CHAT[-1] and sent != before and tokens_of_request({"messages": sent}) <= 1500
 
 
+async def test_usage_that_only_confirms_our_count_goes_with_the_next_call(start_proxy, model, turns_of):
+    http, model.count = await start_proxy(), tokens_of_request
+
+    for end in (1, 3, 5):
+        response = await http.post("/v1/chat/completions", json={"model": "gpt-5.4", "messages": CHAT[:end]})
+
+    reported = [turn.get("usage", {}).get("prompt_tokens") for turn in await turns_of(response)]
+    assert reported == [None, *(tokens_of_request(call.body) for call in model.calls[:2])]
+
+
 async def test_a_history_too_large_for_one_turn_is_sent_in_several(start_proxy, model, monkeypatch, turns_of):
     monkeypatch.setattr("ctxstream.streams.client.link.MAX_TURN_BYTES", 4000)
 
