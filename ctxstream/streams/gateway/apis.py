@@ -149,7 +149,8 @@ class GenerateContent(Api):
         name = "system_instruction" if "system_instruction" in body else "systemInstruction"
         system = request["config"].get("systemInstruction")
         others = {key: value for key, value in body.items() if key != name}
-        return others | {"contents": request["contents"]} | ({name: body.get(name, {}) | system} if system else {})
+        given = body[name] if isinstance(body.get(name), dict) else {}
+        return others | {"contents": request["contents"]} | ({name: given | system} if system else {})
 
     def usage(self, event: Json) -> Any:
         return event.get("usageMetadata")
