@@ -20,6 +20,7 @@ from benchmarks.speed import (
     proxy,
     recall,
     scaling,
+    targets,
     turn,
     workers,
     workloads,
@@ -29,6 +30,7 @@ from ctxstream.processors.errors import CtxstreamError
 
 SECTIONS = {
     "turn": turn.measure,
+    "targets": targets.measure,
     "recall": recall.measure,
     "backlog": backlog.measure,
     "latency": latency.measure,

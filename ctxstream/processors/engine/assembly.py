@@ -1,12 +1,12 @@
 """The last stage of a run: compact, drop stale reasoning, and join the rendered messages into the request."""
 
 import math
-import zlib
 from collections.abc import Iterable
 from operator import attrgetter
 from time import perf_counter
 
 from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors.engine.checksums import Checksums
 from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.result import ContextResult, Step, SummaryInfo, TokenCounts
 from ctxstream.processors.engine.runner import Processed
@@ -45,7 +45,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     layout = _layout(ledger)
     if plan.target.refuses_stale_reasoning(settings):
         is_as_sent = ledger.memory.view == shown.view and not settings.recall
-        layout = _without_stale_thinking(ledger, layout, is_as_sent)
+        layout = _without_stale_thinking(ledger, layout, is_as_sent, cache.checksums)
     tokens = ledger.tokens + ledger.quotation.tokens - layout.tokens_saved
     if context.abort_reason is None:
         if tokens > ledger.limit:
@@ -118,30 +118,30 @@ def _layout(ledger: Ledger) -> Layout:
     return Layout(head, pieces, bodies, turn_start, [*ledger.target.warnings, *head.warnings, *ledger.unsent], saved)
 
 
-def _without_stale_thinking(ledger: Ledger, layout: Layout, is_as_sent: bool) -> Layout:
+def _without_stale_thinking(ledger: Ledger, layout: Layout, is_as_sent: bool, checksums: Checksums) -> Layout:
     """If this request does not start with the last one, all thinking blocks so far go, and stay gone.
 
     Comparing bytes catches every cause alike: compaction, edits, settings, plugins, and a tail that moved.
     """
     memory = ledger.memory
-    stream = _stream(ledger, layout)
+    parts = _parts(ledger, layout)
     if memory.sent is None:
         intact = not (memory.cut or memory.cleared or memory.condensed or memory.clips or ledger.quotation.body)
     elif memory.sent == REWOUND:
         intact = is_as_sent
     else:
-        intact = zlib.crc32(memoryview(stream)[: memory.sent[0]]) == memory.sent[1]
+        intact = checksums.starts_with(parts, memory.sent)
     if not intact and any(has_thinking(message) for entry in ledger.shown for message in entry.shown.messages):
         memory = memory._replace(reasoning_floor=max(entry.end for entry in ledger.shown) + 1)
         ledger.adopt(memory)
         layout = _layout(ledger)
-        stream = _stream(ledger, layout)
-    ledger.memory = memory._replace(sent=(len(stream), zlib.crc32(stream)))
+        parts = _parts(ledger, layout)
+    ledger.memory = memory._replace(sent=checksums.stamp(parts))
     return layout
 
 
-def _stream(ledger: Ledger, layout: Layout) -> bytes:
-    return b",".join([ledger.target.tools_json, layout.head.body, *layout.bodies])
+def _parts(ledger: Ledger, layout: Layout) -> list[bytes]:
+    return [ledger.target.tools_json, layout.head.body, *layout.bodies]
 
 
 def _reused_tokens(ledger: Ledger, layout: Layout, tokens: int, cache: RenderCache) -> int:

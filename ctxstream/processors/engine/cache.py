@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from ctxstream.processors.engine.checksums import Checksums
 from ctxstream.processors.engine.joining import Joiner
 from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.stages import Counters, Stage, Stored
@@ -84,7 +85,18 @@ class PipelineCache:
 class RenderCache:
     """Makes a run cost only what is new in the history. Keep one for each session, and pass it to every run."""
 
-    __slots__ = ("_grouping", "_history", "incremental", "joiner", "known", "ledger", "plan", "sent", "settings")
+    __slots__ = (
+        "_grouping",
+        "_history",
+        "checksums",
+        "incremental",
+        "joiner",
+        "known",
+        "ledger",
+        "plan",
+        "sent",
+        "settings",
+    )
 
     def __init__(self) -> None:
         self._history = History()
@@ -96,6 +108,7 @@ class RenderCache:
         """The last run's. What compactors derived in it outlives `incremental`."""
         self.known = KnownCounts()
         self.joiner = Joiner()
+        self.checksums = Checksums()
         self.sent: tuple[bytes, bytes, list[bytes], int] | None = None
         """The last request's tools, head, bodies and tokens."""
 

@@ -1,0 +1,34 @@
+"""Tell whether a request starts with the previous one, at a cost only for what is new in it."""
+
+import zlib
+
+Stamp = tuple[int, int]
+"""The length and the CRC-32 of a request's parts, joined by commas."""
+
+
+class Checksums:
+    """Serves one session. It remembers the last parts that it stamped."""
+
+    __slots__ = ("_parts", "_stamp")
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+        self._stamp: Stamp | None = None
+
+    def starts_with(self, parts: list[bytes], earlier: Stamp) -> bool:
+        """Whether the parts begin with the bytes that got this stamp."""
+        if earlier == self._stamp and self._are_continued_by(parts):
+            return True
+        return zlib.crc32(memoryview(b",".join(parts))[: earlier[0]]) == earlier[1]
+
+    def stamp(self, parts: list[bytes]) -> Stamp:
+        """`parts` must not be changed afterwards."""
+        if self._stamp and self._are_continued_by(parts):
+            (length, checksum), new = self._stamp, b",".join([b"", *parts[len(self._parts) :]])
+        else:
+            (length, checksum), new = (0, 0), b",".join(parts)
+        self._parts, self._stamp = parts, (length + len(new), zlib.crc32(new, checksum))
+        return self._stamp
+
+    def _are_continued_by(self, parts: list[bytes]) -> bool:
+        return parts[: len(self._parts)] == self._parts
