@@ -1,13 +1,14 @@
 import json
 import random
 import re
+from itertools import zip_longest
 
 import pytest
 
 from ctxstream.processors import History, RenderCache, build_context
 from ctxstream.processors.testing import assistant, call, play, violations
 from tests.support.counting import tokens_of_request
-from tests.support.sdk_types import assert_sdk_accepts
+from tests.support.sdk_types import TARGETS, assert_sdk_accepts
 
 BUDGETS = {
     "crosswoz": 300,
@@ -20,15 +21,24 @@ BUDGETS = {
 }
 
 
-@pytest.mark.parametrize("target", ["openai", "anthropic"])
+def without_known_messages(request, known):
+    """The SDKs' validators look at one message at a time, so those of the previous request need no second look."""
+    [field] = request.keys() & {"messages", "input", "contents"}
+    new = [message for message, earlier in zip_longest(request[field], known) if message not in (earlier, None)]
+    known[:] = request[field]
+    return request | {field: new}
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("name", "budget"), BUDGETS.items())
 def test_every_request_is_acceptable_and_within_budget(lines, name, budget, target):
     for conversation in lines(f"corpus/{name}.jsonl"):
         settings = {"target": target, "max_context_tokens": budget, "tools": conversation.get("tools"), "recall": True}
+        validated = []
         for built in play(conversation["messages"], settings):
             request = built.request
             assert violations(request, target) == [], conversation["id"]
-            assert_sdk_accepts(request, target)
+            assert_sdk_accepts(without_known_messages(request, validated), target)
             assert tokens_of_request(request) <= built.tokens.context <= budget
 
 

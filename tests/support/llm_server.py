@@ -5,10 +5,12 @@
         run_something(llm.settings())                          # The `[summarizer]` table for this server.
         assert "order" in llm.calls[0].prompt
 
+Gemini's and Bedrock's routes take only `Raw` replies.
 `llm.default` is a reply, or a function from a `Call` to one. `llm.hold()` keeps answers back until `llm.release()`.
 """
 
 import json
+import re
 import threading
 from collections import deque
 from contextlib import suppress
@@ -21,6 +23,8 @@ ROUTES = {
     "/openai/deployments/garden/chat/completions": "openai",
     "/v1/responses": "openai_responses",
     "/v1/messages": "anthropic",
+    "/v1[a-z]*/models/.+:generateContent": "gemini",
+    "/model/.+/converse": "bedrock",
 }
 
 
@@ -201,7 +205,8 @@ class _Handler(BaseHTTPRequestHandler):
         data = self.rfile.read(int(self.headers["Content-Length"]))
         if len(data) < int(self.headers["Content-Length"]):
             return  # The caller was killed while it sent.
-        if api := ROUTES.get(self.path.partition("?")[0]):
+        path = self.path.partition("?")[0]
+        if api := next((api for route, api in ROUTES.items() if re.fullmatch(route, path)), None):
             headers = {name.lower(): value for name, value in self.headers.items()}
             answer = self.server.llm.answer(Call(api, self.path, headers, json.loads(data), monotonic()))
         else:

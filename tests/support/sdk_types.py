@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 TARGETS = ("openai", "openai_responses", "anthropic", "gemini", "bedrock")
 
@@ -39,7 +39,10 @@ def _types(target):
 
 
 def _forced(value):
-    """Pydantic validates an `Iterable` only as it is read."""
+    """Pydantic validates an `Iterable` only as it is read. Some types are models, which keep unknown fields apart."""
+    if isinstance(value, BaseModel):
+        unknown = value.model_extra.keys() - {"cache_control"}  # Only the twin of each model for requests has it.
+        value = {name: item for name, item in value if name in value.model_fields_set - unknown}
     if isinstance(value, dict):
         return {name: _forced(item) for name, item in value.items()}
     return [_forced(item) for item in value] if isinstance(value, list | Iterator) else value

@@ -33,7 +33,7 @@ def _without_blanks(message: Message, scope: Scope) -> Message | None:
         return message.replace(content=parts or None)
     if message.role == "assistant" and not is_blank(message.extra.get("refusal")):
         return message.replace(content=message.extra["refusal"])
-    if message.role == "assistant" and message.extra.get("audio"):
+    if message.role == "assistant" and _is_spoken(message):
         return message.replace(content=None)
     if message.role == "assistant" and (parts or message.extra.get("reasoning_content")):
         return message.replace(content=None, extra={}).warn(left_out("reasoning"))
@@ -41,3 +41,10 @@ def _without_blanks(message: Message, scope: Scope) -> Message | None:
     texts = scope.settings.texts
     stand_in = {"user": texts.empty_message, "tool": texts.empty_result}.get(message.role)
     return message.replace(content=stand_in) if stand_in else None
+
+
+def _is_spoken(message: Message) -> bool:
+    audio = message.extra.get("audio")
+    return isinstance(audio, dict) and any(
+        isinstance(audio.get(name), str) and audio[name] for name in ("id", "transcript")
+    )

@@ -2,8 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_serializer
 from pydantic.json_schema import SkipJsonSchema
+
+from ctxstream.processors.messages.sdk_objects import plain
 
 REPLY_VERSION = 1
 
@@ -11,7 +13,7 @@ REPLY_VERSION = 1
 class _Tolerant(BaseModel):
     """Later releases add fields, so unknown ones are ignored."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True, ser_json_bytes="base64")
+    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
 
 
 class Tokens(_Tolerant):
@@ -127,3 +129,8 @@ class Reply(_Tolerant):
     outline: SkipJsonSchema[Outline | None] = None
     """The answer to a `sync` that was not applied, because the session does not match its `omitted`."""
     error: ErrorInfo | None = None
+
+    @field_serializer("request", when_used="json-unless-none")
+    def _with_base64(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The client gives a Converse request real bytes. Pydantic would write them in the wrong alphabet."""
+        return dict(plain(request)) if "modelId" in request else request

@@ -44,10 +44,11 @@ def recognizes(fields: Fields) -> bool:
 def read(fields: Fields, origin: Origin) -> list[Message]:
     """`fields` fits `MessageShape`."""
     [message] = openai.read(fields, origin)
-    if not isinstance(blocks := message.content, list):
+    if not isinstance(message.content, list):
         return [message]
+    blocks = list(map(read_block, message.content))
     results = [_result(block, origin) for block in blocks if block["type"] == "tool_result"]
-    parts = [read_block(block) for block in blocks if block["type"] != "tool_result"]
+    parts = [block for block in blocks if block["type"] != "tool_result"]
     uses = [block for block in blocks if block["type"] == "tool_use"]
     if uses and message.role == "assistant":
         while parts and parts[-1]["type"] == CALL_SLOT:
@@ -62,6 +63,8 @@ def read(fields: Fields, origin: Origin) -> list[Message]:
 
 def read_block(block: Part) -> Part:
     """A block as a part."""
+    if not isinstance(block.get("cache_control"), dict | None):  # It marks nothing, and the API would refuse it.
+        block = rest(block, "cache_control")
     match block:
         case {"type": "image", "source": {"type": "base64", "media_type": str(media_type), "data": str(data)}}:
             return image_part(f"data:{media_type};base64,{data}") | rest(block, "type", "source")

@@ -48,7 +48,7 @@ def recognizes(fields: Fields) -> bool:
 def read(fields: Fields, origin: Origin) -> list[Message]:
     """Raises `Unreadable`."""
     role, pieces = role_of(fields, "user", "assistant", "system"), list[Piece]()
-    for block, piece in zip(fields["content"], each(fields, "content", _piece), strict=True):
+    for block, piece in zip(need(fields, "content", list), each(fields, "content", _piece), strict=True):
         if piece is not None:
             pieces.append(piece)
         elif pieces:

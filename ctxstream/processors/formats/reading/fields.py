@@ -89,6 +89,17 @@ def with_native(part: Part, format: str, fields: Fields) -> Part:
     return part | {NATIVE: {format: fields}} if fields else part
 
 
+def with_cache_mark(pieces: list[Piece], mark: Fields) -> list[Piece]:
+    """A framework's mark for Claude's cache, put on the last of the pieces."""
+    if not pieces or (last := pieces[-1]) is None:
+        return pieces
+    marked = {"cache_control": mark}
+    return [
+        *pieces[:-1],
+        last | marked if isinstance(last, dict) else last._replace(native={**last.native, "anthropic": marked}),
+    ]
+
+
 def as_text(value: Any) -> str:
     """A string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else dumps(value).decode()

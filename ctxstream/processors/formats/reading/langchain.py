@@ -17,6 +17,7 @@ from ctxstream.processors.formats.reading.fields import (
     result,
     role_of,
     text_or_each,
+    with_native,
 )
 from ctxstream.processors.formats.reading.signed import reasoning
 from ctxstream.processors.messages.media import Media
@@ -111,9 +112,9 @@ def _part(block: dict[str, Any]) -> Part | None:
     block = rest(block, "index", NATIVE)
     match block:
         case {"type": "text"} | {"text": _} if block.get("type", "text") in ("text", "text-plain"):
-            return text_part(need(block, "text", str)) | {
-                name: block[name] for name in ("cache_control", "citations") if block.get(name)
-            }
+            for_claude = {name: block[name] for name in ("cache_control", "citations") if block.get(name)}
+            cited = {"annotations": block["annotations"]} if block.get("annotations") else {}
+            return with_native(anthropic.read_block(text_part(need(block, "text", str)) | for_claude), NAME, cited)
         case {"type": str(kind)} if kind in _REPEATED_CALLS:
             return None
         case {"type": "non_standard", "value": dict(value)}:

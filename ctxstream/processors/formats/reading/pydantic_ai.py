@@ -15,7 +15,8 @@ from ctxstream.processors.formats.reading.fields import (
     optional,
     origin_for,
     result,
-    text_or_each,
+    with_cache_mark,
+    with_native,
 )
 from ctxstream.processors.formats.reading.signed import reasoning
 from ctxstream.processors.messages.media import Media
@@ -34,6 +35,8 @@ NAME = "pydantic_ai"
 
 _LINKS = {"image-url": "image", "audio-url": "audio", "video-url": "video", "document-url": ""}
 _MEDIA = ("binary", *_LINKS)
+_BOOKKEEPING = ("-delta", "-baseline", "capability")
+"""How the kinds of part end in which the framework notes its own state. Only their `content` is for the model."""
 
 
 def recognizes(fields: Fields) -> bool:
@@ -53,7 +56,7 @@ def read(fields: Fields, origin: Origin) -> list[Message]:
         messages.insert(
             0, Message("system", instructions, origin=origin_for("system", origin), native={RESTATED: True})
         )
-    return messages or messages_from("user", (), origin)
+    return messages or messages_from("assistant" if parts else "user", (), origin)
 
 
 def _request_part(part: dict[str, Any], origin: Origin) -> list[Message]:
@@ -61,12 +64,13 @@ def _request_part(part: dict[str, Any], origin: Origin) -> list[Message]:
     if kind == "system-prompt":
         return messages_from("system", [text_part(need(part, "content", str))], origin)
     if kind == "user-prompt":
-        items = (
-            [text_part(one) if isinstance(one, str) else one for one in content] if type(content) is list else content
-        )
-        return messages_from("user", text_or_each({"content": items}, "content", _user_part), origin)
-    if kind == "retry-prompt" and not part.get("tool_name"):
+        return messages_from("user", _prompt(content), origin)
+    if kind == "retry-feedback" or (kind == "retry-prompt" and not part.get("tool_name")):
         return messages_from("user", [text_part(as_text(content))], origin)
+    if kind == "speech":
+        return messages_from("user", [_response_piece(part)], origin)
+    if kind.endswith(_BOOKKEEPING):
+        return messages_from("system", [text_part(as_text(content))], origin) if content else []
     if kind not in ("tool-return", "retry-prompt"):
         return messages_from("user", [opaque(NAME, kind, part)], origin)
     items = content if isinstance(content, list) else [content]
@@ -78,9 +82,23 @@ def _request_part(part: dict[str, Any], origin: Origin) -> list[Message]:
     return messages_from("tool", [answer], origin)
 
 
+def _prompt(content: Any) -> list[Piece]:
+    if isinstance(content, str):
+        return [text_part(content)]
+    items = [text_part(one) if isinstance(one, str) else one for one in content] if type(content) is list else content
+    pieces: list[Piece] = []
+    for part, item in zip(each({"content": items}, "content", _user_part), items, strict=True):
+        lifetime = {"ttl": "1h"} if item.get("ttl") == "1h" else {}
+        pieces = [*pieces, part] if part else with_cache_mark(pieces, {"type": "ephemeral", **lifetime})
+    return pieces
+
+
 def _user_part(item: dict[str, Any]) -> Part | None:
     match item:
-        case {"type": "text", "text": str(text)} | {"kind": "text-content", "content": str(text)}:
+        case {"type": "text", "text": str(text)} | {
+            "kind": "text-content" | "structured-content",
+            "content": str(text),
+        }:
             return text_part(text)
         case {"kind": "binary"}:
             return Media.at(need(item, "data", str), need(item, "media_type", str)).to_part()
@@ -94,7 +112,10 @@ def _user_part(item: dict[str, Any]) -> Part | None:
 def _response_piece(part: dict[str, Any]) -> Piece:
     match kind := need(part, "part_kind", str):
         case "text":
-            return text_part(need(part, "content", str))
+            cited = {"citations": part["citations"]} if part.get("citations") else {}
+            return with_native(text_part(need(part, "content", str)), NAME, cited)
+        case "speech" if transcript := optional(part, "transcript", str):
+            return text_part(transcript)
         case "thinking" if part.get("id") in ("redacted_thinking", "redacted_content"):
             return {"type": "redacted_thinking", "data": need(part, "signature", str)}
         case "thinking":

@@ -18,6 +18,7 @@ from ctxstream.processors.formats.reading.fields import (
     result,
     role_of,
     text_or_each,
+    with_cache_mark,
 )
 from ctxstream.processors.formats.reading.signed import reasoning
 from ctxstream.processors.messages.media import Media
@@ -37,6 +38,8 @@ def recognizes(fields: Fields) -> bool:
         return all("type" in part for part in parts)
     if fields.get("parts") == [] and "content" not in fields:
         return True
+    if "providerOptions" in fields and "tool_calls" not in fields and "tool_call_id" not in fields:
+        return True
     parts = list(objects_in(fields.get("content")))
     return any(part.get("type") in _OWN_TYPES or ("type" in part and part.keys() & _OWN_FIELDS) for part in parts)
 
@@ -45,7 +48,7 @@ def read(fields: Fields, origin: Origin) -> list[Message]:
     """Raises `Unreadable`."""
     role = role_of(fields, "system", "user", "assistant", "tool")
     if fields.get("parts") is None:
-        pieces = text_or_each(fields, "content", _piece)
+        pieces = _marked(fields, text_or_each(fields, "content", lambda part: _marked(part, [_piece(part)])[0]))
         is_approval = role == "tool" and not any(pieces)
         return messages_from("assistant" if is_approval else role, pieces, origin)
     parts = zip(each(fields, "parts", _shown_pieces), fields["parts"], strict=True)
@@ -55,6 +58,12 @@ def read(fields: Fields, origin: Origin) -> list[Message]:
         if not is_boundary and any(pieces := [piece for read_as, _ in pairs for piece in read_as]):
             messages += messages_from(role, pieces, origin._replace(step=step))
     return messages or messages_from(role, (), origin)
+
+
+def _marked(holder: Fields, pieces: list[Piece]) -> list[Piece]:
+    """A message or a part may ask for a cache mark."""
+    mark = lookup(holder, "providerOptions.anthropic.cacheControl")
+    return with_cache_mark(pieces, mark) if isinstance(mark, dict) else pieces
 
 
 def _shown_pieces(part: dict[str, Any]) -> list[Piece]:
@@ -97,8 +106,7 @@ def _piece(part: dict[str, Any]) -> Piece:
 def _part(part: dict[str, Any]) -> Part:
     match kind := need(part, "type", str):
         case "text":
-            mark = lookup(part, "providerOptions.anthropic.cacheControl")
-            return text_part(need(part, "text", str)) | ({"cache_control": mark} if isinstance(mark, dict) else {})
+            return text_part(need(part, "text", str))
         case "reasoning":
             return _reasoning(part)
         case "image" | "file" | "media" | "image-data" | "image-url" | "file-data" | "file-url":
