@@ -119,6 +119,16 @@ def test_a_dry_run_is_answered_and_changes_nothing():
     assert sync(driver, [system("Day 1"), *CHAT]).request["messages"] == before
 
 
+def test_the_gateway_cannot_rewind_to_before_the_window():
+    driver, _ = with_llm_summary(window={"max_messages": 40})
+    opening, rows = driver.send(op="read").history.messages[1], dict(driver.rows)
+    assert opening["content"] == CHAT[0]["content"]
+
+    reply = sync(driver, [user("Another matter")], omitted={"through": opening["id"]}, rewind=True)
+
+    assert reply.request is None and opening["id"] not in reply.outline.ids and driver.rows == rows
+
+
 def test_an_expired_session_starts_again():
     driver = Driver(window={"idle_seconds": 10})
     sync(driver, [user("One")])
