@@ -112,14 +112,16 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def llama_server(arguments: argparse.Namespace, window: int) -> Iterator[str]:
-    """Runs the server, and gives its URL."""
+def llama_server(arguments: argparse.Namespace, window: int, *more: str, port: int | None = None) -> Iterator[str]:
+    """Runs the server, with any `more` options, and gives its URL."""
     if not shutil.which(arguments.server) or not arguments.model.is_file():
         sys.exit("set LLAMA_SERVER to llama.cpp's llama-server, and GGUF to a model file")
-    port = free_port()
+    port = port or free_port()
     options = f"--host 127.0.0.1 --port {port} --ctx-size {window} --parallel 1 --seed 1 --threads {arguments.threads}"
     with tempfile.TemporaryDirectory() as folder:
-        server = Child([arguments.server, "--model", str(arguments.model), *options.split()], Path(folder) / "log")
+        server = Child(
+            [arguments.server, "--model", str(arguments.model), *options.split(), *more], Path(folder) / "log"
+        )
         try:
             wait_until(lambda: has_loaded(server, f"http://127.0.0.1:{port}"), "llama-server to load the model")
             yield f"http://127.0.0.1:{port}"

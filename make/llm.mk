@@ -3,7 +3,7 @@ LLAMA_THREADS ?= 2
 GGUF ?=
 TOKENIZER ?=
 
-.PHONY: check-llm check-counting check-proxy bench-llm-outage
+.PHONY: check-llm check-counting check-proxy bench-probe bench-llm-outage
 
 check-llm: setup
 	$(BIN)/python -m benchmarks.llama_server '$(LLAMA_SERVER)' '$(GGUF)' --threads $(LLAMA_THREADS)
@@ -14,6 +14,9 @@ check-counting: setup
 check-proxy: setup
 	test -f '$(GGUF)' || { echo 'set GGUF to a model file'; exit 1; }
 	LLAMA_SERVER='$(LLAMA_SERVER)' GGUF='$(GGUF)' $(BIN)/pytest tests/streams/gateway/test_llama_server.py
+
+bench-probe: setup
+	$(BIN)/python -m benchmarks.llama_probe '$(LLAMA_SERVER)' '$(GGUF)' '$(CORPUS)' build/probe --threads $(LLAMA_THREADS)
 
 bench-llm-outage: setup
 	$(BIN)/python -m benchmarks.llm_outage
