@@ -29,7 +29,7 @@ class Probes:
         """How long any turn sent before `end` waited after `start`. Returns once all of those are answered."""
         wait_until(lambda: self._failure or min(self._last_sent.values()) > end, "the probes' replies")
         assert not self._failure, f"a probe failed: {self._failure!r}"
-        return max(answered - max(sent, start) for sent, answered in self._turns if sent < end)
+        return max((answered - max(sent, start) for sent, answered in self._turns if sent < end), default=0)
 
     def stop(self):
         """Fails if any reply was an error, or was not its session's next."""
