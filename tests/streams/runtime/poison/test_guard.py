@@ -66,13 +66,29 @@ def test_a_plugin_that_exits_or_cancels_fails_only_its_turn(backend, start, plug
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plugin, harms", [("Fragile", ["sleep", "spin", "backtrack"]), ("AsyncFragile", ["spin"])])
+@pytest.mark.parametrize("plugin, harms", [("Fragile", ["sleep", "spin"]), ("AsyncFragile", ["spin"])])
 def test_a_plugin_that_never_returns_is_interrupted(backend, start, plugin, harms):
     worker = start(plugin=plugin, stuck_seconds=1, on_error="skip")
     for harm in harms:
         assert_set_aside(backend, worker, harm, backend.send(harm, harm), "did not return within 1 s")
     assert texts(backend.ask("other", "Hi")) == ["Hi"]
     assert metric(worker, "dead_letters_total") == len(harms)
+
+
+@pytest.mark.slow
+def test_a_regular_expression_is_interrupted_although_it_lets_the_watchdog_look_only_now_and_then(backend, start):
+    worker = start(stuck_seconds=4)
+    before = cpu_seconds(worker.pid)
+    assert error_code(backend.ask("s", "backtrack")) == "processor_failed"
+    assert cpu_seconds(worker.pid) - before < 7  # It cannot have more of one core than the time that it is allowed.
+
+
+def cpu_seconds(pid):
+    return sum(map(int, process_status(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def process_status(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
 
 
 @pytest.mark.slow
@@ -108,7 +124,7 @@ def test_a_poison_turn_that_is_sent_again_does_not_reach_the_worker_and_its_sess
 
 def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        return process_status(pid)[0] != "Z"
     except OSError:
         return False
 
