@@ -44,7 +44,8 @@ class Explainer:
             text = "\n".join(map(plain_text, originals))
             messages.append(MessageFate(originals[0].origin.id, originals[-1].role, tokens, fate, processors, text))
         summary = ledger.summary.messages[0].text if ledger.summary.body else None
-        return Explanation(result.settings, summary, result.tokens, messages, self._authors(ledger, pieces, fates))
+        authors = self._authors(ledger, pieces, fates)
+        return Explanation(result.settings, summary, result.tokens, messages, authors, result.warnings)
 
     def _authors(self, ledger: Ledger, pieces: Sequence[Rendered], fates: dict[int, str]) -> list[tuple[str, ...]]:
         def authors(messages: Iterable[Message]) -> tuple[str, ...]:

@@ -59,6 +59,7 @@ class Explanation(NamedTuple):
     messages: Sequence[MessageFate]
     authors: Sequence[tuple[str, ...]]
     """For each of the request's messages, the processors that made or changed it."""
+    warnings: Sequence[str] = ()
 
 
 @dataclass(slots=True)

@@ -66,6 +66,8 @@ def _lines(found: dict[str, Any], outcomes: Counter[str], wanted: str) -> Iterat
         yield "No message in the session's window holds that text."
     else:
         yield from table(_rows(found["messages"], wanted), right=[2])
+    if found["warnings"]:
+        yield from ("", "Warnings", *(f"  {warning}" for warning in found["warnings"]))
     yield from ("", "Summary")
     yield from (f"  {line}" for line in (found["summary"] or "none").split("\n"))
     for name in ("knowledge", "memories"):

@@ -79,6 +79,7 @@ async def describe(session: Session, config: Configuration, built: Explanation |
         "tokens": explanation.tokens._asdict(),
         "settings": explanation.settings.model_dump(mode="json"),
         "summary": explanation.summary,
+        "warnings": explanation.warnings,
         "knowledge": [snippet.text for snippet in knowledge],
         "memories": [snippet.text for snippet in memories],
         "messages": [message._asdict() for message in explanation.messages],

@@ -79,3 +79,14 @@ def test_a_mistake_gets_one_line(ctxstream, chats, arguments, message):
     ran = ctxstream("inspect", *arguments)
     assert (ran.status, ran.err.count("\n")) == (2, 1)
     assert message in ran.err
+
+
+@pytest.mark.parametrize("target", ["openai", "openai_responses", "gemini"])
+def test_what_the_target_cannot_take_is_named(ctxstream, tmp_path, target):
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+    answer = {"role": "assistant", "content": [thought, {"type": "text", "text": "On its way."}]}
+    file = write_lines(
+        tmp_path / "turns.jsonl", [say("s", "t0", "Where is it?"), {"session_id": "s", "message": answer}]
+    )
+    out = ctxstream("inspect", "s", "--file", file, "--set", f"target={target}").out
+    assert "Messages: 2 sent" in out and "Warnings\n  left out: reasoning\n" in out
