@@ -87,7 +87,7 @@ def _check_messages(turn: Turn) -> None:
 def _check_names(fields: dict[str, Any], value: bytes) -> None:
     """In text a lone surrogate becomes U+FFFD. In a name, that could make two sessions or owners one."""
     for name in ("session_id", "id", "owner"):
-        if "\ufffd" in (fields.get(name) or "") and _SURROGATE.search(str(_salvage(value).get(name))):
+        if name in fields and "\ufffd" in (fields[name] or "") and _SURROGATE.search(str(_salvage(value).get(name))):
             raise Refusal("invalid_turn", f"{name}: holds a lone surrogate, which is not valid Unicode")
 
 

@@ -1,6 +1,7 @@
 """Recognize, check and read messages. A new format is a module with `recognizes` and `read`, and a line here."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
@@ -54,7 +55,6 @@ READERS: dict[str, Reader] = {
 _MAY_MIX = ("anthropic", "openai")
 _OWN_IDS = {"langchain": langchain.id_of, "openai_responses": openai_responses.id_of}
 _CHAT_SHAPE, _COMMON_SHAPE = TypeAdapter(MessageShape), TypeAdapter(CommonShape)
-_CHAT_FIELDS = {"role", "content", "id", "name", "tool_call_id", "created_at", "pinned"}
 _CHAT_PARTS = ("text", "image_url")
 
 
@@ -63,6 +63,8 @@ def recognized(messages: Sequence[Any], named: str | None = None) -> list[tuple[
 
     One whose own format is in doubt, because of a type that is not known here, takes that of the others.
     """
+    if not named and all(map(openai.is_plain, messages)):
+        return list(zip(messages, repeat(None)))
     messages = list(map(message_in, messages))
     if named:
         return [(fields, named) for fields in messages]
@@ -129,7 +131,7 @@ def read_new(fields: Fields, format: str | None, origin: Origin = Origin()) -> l
 
 
 def _format_of(fields: Any, among: Sequence[str] = tuple(READERS)) -> str | None:
-    if not isinstance(fields, dict) or (type(fields.get("content")) is str and fields.keys() <= _CHAT_FIELDS):
+    if not isinstance(fields, dict) or openai.is_plain(fields):
         return None
     return next((name for name in among if READERS[name].recognizes(fields)), None)
 

@@ -8,6 +8,7 @@ from ctxstream.processors.messages.schema import MessageShape
 
 _READ_HERE = {"role", "content", "name", "tool_calls", "tools", "tool_call_id", "function_call"}
 _READ_HERE |= {"id", "created_at", "pinned"}
+_PLAIN = _READ_HERE - {"tools", "function_call"}
 _OWN_PARTS = ("image_url", "input_audio", "file", "video_url", "refusal")
 _SAY_SOMETHING = {"content", "tool_calls", "tools", "function_call", "audio", "refusal", "reasoning_content"}
 _SAY_SOMETHING |= {"reasoning", "imageList", "videoList", "fileList"}
@@ -19,6 +20,14 @@ def recognizes(fields: Fields) -> bool:
     return has_own_part or fields.get("role") == "tool" or bool(fields.get("tool_calls"))
 
 
+def is_plain(fields: Any) -> bool:
+    """Whether it has only text and function calls. Most messages do, and no other format need look at those."""
+    if type(fields) is not dict or not _PLAIN.issuperset(fields) or "role" not in fields:
+        return False
+    is_text = type(fields.get("content")) is not list and fields["role"] != "function"
+    return is_text and ("tool_calls" not in fields or not has_rare_calls(fields))
+
+
 def has_rare_calls(fields: Fields) -> bool:
     """Whether it holds a custom or a legacy call, or a legacy result."""
     is_legacy = fields.get("role") == "function" or bool(fields.get("function_call"))
@@ -27,7 +36,7 @@ def has_rare_calls(fields: Fields) -> bool:
 
 def refuse_misplaced_content(fields: Fields) -> None:
     """A message whose words are under some other name would reach the model empty."""
-    if not any(name in fields for name in _SAY_SOMETHING):
+    if _SAY_SOMETHING.isdisjoint(fields):
         for name, value in fields.items():
             if name not in MessageShape.__annotations__ and value and isinstance(value, str | list | dict):
                 raise Unreadable("content", f"missing, and no known format has `{name[:100]}` in its place")
