@@ -9,6 +9,7 @@ from aiokafka import TopicPartition
 from ctxstream.streams.config.pipelines import names_plugins
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.runtime import offsets
+from ctxstream.streams.runtime.lanes import most_records
 from ctxstream.streams.runtime.offsets import Progress, Start
 from ctxstream.streams.runtime.services import Services
 from ctxstream.streams.runtime.writer import Writer
@@ -42,6 +43,12 @@ class Commits:
 
     async def serve(self, tp: TopicPartition) -> None:
         """Call before a restored partition of the session log is read. Returns once it is marked."""
+        services, suspect_below = self._services, self._services.guard.suspect_below
+        if tp.partition in suspect_below:
+            # The dead worker cannot have read further than its lanes held. The rest of a backlog is spared the sandbox.
+            answered = max(services.store.checkpoints[tp.partition].log_offset + 1, self._committed[tp][0])
+            reach = answered + most_records(services.config.service.worker)
+            suspect_below[tp.partition] = min(suspect_below[tp.partition], reach)
         self._served.add(tp)
         while not await self.commit():
             await asyncio.sleep(RETRY_SECONDS)

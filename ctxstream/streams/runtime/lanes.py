@@ -164,6 +164,11 @@ async def queue_batch(batch: Batch[Lanes]) -> None:
         batch.sink.add(record)
 
 
+def most_records(limits: WorkerConfig) -> int:
+    """How many records the lanes can hold."""
+    return limits.in_flight_bytes // _RECORD_OVERHEAD + 1
+
+
 def _size(record: Record) -> int:
     size = len(record.key or b"") + len(record.value or b"") + _RECORD_OVERHEAD
     for name, value in record.headers:

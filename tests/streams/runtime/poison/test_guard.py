@@ -189,3 +189,18 @@ def test_only_a_death_calls_for_a_sandbox_and_turns_are_answered_if_none_can_sta
     second = start(plugin="AsyncFragile", loads_once=True)
     assert texts(backend.reply_to("s", turn)) == ["await"]
     assert len(logged(second, "a sandbox cannot start")) == failed_starts
+
+
+@pytest.mark.slow
+def test_a_backlog_that_the_dead_worker_cannot_have_reached_runs_in_the_worker(backend, start, gate):
+    small = "worker.in_flight_bytes=65536"
+    first = start(small, "worker.concurrent_sessions=1", plugin="AsyncFragile")
+    backend.send("s", "await")
+    wait_until(gate.with_suffix(".reached").exists)
+    backend.send_backlog(100, range(5))
+    wait_until(lambda: backend.lag(backend.names.turns) == 0)
+    first.kill()
+    gate.touch()
+    second = start(small, plugin="AsyncFragile")
+    backend.await_answers(501)
+    assert second.pid not in callers(gate, "await") and second.pid in callers(gate, "4")
