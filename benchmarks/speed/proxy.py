@@ -77,7 +77,7 @@ def measure_latency(run: Run) -> list[Row]:
     async def added_ms(bench: _Bench, size: int) -> Row:
         author, direct, waits = Author(size), _Proxy("direct", bench.model.url, {}), defaultdict(list)
         bench.model.count = lambda _: size
-        for _ in range(run.size(10, 1)):
+        for _ in range(run.size(5, 1)):
             history, key = _history(author, size), str(next(_keys))
             for step in range(11):
                 history += author.tool_use(1000 + step, 40)
