@@ -135,6 +135,7 @@ def _run(plan, stack, config, seed):
     if outages:
         outages.stop()
     wait_until(lambda: len(driver.sent) >= plan.turns, "the rest of the turns", plan.turns / plan.rate)
+    stack.await_caught_up()  # With traffic still on, or every session might expire during a long catch-up.
     driver.stop()
     stack.await_caught_up()
     follower.stop()
