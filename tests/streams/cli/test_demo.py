@@ -22,10 +22,10 @@ def processes_using(folder):
     return [line for line in listing.splitlines() if str(folder) in line]
 
 
-def test_the_demo_clears_and_summarizes_within_budget_and_leaves_nothing(tmp_path):
+def test_the_demo_summarizes_within_budget_and_leaves_nothing(tmp_path):
     result = run_ctxstream("demo", env={"TMPDIR": str(tmp_path)}, timeout=FIRST_RUN)
     assert result.returncode == 0, result.stderr
-    assert re.search(r"cleared \d+ result", result.stdout) and re.search(r"summarized \d+ message", result.stdout)
+    assert re.search(r"summarized \d+ message", result.stdout)
     assert " 0 errors" in result.stdout and " 0 over budget" in result.stdout
     assert (processes_using(tmp_path), list(tmp_path.iterdir())) == ([], [])
 

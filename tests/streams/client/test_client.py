@@ -115,7 +115,12 @@ async def test_what_could_never_be_answered_is_refused_at_once(client, session_i
     with pytest.raises(InvalidTurn, match="session_id"):
         await client.send("", "Hi")
     with pytest.raises(InvalidTurn, match="JSON"):
-        await client.send(session_id, "half an emoji \ud83d")
+        await client.send(session_id, "Hi", metadata=object())
+
+
+async def test_half_an_emoji_is_mended(client, session_id):
+    reply = await client.send(session_id, "half an emoji \ud83d")
+    assert reply.request["messages"][-1]["content"] == "half an emoji \ufffd"
 
 
 async def test_a_gap_is_backfilled_with_settings_and_the_turn_tried_again(address, session_id):
