@@ -24,9 +24,12 @@ def recall(endpoint: dict) -> tuple[dict, str]:
 
 
 def summaries(endpoint: dict) -> tuple[dict, str]:
-    """The tools and the system prompt take about 3,200 tokens. The model calls a tool only if it is made to."""
+    """The tools and the system prompt take about 3,200 tokens. The model calls a tool only if it is made to.
+
+    The small window leaves out the whole histories, which take minutes each on a CPU.
+    """
     params = endpoint["request_params"] | {"tool_choice": "required", "parallel_tool_calls": False}
-    probe = endpoint | {"max_output_tokens": 100, "context_window": 5600, "request_params": params}
+    probe = endpoint | {"max_output_tokens": 100, "context_window": 3600, "request_params": params}
     summarizer = endpoint | {"max_output_tokens": 200, "deadline_seconds": PATIENCE_SECONDS}
     settings = {
         "max_context_tokens": 4500,
@@ -34,7 +37,7 @@ def summaries(endpoint: dict) -> tuple[dict, str]:
         "summarizer": summarizer,
         "probe": probe,
     }
-    return settings, "--sample 15% --summaries live --against-summaries local --probe 40"
+    return settings, "--sample 15% --summaries live --against-summaries local --probe 8"
 
 
 RUNS = {"locomo": recall, "tau_airline": summaries}
