@@ -64,11 +64,12 @@ def _weighed(new: Sequence[Item], earlier: Sequence[Item], opening: str) -> list
     if not new:
         return []
     compared = [*earlier[-_MOST_COMPARED:], *new]
-    vocabularies = [set(words(_start(item))) for item in compared]
+    vocabularies = [_vocabulary(item) for item in compared]
     uses = Counter(word for vocabulary in vocabularies for word in vocabulary)
     weight_of_word = dict.fromkeys(words(opening[:_SCANNED_CHARACTERS]), _RULE)
     weighed = []
     for index, (item, vocabulary) in enumerate(zip(compared, vocabularies, strict=True)):
+        may_pause()
         rare = [word for word in vocabulary if uses[word] <= 2]
         if index >= len(compared) - len(new):
             is_routine = len(rare) < (1 - _ROUTINE_SHARE) * len(vocabulary) or not vocabulary
@@ -78,6 +79,11 @@ def _weighed(new: Sequence[Item], earlier: Sequence[Item], opening: str) -> list
         if item.weight >= _RULE:
             weight_of_word |= dict.fromkeys(rare, item.weight)
     return weighed
+
+
+def _vocabulary(item: Item) -> set[str]:
+    may_pause()
+    return set(words(_start(item)))
 
 
 def _weight_of_cues(text: str) -> float:
