@@ -15,7 +15,7 @@ SECTIONS ?=
 	.venv-headroom/bin/pip install --quiet 'headroom-ai[proxy]==0.42.0'
 	touch $@
 
-bench: .venv-bench/.installed $(if $(SECTIONS),$(if $(filter proxy%,$(SECTIONS)),.venv-headroom/.installed),.venv-headroom/.installed)
+bench: .venv-bench/.installed $(if $(SECTIONS),$(if $(filter quality proxy%,$(SECTIONS)),.venv-headroom/.installed),.venv-headroom/.installed)
 	$(BENCH_BIN)/python -m benchmarks.speed $(SECTIONS) $(if $(CORPUS),--corpus '$(CORPUS)') $(if $(QUICK),--quick)
 
 bench-isolation: setup

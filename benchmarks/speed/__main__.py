@@ -18,6 +18,7 @@ from benchmarks.speed import (
     large,
     latency,
     proxy,
+    quality,
     recall,
     scaling,
     targets,
@@ -29,6 +30,7 @@ from benchmarks.speed.measuring import Row, Run, WrongAnswer
 from ctxstream.processors.errors import CtxstreamError
 
 SECTIONS = {
+    "quality": quality.measure,
     "turn": turn.measure,
     "targets": targets.measure,
     "recall": recall.measure,
@@ -44,7 +46,8 @@ SECTIONS = {
     "proxy-latency": proxy.measure_latency,
     "proxy-streams": proxy.measure_streams,
 }
-PACKAGES = ("ctxstream", "faust-streaming", "aiokafka", "quixstreams", "langchain-core", "tiktoken", "pydantic")
+PACKAGES = ("ctxstream", "faust-streaming", "aiokafka", "tiktoken", "pydantic")
+PEERS = ("quixstreams", "langchain-core", "cliffcompaction")
 
 
 def main() -> None:
@@ -54,7 +57,7 @@ def main() -> None:
         "workloads": [workload.name for workload in run.workloads],
         "quick": run.quick,
         "machine": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in PACKAGES + PEERS}},
     }
     results = _earlier(arguments.results, setting)
     gc.freeze()  # Or every collection would walk the peers' modules and the workloads, inside someone's time.
@@ -101,8 +104,8 @@ def _table(rows: list[Row]) -> list[str]:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, str):
-        return value
+    if value is None or isinstance(value, str):
+        return value or ""
     return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.3g}"
 
 

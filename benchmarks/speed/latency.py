@@ -1,4 +1,4 @@
-"""From sending a turn to receiving its request, at a steady rate, beside the empty Faust app."""
+"""From sending a turn to receiving its request, at a steady rate, beside the empty Faust app and the release."""
 
 import time
 from collections import defaultdict, deque
@@ -21,16 +21,18 @@ class _Round(NamedTuple):
 
 def measure(run: Run) -> list[Row]:
     workload, rounds = run.workloads.support, defaultdict(list)
-    with contenders("ctxstream", "faust") as both:
-        both[0].start_ctxstream()
-        both[1].start_faust([workload])
-        for contender in both:  # Also for the broker, whose code is slow until Java has compiled it.
+    with contenders("ctxstream", "faust", "release") as live:
+        ours, faust, release = live
+        ours.start_ctxstream()
+        faust.start_faust([workload])
+        release.start_release()
+        for contender in live:  # Also for the broker, whose code is slow until Java has compiled it.
             contender.drain(workload.turns("warm"))
             _pace(contender, workload.turns("paced"), 3 * RATE)
-        for number, contender in taking_turns(both, run.size(3, 1)):
+        for number, contender in taking_turns(live, run.size(3, 1)):
             rounds[contender.name].append(_pace(contender, workload.turns(number), RATE))
     rows = [_summary(name, measured) for name, measured in rounds.items()]
-    return [row | {f"{p}_times_faust": row[f"{p}_ms"] / rows[1][f"{p}_ms"] for p in ("p50", "p99")} for row in rows]
+    return [row | {"cpu_times_faust": row["cpu_us"] / rows[1]["cpu_us"]} for row in rows]
 
 
 def _summary(name: str, rounds: list[_Round]) -> Row:

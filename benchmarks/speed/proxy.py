@@ -16,7 +16,7 @@ from aiohttp import web
 
 from benchmarks.speed.contenders import contenders
 from benchmarks.speed.measuring import Row, Run, require, taking_turns
-from benchmarks.speed.peers.headroom_proxy import Headroom
+from benchmarks.speed.peers.headroom import HeadroomProxy
 from benchmarks.speed.workloads import Author, Message
 from ctxstream.processors.testing import system, user
 from ctxstream.streams.files import Conversation
@@ -116,7 +116,7 @@ def _run(budget: int, measure: Callable[[_Bench], Awaitable[list[Row]]]) -> list
 
     port = free_port()
     with contenders("proxy") as [ours], ExitStack() as cleanup:
-        headroom = Headroom(ours.folder, f"http://127.0.0.1:{port}")
+        headroom = HeadroomProxy(ours.folder, f"http://127.0.0.1:{port}")
         cleanup.callback(headroom.kill)
         settings = [f"max_context_tokens={budget}", f"gateway.upstreams.openai=http://127.0.0.1:{port}/v1"]
         options = [f"--set={one}" for one in (*settings, "prefix=proxy", "gateway.deadline_seconds=60")]

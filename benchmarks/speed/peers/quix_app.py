@@ -8,10 +8,9 @@ import sys
 from typing import Any
 
 import orjson
-from langchain_core.messages import convert_to_messages
 from quixstreams import Application, State
 
-from benchmarks.speed.peers.trimming import count_message, trim
+from benchmarks.speed.peers.trimming import count_message, trimmed
 from ctxstream.streams.kafka.connection import MAX_BATCH_BYTES
 
 
@@ -30,14 +29,6 @@ def answer(turn: dict[str, Any], state: State) -> dict[str, Any]:
         reply |= {"status": "ok", "request": request}
     state.set("history", history)
     return reply
-
-
-def trimmed(history: list[Any], room: int) -> list[Any]:
-    """The stored entries go out as they are, which saves converting LangChain's objects back."""
-    messages = convert_to_messages([message for message, _ in history])
-    entries = {id(message): entry for message, entry in zip(messages, history, strict=True)}
-    kept = trim(messages, room, lambda some: sum(entries[id(message)][1] for message in some))
-    return [entries[id(message)] for message in kept]
 
 
 def main(brokers: str, prefix: str, folder: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tiktoken
-from langchain_core.messages import BaseMessage, trim_messages
+from langchain_core.messages import BaseMessage, convert_to_messages, trim_messages
 
 from ctxstream.processors.tokens.vocabulary import read_vocabulary
 
@@ -26,3 +26,11 @@ def count_afresh(messages: list[BaseMessage]) -> int:
 
 def trim(messages: list[BaseMessage], budget: int, count: Callable[[list[BaseMessage]], int]) -> list[BaseMessage]:
     return trim_messages(messages, max_tokens=budget, token_counter=count, strategy="last", include_system=True)
+
+
+def trimmed(history: list[Any], room: int) -> list[Any]:
+    """Of messages with their counts. They go out as they are, which saves converting LangChain's objects back."""
+    messages = convert_to_messages([message for message, _ in history])
+    entries = {id(message): entry for message, entry in zip(messages, history, strict=True)}
+    kept = trim(messages, room, lambda some: sum(entries[id(message)][1] for message in some))
+    return [entries[id(message)] for message in kept]

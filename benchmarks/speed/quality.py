@@ -1,0 +1,99 @@
+"""What the requests hold and cost, by replay's scores, beside CliffCompaction, Headroom and LangChain."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import orjson
+from cliffcompaction.config import Config
+from cliffcompaction.dialects import openai_chat
+from cliffcompaction.engine import Engine
+
+from benchmarks.speed.measuring import Row, Run
+from benchmarks.speed.peers.headroom import HeadroomLibrary
+from benchmarks.speed.peers.trimming import count_message, trimmed
+from benchmarks.speed.workloads import Message, Workload
+from ctxstream.processors import ContextResult
+from ctxstream.processors.testing import play
+from ctxstream.streams.replay.comparison import METRICS
+from ctxstream.streams.replay.scores import Scorer
+from ctxstream.streams.replay.totals import SideTotals
+
+SCORES = ("requests", "invalid", "over_budget", "task_lost", "lines_lost", "values_lost", "identifiers_lost", "cost")
+CASES = (("agent", 8000), ("agent", 32_000), ("support", 3000))
+
+Policy = Callable[[list[Message]], list[Message]]
+"""Serves one conversation. It is given the whole history at each request, and returns the messages to send."""
+
+
+def measure(run: Run) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder, closing(HeadroomLibrary(Path(folder))) as headroom:
+        peers = {"cliffcompaction": _cliff, "headroom": partial(_headroom, headroom), "langchain": _langchain}
+        return [row for shape, budget in CASES for row in _compare(getattr(run.workloads, shape), budget, peers)]
+
+
+def _compare(workload: Workload, budget: int, peers: Mapping[str, Callable[[int], Policy]]) -> Iterator[Row]:
+    totals: defaultdict[str, SideTotals] = defaultdict(SideTotals)
+    for conversation in workload.conversations:
+        policies = {name: start(budget) for name, start in peers.items()}
+        scorers = {name: Scorer() for name in ("ctxstream", *peers)}
+        history: list[Message] = []
+        scored = 0
+        for ours in play(_noting(conversation.messages, history), {"max_context_tokens": budget}):
+            results = {"ctxstream": ours} | {name: _sent(ours, policy(history)) for name, policy in policies.items()}
+            for name, result in results.items():
+                for message in history[scored:]:
+                    scorers[name].add_turn({"message": message}, totals[name].counts)
+                scorers[name].add_request(result, totals[name].counts)
+                totals[name].counts["requests"] += 1
+            scored = len(history)
+        for name, scorer in scorers.items():
+            for message in history[scored:]:
+                scorer.add_turn({"message": message}, totals[name].counts)
+    for name, side in totals.items():
+        scores = {metric.name: metric.measure(side) for metric in METRICS if metric.name in SCORES}
+        yield {"workload": workload.name, "budget": budget, "contender": name} | scores
+
+
+def _noting(messages: list[Message], taken: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        taken.append(message)
+        yield message
+
+
+def _sent(ours: ContextResult, messages: list[Message]) -> ContextResult:
+    """A peer's request, for the same history and budget."""
+    return replace(ours, request_json=orjson.dumps({"model": ours.settings.model, "messages": messages}))
+
+
+def _cliff(budget: int) -> Policy:
+    engine = Engine(Config(threshold_tokens=budget))
+    return lambda history: engine.prepare({"messages": list(history)}, openai_chat.DIALECT).outgoing_body()["messages"]
+
+
+def _headroom(library: HeadroomLibrary, budget: int) -> Policy:
+    """As its manual has a caller's own loop do it: what was sent before is frozen, so that the prompt cache holds."""
+    sent: list[Message] = []
+    seen = 0
+
+    def compress(history: list[Message]) -> list[Message]:
+        nonlocal sent, seen
+        sent = library.compress(sent + history[seen:], model_limit=budget, frozen_message_count=len(sent))
+        seen = len(history)
+        return sent
+
+    return compress
+
+
+def _langchain(budget: int) -> Policy:
+    counted: list[tuple[Message, int]] = []
+
+    def trim(history: list[Message]) -> list[Message]:
+        counted.extend((message, count_message(message)) for message in history[len(counted) :])
+        return [message for message, _ in trimmed(counted, budget)]
+
+    return trim

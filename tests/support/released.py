@@ -1,0 +1,23 @@
+"""The released version, from the git history."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.commands import clean_environment
+
+RELEASED_COMMIT = "d10b598"
+
+
+def install_release(folder):
+    """Installs 0.1.0 under this folder. Returns the variables under which `python` imports that one."""
+    archive, target = folder / "ctxstream.tar.gz", folder / "installed"
+    export = ["git", "archive", "--prefix", "ctxstream/", "--output", archive, RELEASED_COMMIT]
+    exported = subprocess.run(export, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert exported.returncode == 0, f"this needs the whole git history (git fetch --unshallow): {exported.stderr}"
+    install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", target, archive]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    variables = {"PYTHONPATH": str(target), "PYTHONSAFEPATH": "1"}
+    where = [sys.executable, "-c", "import ctxstream; print(ctxstream.__file__)"]
+    assert subprocess.check_output(where, env=clean_environment(**variables), text=True).startswith(str(target))
+    return variables
