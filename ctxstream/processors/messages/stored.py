@@ -1,16 +1,17 @@
-"""A message as it was sent, kept as JSON bytes."""
+"""A message as it was sent."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from ctxstream.processors.messages.held_json import HeldJson, value_of
 from ctxstream.processors.messages.message import Origin
 
 _LATEST_SECONDS = 1e11  # Larger times are in milliseconds.
 
 
 class StoredMessage(NamedTuple):
-    """One message of a session's history. `body` is its JSON."""
+    """One message of a session's history."""
 
     position: int
     id: str
@@ -18,9 +19,19 @@ class StoredMessage(NamedTuple):
     kind: str
     """The role, or `head` for the system messages that open the history."""
     pinned: bool
-    body: bytes
+    json: HeldJson
     format: str | None = None
     """The format that it is read as. None for the Chat Completions and Anthropic shapes, which may mix."""
+
+    @property
+    def body(self) -> bytes:
+        """Its JSON."""
+        return bytes(self.json)
+
+    def fields(self) -> dict[str, Any]:
+        """Its JSON, parsed. Changing the result does not change the message."""
+        fields: dict[str, Any] = value_of(self.json)
+        return fields
 
     def origin(self, fields: Mapping[str, Any]) -> Origin:
         """`fields` is the parsed body, whose `created_at` comes before the time of arrival."""

@@ -1,4 +1,4 @@
-"""A session's messages as they were sent. They are held as JSON bytes, so no processor can change them."""
+"""A session's messages as they were sent. No processor can change them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
@@ -22,7 +22,7 @@ class History:
     def __init__(self, messages: Iterable[StoredMessage] = ()) -> None:
         self._messages = list(messages)
         self._length = len(self._messages)
-        self.size = sum(len(message.body) for message in self._messages)
+        self.size = sum(len(message.json) for message in self._messages)
 
     @classmethod
     def of(cls, messages: Iterable[Any], format: FormatName | None = None) -> "History":
@@ -52,7 +52,7 @@ class History:
             longer._messages = [*shared[:start], *messages]
         longer._length, longer.size = end, self.size
         for message in messages:
-            longer.size += len(message.body)
+            longer.size += len(message.json)
         return longer
 
     def added_since(self, earlier: "History") -> list[StoredMessage] | None:

@@ -6,8 +6,8 @@ from ctxstream.processors.settings.validation import StrictModel
 
 
 class WorkerConfig(StrictModel):
-    cache_bytes: int = Field(128 * 2**20, ge=0)
-    """Memory for hot sessions."""
+    cache_bytes: int = Field(384 * 2**20, ge=0)
+    """Memory for hot sessions. The default holds 200 of 120,000 tokens each."""
     store_bytes: int = Field(48 * 2**20, ge=8 * 2**20)
     """Memory for RocksDB's block cache and write buffers."""
     in_flight_bytes: int = Field(16 * 2**20, ge=2**16)

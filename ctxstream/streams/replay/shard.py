@@ -10,7 +10,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 import orjson
 
-from ctxstream.processors.messages.json_text import loads
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
@@ -230,4 +229,4 @@ def _as_scored(turn: dict[str, Any], outputs: Outputs) -> dict[str, Any]:
     """A `sync` counts as an `append` of what was new in it."""
     if turn.get("op") != "sync":
         return turn
-    return {"messages": [loads(message.body) for message in outputs.added], "format": turn.get("format")}
+    return {"messages": [message.fields() for message in outputs.added], "format": turn.get("format")}

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ctxstream.streams.session import Session
 
 _ENTRY_BYTES = 400
+_LEAST_SHARE = 40 * 2**10
+"""Of the budget, for each session. Small ones are cheap to read again, so they are not worth all of it."""
 
 
 @dataclass(slots=True)
@@ -49,7 +51,7 @@ class SessionCache:
 
     def shrink(self, budget: int, stored_batch: int) -> None:
         """Sessions that are in use or have writes in flight stay, and so does the last one, however large."""
-        while self.bytes > budget and len(self._entries) > 1:
+        while max(self.bytes, _LEAST_SHARE * len(self._entries)) > budget and len(self._entries) > 1:
             session_id = next((name for name in self._entries if name not in self.in_use), None)
             if session_id is None or self._entries[session_id].write_batch > stored_batch:
                 return

@@ -20,7 +20,7 @@ def history_page(change: Change, turn: Fields) -> dict[str, Any]:
     settings = change.settings if before is None else b"{}"
     page, room = list[StoredMessage](), PAGE_BYTES - len(settings)
     for message in islice(newest_first, turn.get("limit")):
-        room -= len(message.body) + len(message.id) + _ID_AND_PUNCTUATION
+        room -= len(message.json) + len(message.id) + _ID_AND_PUNCTUATION
         if page and room < 0:
             break
         page.append(message)
@@ -37,4 +37,4 @@ def history_page(change: Change, turn: Fields) -> dict[str, Any]:
 
 def _as_sent(message: StoredMessage) -> dict[str, Any]:
     """An edit keeps a message's id and its pin, which its new body need not repeat."""
-    return {**loads(message.body), "id": message.id, **({"pinned": True} if message.pinned else {})}
+    return {**message.fields(), "id": message.id, **({"pinned": True} if message.pinned else {})}

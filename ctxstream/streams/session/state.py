@@ -17,8 +17,8 @@ NO_SETTINGS = b"{}"
 NO_SNIPPETS = Snippets()
 BLANK_MEMORY = Memory()
 
-# Measured with tracemalloc: a message is held as stored, as read, and as rendered.
-_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1200, 3.3
+# Measured with tracemalloc: a long message's text is held as a string and as rendered, and a short one's also as JSON.
+_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1450, 2.4
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from ctxstream.processors.formats.reading import opens_with, stored_message
-from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.state.history import History
@@ -51,7 +51,7 @@ def sync(change: Change, turn: Fields) -> None:
     elif omitted.get("through"):
         raise Mismatch
     else:
-        _start_anew(change, [(loads(one.body), one.format) for one in old_system] if system is None else system)
+        _start_anew(change, [(one.fields(), one.format) for one in old_system] if system is None else system)
         added = _as_stored(change, given, ids)
     add_messages(change, added)
 
@@ -95,7 +95,7 @@ def _in_common(
     # By content, not by id: the other ops add and change messages too.
     for old, (fields, _) in zip(stored[kept:], given[matched:], strict=False):
         may_pause()
-        if old.body != dumps(fields) and message_digest(loads(old.body)) != message_digest(fields):
+        if old.body != dumps(fields) and message_digest(old.fields()) != message_digest(fields):
             break
         kept, matched = kept + 1, matched + 1
     return kept, matched

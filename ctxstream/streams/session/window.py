@@ -50,7 +50,7 @@ def _boundary(history: History, staying: History, window: WindowConfig) -> int:
     boundary = None
     for message in reversed(history):
         if not message.permanent:
-            messages, size = messages - 1, size - len(message.body)
+            messages, size = messages - 1, size - len(message.json)
             if boundary is not None and (messages < 0 or size < 0):
                 break
             boundary = message.position

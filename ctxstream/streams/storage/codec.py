@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from ctxstream.processors.messages.held_json import hold
 from ctxstream.processors.messages.json_text import dumps, json_to_keep
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
@@ -21,7 +22,7 @@ from ctxstream.streams.storage.progress import Checkpoint, CommitNote, Move
 from ctxstream.streams.storage.rows import Base, Row, Snippets, Status
 from ctxstream.streams.storage.shapes import Array, Changes, Converted, Each, Key, Object
 
-UNREADABLE = (MalformedRecord, LookupError, TypeError, ValueError)
+UNREADABLE = (MalformedRecord, AttributeError, LookupError, TypeError, ValueError)
 """What reading a damaged row raises."""
 
 _TUPLE = Converted(tuple, tuple)
@@ -35,7 +36,7 @@ _MESSAGE = Array(
     Key("at"),
     Key("kind"),
     Key("pinned"),
-    Key("body", _JSON_BYTES),
+    Key("body", Converted(lambda held: orjson.Fragment(bytes(held)), hold), attribute="json"),
     Key("format", since=2),
 )
 _SNIPPETS = Each(Array(Snippet, Key("text"), Key("id"), Key("source")))

@@ -37,9 +37,6 @@ class Key:
         formats.add(self.since)
         return value if self.shape is None or value is None else self.shape.write(value, formats)
 
-    def read(self, stored: Any) -> Any:
-        return stored if self.shape is None or stored is None else self.shape.read(stored)
-
 
 class Converted(NamedTuple):
     """A value that has no keys of its own."""
@@ -69,12 +66,19 @@ class Each(NamedTuple):
 class _Fields:
     def __init__(self, kind: type, *keys: Key, unstored: tuple[str, ...] = ()) -> None:
         self._kind, self._keys = kind, keys
+        self._by_name = {key.name: key for key in keys}
         self._attributes = [key.attribute for key in keys]
         getter = attrgetter(*self._attributes)
         self._values = getter if len(keys) > 1 else lambda value: (getter(value),)
         self._defaults = {name: field.default for name, field in inspect.signature(kind).parameters.items()}
         if differing := self._defaults.keys() ^ {*unstored, *(key.attribute for key in keys)}:
             raise TypeError(f"{kind.__name__} and its stored keys differ in {', '.join(sorted(differing))}")
+
+    def _read_keys(self, stored: Mapping[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        for name, value in stored.items():
+            if key := self._by_name.get(name):
+                fields[key.attribute] = value if key.shape is None or value is None else key.shape.read(value)
+        return fields
 
 
 class Object(_Fields):
@@ -90,7 +94,7 @@ class Object(_Fields):
         return {key.name: field if key.is_plain else key.write(field, formats) for key, field in written}
 
     def read(self, stored: Mapping[str, Any], **unstored: Any) -> Any:
-        return self._kind(**_read_keys(self._keys, stored), **unstored)
+        return self._kind(**self._read_keys(stored, unstored))
 
 
 class Changes(_Fields):
@@ -100,7 +104,7 @@ class Changes(_Fields):
         return {key.name: key.write(value[key.attribute], formats) for key in self._keys if key.attribute in value}
 
     def read(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        return _read_keys(self._keys, stored)
+        return self._read_keys(stored, {})
 
 
 class Array(_Fields):
@@ -110,6 +114,7 @@ class Array(_Fields):
         super().__init__(kind, *keys)
         self._is_in_order = self._attributes == list(self._defaults)
         self._with_work = [(index, key) for index, key in enumerate(keys) if not key.is_plain]
+        self._readers = [(index, key.shape.read) for index, key in enumerate(keys) if key.shape]
 
     def write(self, value: Any, formats: set[int]) -> list[Any]:
         values = list(self._values(value))
@@ -124,13 +129,9 @@ class Array(_Fields):
 
     def read(self, stored: list[Any]) -> Any:
         values = stored[: len(self._keys)]
-        for index, key in self._with_work:
-            if index < len(values):
-                values[index] = key.read(values[index])
+        for index, read in self._readers:
+            if index < len(values) and values[index] is not None:
+                values[index] = read(values[index])
         if self._is_in_order:
             return self._kind(*values)
         return self._kind(**dict(zip(self._attributes, values, strict=False)))
-
-
-def _read_keys(keys: tuple[Key, ...], stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.attribute: key.read(stored[key.name]) for key in keys if key.name in stored}

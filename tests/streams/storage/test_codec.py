@@ -19,7 +19,7 @@ from ctxstream.streams.storage.rows import Base, Row, Snippets, row_key, row_pre
 from tests.support.sessions import Driver
 
 RECORDED = sorted(Path(__file__).with_name("recorded").glob("format-*.json"))
-MESSAGE = StoredMessage(position=4, id="m", at=50, kind="user", pinned=True, body=b'{"role":"user"}')
+MESSAGE = StoredMessage(position=4, id="m", at=50, kind="user", pinned=True, json=b'{"role":"user"}')
 STORED_MESSAGE = '[4,"m",50,"user",true,{"role":"user"}]'
 NOTE, CALL, KEYWORD, IDENTIFIER = (Item(text=text, position=2, weight=1.5) for text in "ncki")
 SUMMARY = Summary(

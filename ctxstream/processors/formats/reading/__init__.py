@@ -19,7 +19,7 @@ from ctxstream.processors.formats.reading import (
     vercel,
 )
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, objects_in
-from ctxstream.processors.messages.json_text import json_to_keep, loads
+from ctxstream.processors.messages.held_json import hold
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
 from ctxstream.processors.messages.schema import CommonShape, MessageShape
 from ctxstream.processors.messages.sdk_objects import message_in
@@ -105,7 +105,7 @@ def stored_message(
         kind = "head"
     else:
         kind = next((role for role in ("assistant", "user") if role in roles), str(roles[-1]))
-    return StoredMessage(position, _id_of(fields, format) or default_id, at, kind, pinned, json_to_keep(fields), format)
+    return StoredMessage(position, _id_of(fields, format) or default_id, at, kind, pinned, hold(fields), format)
 
 
 def opens_with(last: StoredMessage | None) -> bool:
@@ -115,7 +115,7 @@ def opens_with(last: StoredMessage | None) -> bool:
 
 def read(stored: StoredMessage) -> list[Message]:
     """A stored message as processors see it. One that holds several tool results or steps gives several messages."""
-    fields = loads(stored.body)
+    fields = stored.fields()
     return read_new(fields, stored.format, stored.origin(fields))
 
 

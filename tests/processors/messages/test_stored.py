@@ -1,0 +1,37 @@
+import json
+import tracemalloc
+
+import pytest
+
+from ctxstream.processors import History, RenderCache, build_context
+from ctxstream.processors.testing import assistant, user
+
+
+@pytest.mark.parametrize("words", [1, 1000], ids=["short", "long"])
+def test_changing_a_message_before_or_after_reading_it_leaves_the_history_as_it_was(words):
+    sent = {"role": "user", "content": [{"type": "text", "text": "naïve " * words}], "number": 2**70}
+    as_sent = json.dumps(sent, ensure_ascii=False, separators=(",", ":")).encode()
+    history = History.of([sent])
+    sent["content"][0]["text"] = "changed"
+    history.last.fields()["content"][0]["text"] = "changed"
+    assert history.last.body == as_sent
+    assert history.size == len(as_sent)
+
+
+@pytest.mark.parametrize("words", [1, 1000], ids=["short", "long"])
+def test_messages_are_equal_if_their_json_is(words):
+    one, same, other = (History.of([user(word * words)]).last for word in ("yes ", "yes ", "not "))
+    assert one == same and hash(one) == hash(same)
+    assert one != other
+
+
+def test_long_messages_are_held_as_text_and_as_rendered_and_in_no_third_copy():
+    messages = [(user, assistant)[number % 2](f"line {number} " * 2000) for number in range(21)]
+    settings = {"max_context_tokens": 200_000}
+    build_context(messages[:1], settings)
+    tracemalloc.start()
+    history, cache = History.of(messages), RenderCache()
+    build_context(history, settings, cache=cache)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert history.size < held < 2.5 * history.size
