@@ -28,6 +28,7 @@ from benchmarks.speed import (
 )
 from benchmarks.speed.measuring import Row, Run, WrongAnswer
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.runtime.worker import GC_THRESHOLDS
 
 SECTIONS = {
     "quality": quality.measure,
@@ -61,7 +62,7 @@ def main() -> None:
     }
     results = _earlier(arguments.results, setting)
     gc.freeze()  # Or every collection would walk the peers' modules and the workloads, inside someone's time.
-    gc.set_threshold(20_000, 20, 50)  # As in a worker.
+    gc.set_threshold(*GC_THRESHOLDS)
     for name in arguments.sections or SECTIONS:
         started, load = time.monotonic(), os.getloadavg()[0]
         rows = SECTIONS[name](run)

@@ -7,7 +7,7 @@ other brokers, and is given up once they no longer list its broker, which is als
 
 import asyncio
 import random
-from collections import Counter
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
@@ -31,15 +31,16 @@ def with_failover(owner: T) -> T:
     """Give it an aiokafka client, producer, consumer or admin client that is not yet started."""
     client: Any = getattr(owner, "_client", None) or getattr(owner, "client", owner)
     client.__class__ = _Client  # They make their own client, and take no other.
-    client._connecting, client._overdue = {}, Counter()
+    client._connecting, client._awaited = {}, {}
     return owner
 
 
 class _Client(AIOKafkaClient):  # type: ignore[misc]
     _bootstrap_servers: list[str]
     _connecting: dict[tuple[int, Any], asyncio.Task[Any]]
-    _overdue: Counter[int]
-    """For each broker, how many requests are overdue."""
+    _awaited: dict[object, tuple[int, float]]
+    """Each request under way, with its broker and when it was sent."""
+    _will_look = False
     _get_conn_lock = nullcontext()
     """aiokafka's is one for all brokers, and is held while connecting. `_connecting` takes its place."""
 
@@ -55,7 +56,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
     async def close(self) -> None:
         for connecting in self._connecting.values():
             connecting.cancel()
-        for node in +self._overdue:
+        for node in self._overdue:
             self._hang_up(node)
         await super().close()
 
@@ -93,8 +94,8 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
         return False
 
     def _brokers_to_ask(self) -> list[int]:
-        nodes = [broker.nodeId for broker in self.cluster.brokers()]
-        return sorted(nodes, key=lambda node: (self._overdue[node] > 0, random.random()))
+        nodes, overdue = [broker.nodeId for broker in self.cluster.brokers()], self._overdue
+        return sorted(nodes, key=lambda node: (node in overdue, random.random()))
 
     async def _greet(self, server: str) -> str | None:
         """A broker tells its versions before any login."""
@@ -107,25 +108,31 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
         connection.close()
         return server
 
-    async def _watched(self, node: int, work: Awaitable[T]) -> T:
-        timer: asyncio.TimerHandle
-        is_overdue = False
+    @property
+    def _overdue(self) -> set[int]:
+        """The brokers that have a request overdue."""
+        due = time.monotonic() - _OVERDUE_SECONDS
+        return {node for node, sent_at in self._awaited.values() if sent_at < due}
 
-        def look() -> None:
-            nonlocal timer, is_overdue
-            self._overdue[node] += not is_overdue
-            timer, is_overdue = self._loop.call_later(_ASK_AGAIN_SECONDS, look), True
+    async def _watched(self, node: int, work: Awaitable[T]) -> T:
+        self._awaited[work] = node, time.monotonic()
+        if not self._will_look:
+            self._look()
+        try:
+            return await work
+        finally:
+            del self._awaited[work]
+
+    def _look(self) -> None:
+        """One timer serves all requests, and stops when there are none."""
+        self._will_look = bool(self._awaited)
+        if self._will_look:
+            self._loop.call_later(_ASK_AGAIN_SECONDS, self._look)
+        for node in self._overdue:
             if self.cluster.broker_metadata(node) is None:
                 self._hang_up(node)
             elif len(self.cluster.brokers()) > 1:
                 self.force_metadata_update()
-
-        timer = self._loop.call_later(_OVERDUE_SECONDS, look)
-        try:
-            return await work
-        finally:
-            timer.cancel()
-            self._overdue[node] -= is_overdue
 
     def _hang_up(self, node: int) -> None:
         """Its requests fail as after any lost connection, and are tried again on the new leader or coordinator."""

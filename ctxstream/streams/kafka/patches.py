@@ -3,10 +3,13 @@
 import asyncio
 import logging
 import math
+import struct
 import time
 from collections import Counter
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
+from io import BytesIO
+from itertools import takewhile
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
@@ -14,10 +17,12 @@ from aiokafka.client import AIOKafkaClient as AIOKafkaClient
 from aiokafka.conn import AIOKafkaConnection
 from aiokafka.conn import collect_hosts as collect_hosts
 from aiokafka.consumer.fetcher import READ_COMMITTED, PartitionRecords
-from aiokafka.producer.message_accumulator import BatchBuilder as BatchBuilder
 from aiokafka.protocol.commit import OffsetFetchRequest
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest as MetadataRequest
+from aiokafka.protocol.produce import ProduceRequest as ProduceRequest
+from aiokafka.protocol.transaction import InitProducerIdRequest as InitProducerIdRequest
+from aiokafka.protocol.types import Array, Int8, Int16, Int32, Int64, Schema
 from aiokafka.record.default_records import DefaultRecordBatchBuilder, _DefaultRecordBatchPy
 from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
 
@@ -26,6 +31,7 @@ from ctxstream.streams.system.tasks import stop_all
 
 CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
 """As a record batch numbers them."""
+_INTEGERS = {Int8: "b", Int16: "h", Int32: "i", Int64: "q"}
 
 
 class GroupMember(AIOKafkaConsumer):  # type: ignore[misc]
@@ -167,11 +173,62 @@ def is_not_an_abandoned_request(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], errors.KafkaError))
 
 
+class RecordBatch:
+    """Takes records up to `size` bytes before compression, and a first one of any size."""
+
+    def __init__(self, size: int, codec: int) -> None:
+        self._builder = DefaultRecordBatchBuilder(2, codec, 0, -1, -1, 0, size)
+        self.records = 0
+
+    def add(self, at: int, key: bytes | None, value: bytes | None, headers: Headers) -> bool:
+        """Returns whether there was room."""
+        fits = self._builder.append(self.records, at, key, value, list(headers)) is not None
+        self.records += fits
+        return fits
+
+    def build(self, producer_id: int = -1, epoch: int = -1, sequence: int = 0) -> bytes:
+        """The bytes to send. Call it only once."""
+        self._builder.set_producer_state(producer_id, epoch, sequence)
+        data: bytes = self._builder.build()
+        return data
+
+
 def compressed_size(codec: int, key: bytes | None, value: bytes, headers: Headers) -> int:
     """The bytes of a batch that holds only this record."""
-    batch = DefaultRecordBatchBuilder(2, codec, 0, -1, -1, 0, 0)
-    batch.append(0, 0, key, value, list(headers))
+    batch = RecordBatch(0, codec)
+    batch.add(0, key, value, headers)
     return len(batch.build())
+
+
+def speed_up_protocol() -> None:
+    """aiokafka makes four calls for each integer of a request. Only for commands: it affects the whole process."""
+    for request in (*FetchRequest._CLASSES, *ProduceRequest._CLASSES):
+        for kind in (request, request.RESPONSE_TYPE):
+            kind.SCHEMA = packed(kind.SCHEMA)
+
+
+def packed(field: Any) -> Any:
+    """A field of aiokafka's protocol that reads and writes the same bytes with fewer calls."""
+    if isinstance(field, Array):
+        return Array(packed(field.array_of))
+    return _PackedSchema(field) if isinstance(field, Schema) else field
+
+
+class _PackedSchema(Schema):  # type: ignore[misc]
+    def __init__(self, schema: Schema) -> None:
+        self.names, self.fields = schema.names, tuple(map(packed, schema.fields))
+        codes = [_INTEGERS[field] for field in takewhile(_INTEGERS.__contains__, self.fields)]
+        self._integers, self._count = struct.Struct(f">{''.join(codes)}"), len(codes)
+        self._rest = self.fields[len(codes) :]
+
+    def encode(self, item: Sequence[Any]) -> bytes:
+        if not self._rest:
+            return self._integers.pack(*item)
+        rest = [field.encode(value) for field, value in zip(self._rest, item[self._count :], strict=True)]
+        return b"".join([self._integers.pack(*item[: self._count]), *rest])
+
+    def decode(self, data: BytesIO) -> tuple[Any, ...]:
+        return (*self._integers.unpack(data.read(self._integers.size)), *[field.decode(data) for field in self._rest])
 
 
 def fetch_request(topic: str, wanted: list[tuple[int, int, int]], wait_ms: int, max_bytes: int) -> Any:

@@ -135,7 +135,9 @@ class Feed:
             await self._sink.make_room()
         try:
             await group.deliver(tp, offset, batch)
-            while not (await asyncio.wait([batch.finished], timeout=_DELIVERY_SECONDS))[0]:
+            await asyncio.sleep(0)  # By then the agent has finished most batches, which spares them a timer.
+            while not batch.finished.done():
+                await asyncio.wait([batch.finished], timeout=_DELIVERY_SECONDS)
                 # Faust empties its queues, and drops events, whenever its flow is suspended or resumed.
                 if not batch.taken and not group.has_queued(tp.topic):
                     self._services.metrics.repaired_hole()

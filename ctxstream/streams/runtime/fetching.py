@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import TopicPartition
-from aiokafka.errors import KafkaError, OffsetOutOfRangeError, TopicAuthorizationFailedError, for_code
+from aiokafka.errors import KafkaError, OffsetOutOfRangeError, TopicAuthorizationFailedError
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
@@ -82,10 +82,10 @@ class Fetcher:
 
     def _read(self, share: tuple[Any, ...], offsets: Mapping[int, int]) -> Fetched | None:
         partition, code, high_water, *details, data = share
-        error, start = for_code(code), offsets[partition]
-        if error is TopicAuthorizationFailedError:
+        if code == TopicAuthorizationFailedError.errno:
             raise CtxstreamError(f"not authorized to read {self.topic}")
-        if code and error is not OffsetOutOfRangeError:
+        if code and code != OffsetOutOfRangeError.errno:
             return None
-        aborted = next((detail for detail in details if isinstance(detail, list)), None)
+        start = offsets[partition]
+        aborted = next((detail for detail in details if isinstance(detail, list)), None) if data else None
         return Fetched(TopicPartition(self.topic, partition), start, start, high_water, bool(code), aborted, data)

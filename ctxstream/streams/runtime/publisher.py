@@ -1,17 +1,18 @@
-"""Sending whole batches through an idempotent producer, and waiting for every one of them."""
+"""Packing records into batches, sending them through an idempotent producer, and waiting for every one of them."""
 
 import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from aiokafka import errors
+from aiokafka import TopicPartition, errors
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, codec_hint, new_producer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, codec_hint
 from ctxstream.streams.kafka.errors import AccessRefused, ClusterError
-from ctxstream.streams.kafka.patches import BatchBuilder, close_without_flushing
+from ctxstream.streams.kafka.patches import RecordBatch
+from ctxstream.streams.kafka.producing import BatchProducer, BatchRefused
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.runtime.errors import StartOver
 from ctxstream.streams.runtime.topology import Topology
@@ -23,7 +24,7 @@ Outgoing = tuple[bytes | None, bytes | None, Headers]
 _BATCH_BYTES = 2**22
 """Before compression. A session's replies repeat each other, which a codec can use only within a batch."""
 _WORTH_COMPRESSING = 2048
-_RETRIED = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced, errors.KafkaTimeoutError)
+_RETRIED = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.InvalidProducerEpoch)
 
 
 class Receipt(NamedTuple):
@@ -43,12 +44,12 @@ class Publisher:
 
     async def __aenter__(self) -> Self:
         while True:
-            self._producer = new_producer(self._service)
+            self._producer = BatchProducer(self._service)
             try:
                 await self._producer.start()
                 return self
             except BaseException as error:
-                await close_without_flushing(self._producer)
+                await self._producer.close()
                 if isinstance(error, errors.ClusterAuthorizationFailedError):
                     raise AccessRefused("Kafka's ACLs do not allow this client an idempotent producer") from None
                 if not isinstance(error, errors.KafkaError):
@@ -56,45 +57,35 @@ class Publisher:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def __aexit__(self, *_: object) -> None:
-        await close_without_flushing(self._producer)
+        await self._producer.close()
 
     async def publish(self, records: Mapping[Destination, Sequence[Outgoing]]) -> dict[Destination, list[Receipt]]:
         """Returns when Kafka has acknowledged everything. Each partition's records keep their order."""
         now = int(time.time() * 1000)
         receipts: dict[Destination, list[Receipt]] = {place: [] for place in records}
         limits = self._topology.limits
-        for wave in zip_longest(*(self._batches(place, queued, now) for place, queued in records.items())):
-            sent = [(place, batch, await self._send(place, batch)) for place, batch in filter(None, wave)]
-            for place, batch, acknowledgement in sent:
-                try:
-                    stored = await acknowledgement
-                except errors.KafkaError as error:
-                    raise await self._explain(error, place[0], limits[place[0]]) from None
-                at = stored.timestamp if stored.timestamp >= 0 else now
-                receipts[place].append(Receipt(stored.offset, batch.record_count(), at))
+        for wave in zip_longest(*(self._batches(TopicPartition(*place), records[place], now) for place in records)):
+            batches = dict(filter(None, wave))
+            try:
+                sent = await self._producer.send(batches)
+            except BatchRefused as refusal:
+                raise await self._explain(refusal.error, refusal.topic, limits[refusal.topic]) from None
+            for tp, stored in sent.items():
+                receipts[tp].append(Receipt(stored.offset, batches[tp].records, stored.at if stored.at >= 0 else now))
         return receipts
 
-    def _batches(self, place: Destination, records: Sequence[Outgoing], now: int) -> Iterator[tuple[Destination, Any]]:
-        size = min(_BATCH_BYTES, self._topology.batch_bytes[place[0]])
+    def _batches(
+        self, tp: TopicPartition, records: Sequence[Outgoing], now: int
+    ) -> Iterator[tuple[TopicPartition, RecordBatch]]:
+        size = min(_BATCH_BYTES, self._topology.batch_bytes[tp.topic])
         # Starting a codec costs more than a whole small turn.
         small = len(records) == 1 and not records[0][2] and len(records[0][1] or b"") < _WORTH_COMPRESSING
-        batch = BatchBuilder(size, 0 if small else self._topology.codec)
-        for key, value, headers in records:
-            while batch.append(timestamp=now, key=key, value=value, headers=list(headers)) is None:
-                yield place, batch
-                batch = BatchBuilder(size, self._topology.codec)
-        yield place, batch
-
-    async def _send(self, place: Destination, batch: Any) -> Any:
-        topic, partition = place
-        try:
-            if partition not in await self._producer.partitions_for(topic):
-                await self._producer.client.force_metadata_update()
-            if partition not in await self._producer.partitions_for(topic):
-                raise errors.StaleMetadata(topic)
-            return await self._producer.send_batch(batch, topic, partition=partition)
-        except errors.KafkaError as error:
-            raise await self._explain(error, topic, self._topology.limits[topic]) from None
+        batch = RecordBatch(size, 0 if small else self._topology.codec)
+        for record in records:
+            while not batch.add(now, *record):
+                yield tp, batch
+                batch = RecordBatch(size, self._topology.codec)
+        yield tp, batch
 
     async def _explain(self, error: errors.KafkaError, topic: str, limit: int) -> Exception:
         if isinstance(error, errors.MessageSizeTooLargeError | errors.RecordListTooLargeError):

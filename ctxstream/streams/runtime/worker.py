@@ -23,7 +23,7 @@ from ctxstream.streams.config.reloading import watch_config
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.failover import with_failover
-from ctxstream.streams.kafka.patches import AIOKafkaClient, is_not_an_abandoned_request
+from ctxstream.streams.kafka.patches import AIOKafkaClient, is_not_an_abandoned_request, speed_up_protocol
 from ctxstream.streams.kafka.topics import ensure_topics, survey_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.observability.stream_metrics import StreamMetrics
@@ -49,12 +49,15 @@ _SILENCE_SECONDS = 3
 _FETCH_TIMEOUT_MS = 15_000
 _EXIT_SECONDS = 28
 _LARGE_BLOCK_BYTES = 30 * 2**20
+GC_THRESHOLDS = (4000, 5, 1000)
+"""Young objects are collected in pauses of a few milliseconds, and the hot sessions seldom."""
 
 
 def run_worker(config: Configuration) -> None:
     """Returns after SIGTERM or SIGINT, once the worker has drained and left the group."""
     service = config.service
     logging.getLogger("asyncio").addFilter(is_not_an_abandoned_request)
+    speed_up_protocol()
     with claim_data_dir(service.data_dir, service.prefix) as data_dir:
         asyncio.run(_Worker(config, data_dir).run())
 
@@ -198,7 +201,7 @@ def _tune_memory() -> None:
     # The tokenizer alone would make each full collection stall the loop.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
+    gc.set_threshold(*GC_THRESHOLDS)
     # glibc keeps twice the largest block that was ever freed (see mallopt). Below that, each batch of replies would
     # give its pages back to the kernel and fault them in again.
     bytes(_LARGE_BLOCK_BYTES)

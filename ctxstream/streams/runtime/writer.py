@@ -16,6 +16,7 @@ import itertools
 import math
 import time
 from collections import defaultdict
+from contextlib import suppress
 
 from aiokafka import TopicPartition
 
@@ -27,8 +28,8 @@ from ctxstream.streams.session.outputs import Variant
 from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_key
 
-_ROWS_LINGER_SECONDS = 0.025
-"""No reply waits for its row, so rows are batched for this long."""
+_ROWS_LINGER_SECONDS = 0.1
+"""No reply waits for its row, so rows are batched for this long, unless something else waits for them."""
 _RECORD_OVERHEAD = 200
 _batch_numbers = itertools.count(1)
 
@@ -53,6 +54,7 @@ class Writer:
         self._open = _WriteBatch()
         self._answered: list[_WriteBatch] = []
         self._opened_work, self._answered_work, self._progress = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._is_awaited = asyncio.Event()
         self._bytes = 0
         self.stopped = False
         self._waiting_since: dict[str, float] = {}
@@ -149,7 +151,9 @@ class Writer:
     async def _write_rows(self, publisher: Publisher) -> None:
         changelog = self._services.topology.names.history
         while await self._answered_work.wait():
-            await asyncio.sleep(_ROWS_LINGER_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ROWS_LINGER_SECONDS):
+                    await self._is_awaited.wait()
             self._answered_work.clear()
             batches, self._answered = self._answered, []
             rows: defaultdict[Destination, list[Outgoing]] = defaultdict(list)
@@ -162,6 +166,7 @@ class Writer:
             for batch in batches:
                 self.written |= batch.positions
             self.stored_batch = batches[-1].number
+            self._is_awaited.clear()
             self._release(sum(batch.row_bytes for batch in batches))
 
     async def _publish(
@@ -199,5 +204,6 @@ class Writer:
         self._progress.set()
 
     async def _next_progress(self) -> None:
+        self._is_awaited.set()
         self._progress.clear()
         await self._progress.wait()

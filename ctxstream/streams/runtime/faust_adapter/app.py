@@ -1,6 +1,6 @@
 """The Faust app, without Faust's producer, commits and recovery."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any
 
 import faust
@@ -91,6 +91,12 @@ class App(faust.App):
         """The app's consumer."""
         assert isinstance(self.consumer, Group)
         return self.consumer
+
+    def on_init_dependencies(self) -> Iterable[mode.ServiceT]:
+        """Faust would time every event, for statistics that nothing reads."""
+        services = super().on_init_dependencies()
+        self.sensors.remove(self.monitor)
+        return services
 
     async def on_first_start(self) -> None:
         """Faust would create directories of its own under the working directory."""
