@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 from aiokafka import TopicPartition, errors
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.kafka
 def batch_of(*values):
     batch = RecordBatch(2**20, codec=0)
     for value in values:
-        assert batch.add(1_800_000_000_000, b"key", value, ())
+        assert batch.add(int(time.time() * 1000), b"key", value, ())
     return batch
 
 
@@ -60,7 +61,7 @@ async def test_a_refusal_names_its_topic_and_is_not_tried_again(service, produce
     history = Names.of(service).history
     await ensure_topics(service, only=[history])
     without_key = RecordBatch(2**20, codec=0)
-    without_key.add(1_800_000_000_000, None, b"a compacted topic needs keys", ())
+    without_key.add(int(time.time() * 1000), None, b"a compacted topic needs keys", ())
     with pytest.raises(BatchRefused) as refusal:
         await asyncio.wait_for(producer.send({TopicPartition(history, 0): without_key}), 30)
     assert refusal.value.topic == history
