@@ -66,7 +66,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
         plan.target.request(layout, settings),
         TokenCounts(room.corrected(tokens), room.corrected(history_tokens), room.budget),
         settings,
-        kept._replace(calibration=plan.budget.after_request(stored.calibration, tokens)),
+        kept.calibrated(plan.budget.after_request(stored.calibration, tokens)),
         SummaryInfo(memory.source, memory.reason) if memory.source else None,
         ledger.summary_task,
         ledger.actions,
@@ -83,7 +83,7 @@ def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step])
     tokens = ledger.tokens
     for compactor in compactors:
         started, before, actions = perf_counter(), ledger.memory, ledger.actions
-        step = Step(compactor.name, tokens_before=(steps and steps[-1].tokens_after) or tokens)
+        step = Step(compactor.name, 0.0, 0, {}, None, (steps and steps[-1].tokens_after) or tokens)
         steps.append(step)
         ledger.actions = step.counters
         try:

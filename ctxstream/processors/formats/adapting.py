@@ -47,7 +47,8 @@ class Target(Protocol):
 
 def adapted(message: Message, target: Target) -> Message:
     """The message with only what the target takes. Adapting it again changes nothing."""
-    if type(message.content) is not list and not (message.native or message.extra or message.name):
+    loses_name = message.name and target.name != "openai"
+    if type(message.content) is not list and not (message.native or message.extra or loses_name):
         for call in message.tool_calls:
             if call.extra or call.native:
                 break

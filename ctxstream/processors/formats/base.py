@@ -152,8 +152,10 @@ class Format(ABC):
 
     def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Rewrite what the API would refuse. Returns `messages` if all is well."""
-        repaired = tuple([adapted(message, self) for message in messages])
-        return messages if repaired == tuple(messages) else repaired
+        for message in messages:
+            if adapted(message, self) is not message:
+                return tuple([adapted(one, self) for one in messages])
+        return messages
 
     def ready(self, messages: Sequence[Message]) -> Sequence[Message]:
         """As much of `repair` as `render` needs, in case the pipeline has not done it."""
@@ -187,16 +189,16 @@ class Format(ABC):
         """Render and count. `known` holds the tokens of bodies that were counted before."""
         may_pause()
         messages = self.ready(messages)
-        items, piece = self._written(messages, head)
-        tokens = self._tokens(items, piece.body, known, head) if items else 0
-        attachments = tuple(attachments_in(piece.messages)) if self.limits else ()
-        return Rendered(piece.body, tokens, piece.messages, piece.warnings, piece.marked, attachments)
+        items, body, messages, warnings, marked = self._written(messages, head)
+        tokens = self._tokens(items, body, known, head) if items else 0
+        attachments = tuple(attachments_in(messages)) if self.limits else ()
+        return Rendered(body, tokens, messages, warnings, marked, attachments)
 
     def joined(self, run: Sequence[Rendered]) -> Rendered:
         """One piece for a run that `joins` put together. It is not counted again."""
-        piece = self._written(self.mend(run), head=False)[1]
-        warnings = (*(warning for one in run for warning in one.warnings), *piece.warnings)
-        return piece._replace(tokens=sum(one.tokens for one in run), warnings=warnings)
+        _, body, messages, own_warnings, marked = self._written(self.mend(run), head=False)
+        warnings = (*(warning for one in run for warning in one.warnings), *own_warnings)
+        return Rendered(body, sum(one.tokens for one in run), messages, warnings, marked)
 
     def within_limits(self, pieces: Sequence[Rendered]) -> dict[int, Rendered]:
         """By index, what must replace some of a request's pieces for their attachments to be accepted."""
@@ -220,7 +222,7 @@ class Format(ABC):
 
     def _tokens(self, items: list[JsonObject], body: bytes, known: KnownCounts | None, head: bool) -> int:
         may_be_estimate = len(body) > self.costs.exact_up_to
-        key = self._count_keys.key(b"%d" % (may_be_estimate and self.costs.exact_up_to), body)
+        key = self._count_keys.key(b"%d%b" % (self.costs.exact_up_to, body) if may_be_estimate else body)
         if known is None or (tokens := known.get(key)) is None:
             is_shared = self._last_head[0] == key
             tokens = self._last_head[1] if is_shared else self.counter.scaled(sum(map(self.count, items)))
@@ -230,15 +232,20 @@ class Format(ABC):
             self._last_head = (key, tokens)
         return tokens
 
-    def _written(self, messages: Sequence[Message], head: bool) -> tuple[list[JsonObject], Rendered]:
-        warnings = tuple([warning for message in messages for warning in message.warnings])
+    def _written(
+        self, messages: Sequence[Message], head: bool
+    ) -> tuple[list[JsonObject], bytes, Sequence[Message], tuple[str, ...], bytes]:
+        """The API's objects, and their `body`, `messages`, `warnings` and `marked` for a `Rendered`."""
+        warnings: tuple[str, ...] = ()
+        for message in messages:
+            warnings += message.warnings
         if warnings and any(message.is_gone for message in messages):
             messages = tuple(message for message in messages if not message.is_gone)
         items = self.render_head(messages) if head else self.render(messages)
         body, marked = to_body(items), b""
         if self.mark_key and self.mark_key.encode() in body and take_marks(items, self.mark_key):
             body, marked = to_body(items), body
-        return items, Rendered(body, 0, messages, warnings, marked)
+        return items, body, messages, warnings, marked
 
     def _owns(self, tool: Tool) -> bool:
         return tool.format == self.name

@@ -302,8 +302,7 @@ class Ledger:
             return NOTHING
         for entry in self.shown:
             if (first := entry.shown.messages[0]).role not in SYSTEM_ROLES:
-                stands_for_earlier = any(kind_of(part) in ("compaction", "item_reference") for part in first.parts[:1])
-                return NOTHING if first.role == "user" or stands_for_earlier else self._filler("opening")
+                return NOTHING if first.role == "user" or _stands_for_earlier(first) else self._filler("opening")
         return NOTHING
 
     def _closing(self) -> Rendered:
@@ -317,3 +316,7 @@ class Ledger:
         if kind not in self._fillers:
             self._fillers[kind] = self.note(getattr(self.target.settings.texts, kind), kind)
         return self._fillers[kind]
+
+
+def _stands_for_earlier(message: Message) -> bool:
+    return any(kind_of(part) in ("compaction", "item_reference") for part in message.parts[:1])

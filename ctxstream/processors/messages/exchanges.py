@@ -58,7 +58,9 @@ class Exchange(NamedTuple):
     def unanswered(self, ignoring: Collection[str] = ()) -> list[str]:
         """The ids of the calls that have no result, except those to the tools named in `ignoring`."""
         calls = self.messages[0].tool_calls
-        results = self.results_by_call() if calls and len(self.messages) > 1 else [[]] * len(calls)
+        if not calls:
+            return []
+        results = self.results_by_call() if len(self.messages) > 1 else [[]] * len(calls)
         return [call.id for call, own in zip(calls, results, strict=True) if not own and call.name not in ignoring]
 
 

@@ -46,7 +46,7 @@ def dumps(value: Any) -> bytes:
 
 def json_to_keep(value: Any) -> bytes:
     """`dumps` for bytes that live long: orjson returns its whole work buffer, a kilobyte or more."""
-    return bytes(memoryview(dumps(value)))
+    return memoryview(dumps(value)).tobytes()
 
 
 def _writable(value: Any, depth: int) -> Any:

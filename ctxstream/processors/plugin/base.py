@@ -106,12 +106,12 @@ class MessageTransform(Transform):
         """Return a changed message, or the same one."""
 
     def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
-        messages: tuple[Message, ...] | list[Message] = exchange.messages
-        for index, message in enumerate(exchange.messages):
+        messages, is_changed = [], False
+        for message in exchange.messages:
             if (changed := self.transform_message(message, scope)) is not message:
-                messages = messages if isinstance(messages, list) else list(messages)
-                messages[index] = _in_place_of(message, changed)
-        return exchange if messages is exchange.messages else exchange.with_messages(messages)
+                changed, is_changed = _in_place_of(message, changed), True
+            messages.append(changed)
+        return exchange.with_messages(messages) if is_changed else exchange
 
     def process(self, context: PipelineContext) -> PipelineContext:
         scope = context.scope

@@ -97,14 +97,18 @@ class Memory(NamedTuple):
     """Thinking blocks below this are stale, and never sent again."""
     sent: tuple[int, int] | None = None
     """Length and checksum of the last request to a provider that binds thinking blocks to what precedes them."""
-    calibration: Calibrations = ()
-    """What the model API's usage and overflow errors have shown about our counts."""
     kept: tuple[int, ...] = ()
     """Exchanges that are sent even if they are below the cut, such as the opening request."""
     notes_cut: int = 0
     """The cut for system messages other than the opening ones. It lags, since the newest of them stay."""
     condensed: int = 0
     """Calls and results below this are sent in a denser form."""
+    calibration: Calibrations = ()
+    """What the model API's usage and overflow errors have shown about our counts. It must stay the last field."""
+
+    def calibrated(self, calibration: Calibrations) -> "Memory":
+        """With another `calibration`. Every request changes it, and `_replace` would look at each field."""
+        return tuple.__new__(Memory, (*self[:-1], calibration))
 
     @property
     def view(self) -> object:

@@ -93,16 +93,18 @@ class Budget:
     def after_request(self, calibrations: Calibrations, estimate: int) -> Calibrations:
         """Note our count of a request, for the usage or the overflow that may follow it."""
         others = [one for one in calibrations if one.model != self._model]
-        return self._among(calibrations)._replace(estimate=max(estimate, 1)), *others[: _MAX_MODELS - 1]
+        return self._among(calibrations, max(estimate, 1)), *others[: _MAX_MODELS - 1]
 
-    def _among(self, calibrations: Calibrations) -> Calibration:
+    def _among(self, calibrations: Calibrations, estimate: int = 0) -> Calibration:
         for known in calibrations:
             if known.model == self._model:
                 factor = max(known.factor, self._least_factor)
                 # The refused size counts only while the budget is the same and the figures do not explain the error.
-                unexplained = known.budget == self.tokens and self._within(known.window) / factor > 0.9 * known.refused
-                return Calibration(self._model, self.tokens, 0, factor, known.window, known.refused * unexplained)
-        return Calibration(self._model, self.tokens, 0)
+                refused = known.refused if known.budget == self.tokens else 0
+                if refused and self._within(known.window) / factor <= 0.9 * refused:
+                    refused = 0
+                return Calibration(self._model, self.tokens, estimate, factor, known.window, refused)
+        return Calibration(self._model, self.tokens, estimate)
 
     def _within(self, window: int) -> int:
         return min(self.tokens, input_budget(self._settings, window)) if window else self.tokens

@@ -1,11 +1,10 @@
 """Token counts that were made before. A session stores them with its rows, so loading it tokenizes nothing."""
 
-import base64
 import hashlib
 import struct
+from binascii import a2b_base64, b2a_base64
 from functools import cache
 from importlib.resources import files
-from itertools import islice
 from pathlib import Path
 
 _ENTRY = struct.Struct(">8sI")
@@ -21,8 +20,8 @@ class KnownCounts:
     def __init__(self) -> None:
         self._tokens: dict[bytes, int] = {}
         self._earlier: dict[bytes, int] = {}
-        self._unsaved = 0
-        """How many of the last entries `take_unsaved` has not returned."""
+        self._unsaved: list[bytes] = []
+        """The entries that `take_unsaved` has not returned."""
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -42,22 +41,23 @@ class KnownCounts:
     def add(self, key: bytes, tokens: int) -> None:
         """Note a count that `get` did not have."""
         self._tokens[key] = tokens
-        self._unsaved += 1
+        self._unsaved.append(_ENTRY.pack(key, tokens))
 
     def start_over(self) -> None:
         """Keep only what is asked for from now until the next call, and treat that as unsaved."""
-        self._earlier, self._tokens, self._unsaved = self._tokens, {}, 0
+        self._earlier, self._tokens, self._unsaved = self._tokens, {}, []
 
     def take_unsaved(self) -> str | None:
         """The counts added since the last call, as text for `load`."""
         if not self._unsaved:
             return None
-        newest, self._unsaved = islice(reversed(self._tokens.items()), self._unsaved), 0
-        return base64.b64encode(b"".join([_ENTRY.pack(*entry) for entry in newest])).decode()
+        saved = b2a_base64(b"".join(self._unsaved), newline=False).decode()
+        self._unsaved.clear()
+        return saved
 
     def load(self, saved: str) -> None:
         """Add counts that `take_unsaved` gave."""
-        self._tokens.update(_ENTRY.iter_unpack(base64.b64decode(saved)))
+        self._tokens.update(_ENTRY.iter_unpack(a2b_base64(saved)))
 
 
 class CountKeys:
@@ -67,11 +67,10 @@ class CountKeys:
         """The `repr` of `rules` must tell apart any two that count differently."""
         self._start = hashlib.sha256(_fingerprint(tokenizer) + repr(rules).encode())
 
-    def key(self, *parts: bytes) -> bytes:
-        """For the text that these bytes make up."""
+    def key(self, text: bytes) -> bytes:
+        """For this text."""
         digest = self._start.copy()
-        for part in parts:
-            digest.update(part)
+        digest.update(text)
         return digest.digest()[:8]
 
 

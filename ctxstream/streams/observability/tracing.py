@@ -4,7 +4,7 @@ Attributes hold ids, names and numbers, never chat text. Their names are spelled
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context, get_current
@@ -16,6 +16,7 @@ from ctxstream.streams.records.wire import Headers, Record
 Attributes = Mapping[str, AttributeValue | None]
 
 _tracer = trace.get_tracer("ctxstream")
+_NO_SPAN = nullcontext(trace.INVALID_SPAN)
 
 
 @contextmanager
@@ -41,6 +42,8 @@ def processing(
     topic: str, group: str, record: Record, session_id: str, turn_id: str | None = None
 ) -> AbstractContextManager[Span]:
     """The span of the work on one record, as a child of its sender's."""
+    if _nothing_to_trace(record.headers):
+        return _NO_SPAN
     attributes = _messaging("process", topic, session_id) | {
         "messaging.consumer.group.name": group,
         "messaging.destination.partition.id": str(record.partition),
@@ -92,6 +95,13 @@ def with_trace(headers: Headers = ()) -> Headers:
     if all(header in headers for header in fresh):
         return headers
     return [*(header for header in headers if header[0].lower() not in carrier), *fresh]
+
+
+def _nothing_to_trace(headers: Headers) -> bool:
+    """With no SDK, a span could only pass on the sender's trace. Even that kind costs a tenth of a turn."""
+    if not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return False
+    return not headers or propagate.get_global_textmap().fields.isdisjoint(name.lower() for name, _ in headers)
 
 
 def _messaging(operation: str, topic: str, session_id: str) -> dict[str, AttributeValue | None]:

@@ -1,7 +1,8 @@
 """What one event does to a session: a function for each op, and the row that records the result."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, starmap, takewhile
+from itertools import chain, compress, starmap, takewhile
+from operator import is_not
 from typing import Any
 
 from ctxstream.processors.engine.engine import snippets
@@ -102,7 +103,8 @@ def rewind(change: Change, position: int) -> None:
 
 def _append(change: Change, turn: Fields, already_stored: int = 0) -> None:
     messages, row, ids = messages_of(turn), change.row, set()
-    last, added = change.history.last, list[StoredMessage]()
+    added: list[StoredMessage] = []
+    last = change.history.last
     for index in range(already_stored, len(messages)):
         may_pause()
         default_id = str(row.turn_id) if len(messages) == 1 else f"{row.turn_id}.{index}"
@@ -167,8 +169,7 @@ def end(change: Change, how: str, at: int) -> None:
 
 def _set_snippets(change: Change, turn: Fields) -> None:
     knowledge, memories = turn.get("knowledge"), turn.get("memories")
-    asked = (one.kind == "user" and not _only_answers(read(one)) for one in change.row.append)
-    if change.snippets != NO_SNIPPETS and any(asked):
+    if change.snippets != NO_SNIPPETS and any(map(_is_question, change.row.append)):
         change.snippets = NO_SNIPPETS
     if knowledge is not None or memories is not None:
         change.snippets = Snippets(
@@ -238,6 +239,10 @@ def _only_answers(messages: Iterable[Message]) -> bool:
     return all(message.role == "tool" or RESTATED in message.native for message in messages)
 
 
+def _is_question(message: StoredMessage) -> bool:
+    return message.kind == "user" and not _only_answers(read(message))
+
+
 def _holds_a_result(fields: Fields, format: str | None) -> bool:
     return any(message.role == "tool" for message in read_new(fields, format))
 
@@ -249,7 +254,7 @@ def _is_mostly_waste(session: Session) -> bool:
 
 
 def _record_memory(row: Row, memory: Memory, earlier: Memory) -> None:
-    fields = zip(Memory._fields, memory, earlier, strict=True)
-    changed: dict[str, Any] = {name: value for name, value, before in fields if value is not before and value != before}
+    candidates = compress(zip(Memory._fields, memory, earlier, strict=True), map(is_not, memory, earlier))
+    changed: dict[str, Any] = {name: value for name, value, before in candidates if value != before}
     row.calibration = changed.pop("calibration", None)
     row.memory = changed if changed or row.base else None

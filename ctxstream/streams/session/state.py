@@ -147,7 +147,7 @@ def fold(session: Session, row: Row) -> None:
     if row.counts:
         session.cache.known.load(row.counts)
     if row.calibration is not None:
-        session.memory = session.memory._replace(calibration=row.calibration)
+        session.memory = session.memory.calibrated(row.calibration)
 
 
 def revised(history: History, row: Row) -> list[StoredMessage]:

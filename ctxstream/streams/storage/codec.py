@@ -6,6 +6,8 @@ Summary requests and dead letters are Pydantic models in `records`, whose fields
 """
 
 import base64
+import re
+from operator import itemgetter
 from typing import Any
 
 import orjson
@@ -122,6 +124,8 @@ _COMMIT_NOTE = Object(
     sparse=True,
 )
 
+_STATUS_OF_TURN = re.compile(rb'(\{"v":\d+,"active_at":\d+,"seq":[^\[{]*),"source":\[')
+_FORMAT = itemgetter(1)
 _TURN_KEY = b',"turn":'
 _FIRST_OPS = {"append", "replace", "edit", "delete", "forget"}
 _FIRST_TURN_FIELDS = {
@@ -149,8 +153,9 @@ def decode_row(offset: int, value: bytes) -> Row:
 
 
 def peek(value: bytes) -> Status:
-    """Cheaper than `decode_row`."""
-    fields = load_versioned(value)
+    """Cheaper than `decode_row`. A turn's row has its status ahead of its `source`, and the rest may be megabytes."""
+    opening = _STATUS_OF_TURN.match(value)
+    fields = load_versioned(opening[1] + b"}" if opening else value)
     return Status(int(fields["active_at"]), fields["seq"], fields.get("ended"), fields.get("owner"))
 
 
@@ -228,7 +233,7 @@ def _dump(shape: Object, value: Any) -> bytes:
 def _encode_turn(event: TurnEvent) -> bytes:
     source, envelope = event.source, _envelope("turn", event.source)
     has_first_fields = event.fields.keys() <= _FIRST_TURN_FIELDS and event.fields.get("op", "append") in _FIRST_OPS
-    if not has_first_fields or any(format for _, format in messages_of(event.fields)):
+    if not has_first_fields or any(map(_FORMAT, messages_of(event.fields))):
         envelope["v"] = 2
     if source.key != event.session_id.encode():
         envelope["key"] = None if source.key is None else base64.b64encode(source.key).decode()

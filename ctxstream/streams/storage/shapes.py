@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from itertools import compress
+from itertools import compress, takewhile
 from operator import attrgetter, ne
 from typing import Any, NamedTuple, Protocol
 
@@ -114,12 +114,14 @@ class Array(_Fields):
         super().__init__(kind, *keys)
         self._is_in_order = self._attributes == list(self._defaults)
         self._with_work = [(index, key) for index, key in enumerate(keys) if not key.is_plain]
+        later = takewhile(attrgetter("is_later"), reversed(keys))
+        self._later_defaults = [self._defaults[key.attribute] for key in later]
         self._readers = [(index, key.shape.read) for index, key in enumerate(keys) if key.shape]
 
     def write(self, value: Any, formats: set[int]) -> list[Any]:
         values = list(self._values(value))
-        for key in reversed(self._keys):
-            if not key.is_later or values[-1] != self._defaults[key.attribute]:
+        for default in self._later_defaults:
+            if values[-1] != default:
                 break
             values.pop()
         for index, key in self._with_work:

@@ -211,3 +211,11 @@ def test_state_recorded_by_an_earlier_release_opens_whole(file):
         assert json.loads(codec.encode_event(codec.decode_event(Record(0, 0, 0, b"s", logged)))) == event
     for request in recorded["summary_requests"]:
         assert decode_summary_record(json.dumps(request).encode()).model_dump().items() >= request.items()
+
+
+@pytest.mark.parametrize("owner", [None, "ann", 'a,"source":[{'])
+@pytest.mark.parametrize("source", [None, (1, 2)])
+def test_peeking_gives_the_status_whatever_the_rest_of_the_row_holds(owner, source):
+    message = MESSAGE._replace(json=b'{"role":"user","source":[1],"owner":"bob"}')
+    row = Row(offset=9, active_at=50, seq=3, ended="expired", owner=owner, source=source, append=(message,))
+    assert codec.peek(codec.encode_row(row)) == (50, 3, "expired", owner)

@@ -1,7 +1,6 @@
 """Recognize, check and read messages. A new format is a module with `recognizes` and `read`, and a line here."""
 
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
@@ -63,8 +62,8 @@ def recognized(messages: Sequence[Any], named: str | None = None) -> list[tuple[
 
     One whose own format is in doubt, because of a type that is not known here, takes that of the others.
     """
-    if not named and all(map(openai.is_plain, messages)):
-        return list(zip(messages, repeat(None)))
+    if not named and len(messages) == 1 and openai.is_plain(messages[0]):
+        return [(messages[0], None)]
     messages = list(map(message_in, messages))
     if named:
         return [(fields, named) for fields in messages]
@@ -104,7 +103,7 @@ def stored_message(
     if opens and roles[0] in SYSTEM_ROLES and not (format and pinned):
         kind = "head"
     else:
-        kind = next((role for role in ("assistant", "user") if role in roles), str(roles[-1]))
+        kind = "assistant" if "assistant" in roles else "user" if "user" in roles else str(roles[-1])
     return StoredMessage(position, _id_of(fields, format) or default_id, at, kind, pinned, hold(fields), format)
 
 
