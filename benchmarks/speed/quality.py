@@ -15,9 +15,10 @@ from cliffcompaction.engine import Engine
 
 from benchmarks.speed.measuring import Row, Run
 from benchmarks.speed.peers.headroom import HeadroomLibrary
-from benchmarks.speed.peers.trimming import count_message, trimmed
+from benchmarks.speed.peers.trimming import trimmed
 from benchmarks.speed.workloads import Message, Workload
 from ctxstream.processors import ContextResult
+from ctxstream.processors.formats import count_request
 from ctxstream.processors.testing import play
 from ctxstream.streams.replay.comparison import METRICS
 from ctxstream.streams.replay.scores import Scorer
@@ -93,7 +94,7 @@ def _langchain(budget: int) -> Policy:
     counted: list[tuple[Message, int]] = []
 
     def trim(history: list[Message]) -> list[Message]:
-        counted.extend((message, count_message(message)) for message in history[len(counted) :])
+        counted.extend((message, count_request({"messages": [message]})) for message in history[len(counted) :])
         return [message for message, _ in trimmed(counted, budget)]
 
     return trim
