@@ -28,7 +28,7 @@ from ctxstream.streams.session.outputs import Variant
 from ctxstream.streams.storage.progress import Checkpoint
 from ctxstream.streams.storage.rows import row_key
 
-_ROWS_LINGER_SECONDS = 0.1
+_ROWS_LINGER_SECONDS = 0.025
 """No reply waits for its row, so rows are batched for this long, unless something else waits for them."""
 _RECORD_OVERHEAD = 200
 _batch_numbers = itertools.count(1)

@@ -52,7 +52,7 @@ async def test_traffic_with_llm_summaries_replays_exactly_and_a_new_threshold_sh
         turns = [*interleaved_turns(["ada", "bo"]), say("bo", "bad", "Hi", role="robot"), say("bo", "last", "Thanks")]
         live = await play_waiting_for_summaries(service, turns)
         for worker in workers:
-            worker.kill()
+            worker.stop()  # A reply goes out before its row is stored.
         calls = len(llm.calls)
         assert any((reply.get("summary") or {}).get("source") == "llm" for reply in live)
 
