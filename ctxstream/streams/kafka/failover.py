@@ -58,7 +58,11 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
             connecting.cancel()
         for node in self._overdue:
             self._hang_up(node)
+        task: Any = asyncio.current_task()
+        cancellations = task.cancelling()
         await super().close()
+        if task.cancelling() > cancellations:  # aiokafka has swallowed it, and whoever cancelled would wait for ever.
+            raise asyncio.CancelledError
 
     def get_random_node(self) -> int | None:
         return next(iter(self._brokers_to_ask()), None)
