@@ -41,7 +41,7 @@ class Lanes:
         """For each partition, the offsets of its records in the lanes."""
         self._read: dict[TopicPartition, int] = {}
         self._reported: dict[TopicPartition, int] = {}
-        self._bytes = 0
+        self._bytes = self._finished = 0
         self._closed = False
         self._changed = asyncio.Event()
 
@@ -105,8 +105,10 @@ class Lanes:
             elif not self._sessions.overfill_cache:
                 return
             else:
+                finished = self._finished
                 await self._sessions.shrink_cache()
-                if self.running and self._sessions.overfill_cache:
+                # An event that finished meanwhile has left more to drop, and may have been the last change to come.
+                if self.running and self._sessions.overfill_cache and self._finished == finished:
                     await self._next_change()
 
     def _has_capacity(self) -> bool:
@@ -126,6 +128,7 @@ class Lanes:
             record = lane[0]
             await self._sessions.apply(record)
             lane.popleft()
+            self._finished += 1
             del self._unfinished[record.partition][record.offset]
             self._bytes -= _size(record)
             is_blocked = self._closed or self._writer.full or self._sessions.overfill_cache
