@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ctxstream.streams.session import Session
 
 _ENTRY_BYTES = 400
-_LEAST_SHARE = 40 * 2**10
+_LEAST_SHARE = 64 * 2**10
 """Of the budget, for each session. Small ones are cheap to read again, so they are not worth all of it."""
 
 

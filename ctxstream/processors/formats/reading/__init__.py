@@ -62,8 +62,8 @@ def recognized(messages: Sequence[Any], named: str | None = None) -> list[tuple[
 
     One whose own format is in doubt, because of a type that is not known here, takes that of the others.
     """
-    if not named and len(messages) == 1 and openai.is_plain(messages[0]):
-        return [(messages[0], None)]
+    if not named and all(map(openai.is_plain, messages)):
+        return [(fields, None) for fields in messages]
     messages = list(map(message_in, messages))
     if named:
         return [(fields, named) for fields in messages]
