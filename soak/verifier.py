@@ -13,6 +13,7 @@ from pathlib import Path
 
 import rocksdict
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
+from msgspec.structs import replace
 
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.kafka.names import Names
@@ -96,7 +97,7 @@ class Verifier:
         session = self._sessions.setdefault(event.session_id, Session(event.session_id))
         if shift and isinstance(event, ExpireEvent) and event.newest_offset >= 0:
             is_untouched = session.offset < shift  # Then its rows have offsets here that no worker knows.
-            event = event._replace(newest_offset=session.offset if is_untouched else event.newest_offset + shift)
+            event = replace(event, newest_offset=session.offset if is_untouched else event.newest_offset + shift)
         row, outputs = await step(session, record.offset + shift, event, self._config)
         if row is not None:
             fold(session, row)

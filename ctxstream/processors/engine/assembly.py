@@ -33,7 +33,8 @@ def stamped(memory: Memory, plan: Plan) -> Memory:
 
 
 def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory, cache: RenderCache) -> ContextResult:
-    (ledger, surroundings, context, steps), settings = processed, state.settings
+    ledger, surroundings, context = processed.ledger, processed.surroundings, processed.context
+    steps, settings = processed.steps, state.settings
     compactors = context.compactors if context.abort_reason is None else ()
     # A pipeline without a compactor shows everything, whatever an earlier pipeline decided.
     shown = stored if compactors else Memory(reasoning_floor=stored.reasoning_floor, sent=stored.sent)
@@ -83,7 +84,7 @@ def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step])
     tokens = ledger.tokens
     for compactor in compactors:
         started, before, actions = perf_counter(), ledger.memory, ledger.actions
-        step = Step(compactor.name, 0.0, 0, {}, None, (steps and steps[-1].tokens_after) or tokens)
+        step = Step(compactor.name, tokens_before=(steps and steps[-1].tokens_after) or tokens)
         steps.append(step)
         ledger.actions = step.counters
         try:

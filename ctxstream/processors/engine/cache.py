@@ -1,12 +1,12 @@
 """What one session's runs share. All of it can be made again, and results are the same without it."""
 
 from collections.abc import Mapping
-from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.engine.checksums import Checksums
 from ctxstream.processors.engine.joining import Joiner
-from ctxstream.processors.engine.plan import Plan
+from ctxstream.processors.engine.plan import Batch, Plan
 from ctxstream.processors.engine.stages import Counters, Stage, Stored
 from ctxstream.processors.engine.surroundings import Surroundings
 from ctxstream.processors.engine.transforming import Transformer
@@ -27,7 +27,7 @@ _COUNTS_PER_MESSAGE, _SPARE_COUNTS = 8, 1024
 """With more than this, most counts are of text that is gone."""
 
 
-class SurroundingsStep(NamedTuple):
+class SurroundingsStep(Struct, frozen=True):
     """What a processor last did to the messages around the conversation, and all that this depended on."""
 
     given: Surroundings
@@ -48,6 +48,8 @@ class PipelineCache:
         self.history = Stored(grouping)
         self.transformer = Transformer(scope)
         self.surroundings_steps: dict[BaseProcessor, SurroundingsStep] = {}
+        self.batch_outputs: dict[Batch, tuple[Surroundings, Surroundings]] = {}
+        """What each batch was given and made of it, if that is all there is to repeat of its `surroundings_steps`."""
         self.ledger = Ledger(scope.target, lambda exchange: exchange.messages, earlier, with_answers, known)
         self._route: object = None
         self._rendered: list[tuple[Surroundings, RenderedSurroundings]] = []
@@ -62,7 +64,7 @@ class PipelineCache:
         start = stage.first_change("ledger")
         if self._route != (stage, transforms):
             self._route, start = (stage, transforms), 0
-            prepare = partial(self.transformer.messages, transforms)
+            prepare = self.transformer.preparer(transforms)
             self.ledger = Ledger(self.ledger.target, prepare, self.ledger, with_answers, self.ledger.known)
         entries = list(map(Entry, stage.stored[start:], stage.exchanges[start:]))
         if start < len(self.ledger.entries):
@@ -76,8 +78,11 @@ class PipelineCache:
         for known, rendered in self._rendered:
             if known == surroundings:
                 return rendered
-        earlier = next((rendered for known, rendered in self._rendered_earlier if known == surroundings), None)
-        rendered = earlier or surroundings.rendered(self.ledger.target, self.ledger.known)
+        for known, rendered in self._rendered_earlier:  # noqa: B007
+            if known == surroundings:
+                break
+        else:
+            rendered = surroundings.rendered(self.ledger.target, self.ledger.known)
         self._rendered.append((surroundings, rendered))
         return rendered
 

@@ -150,10 +150,11 @@ class ContextEngine:
         with _Guard(cache):
             plan, state = self._plan(state, cache)
             memory = undo_compaction_if_settings_changed(memory, plan)
-            ledger, surroundings, context, _ = await _process(plan, state, cache)
-            ledger.begin(state, surroundings, memory, plan.budget.room(memory.calibration), plan.schema_tokens)
+            processed = await _process(plan, state, cache)
+            ledger, room = processed.ledger, plan.budget.room(memory.calibration)
+            ledger.begin(state, processed.surroundings, memory, room, plan.schema_tokens)
             staying = protected(ledger) if keeps_more else required(ledger)
-            if context.compactors:
+            if processed.context.compactors:
                 summarize_before(ledger, boundary, staying=staying)
             ledger.adopt(with_cut(ledger, max(ledger.memory.cut, boundary), staying))
         memory = stamped(ledger.memory, plan)._replace(floor=boundary)

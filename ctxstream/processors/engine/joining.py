@@ -1,9 +1,12 @@
 """Put together the neighbouring pieces that a target wants as one, redoing only what changed since the last request."""
 
 from bisect import bisect_left, bisect_right
+from operator import attrgetter
 
 from ctxstream.processors.formats.base import Format, Layout, Rendered
 from ctxstream.processors.plugin.view import common_prefix
+
+_CALLS = attrgetter("tool_calls")
 
 
 class Joiner:
@@ -34,12 +37,13 @@ class Joiner:
         self._target = None  # Until this has succeeded.
         self._forget_from(kept)
         run = given[start : start + 1]
-        for index in range(start + 1, len(given) + 1):
-            if index < len(given) and target.joins(run, given[index]):
-                run.append(given[index])
+        for piece in given[start + 1 :]:
+            if target.joins(run, piece):
+                run.append(piece)
             else:
-                self._add(run[0] if len(run) == 1 else target.joined(run), index - len(run))
-                run = given[index : index + 1]
+                start, run = self._add(run, start, target), [piece]
+        if run:
+            self._add(run, start, target)
         self._target, self._given = target, given
         turn_start = max(bisect_right(self._starts, layout.turn_start) - 1, 0)
         warnings, has_calls = [*layout.warnings, *self._warnings], self._first_call is not None
@@ -54,14 +58,16 @@ class Joiner:
         if self._first_call is not None and self._first_call >= index:
             self._first_call = None
 
-    def _add(self, piece: Rendered, start: int) -> None:
-        index = len(self.pieces)
+    def _add(self, run: list[Rendered], start: int, target: Format) -> int:
+        """Returns where the next run starts."""
+        index, piece = len(self.pieces), run[0] if len(run) == 1 else target.joined(run)
         self.pieces.append(piece)
         self._bodies.append(piece.body)
         self._starts.append(start)
         if piece.marked:
             self._marked.append(index)
-        for warning in piece.warnings:
-            self._warnings.setdefault(warning, index)
-        if self._first_call is None and any(message.tool_calls for message in piece.messages):
+        if piece.warnings:
+            self._warnings |= {warning: index for warning in piece.warnings if warning not in self._warnings}
+        if self._first_call is None and any(map(_CALLS, piece.messages)):
             self._first_call = index
+        return start + len(run)

@@ -2,11 +2,13 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import orjson
+from msgspec import Struct
 
 from ctxstream.processors.formats import FORMATS, format_for
 from ctxstream.processors.formats.base import Format
@@ -32,10 +34,14 @@ _targets: WeakValueDictionary[bytes, Format] = WeakValueDictionary()
 """Shared by the sessions that use them, and gone with the last of those, since a target holds the system prompt."""
 
 
-class Planned(NamedTuple):
+class Planned(Struct, frozen=True):
     processor: Any
     kind: type[BaseProcessor]
     """The base class whose contract it keeps. The narrower that is, the more of its work can be cached."""
+
+
+Batch = tuple[Transform, ...]
+"""Neighbouring transforms, none of which may be skipped."""
 
 
 class Plan:
@@ -46,7 +52,9 @@ class Plan:
         self.schema_tokens = self.target.counter.scaled(self.target.costs.response_schema(settings.request_params))
         """Of a response schema in `request_params`, which the shared target does not see."""
         self.active = self.planned(pipeline)
-        running = [processor for processor, _ in self.active]
+        self.batched = list(_batched(self.active))
+        """`active`, with each run of transforms as one `Batch`."""
+        running = [one.processor for one in self.active]
         self.skipped = tuple(processor.name for processor in pipeline if processor not in running)
         has_plugin = any(not is_built_in(one) and isinstance(one, Transform) for one in flattened(running))
         self.key = (pipeline, self.target, settings.model_dump_json(include=_ENVELOPE) if has_plugin else None)
@@ -67,6 +75,14 @@ def policy_checksum(settings: SessionConfig) -> str:
 def is_built_in(processor: BaseProcessor) -> bool:
     """Of any other processor, nothing is known about which settings it reads."""
     return type(processor).__module__.startswith("ctxstream.processors.")
+
+
+def _batched(active: Iterable[Planned]) -> Iterator[Planned | Batch]:
+    for is_batch, run in groupby(active, lambda one: one.kind is Transform and one.processor.on_error != "skip"):
+        if is_batch:
+            yield tuple(one.processor for one in run)
+        else:
+            yield from run
 
 
 def _kind(processor: BaseProcessor, incremental: bool) -> type[BaseProcessor]:

@@ -1,8 +1,10 @@
 """What a run of the engine gives back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.formats import FORMATS
 from ctxstream.processors.messages.json_text import loads
@@ -23,14 +25,13 @@ class SummaryInfo(NamedTuple):
     reason: str | None
 
 
-@dataclass(slots=True)
-class Step:
+class Step(Struct):
     """What one processor did in one run."""
 
     name: str
     seconds: float = 0.0
     token_change: int = 0
-    counters: dict[str, int] = field(default_factory=dict)
+    counters: dict[str, int] = {}
     error: str | None = None
     tokens_before: int = 0
     tokens_after: int | None = None

@@ -7,10 +7,11 @@ off until something reads their output, which is usually the ledger, and then on
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.engine.cache import PipelineCache, SurroundingsStep
-from ctxstream.processors.engine.plan import Plan, Planned, is_built_in
+from ctxstream.processors.engine.plan import Batch, Plan, Planned, is_built_in
 from ctxstream.processors.engine.result import Step
 from ctxstream.processors.engine.stages import Rewritten, Stage, Transformed
 from ctxstream.processors.engine.surroundings import Surroundings, split
@@ -29,7 +30,7 @@ Observer = Callable[[str, list[Message], list[Message]], None]
 """Told each processor's name, with the messages before and after it."""
 
 
-class Processed(NamedTuple):
+class Processed(Struct, frozen=True):
     """A pipeline's output, not yet compacted."""
 
     ledger: Ledger
@@ -54,25 +55,26 @@ class Runner:
         self._context = PipelineContext(state, [], metadata, Scope(state.settings, state.session_id, plan.target))
 
     async def run(self) -> Processed:
-        await self._run_all(self._plan.active)
+        await self._run_all(self._plan.active if self._traces or self._observer else self._plan.batched)
         ledger = self._cache.ledger_after(self._stage, self._waiting)
         return Processed(ledger, self._cache.rendered(self._around), self._context, self._steps)
 
-    async def _run_all(self, processors: Iterable[Planned]) -> None:
+    async def _run_all(self, processors: Iterable[Planned | Batch]) -> None:
         for planned in processors:
-            processor, kind = planned
             if self._context.abort_reason is not None:
                 break
-            if kind is Compactor:
+            if isinstance(planned, tuple):
+                self._transform_batch(planned)
+                continue
+            processor = planned.processor
+            if planned.kind is Compactor:
                 self._context.compactors += (processor,)
                 continue
-            self._steps.append(step := Step(processor.name, 0.0, 0, {}))
+            self._steps.append(step := Step(processor.name))
             if self._traces or self._observer:
                 await self._run_observed(planned, step)
             elif processor.on_error == "skip":
                 await self._run_or_skip(planned, step)
-            elif kind is Transform:
-                self._transform(processor, step)  # The commonest kind is spared a coroutine.
             else:
                 await self._run(planned, step)
 
@@ -98,7 +100,7 @@ class Runner:
             del self._steps[steps:]
 
     async def _run(self, planned: Planned, step: Step) -> None:
-        processor, kind = planned
+        processor, kind = planned.processor, planned.kind
         try:
             if kind is BaseProvider:
                 await self._provide(processor, step)
@@ -124,9 +126,23 @@ class Runner:
                 step.counters = dict(stage.counters)
         self._change_surroundings(transform, step, None)
 
+    def _transform_batch(self, batch: Batch) -> None:
+        """As `_transform` for each. Usually that changes nothing, and then it takes no work for each."""
+        cache, given, steps = self._cache, self._around, [Step(one.name) for one in batch]
+        self._steps += steps
+        last = cache.batch_outputs.get(batch)
+        if last and last[0] == given and not self._stage.transformed:
+            cache.transformer.steps.update(zip(batch, steps, strict=True))
+            self._waiting, self._around = self._waiting + batch, last[1]
+            return
+        for transform, step in zip(batch, steps, strict=True):
+            self._transform(transform, step)
+        if not any(done.reads_time or done.counters for done in map(cache.surroundings_steps.__getitem__, batch)):
+            cache.batch_outputs[batch] = given, self._around
+
     async def _provide(self, provider: BaseProvider, step: Step) -> None:
         context = self._open_context(step, provider.reads_messages)
-        given, started = raw(context.messages), perf_counter()
+        given, started = context.messages and raw(context.messages), perf_counter()
         text: object = provider.build(context) if provider.should_inject(context) else None
         if text is not None and not isinstance(text := await awaited(provider, text), str | None):
             raise ProcessorError(provider.name, f"built {type(text).__name__}, not text")

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.formats.base import Format
 from ctxstream.processors.ledger.ledger import RenderedSurroundings
@@ -14,7 +15,7 @@ from ctxstream.processors.tokens.known import KnownCounts
 _PLACES = ("head", "preface", "tail")
 
 
-class Surroundings(NamedTuple):
+class Surroundings(Struct, frozen=True):
     """What providers wrote is held without the turn's time, so that it compares equal from turn to turn."""
 
     messages: tuple[Message, ...]

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 
+from ctxstream.processors.engine.plan import is_built_in
 from ctxstream.processors.engine.result import Step
 from ctxstream.processors.engine.stages import Counters
+from ctxstream.processors.ledger.ledger import Prepare
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.message import Message
+from ctxstream.processors.messages.message import Message, is_blank
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import MessageTransform, Transform, checked
 from ctxstream.processors.plugin.context import Scope
@@ -42,8 +44,17 @@ class Transformer:
             started = finished
         return exchange
 
-    def messages(self, transforms: Iterable[Transform], exchange: Exchange) -> Sequence[Message]:
-        return self.apply(transforms, exchange).messages
+    def preparer(self, transforms: Sequence[Transform]) -> Prepare:
+        """A function that gives an exchange's messages after these transforms."""
+        # A subclass inherits the attribute, but may well do more.
+        keep_bare_text = all(is_built_in(one) and one._keeps_bare_text for one in transforms)
+
+        def prepare(exchange: Exchange) -> Sequence[Message]:
+            if keep_bare_text and _is_bare_text(exchange):
+                return exchange.messages
+            return self.apply(transforms, exchange).messages
+
+        return prepare
 
     def apply_one(self, transform: Transform, exchange: Exchange) -> tuple[Exchange, Counters]:
         """The transform's output, and what it counted on this exchange alone."""
@@ -62,6 +73,16 @@ def text_change(before: Sequence[Message], after: Sequence[Message], counter: To
         return 0
     old, new = {message.text for message in before}, {message.text for message in after}
     return sum(map(counter.count_cached, new - old)) - sum(map(counter.count_cached, old - new))
+
+
+def _is_bare_text(exchange: Exchange) -> bool:
+    """Whether it is one message that a user or the assistant wrote, with words and nothing else."""
+    if len(exchange.messages) != 1:
+        return False
+    role, content, calls, call_id, name, extra, origin, native, _ = exchange.messages[0]
+    if calls or call_id or name or extra or native or type(content) is not str:
+        return False
+    return role in ("user", "assistant") and role == origin.kind and not is_blank(content)
 
 
 def _in_parts(transform: Transform, exchange: Exchange, scope: Scope) -> Exchange:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from msgspec import Struct
+
 from ctxstream.processors.formats.adapting import COMMON_PARTS, adapted
 from ctxstream.processors.formats.crossing import left_out, omitted
 from ctxstream.processors.formats.limits import Attachment, Limits, attachments_in, excess
@@ -23,7 +25,7 @@ from ctxstream.processors.tokens.known import CountKeys, KnownCounts
 PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
 
 
-class Rendered(NamedTuple):
+class Rendered(Struct, frozen=True):
     """Some messages as they are sent: JSON objects separated by commas. It may be empty."""
 
     body: bytes = b""
@@ -36,7 +38,7 @@ class Rendered(NamedTuple):
     """If the target has `limits`."""
 
 
-class Layout(NamedTuple):
+class Layout(Struct, frozen=True):
     """The non-empty pieces of a request, in order."""
 
     head: Rendered

@@ -1,14 +1,15 @@
 """One exchange in the ledger, with its processed messages and rendered bytes made on first use."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 
 
-class Shortening(NamedTuple):
+class Shortening(Struct, frozen=True):
     """How the memory has an exchange shown."""
 
     condensed: bool = False

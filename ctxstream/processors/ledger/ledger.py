@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from ctxstream.processors.formats.base import Format, Rendered
 from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Shortening
@@ -22,7 +24,7 @@ Answer = Callable[["Ledger", Entry, Sequence[Message], int | None], Sequence[Mes
 """Adds the results that ctxstream gives itself to an entry's messages, each within that many tokens if given."""
 
 
-class RenderedSurroundings(NamedTuple):
+class RenderedSurroundings(Struct, frozen=True):
     """What surrounds the conversation."""
 
     head: Rendered = NOTHING
@@ -238,7 +240,7 @@ class Ledger:
 
     def counts(self) -> dict[bytes, int]:
         """The token count of every body that is shown, whole or shortened."""
-        rendered = [*self.surroundings[:3], self.summary]
+        rendered = [self.surroundings.head, self.surroundings.preface, self.surroundings.tail, self.summary]
         rendered += [one for entry in self.shown for one in (entry.shown, entry.whole or NOTHING)]
         return {one.body: one.tokens for one in rendered}
 

@@ -12,7 +12,7 @@ class _Parsed:
     __slots__ = ("_size", "_value")
 
     def __init__(self, value: Any, size: int) -> None:
-        self._value, self._size = _copied(value), size
+        self._value, self._size = value, size
 
     def value(self) -> Any:
         return _copied(self._value)
@@ -37,7 +37,12 @@ HeldJson = bytes | _Parsed
 def hold(value: Any) -> HeldJson:
     """A long value stays parsed, so that all that is read from it shares its strings."""
     text = json_to_keep(value)
-    return text if len(text) < _WORTH_SHARING else _Parsed(value, len(text))
+    return text if len(text) < _WORTH_SHARING else _Parsed(_copied(value), len(text))
+
+
+def hold_text(text: bytes) -> HeldJson:
+    """`hold` for the value of this compact JSON."""
+    return text if len(text) < _WORTH_SHARING else _Parsed(loads(text), len(text))
 
 
 def value_of(held: HeldJson) -> Any:

@@ -1,32 +1,32 @@
 """Read and write JSON as real traffic has it.
 
-On its own, orjson rounds or refuses integers beyond 64 bits, and refuses half of a surrogate pair, which is what text
-that was cut in the middle of an emoji ends with. Here integers stay exact, and such a half becomes U+FFFD.
+Integers beyond 64 bits stay exact, which is why msgspec reads: orjson would round them. Both refuse half of a surrogate
+pair, which is what text that was cut in the middle of an emoji ends with. Here such a half becomes U+FFFD.
 """
 
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import orjson
 
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_LONG_NUMBER = b"0" * 19
+REFUSED = (msgspec.DecodeError, ValueError, RecursionError)
+"""What one of msgspec's decoders raises for text that it does not take."""
+
+_decode = msgspec.json.Decoder().decode
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
 
 
 def loads(text: bytes | str) -> Any:
     """Raises `orjson.JSONDecodeError`."""
     try:
-        value = orjson.loads(text)
-    except orjson.JSONDecodeError:
-        text = text.encode(errors="backslashreplace") if isinstance(text, str) else text
-        value = orjson.loads(text := without_lone_surrogates(text))
-    if _LONG_NUMBER in (text.encode() if isinstance(text, str) else text).translate(_DIGITS_AS_ZERO):
-        with suppress(RecursionError):  # Too deep to be written again in any case.
-            return json.loads(text)
-    return value
+        return _decode(text)
+    except REFUSED:
+        text = without_lone_surrogates(text.encode(errors="backslashreplace") if isinstance(text, str) else text)
+    with suppress(*REFUSED):
+        return _decode(text)
+    return orjson.loads(text)  # Its error says where the fault is.
 
 
 def without_lone_surrogates(text: bytes) -> bytes:

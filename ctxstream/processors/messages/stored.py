@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from ctxstream.processors.messages.held_json import HeldJson, value_of
 from ctxstream.processors.messages.message import Origin
@@ -10,7 +12,7 @@ from ctxstream.processors.messages.message import Origin
 _LATEST_SECONDS = 1e11  # Larger times are in milliseconds.
 
 
-class StoredMessage(NamedTuple):
+class StoredMessage(Struct, frozen=True, gc=False):
     """One message of a session's history."""
 
     position: int

@@ -86,6 +86,9 @@ class BaseProcessor(ABC):
 class Transform(BaseProcessor):
     """Changes one exchange at a time. Results are cached, so they must depend on the exchange and scope alone."""
 
+    _keeps_bare_text = False
+    """A built-in one's promise to leave alone a user's or assistant's message that holds only words."""
+
     @abstractmethod
     def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
         """Return a changed exchange, or the same one. Never change a message's parts in place."""

@@ -8,6 +8,8 @@ import math
 import zlib
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ctxstream.processors.settings.models import input_budget, model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.reports import Overflow
@@ -48,7 +50,7 @@ Calibrations = tuple[Calibration, ...]
 """The last request's model comes first."""
 
 
-class Room(NamedTuple):
+class Room(Struct, frozen=True):
     """The budget of one request in the model's tokens, and how many of them each of ours is."""
 
     budget: int

@@ -11,6 +11,7 @@ class PlaceholderVariablesProcessor(MessageTransform):
 
     def __init__(self, in_chat: bool = False) -> None:
         self._kinds = ("head", *SYSTEM_ROLES, "user", "assistant") if in_chat else ("head",)
+        self._keeps_bare_text = not in_chat
 
     def transform_message(self, message: Message, scope: Scope) -> Message:
         if message.origin.kind not in self._kinds:

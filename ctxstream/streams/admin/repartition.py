@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from aiokafka import AIOKafkaProducer
 from aiokafka.partitioner import murmur2
 from aiokafka.structs import OffsetAndMetadata
+from msgspec.structs import replace
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.admin.cluster import Cluster, Progress, open_cluster
@@ -226,5 +227,5 @@ class _PartitionMove:
             query = "SELECT count(*), max(offset) FROM rows WHERE session = ?"
             rows, newest = self._rows.execute(query, (record.key,)).fetchone()
             if rows:
-                return encode_event(event._replace(newest_offset=rows - 1 if newest == event.newest_offset else -1))
+                return encode_event(replace(event, newest_offset=rows - 1 if newest == event.newest_offset else -1))
         return record.value

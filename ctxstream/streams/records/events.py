@@ -1,13 +1,15 @@
 """The session log: a session's turns, finished summaries and expiry ticks in one order, keyed by session."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from ctxstream.processors.formats.reading import recognized
 from ctxstream.streams.records.wire import Record
 
 
-class TurnEvent(NamedTuple):
+class TurnEvent(Struct, frozen=True):
     """A valid turn. `source` is the record on `turns` and `fields` its parsed value."""
 
     session_id: str
@@ -31,7 +33,7 @@ class TurnEvent(NamedTuple):
         return RejectedEvent(self.session_id, self.source, str(self.turn_id), code, reason, metadata, partition)
 
 
-class RejectedEvent(NamedTuple):
+class RejectedEvent(Struct, frozen=True):
     """An invalid turn, already dead-lettered. It passes through the log so that its reply keeps its place."""
 
     session_id: str
@@ -43,7 +45,7 @@ class RejectedEvent(NamedTuple):
     reply_partition: int | None = None
 
 
-class SummaryEvent(NamedTuple):
+class SummaryEvent(Struct, frozen=True):
     """The LLM worker's answer to a request: `text`, or else `reason`, one of a fixed set of short words."""
 
     session_id: str
@@ -53,7 +55,7 @@ class SummaryEvent(NamedTuple):
     reason: str | None = None
 
 
-class ExpireEvent(NamedTuple):
+class ExpireEvent(Struct, frozen=True):
     """The session looked idle at time `at`. Ignored if its newest row is no longer the one at `newest_offset`."""
 
     session_id: str

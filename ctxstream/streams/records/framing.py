@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import orjson
+from msgspec.structs import replace
 
 from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.wire import Record
@@ -19,7 +20,7 @@ def unframed(record: Record) -> Record:
     with suppress(orjson.JSONDecodeError):
         if (framed_key := _payload(key)) and isinstance(text := orjson.loads(framed_key), str):
             key = text.encode()
-    return record._replace(key=key, value=payload if payload.lstrip().startswith(b"{") else record.value)
+    return replace(record, key=key, value=payload if payload.lstrip().startswith(b"{") else record.value)
 
 
 def refuse_framed(value: bytes) -> None:

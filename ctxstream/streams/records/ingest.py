@@ -1,10 +1,12 @@
 """The first hop: validate a record from `turns` and turn it into a session log event. No state, no I/O."""
 
+import gc
 import json
 import re
 from typing import Any, NamedTuple
 
 import orjson
+from msgspec.structs import replace
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import InvalidMessage
@@ -15,6 +17,7 @@ from ctxstream.processors.settings.validation import describe
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id
 from ctxstream.streams.records.framing import refuse_framed, unframed
+from ctxstream.streams.records.plain_turn import is_plain_turn
 from ctxstream.streams.records.refusal import Refusal
 from ctxstream.streams.records.turn import MAX_NESTING, MAX_TURN_BYTES, MAX_TURN_MESSAGES, Turn
 from ctxstream.streams.records.wire import Record
@@ -55,6 +58,13 @@ def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
         raise Refusal("too_large", f"the turn has {len(value)} bytes; the limit is {MAX_TURN_BYTES}")
     if _oversized_envelope(record):
         raise Refusal("too_large", f"headers: with the key, more than {MAX_HEADER_BYTES} bytes")
+    fields = loads(value) if is_plain_turn(value) else _checked(value)
+    if (partition := fields.get("reply_partition")) is not None and not _is_partition(partition, reply_partitions):
+        raise Refusal("invalid_turn", f"reply_partition: the contexts topic has no partition {partition}")
+    return fields
+
+
+def _checked(value: bytes) -> dict[str, Any]:
     refuse_framed(value)
     try:
         fields = loads(value)
@@ -70,8 +80,6 @@ def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
         raise Refusal("invalid_turn", "; ".join(describe(error, Turn)[:3])) from None
     _check_messages(turn)
     _check_names(fields, value)
-    if turn.reply_partition is not None and not _is_partition(turn.reply_partition, reply_partitions):
-        raise Refusal("invalid_turn", f"reply_partition: the contexts topic has no partition {turn.reply_partition}")
     return fields
 
 
@@ -106,17 +114,11 @@ def _check_size(fields: dict[str, Any]) -> None:
 
 
 def _too_deep(value: Any) -> bool:
-    level = [value] if type(value) in _CONTAINERS else []
-    for _ in range(MAX_NESTING):
-        if not level:
+    level = [value]
+    for _ in range(MAX_NESTING - 1):
+        if not (level := gc.get_referents(*level)):  # The items of all its lists and dicts, with no loop in Python.
             return False
-        level = [
-            child
-            for container in level
-            for child in (container.values() if type(container) is dict else container)
-            if type(child) in _CONTAINERS
-        ]
-    return True
+    return any(type(item) in _CONTAINERS for item in level)
 
 
 def _explain_bad_json(error: orjson.JSONDecodeError) -> Refusal:
@@ -144,7 +146,7 @@ def _reject(record: Record, topic: str, refusal: Refusal, reply_partitions: int 
     partition = fields.get("reply_partition")
     event = RejectedEvent(
         session_id,
-        record._replace(headers=()) if _oversized_envelope(record) else record,
+        replace(record, headers=()) if _oversized_envelope(record) else record,
         _as_id(fields.get("id")) or default_turn_id(record),
         refusal.code,
         refusal.reason,

@@ -1,9 +1,10 @@
 """What all internal records share."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
+from msgspec import Struct
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.messages.json_text import loads
@@ -15,7 +16,7 @@ MAX_RECORD_BYTES = 32 * 2**20
 Headers = Sequence[tuple[str, bytes | None]]
 
 
-class Record(NamedTuple):
+class Record(Struct, frozen=True):
     """A Kafka record as read from a topic. `at` is its time in epoch milliseconds."""
 
     partition: int

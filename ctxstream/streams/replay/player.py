@@ -4,6 +4,8 @@ from collections import Counter
 from copy import deepcopy
 from typing import Any
 
+from msgspec.structs import replace
+
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import Event, ExpireEvent, SummaryEvent
 from ctxstream.streams.records.summary import SummaryRequest
@@ -44,7 +46,7 @@ class Player:
             partition, offset = self._newest_recorded  # After a repartition, the tick is in another partition.
             if partition == record.partition and offset > event.newest_offset:
                 return Outputs()
-            event = event._replace(newest_offset=self.session.offset)
+            event = replace(event, newest_offset=self.session.offset)
         newest = self.session.offset
         outputs = await self._step(event, summaries.config, explain)
         if self.session.offset != newest:

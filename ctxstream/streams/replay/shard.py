@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import orjson
+from msgspec.structs import replace
 
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
@@ -203,7 +204,7 @@ class Shard:
 
 def _without_reports(event: TurnEvent) -> TurnEvent:
     forced = {"emit": True} if event.fields.get("overflow") else {}
-    return event._replace(fields=event.fields | {"usage": None, "overflow": None} | forced)
+    return replace(event, fields=event.fields | {"usage": None, "overflow": None} | forced)
 
 
 def event_of(item: Item) -> tuple[Event | None, DeadLetter | None]:

@@ -3,6 +3,8 @@
 import logging
 from contextlib import AsyncExitStack
 
+from msgspec.structs import replace
+
 from ctxstream.streams.records.events import SummaryEvent
 from ctxstream.streams.records.summary import SummaryRequest
 from ctxstream.streams.replay.plan import Side
@@ -35,7 +37,7 @@ class Summaries:
         if self._llm is None:
             return SummaryEvent(request.session_id, request.id, request.requested_at, reason=NOT_ASKED)
         answer = await self._llm.answer(request, from_now=True)
-        return answer._replace(at=request.requested_at)
+        return replace(answer, at=request.requested_at)
 
     async def close(self) -> None:
         """Close the LLM's connections and cache."""

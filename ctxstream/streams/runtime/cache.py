@@ -1,7 +1,8 @@
 """Hot sessions, least recently used first, within a budget of bytes."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ctxstream.streams.session import Session
 
@@ -10,8 +11,7 @@ _LEAST_SHARE = 64 * 2**10
 """Of the budget, for each session. Small ones are cheap to read again, so they are not worth all of it."""
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(Struct):
     session: Session
     partition: int
     weight: int

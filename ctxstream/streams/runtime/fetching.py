@@ -7,11 +7,11 @@ records are decompressed only as they are taken, so memory is bounded by bytes.
 
 import asyncio
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError, TopicAuthorizationFailedError
+from msgspec import Struct
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
@@ -23,8 +23,7 @@ _RESPONSE_BYTES = 2**22
 """Compressed. A broker sends a larger batch all the same if it is the first of the response."""
 
 
-@dataclass(slots=True)
-class Fetched:
+class Fetched(Struct):
     """One partition's share of a response. Iterating gives its committed records."""
 
     tp: TopicPartition

@@ -1,5 +1,7 @@
 """The ingest agent's work: each record on `turns` becomes a session log event, a dead letter, or both."""
 
+from msgspec.structs import replace
+
 from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
@@ -35,7 +37,7 @@ async def ingest_batch(services: Services, batch: Batch[Writer]) -> None:
 
 
 def _as_much_as_fits(topology: Topology, key: bytes, event: RejectedEvent) -> tuple[bytes, Headers]:
-    bare = encode_event(event._replace(metadata=None, reason=event.reason[:1000]))
+    bare = encode_event(replace(event, metadata=None, reason=event.reason[:1000]))
     for value in (encode_event(event), bare):
         if topology.fits(topology.names.session_log, key, value, event.source.headers):
             return value, event.source.headers

@@ -5,6 +5,8 @@ from itertools import chain, compress, starmap, takewhile
 from operator import is_not
 from typing import Any
 
+from msgspec.structs import replace
+
 from ctxstream.processors.engine.engine import snippets
 from ctxstream.processors.formats.reading import opens_with, read, read_new, stored_message
 from ctxstream.processors.messages.json_text import dumps, json_to_keep, loads
@@ -142,7 +144,7 @@ def _replace(change: Change, turn: Fields) -> None:
 def _edit(change: Change, turn: Fields) -> None:
     old, [(fields, format)] = find_message(change, turn, "message_id"), messages_of(turn)
     new = stored_message(fields, format, old.position, old.id, old.at, opens=old.kind == "head")
-    change.row.edit = new._replace(id=old.id, pinned=old.pinned if fields.get("pinned") is None else new.pinned)
+    change.row.edit = replace(new, id=old.id, pinned=old.pinned if fields.get("pinned") is None else new.pinned)
     _revise(change, old, new)
 
 

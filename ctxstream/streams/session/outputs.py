@@ -1,8 +1,9 @@
 """What one step hands back to whoever drives it: the Faust agent, replay, or a verifier."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.errors import ProcessorError
 from ctxstream.processors.messages.stored import StoredMessage
@@ -31,8 +32,7 @@ class Variant(NamedTuple):
 _DEFAULT_VARIANT = Variant("default", "default")
 
 
-@dataclass(slots=True)
-class OutgoingReply:
+class OutgoingReply(Struct):
     """A record for `contexts`, to be keyed by session."""
 
     value: bytes
@@ -42,8 +42,7 @@ class OutgoingReply:
     error_code: str | None = None
 
 
-@dataclass(slots=True)
-class Outputs:
+class Outputs(Struct):
     """The records to write for one event, and what to report about it."""
 
     reply: OutgoingReply | None = None
@@ -54,7 +53,7 @@ class Outputs:
 
     variant: Variant = _DEFAULT_VARIANT
     """Set with every reply."""
-    removed: Mapping[str, str] = field(default_factory=dict)
+    removed: Mapping[str, str] = {}
     """The session's `profile` or `pipeline`, if the default stood in for it."""
     result: "ContextResult | None" = None
     """The engine's account of an `ok` reply, for metrics and reports."""

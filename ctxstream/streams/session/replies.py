@@ -1,8 +1,9 @@
 """Write replies, in the shape of `records.reply.Reply`. The request is spliced in as bytes, never parsed again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.messages.json_text import dumps
@@ -14,8 +15,7 @@ from ctxstream.streams.session.change import Change
 from ctxstream.streams.session.outputs import OutgoingReply
 
 
-@dataclass(slots=True)
-class Recipient:
+class Recipient(Struct):
     """What a reply takes over from its turn."""
 
     turn_id: str

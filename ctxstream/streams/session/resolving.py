@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.engine.plan import policy_checksum
 from ctxstream.processors.errors import ConfigError
@@ -18,7 +19,7 @@ Masks = tuple[str, ...]
 """What is redacted: `secrets`, a checksum for each pattern, and the class of each plugin that redacts."""
 
 
-class Resolved(NamedTuple):
+class Resolved(Struct, frozen=True):
     """The settings in force for a session, and how they came about."""
 
     settings: SessionConfig

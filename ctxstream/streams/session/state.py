@@ -1,8 +1,9 @@
 """A session's state, and the fold that builds it from rows. No processor runs here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.messages.stored import StoredMessage
@@ -21,8 +22,7 @@ BLANK_MEMORY = Memory()
 _BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1450, 2.4
 
 
-@dataclass(slots=True)
-class RowMark:
+class RowMark(Struct, gc=False):
     """What a session remembers of each of its stored rows."""
 
     offset: int

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
+from msgspec.structs import replace
+
 from ctxstream.processors.formats.reading import opens_with, stored_message
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.stored import StoredMessage
@@ -118,7 +120,7 @@ def _set_system(change: Change, old: list[StoredMessage], system: Given, before:
     if len(new) == len(old) and not changed:
         return
     if len(new) == len(old) and len(changed) == 1:
-        change.row.edit = changed[0]._replace(id=old[new.index(changed[0])].id)
+        change.row.edit = replace(changed[0], id=old[new.index(changed[0])].id)
         change.history = History(revised(change.history, change.row))
     else:  # Only a base row can change several messages.
         change.history = History([*new, *list(change.history)[len(old) :]])
@@ -134,7 +136,7 @@ def _start_anew(change: Change, system: Given) -> None:
 
 def _as_system(change: Change, system: Given, positions: Sequence[int]) -> list[StoredMessage]:
     return [
-        stored_message(fields, format, position, "", change.row.active_at, True)._replace(id=f"system.{position}")
+        replace(stored_message(fields, format, position, "", change.row.active_at, True), id=f"system.{position}")
         for (fields, format), position in zip(system, positions, strict=True)
     ]
 
@@ -144,5 +146,5 @@ def _as_stored(change: Change, given: Given, ids: list[str]) -> list[StoredMessa
     for position, ((fields, format), its_id) in enumerate(zip(given, ids, strict=True), change.next_position):
         may_pause()
         opens = not stored and opens_with(change.history.last)
-        stored.append(stored_message(fields, format, position, "", change.row.active_at, opens)._replace(id=its_id))
+        stored.append(replace(stored_message(fields, format, position, "", change.row.active_at, opens), id=its_id))
     return stored

@@ -20,6 +20,7 @@ from ctxstream.processors.state.memory import Item, Memory, Pending, Summary
 from ctxstream.processors.tokens.calibration import Calibration
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent, messages_of
 from ctxstream.streams.records.wire import FIRST_FORMAT, MalformedRecord, Record, load_versioned
+from ctxstream.streams.storage.plain_rows import decode_plain, encode_plain
 from ctxstream.streams.storage.progress import Checkpoint, CommitNote, Move
 from ctxstream.streams.storage.rows import Base, Row, Snippets, Status
 from ctxstream.streams.storage.shapes import Array, Changes, Converted, Each, Key, Object
@@ -126,6 +127,7 @@ _COMMIT_NOTE = Object(
 
 _STATUS_OF_TURN = re.compile(rb'(\{"v":\d+,"active_at":\d+,"seq":[^\[{]*),"source":\[')
 _FORMAT = itemgetter(1)
+_COUNTS_FRAME = len(',"counts":""')
 _TURN_KEY = b',"turn":'
 _FIRST_OPS = {"append", "replace", "edit", "delete", "forget"}
 _FIRST_TURN_FIELDS = {
@@ -137,18 +139,18 @@ _FIRST_TURN_FIELDS = {
 def encode_row(row: Row) -> bytes:
     """The row's value on the history topic. It is kept with the row, which must not change afterwards."""
     if row.encoded is None:
-        row.encoded = _dump(_ROW, row)
+        row.encoded = encode_plain(row) or _dump(_ROW, row)
     return row.encoded
 
 
 def row_size(row: Row) -> int:
     """Its encoded bytes, less the token counts. Unlike those, this is the same on every worker."""
-    return len(encode_row(row)) - (len(row.counts) + len(',"counts":""') if row.counts else 0)
+    return len(row.encoded or encode_row(row)) - (len(row.counts) + _COUNTS_FRAME if row.counts else 0)
 
 
 def decode_row(offset: int, value: bytes) -> Row:
     """Raises `NewerFormat` for a later release's row."""
-    row: Row = _ROW.read(load_versioned(value), offset=offset, encoded=value)
+    row: Row = decode_plain(offset, value) or _ROW.read(load_versioned(value), offset=offset, encoded=value)
     return row
 
 

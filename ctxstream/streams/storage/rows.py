@@ -4,8 +4,9 @@ An event is one record, so it is never half stored, and a worker that has lost t
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
@@ -34,8 +35,7 @@ class Base(NamedTuple):
     """The latest turn ids from below the floor, with their offsets."""
 
 
-@dataclass(slots=True)
-class Row:
+class Row(Struct):
     """The changes apply in the order of the fields. With a base, `settings`, `snippets` and `memory` are whole."""
 
     offset: int
@@ -63,7 +63,7 @@ class Row:
     """What the session's chosen profile and pipeline redact, if that changed. It is needed once they are removed."""
     counts: str | None = None
     """New token counts. They only save work, and which ones are new depends on what the worker had in memory."""
-    encoded: bytes | None = field(default=None, compare=False, repr=False)
+    encoded: bytes | None = None
 
 
 class Status(NamedTuple):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
@@ -165,7 +166,7 @@ def test_summary_requests(record, value):
 
 
 def test_dead_letters():
-    letter = DeadLetter.of("t", source(b"v", key=b"k")._replace(headers=[("h", b"x")]), "c", "r", "s")
+    letter = DeadLetter.of("t", replace(source(b"v", key=b"k"), headers=[("h", b"x")]), "c", "r", "s")
     value = (
         b'{"v":1,"code":"c","reason":"r","session_id":"s","topic":"t","partition":1,"offset":2,"at":3,"key":"aw==",'
         b'"value":"dg==","headers":[["h","eA=="]],"truncated":false}'
@@ -216,6 +217,6 @@ def test_state_recorded_by_an_earlier_release_opens_whole(file):
 @pytest.mark.parametrize("owner", [None, "ann", 'a,"source":[{'])
 @pytest.mark.parametrize("source", [None, (1, 2)])
 def test_peeking_gives_the_status_whatever_the_rest_of_the_row_holds(owner, source):
-    message = MESSAGE._replace(json=b'{"role":"user","source":[1],"owner":"bob"}')
+    message = replace(MESSAGE, json=b'{"role":"user","source":[1],"owner":"bob"}')
     row = Row(offset=9, active_at=50, seq=3, ended="expired", owner=owner, source=source, append=(message,))
     assert codec.peek(codec.encode_row(row)) == (50, 3, "expired", owner)
