@@ -4,7 +4,7 @@ from ctxstream.streams.cli.options import KAFKA, command, shorthand
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.gateway import DEFAULT_PORT
 from ctxstream.streams.gateway.server import run_gateway
-from ctxstream.streams.kafka.patches import speed_up_protocol
+from ctxstream.streams.kafka.packing import speed_up_protocol
 from ctxstream.streams.observability.logs import configure_logging
 
 

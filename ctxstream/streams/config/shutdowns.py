@@ -4,7 +4,7 @@ import logging
 from datetime import date
 from functools import lru_cache
 
-from ctxstream.processors.settings.models import shutdown_warning
+from ctxstream.processors.settings.models import model_facts, shutdown_warning
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.config.configuration import Configuration
 
@@ -23,7 +23,7 @@ def configured_models(config: Configuration) -> list[SessionConfig]:
 
 def log_shutdown(settings: SessionConfig) -> None:
     """Warn if the model is near or past its shutdown, at most once a day."""
-    if warning := shutdown_warning(settings, today := date.today()):
+    if model_facts(settings).shutdown_date and (warning := shutdown_warning(settings, today := date.today())):
         _log_once(warning, today)
 
 

@@ -3,13 +3,10 @@
 import asyncio
 import logging
 import math
-import struct
 import time
 from collections import Counter
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator
 from contextlib import suppress
-from io import BytesIO
-from itertools import takewhile
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
@@ -22,7 +19,6 @@ from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest as MetadataRequest
 from aiokafka.protocol.produce import ProduceRequest as ProduceRequest
 from aiokafka.protocol.transaction import InitProducerIdRequest as InitProducerIdRequest
-from aiokafka.protocol.types import Array, Int8, Int16, Int32, Int64, Schema
 from aiokafka.record.default_records import DefaultRecordBatchBuilder, _DefaultRecordBatchPy
 from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
 
@@ -31,7 +27,6 @@ from ctxstream.streams.system.tasks import stop_all
 
 CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
 """As a record batch numbers them."""
-_INTEGERS = {Int8: "b", Int16: "h", Int32: "i", Int64: "q"}
 
 
 class GroupMember(AIOKafkaConsumer):  # type: ignore[misc]
@@ -198,37 +193,6 @@ def compressed_size(codec: int, key: bytes | None, value: bytes, headers: Header
     batch = RecordBatch(0, codec)
     batch.add(0, key, value, headers)
     return len(batch.build())
-
-
-def speed_up_protocol() -> None:
-    """aiokafka makes four calls for each integer of a request. Only for commands: it affects the whole process."""
-    for request in (*FetchRequest._CLASSES, *ProduceRequest._CLASSES):
-        for kind in (request, request.RESPONSE_TYPE):
-            kind.SCHEMA = packed(kind.SCHEMA)
-
-
-def packed(field: Any) -> Any:
-    """A field of aiokafka's protocol that reads and writes the same bytes with fewer calls."""
-    if isinstance(field, Array):
-        return Array(packed(field.array_of))
-    return _PackedSchema(field) if isinstance(field, Schema) else field
-
-
-class _PackedSchema(Schema):  # type: ignore[misc]
-    def __init__(self, schema: Schema) -> None:
-        self.names, self.fields = schema.names, tuple(map(packed, schema.fields))
-        codes = [_INTEGERS[field] for field in takewhile(_INTEGERS.__contains__, self.fields)]
-        self._integers, self._count = struct.Struct(f">{''.join(codes)}"), len(codes)
-        self._rest = self.fields[len(codes) :]
-
-    def encode(self, item: Sequence[Any]) -> bytes:
-        if not self._rest:
-            return self._integers.pack(*item)
-        rest = [field.encode(value) for field, value in zip(self._rest, item[self._count :], strict=True)]
-        return b"".join([self._integers.pack(*item[: self._count]), *rest])
-
-    def decode(self, data: BytesIO) -> tuple[Any, ...]:
-        return (*self._integers.unpack(data.read(self._integers.size)), *[field.decode(data) for field in self._rest])
 
 
 def fetch_request(topic: str, wanted: list[tuple[int, int, int]], wait_ms: int, max_bytes: int) -> Any:

@@ -3,8 +3,10 @@
 Attributes hold ids, names and numbers, never chat text. Their names are spelled out, as the conventions are unstable.
 """
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context, get_current
@@ -99,9 +101,15 @@ def with_trace(headers: Headers = ()) -> Headers:
 
 def _nothing_to_trace(headers: Headers) -> bool:
     """With no SDK, a span could only pass on the sender's trace. Even that kind costs a tenth of a turn."""
-    if not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+    if _has_sdk(int(time.monotonic())):
         return False
     return not headers or propagate.get_global_textmap().fields.isdisjoint(name.lower() for name, _ in headers)
+
+
+@lru_cache(maxsize=1)
+def _has_sdk(_second: int) -> bool:
+    """Asked once a second, since OpenTelemetry looks in the environment each time."""
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
 def _messaging(operation: str, topic: str, session_id: str) -> dict[str, AttributeValue | None]:

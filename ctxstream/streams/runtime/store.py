@@ -87,10 +87,10 @@ class HistoryStore(PartitionStore):
     def rows(self, partition: int, session_id: str) -> Iterator[tuple[int, bytes]]:
         """A session's rows, oldest first, each with its offset in the session log."""
         prefix = row_prefix(session_id)
-        cursor = self.database(partition).iter()
+        cursor, start = self.database(partition).iter(), len(prefix)
         cursor.seek(prefix)
         while cursor.valid() and (key := cursor.key()).startswith(prefix):
-            yield split_row_key(key)[1], cursor.value()
+            yield int(key[start:]), cursor.value()
             cursor.next()
         try:
             cursor.status()  # A failed read otherwise looks like the end of the session.

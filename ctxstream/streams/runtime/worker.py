@@ -23,7 +23,8 @@ from ctxstream.streams.config.reloading import watch_config
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.failover import with_failover
-from ctxstream.streams.kafka.patches import AIOKafkaClient, is_not_an_abandoned_request, speed_up_protocol
+from ctxstream.streams.kafka.packing import speed_up_protocol
+from ctxstream.streams.kafka.patches import AIOKafkaClient, is_not_an_abandoned_request
 from ctxstream.streams.kafka.topics import ensure_topics, survey_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.observability.stream_metrics import StreamMetrics

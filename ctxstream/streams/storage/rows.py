@@ -83,7 +83,7 @@ def row_prefix(session_id: str) -> bytes:
 
 def row_key(session_id: str, offset: int) -> bytes:
     """A session's keys sort by offset."""
-    return b"%b%016d" % (row_prefix(session_id), offset)
+    return row_prefix(session_id) + b"%016d" % offset
 
 
 def split_row_key(key: bytes) -> tuple[str, int]:

@@ -13,9 +13,9 @@ from typing import IO, Any, TextIO
 from ctxstream.processors.errors import CtxstreamError
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 DAMAGED = (OSError, EOFError, zlib.error, zstd.ZstdError)
 """What reading an open file may raise."""

@@ -7,7 +7,7 @@ from aiokafka.protocol.produce import ProduceRequest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ctxstream.streams.kafka.patches import packed
+from ctxstream.streams.kafka.packing import packed
 
 REQUESTS = (*FetchRequest._CLASSES, *ProduceRequest._CLASSES)
 BITS = {types.Int8: 7, types.Int16: 15, types.Int32: 31, types.Int64: 63}

@@ -3,7 +3,6 @@ import time
 
 import pytest
 from aiokafka import TopicPartition, errors
-from aiokafka.client import AIOKafkaClient
 from aiokafka.protocol.produce import ProduceRequest
 
 from ctxstream.streams.kafka.names import Names
@@ -37,7 +36,7 @@ async def producer(service, topic):
 
 
 async def test_a_batch_whose_acknowledgement_is_lost_is_stored_once(service, topic, producer, monkeypatch):
-    send, writes = AIOKafkaClient.send, []
+    send, writes = type(producer._client).send, []
 
     async def lose_every_other_answer(client, node, request, **options):
         response = await send(client, node, request, **options)
@@ -47,7 +46,7 @@ async def test_a_batch_whose_acknowledgement_is_lost_is_stored_once(service, top
                 raise errors.KafkaConnectionError
         return response
 
-    monkeypatch.setattr(AIOKafkaClient, "send", lose_every_other_answer)
+    monkeypatch.setattr(type(producer._client), "send", lose_every_other_answer)
     one, other = TopicPartition(topic, 0), TopicPartition(topic, 1)
     first = await producer.send({one: batch_of(b"a", b"b"), other: batch_of(b"c")})
     second = await producer.send({one: batch_of(b"d")})
