@@ -15,6 +15,7 @@ from ctxstream.processors.formats.base import Layout
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shortening import has_thinking
 from ctxstream.processors.plugin.base import Compactor
+from ctxstream.processors.plugin.view import common_prefix
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import REWOUND, Memory
 
@@ -76,7 +77,7 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
         plan.skipped,
         context.metadata,
         context.abort_reason,
-        warnings=list(dict.fromkeys(layout.warnings)),
+        warnings=layout.warnings and list(dict.fromkeys(layout.warnings)),
     )
 
 
@@ -146,13 +147,9 @@ def _parts(ledger: Ledger, layout: Layout) -> list[bytes]:
 
 
 def _reused_tokens(ledger: Ledger, layout: Layout, tokens: int, cache: RenderCache) -> int:
-    last, cache.sent = cache.sent, (ledger.target.tools_json, layout.head.body, layout.bodies.copy(), tokens)
+    last, cache.sent = cache.sent, (ledger.target.tools_json, layout.head.body, layout.bodies, tokens)
     if last is None or last[:2] != cache.sent[:2]:
         return 0
-    if layout.bodies[: len(last[2])] == last[2]:
+    if (same := common_prefix(last[2], layout.bodies)) == len(last[2]):
         return min(last[3], tokens)
-    same = min(len(last[2]), len(layout.bodies))
-    # Usually only the previous turn's tail differs, so try a long prefix before going one by one.
-    start = max(same - 16, 0) if layout.bodies[: max(same - 16, 0)] == last[2][: max(same - 16, 0)] else 0
-    same = next((index for index in range(start, same) if layout.bodies[index] != last[2][index]), same)
     return ledger.target.overhead + ledger.surroundings.head.tokens + sum(map(_TOKENS, layout.pieces[:same]))

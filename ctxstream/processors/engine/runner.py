@@ -186,7 +186,7 @@ class Runner:
                 raise processor.failure(error) from error
             output = Surroundings.of(context.messages, given.repairs_ends or context.repairs_ends)
             # Built-in transforms read the time only to fill placeholders.
-            reads_time = not text and (not is_built_in(processor) or any("{{" in one.text for one in given.messages))
+            reads_time = not text and (not is_built_in(processor) or any(map(_has_placeholder, given.messages)))
             if last is None or last.output != output:
                 step.token_change += text_change(given.messages, output.messages, scope.target.counter)
             last = SurroundingsStep(given, text, reads_time, now, output, scope.counters)
@@ -214,3 +214,7 @@ class Runner:
         if id(exchange) not in self._counted:
             self._counted[id(exchange)] = self._plan.target.rendered(exchange.messages, self._cache.ledger.known).tokens
         return self._counted[id(exchange)]
+
+
+def _has_placeholder(message: Message) -> bool:
+    return "{" in message.text and "{{" in message.text  # Looking for one character is many times quicker.

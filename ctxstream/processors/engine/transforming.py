@@ -1,6 +1,7 @@
 """Take one exchange through transforms, recording what each did."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from time import perf_counter
 
 from ctxstream.processors.engine.plan import is_built_in
@@ -13,6 +14,8 @@ from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import MessageTransform, Transform, checked
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.tokens import TokenCounter
+
+_CONTENT = attrgetter("content")
 
 
 class Transformer:
@@ -69,7 +72,7 @@ class Transformer:
 
 def text_change(before: Sequence[Message], after: Sequence[Message], counter: TokenCounter) -> int:
     """Tokens of text added, less those removed. Text that stayed is not counted."""
-    if [message.content for message in before] == [message.content for message in after]:
+    if list(map(_CONTENT, before)) == list(map(_CONTENT, after)):
         return 0
     old, new = {message.text for message in before}, {message.text for message in after}
     return sum(map(counter.count_cached, new - old)) - sum(map(counter.count_cached, old - new))

@@ -46,15 +46,16 @@ class Entry:
         """As stored."""
         self.source = source
         """As far as the pipeline has taken it. The ledger applies the remaining transforms."""
-        origin = exchange.messages[0].origin
-        self.position, self.end = origin.position, max(origin.position, origin.through)
-        self.kind = origin.kind
-        self.is_question = origin.kind == "user"
-        self.is_note = origin.kind in SYSTEM_ROLES
+        opening, *results = exchange.messages
+        kind, position, _, _, pinned, _, through = opening.origin
+        self.position, self.end = position, position if through < position else through
+        self.kind = kind
+        self.is_question = kind == "user"
+        self.is_note = kind in SYSTEM_ROLES
         """Whether it is a system message that does not open the history."""
-        self.is_tool_use = origin.kind == "tool" or bool(exchange.messages[0].tool_calls)
-        self.permanent = origin.pinned or origin.kind == "head"
-        for result in exchange.messages[1:]:
+        self.is_tool_use = kind == "tool" or bool(opening.tool_calls)
+        self.permanent = pinned or kind == "head"
+        for result in results:
             self.end = max(self.end, result.origin.position)
             self.permanent = self.permanent or result.origin.pinned
         self.prepared: Sequence[Message] | None = None

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ctxstream.processors.formats.base import Format, Rendered
 from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Shortening
@@ -22,6 +23,8 @@ from ctxstream.processors.tokens.known import KnownCounts
 Prepare = Callable[[Exchange], Sequence[Message]]
 Answer = Callable[["Ledger", Entry, Sequence[Message], int | None], Sequence[Message]]
 """Adds the results that ctxstream gives itself to an entry's messages, each within that many tokens if given."""
+
+_IS_QUESTION = attrgetter("is_question")
 
 
 class RenderedSurroundings(Struct, frozen=True):
@@ -89,12 +92,14 @@ class Ledger:
         """The positions of the messages in `quotation`."""
         self._prepare, self._answer = prepare, answer if target.offers_history else None
         self._shown_tokens = self._whole_tokens = 0
-        self._listed = self._after_first_request = 0
+        self._listed = self._after_first_request = self._shortened_below = 0
         self._has_listed_question = False
         self._view: object = None
         self._clips: dict[int, int] = {}
         self._summary_view: object = None
         self._fillers: dict[str, Rendered] = {}
+        self._unclipped: dict[tuple[Entry, Shortening], Sequence[Message]] = {}
+        """Kept for one run."""
 
         self.actions: dict[str, int] = {}
         self.summary_task: SummaryTask | None = None
@@ -108,6 +113,7 @@ class Ledger:
         self.fixed_tokens = self.target.overhead + surroundings.head.tokens + surroundings.preface.tokens
         self.fixed_tokens += schema_tokens
         self.actions, self.summary_task, self.quotation, self.quoted = {}, None, NOTHING, ()
+        self._unclipped.clear()
         self.adopt(memory)
 
     def splice(self, start: int, entries: Sequence[Entry]) -> None:
@@ -121,11 +127,12 @@ class Ledger:
         for entry in entries if self._answer else ():
             entry.whole = entry.shortening = None  # Its answers may quote an entry that has changed.
         self._listed = min(self._listed, start)
-        self.unsent = {warning: index for warning, index in self.unsent.items() if index < start}
+        if self.unsent:
+            self.unsent = {warning: index for warning, index in self.unsent.items() if index < start}
         # A question under the cut is shown only while it is the current one.
         was_hidden = self.question is not None and self.question.end < self.memory.cut
-        if self._view is None or any(entry.is_question for entry in entries):
-            self.question = next((entry for entry in reversed(self.entries) if entry.is_question), None)
+        if self._view is None or any(map(_IS_QUESTION, entries)):
+            self.question = next(filter(_IS_QUESTION, reversed(self.entries)), None)
             self._view = None if was_hidden else self._view
 
     def adopt(self, memory: Memory) -> None:
@@ -133,6 +140,7 @@ class Ledger:
         self.memory = memory
         if (view := memory.view) != self._view:
             self._view, self._clips = view, dict(memory.clips)
+            self._shortened_below = max(memory.cleared, memory.condensed, memory.reasoning_floor)
             self.shown, self.pieces, self.bodies, self.unsent = [], [], [], {}
             self.attachments = self._shown_tokens = self._whole_tokens = self._listed = self.turn_start = 0
             self.first_request, self._has_listed_question = None, False
@@ -257,7 +265,7 @@ class Ledger:
             self.turn_start = len(self.shown)
         whole = self.whole(entry)
         shortening = WHOLE
-        if self._clips or entry.position < max(memory.cleared, memory.condensed, memory.reasoning_floor):
+        if self._clips or entry.position < self._shortened_below:
             is_old_call = entry.is_tool_use and not entry.permanent
             shortening = Shortening(
                 is_old_call and entry.end < memory.condensed,
@@ -268,21 +276,32 @@ class Ledger:
         if shortening != entry.shortening:
             entry.shown = whole if shortening == WHOLE else self._rendered(entry, shortening)
             entry.shortening = shortening
-        if entry.shown.body:
+        if (piece := entry.shown).body:
             self.shown.append(entry)
-            self.bodies.append(entry.shown.body)
-            self.pieces.append(entry.shown)
-            self.attachments += len(entry.shown.attachments)
-            self._shown_tokens += entry.shown.tokens
+            self.bodies.append(piece.body)
+            self.pieces.append(piece)
+            self.attachments += len(piece.attachments)
+            self._shown_tokens += piece.tokens
             self._whole_tokens += whole.tokens
         else:
-            self.unsent = dict.fromkeys((*whole.warnings, *entry.shown.warnings), self._listed) | self.unsent
+            self.unsent = dict.fromkeys((*whole.warnings, *piece.warnings), self._listed) | self.unsent
 
     def _rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
         whole = self.whole(entry)
-        messages = shortened(self.messages(entry), entry.exchange, shortening, self.target)
+        messages = self._before_clipping(entry, shortening)
+        if shortening.clip is not None:
+            messages = clipped(messages, shortening.clip, self.target)
         messages = self._answered(entry, messages, shortening.clip)
         return whole if messages == whole.messages else self.target.rendered(messages, self.known)
+
+    def _before_clipping(self, entry: Entry, shortening: Shortening) -> Sequence[Message]:
+        """The search for a clip that fits tries many, on what may be megabytes of text."""
+        if shortening.clip is None:
+            return shortened(self.messages(entry), entry.exchange, shortening, self.target)
+        key = entry, replace(shortening, clip=0)
+        if key not in self._unclipped:
+            self._unclipped[key] = shortened(self.messages(entry), entry.exchange, shortening, self.target)
+        return self._unclipped[key]
 
     def _answered(self, entry: Entry, messages: Sequence[Message], clip: int | None = None) -> Sequence[Message]:
         return self._answer(self, entry, messages, clip) if self._answer else messages

@@ -21,7 +21,10 @@ _WORTH_A_NOTE = 32
 def shortened(
     messages: Sequence[Message], stored: Exchange, shortening: Shortening, target: Format
 ) -> Sequence[Message]:
-    """`messages` were made from `stored`. The results of exempt tools are neither cleared nor condensed."""
+    """All but the clip itself, which `clipped` makes. `messages` were made from `stored`.
+
+    The results of exempt tools are neither cleared nor condensed.
+    """
     settings = target.settings
     if shortening.drops_thinking:
         messages = tuple(map(_without_thinking, messages))
@@ -32,9 +35,7 @@ def shortened(
             messages = _cleared([result for result in results if result.message not in exempt], messages, target)
         if shortening.condensed:
             messages = with_less_commentary(with_dense_results(messages, settings.texts, exempt), settings.texts)
-    if shortening.clip is None:
-        return messages
-    return clipped(with_dense_results(messages, settings.texts), shortening.clip, target)
+    return messages if shortening.clip is None else with_dense_results(messages, settings.texts)
 
 
 def has_thinking(message: Message) -> bool:

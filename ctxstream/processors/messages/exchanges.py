@@ -32,7 +32,10 @@ class Exchange(NamedTuple):
         messages, ids = self.messages, self.portable_ids
         if not messages or len(messages[0].tool_calls) != len(ids):
             return False
-        return len(messages) == 1 or (bool(ids) and {message.role for message in messages[1:]} == {"tool"})
+        for result in messages[1:]:
+            if result.role != "tool":
+                return False
+        return len(messages) == 1 or bool(ids)
 
     def split(self) -> list["Exchange"]:
         """As plain exchanges. The stored calls keep their portable ids."""
@@ -46,6 +49,8 @@ class Exchange(NamedTuple):
     def results_by_call(self) -> list[list[Message]]:
         """For each call, its results in order of arrival. Calls that share an id take results in turn."""
         calls = self.messages[0].tool_calls
+        if len(calls) == 1:
+            return [[result for result in self.messages[1:] if result.tool_call_id == calls[0].id]]
         slots: dict[str | None, deque[int]] = defaultdict(deque)
         for index, call in enumerate(calls):
             slots[call.id].append(index)
@@ -82,19 +87,19 @@ class Grouping:
 
     def add(self, message: Message) -> None:
         """Take the next message of the history."""
-        exchanges = self.exchanges
+        exchanges, role = self.exchanges, message.role
         if RESTATED in message.native:
             if message.content == self._instructions:
                 return
             self._instructions = message.content
-        if message.role == "tool" and message.name and not message.tool_call_id:
+        if role == "tool" and message.name and not message.tool_call_id:
             message = message._replace(tool_call_id=self._call_named(message.name))
-        if message.role == "assistant" and self._continues(message):
+        if role == "assistant" and self._continues(message):
             _, ids, numbers = exchanges[index := len(exchanges) - 1]
             more_ids, more_numbers = self._claim_all(message, index)
             message = _joined(self.arrived.pop(), message)
             exchanges[index] = Exchange((message,), ids + more_ids, numbers + more_numbers)
-        elif message.role == "tool" and message.tool_call_id in self._callers:
+        elif role == "tool" and message.tool_call_id in self._callers:
             index = self._callers[message.tool_call_id]
             exchanges[index] = exchanges[index].with_messages((*exchanges[index].messages, message))
         elif message.tool_calls:
@@ -106,7 +111,8 @@ class Grouping:
             exchanges.append(Exchange((message,)))
         self.arrived.append(message)
         self._newest = index
-        self.unchanged = min(self.unchanged, index)
+        if index < self.unchanged:
+            self.unchanged = index
 
     def awaited(self, ignoring: Collection[str] = ()) -> list[str]:
         """The calls whose results the next request should wait for, except those to the tools in `ignoring`."""

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
+from operator import attrgetter
 from typing import Literal, Self, TypeVar
 
 from ctxstream.processors.errors import ProcessorError
@@ -19,6 +20,7 @@ T = TypeVar("T")
 ErrorPolicy = Literal["fail", "skip"]
 Placement = Literal["head", "preface", "tail"]
 _NEW = Origin()
+_KIND = attrgetter("origin.kind")
 _TIMEOUT_PARTS = 10
 
 
@@ -206,6 +208,8 @@ def checked(output: Exchange, given: Exchange, transform: Transform) -> Exchange
     """A transform's output. Messages that it added get the exchange's position, and so stay with it."""
     if not isinstance(output, Exchange) or not all(map(is_message, output.messages)):
         raise ProcessorError(transform.name, "returned something other than an Exchange of Messages")
+    if type(output.messages) is tuple and "added" not in map(_KIND, output.messages):
+        return output
     origin = given.messages[0].origin
     added = Origin("added", -1 if origin.kind == "head" else origin.position, step=origin.step)
     return output.with_messages([m.replace(origin=added) if m.origin.kind == "added" else m for m in output.messages])

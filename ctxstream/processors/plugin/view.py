@@ -57,6 +57,8 @@ def independent_copy(messages: list[Message]) -> list[Message]:
 
 def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
     """How many leading items are equal. Lists usually differ near their end, and slices compare quickly."""
+    if one == other[: len(one)]:
+        return len(one)
     length, step = min(len(one), len(other)), 4
     same = max(length - step, 0)
     while one[:same] != other[:same]:

@@ -6,6 +6,7 @@ instead, so nothing is counted again and no request changes until the next compa
 
 import math
 import zlib
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -55,16 +56,17 @@ class Room(Struct, frozen=True):
 
     budget: int
     factor: float
+    tokens: int
+    """The budget in our tokens."""
+    limit: int
+    """The most of our tokens that a request may have. The ratio may differ on text that is new to the model."""
 
-    @property
-    def tokens(self) -> int:
-        """The budget in our tokens."""
-        return int(self.budget / self.factor)
-
-    @property
-    def limit(self) -> int:
-        """The most of our tokens that a request may have. The ratio may differ on text that is new to the model."""
-        return int(self.tokens / (1 + min(abs(self.factor - 1), _MOST_DRIFT)))
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def of(budget: int, factor: float) -> "Room":
+        """Sessions mostly keep theirs from turn to turn."""
+        tokens = int(budget / factor)
+        return Room(budget, factor, tokens, int(tokens / (1 + min(abs(factor - 1), _MOST_DRIFT))))
 
     def corrected(self, tokens: int) -> int:
         """One of our counts in the model's tokens."""
@@ -89,8 +91,8 @@ class Budget:
         """What the next request may take."""
         known = self._among(calibrations)
         if known.refused:
-            return Room(max(int(_SHARE_AFTER_OVERFLOW * known.refused * known.factor), 1), known.factor)
-        return Room(self._within(known.window), known.factor)
+            return Room.of(max(int(_SHARE_AFTER_OVERFLOW * known.refused * known.factor), 1), known.factor)
+        return Room.of(self._within(known.window), known.factor)
 
     def after_request(self, calibrations: Calibrations, estimate: int) -> Calibrations:
         """Note our count of a request, for the usage or the overflow that may follow it."""

@@ -7,7 +7,6 @@ from ctxstream.processors.formats.crossing import sent_as_text
 from ctxstream.processors.messages.message import CALL_SLOT, Message, ToolCall, text_part
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
-from ctxstream.processors.settings.models import supports_tools
 from ctxstream.processors.settings.texts import fill
 from ctxstream.processors.settings.tool_names import acceptable_name, tool_name
 
@@ -24,7 +23,7 @@ class ToolCallProcessor(MessageTransform):
     def transform_message(self, message: Message, scope: Scope) -> Message:
         if not message.tool_calls and message.role != "tool":
             return message
-        if not supports_tools(scope.settings):
+        if not scope.target.model.supports_tools:
             scope.count("made_plain")
             return self._without_tools(message, scope).warn(
                 sent_as_text("calls and results, for a model without tools")
@@ -32,7 +31,7 @@ class ToolCallProcessor(MessageTransform):
         if message.role == "tool":
             name = _plugin_name(message.extra["plugin"]) if "plugin" in message.extra else None
             return message if name == message.name else message.replace(name=name)
-        calls = tuple([_named(call, scope.settings.target) for call in message.tool_calls])
+        calls = tuple([_named(call, scope.target.name) for call in message.tool_calls])
         if calls == message.tool_calls:
             return message
         scope.count("named", len(calls))

@@ -17,7 +17,7 @@ from aiokafka import TopicPartition
 from ctxstream.streams.config.worker import WorkerConfig
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.runtime.feed import Batch
-from ctxstream.streams.runtime.pacing import FIRST_SLICE_SECONDS, REST_SECONDS, Pacer, next_slice
+from ctxstream.streams.runtime.pacing import FIRST_SLICE_SECONDS, Pacer, next_slice, rest
 from ctxstream.streams.runtime.sessions import Sessions
 from ctxstream.streams.runtime.writer import Writer
 
@@ -95,7 +95,7 @@ class Lanes:
                 # Several sessions that are behind make a backlog. One is only that session's long work.
                 pacer.slice_seconds = next_slice(pacer.slice_seconds) if len(self._ready) > 1 else FIRST_SLICE_SECONDS
                 if len(self._ready) == 1 and time.monotonic() > stop_at:
-                    await asyncio.sleep(REST_SECONDS)
+                    await rest()
 
     async def _until_one_may_start(self) -> None:
         while True:

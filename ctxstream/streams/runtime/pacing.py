@@ -18,14 +18,26 @@ from ctxstream.processors.pausing import pause_hook
 
 T = TypeVar("T")
 
-REST_SECONDS = 0.001
-"""A turn takes dozens of iterations of the event loop, so yielding for just one would hardly help it."""
+_REST_ITERATIONS = 24
+"""Of the event loop. That takes another turn from one trip to Kafka to its next, and costs little if there is none."""
 FIRST_SLICE_SECONDS, _LONGEST_SLICE_SECONDS = 0.004, 0.032
 
 
 def next_slice(seconds: float) -> float:
     """How long to work before the next write, if there is more to do: a backlog is cheaper in large writes."""
     return min(2 * seconds, _LONGEST_SLICE_SECONDS)
+
+
+async def rest() -> None:
+    """Let other work go on."""
+    loop = asyncio.get_running_loop()
+    rested = asyncio.Event()
+
+    def count_down(iterations: int) -> None:
+        loop.call_soon(count_down, iterations - 1) if iterations else rested.set()
+
+    count_down(_REST_ITERATIONS)
+    await rested.wait()
 
 
 class Pacer:
@@ -73,7 +85,7 @@ class Pacer:
         self.paused += 1
         try:
             async with self._turn:
-                await asyncio.sleep(REST_SECONDS)
+                await rest()
         finally:
             self.paused -= 1
 

@@ -1,6 +1,7 @@
 """Recognize, check and read messages. A new format is a module with `recognizes` and `read`, and a line here."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
@@ -18,7 +19,7 @@ from ctxstream.processors.formats.reading import (
     vercel,
 )
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, objects_in
-from ctxstream.processors.messages.held_json import hold
+from ctxstream.processors.messages.held_json import hold, value_of
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
 from ctxstream.processors.messages.schema import CommonShape, MessageShape
 from ctxstream.processors.messages.sdk_objects import message_in
@@ -63,7 +64,7 @@ def recognized(messages: Sequence[Any], named: str | None = None) -> list[tuple[
     One whose own format is in doubt, because of a type that is not known here, takes that of the others.
     """
     if not named and all(map(openai.is_plain, messages)):
-        return [(fields, None) for fields in messages]
+        return list(zip(messages, repeat(None)))
     messages = list(map(message_in, messages))
     if named:
         return [(fields, named) for fields in messages]
@@ -96,14 +97,14 @@ def stored_message(
     fields: Fields, format: str | None, position: int, default_id: str, at: int | None, opens: bool
 ) -> StoredMessage:
     """`fields` has passed `check`. `opens` says that only system messages come before this one."""
-    roles, pinned = [fields.get("role")], bool(fields.get("pinned"))
+    first = kind = str(fields.get("role"))
+    pinned = bool(fields.get("pinned"))
     if format:
         messages = read_new(fields, format)
         roles, pinned = [one.role for one in messages], pinned or messages[0].origin.pinned
-    if opens and roles[0] in SYSTEM_ROLES and not (format and pinned):
+        first, kind = roles[0], "assistant" if "assistant" in roles else "user" if "user" in roles else roles[-1]
+    if opens and first in SYSTEM_ROLES and not (format and pinned):
         kind = "head"
-    else:
-        kind = "assistant" if "assistant" in roles else "user" if "user" in roles else str(roles[-1])
     return StoredMessage(position, _id_of(fields, format) or default_id, at, kind, pinned, hold(fields), format)
 
 
@@ -114,7 +115,7 @@ def opens_with(last: StoredMessage | None) -> bool:
 
 def read(stored: StoredMessage) -> list[Message]:
     """A stored message as processors see it. One that holds several tool results or steps gives several messages."""
-    fields = stored.fields()
+    fields = value_of(stored.json)
     return read_new(fields, stored.format, stored.origin(fields))
 
 
