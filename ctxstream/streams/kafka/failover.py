@@ -74,7 +74,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
         return next(iter(self._brokers_to_ask()), None)
 
     async def send(self, node_id: int, request: Any, *, group: Any = ConnectionGroup.DEFAULT) -> Any:
-        if type(request) is FetchRequest or (type(request) is ProduceRequest and request.required_acks):
+        if isinstance(request, FetchRequest) or (isinstance(request, ProduceRequest) and request.required_acks):
             return await self._watched(node_id, self._send_directly(node_id, request, group))
         return await self._watched(node_id, super().send(node_id, request, group=group))
 

@@ -195,9 +195,20 @@ def compressed_size(codec: int, key: bytes | None, value: bytes, headers: Header
     return len(batch.build())
 
 
-def fetch_request(topic: str, wanted: list[tuple[int, int, int]], wait_ms: int, max_bytes: int) -> Any:
-    """A request for committed records. `wanted` has each partition's number, offset and limit in bytes."""
-    return FetchRequest(wait_ms, 1, max_bytes, READ_COMMITTED, [(topic, wanted)])
+class CommittedFetch(FetchRequest):  # type: ignore[misc]
+    """A request for committed records. Unlike aiokafka's own, it can be part of a fetch session."""
+
+    def __init__(
+        self, topic: str, wanted: list[tuple[int, int, int]], wait_ms: int, max_bytes: int, session: tuple[int, int]
+    ) -> None:
+        """`wanted` has each partition's number, offset and limit in bytes. `session` is an id and an epoch."""
+        super().__init__(wait_ms, 1, max_bytes, READ_COMMITTED, [(topic, wanted)] if wanted else [])
+        self._session = session
+
+    def build(self, request_struct_class: Any) -> Any:
+        request = super().build(request_struct_class)
+        request.session_id, request.session_epoch = self._session  # Versions that lack these do not send them.
+        return request
 
 
 def unpack_records(tp: TopicPartition, data: bytes, aborted: Any, start: int) -> Generator[Record, None, int]:

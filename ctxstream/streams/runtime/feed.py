@@ -86,6 +86,7 @@ class Feed:
         self._sink = sink
         self._fetcher = Fetcher(services.client, topic)
         self._positions: dict[int, int] = {}
+        self._leaders: dict[int, int | None] = {}
         self._claimed: set[int] = set()
         self._added = asyncio.Event()
         self.high_waters: dict[TopicPartition, int] = {}
@@ -101,7 +102,8 @@ class Feed:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 self._added.clear()
-                for node in {self._fetcher.leader(partition) for partition in self._positions}:
+                self._leaders = {partition: self._fetcher.leader(partition) for partition in self._positions}
+                for node in set(self._leaders.values()):
                     if node is not None and (node not in readers or readers[node].done()):
                         readers[node] = tasks.create_task(self._read_from(node))
                 with suppress(TimeoutError):
@@ -109,13 +111,18 @@ class Feed:
                         await self._added.wait()
 
     async def _read_from(self, node: int) -> None:
-        leader = self._fetcher.leader
-        # A partition whose leader has just moved may still be in another reader's hands.
-        while offsets := {p: at for p, at in self._positions.items() if p not in self._claimed and leader(p) == node}:
+        while offsets := self._offsets_at(node):
             self._claimed.update(offsets)
-            for fetched in await self._fetcher.fetch(node, offsets, _WAIT_MS):
+            for fetched in await self._fetcher.fetch_news(node, offsets, _WAIT_MS):
                 await self._take(fetched)
             self._claimed.difference_update(offsets)
+
+    def _offsets_at(self, node: int) -> dict[int, int]:
+        # A partition whose leader has just moved may still be in another reader's hands.
+        leader, claimed = self._leaders.get, self._claimed
+        return {
+            number: at for number, at in self._positions.items() if leader(number) == node and number not in claimed
+        }
 
     async def _take(self, fetched: Fetched) -> None:
         partition = fetched.tp.partition

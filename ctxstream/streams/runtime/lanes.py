@@ -39,8 +39,10 @@ class Lanes:
         """The lanes that no task is working on."""
         self._unfinished: defaultdict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
         """For each partition, the offsets of its records in the lanes."""
-        self._read: dict[TopicPartition, int] = {}
-        self._reported: dict[TopicPartition, int] = {}
+        self._read: dict[int, tuple[TopicPartition, int]] = {}
+        self._moved: set[int] = set()
+        """The partitions whose positions may have changed since they were reported."""
+        self._reported: dict[int, int] = {}
         self._bytes = self._finished = 0
         self._closed = False
         self._changed = asyncio.Event()
@@ -66,7 +68,8 @@ class Lanes:
 
     def advance(self, source: TopicPartition, position: int) -> None:
         """All records below `position` have been added."""
-        self._read[source] = position
+        self._read[source.partition] = source, position
+        self._moved.add(source.partition)
         self._report()
 
     async def make_room(self) -> None:
@@ -130,6 +133,7 @@ class Lanes:
             lane.popleft()
             self._finished += 1
             del self._unfinished[record.partition][record.offset]
+            self._moved.add(record.partition)
             self._bytes -= _size(record)
             is_blocked = self._closed or self._writer.full or self._sessions.overfill_cache
             goes_on = not is_blocked and time.monotonic() < stop_at
@@ -142,15 +146,14 @@ class Lanes:
         return goes_on
 
     def _report(self) -> None:
-        for source in self._read:
-            if (position := self._position(source)) > self._reported.get(source, -1):
-                self._reported[source] = position
+        for partition in self._moved & self._read.keys():
+            source, read = self._read[partition]
+            if (position := next(iter(self._unfinished[partition]), read)) > self._reported.get(partition, -1):
+                self._reported[partition] = position
                 self._writer.advance(source, position)
+        self._moved.clear()
         self._writer.send_soon()
         self._changed.set()
-
-    def _position(self, source: TopicPartition) -> int:
-        return next(iter(self._unfinished[source.partition]), self._read[source])
 
     async def _until(self, holds: Callable[[], bool]) -> None:
         while not holds():
