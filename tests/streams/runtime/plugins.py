@@ -5,6 +5,7 @@ import json
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 from ctxstream.processors.plugin.base import BaseProcessor, MessageTransform
 
@@ -65,6 +66,23 @@ class DropEvents(Saboteur):
                 group.app.flow_control.resume()
 
         Group.deliver = deliver_and_drop
+
+
+class BusyAgents(Saboteur):
+    """The first event of each topic waits in the queue for seconds, as it would behind another broker's."""
+
+    def __init__(self):
+        from ctxstream.streams.runtime.faust_adapter.group import Group
+
+        deliver, struck = Group.deliver, set()
+
+        async def deliver_behind_another(group, tp, offset, batch):
+            if tp.topic not in struck:
+                struck.add(tp.topic)
+                await deliver(group, tp, offset, SimpleNamespace(run=lambda _: asyncio.sleep(2.5)))
+            await deliver(group, tp, offset, batch)
+
+        Group.deliver = deliver_behind_another
 
 
 class Crash(Saboteur):

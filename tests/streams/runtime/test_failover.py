@@ -78,6 +78,14 @@ def test_an_event_that_faust_drops_is_delivered_again(backend, commands):
 
 
 @pytest.mark.slow
+def test_an_event_that_waits_for_a_busy_agent_is_not_taken_for_dropped(backend, commands):
+    arguments, env = with_plugin("BusyAgents")
+    worker = commands.worker("process", *arguments, env=env)
+    assert texts(backend.ask("s", "Hi")) == ["Hi"]
+    assert metric(worker, "repaired_holes_total") == 0
+
+
+@pytest.mark.slow
 def test_a_worker_that_was_frozen_and_replaced_writes_nothing_when_it_wakes(backend, commands, tmp_path):
     arguments, env = with_plugin("Gate", path=str(tmp_path / "gate"))
     frozen = commands.worker("process", *QUICK_FAILOVER, *arguments, env=env)

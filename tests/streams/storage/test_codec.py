@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from ctxstream.processors.messages.held_json import hold
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Snippet
 from ctxstream.processors.state.memory import Item, Pending, Summary
@@ -220,3 +223,36 @@ def test_peeking_gives_the_status_whatever_the_rest_of_the_row_holds(owner, sour
     message = replace(MESSAGE, json=b'{"role":"user","source":[1],"owner":"bob"}')
     row = Row(offset=9, active_at=50, seq=3, ended="expired", owner=owner, source=source, append=(message,))
     assert codec.peek(codec.encode_row(row)) == (50, 3, "expired", owner)
+
+
+texts = st.text(max_size=8) | st.just("long " * 300)
+numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+stored_messages = st.builds(
+    StoredMessage,
+    st.integers(0, 2**40),
+    texts,
+    st.none() | st.integers(0, 2**50),
+    texts,
+    st.booleans(),
+    st.dictionaries(texts, texts | numbers, max_size=3).map(hold),
+    st.sampled_from([None, "gemini"]),
+)
+plain_fields = st.fixed_dictionaries(
+    {},
+    optional={
+        "owner": texts,
+        "source": st.just((1, 2)),
+        "turn_id": texts,
+        "append": st.lists(stored_messages, max_size=3).map(tuple),
+        "calibration": st.sampled_from([(), (Calibration(1, 2, 3),), (Calibration(1, 2, 3, 1.031, 4, 5),) * 2]),
+        "counts": st.just("AAAAAAAAAAAAAAAH"),
+    },
+)
+
+
+@given(plain_fields)
+def test_a_plain_row_is_written_and_read_as_any_other(fields):
+    plain, other = Row(7, 8, 9, **fields), Row(7, 8, 9, ended="expired", **fields)
+    value, other_value = codec.encode_row(plain), codec.encode_row(other)
+    assert value == other_value.replace(b',"ended":"expired"', b"")
+    assert (codec.decode_row(7, value), codec.decode_row(7, other_value)) == (plain, other)

@@ -1,6 +1,7 @@
 """The Faust app, without Faust's producer, commits and recovery."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import faust
@@ -62,7 +63,7 @@ class App(faust.App):
 
     def __init__(self, service: ServiceConfig) -> None:
         self._service = service
-        self._sources: dict[str, faust.TopicT] = {}
+        self._queues: dict[str, asyncio.Queue[Any]] = {}
         self.names = Names.of(service)
         super().__init__(
             self.names.process_group,
@@ -79,10 +80,10 @@ class App(faust.App):
 
     def add_agent(self, name: str, topic: str, handle: Callable[[Any], Awaitable[None]]) -> None:
         """`handle` gets each value that `Group.deliver` is given for the topic. It must not raise."""
-        source = self._sources[topic] = self.topic(topic, acks=False)
 
-        @self.agent(source, name=name)
-        async def agent(stream: AsyncIterable[list[Any]]) -> None:
+        @self.agent(self.topic(topic, acks=False), name=name)
+        async def agent(stream: Any) -> None:
+            self._queues[topic] = stream.channel.queue  # The channel is a copy of the topic's, with a queue of its own.
             async for [value] in stream:
                 await handle(value)
 
@@ -110,5 +111,5 @@ class App(faust.App):
             loop=self.loop,
             beacon=self.beacon,
         )
-        group.service, group.sources = self._service, self._sources
+        group.service, group.queues = self._service, self._queues
         return group

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from aiokafka import TopicPartition, errors
 from aiokafka.structs import OffsetAndMetadata
 from faust.transport.drivers import aiokafka as driver
-from faust.types import TP, Message, TopicT
+from faust.types import TP, Message
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
@@ -74,7 +74,8 @@ class Group(driver.Consumer):
 
     logger = FAUST_LOG
     service: ServiceConfig
-    sources: dict[str, TopicT]
+    queues: dict[str, asyncio.Queue[Any]]
+    """By topic, what its agent reads. Faust starts the agents before it joins the group."""
 
     @property
     def is_member(self) -> bool:
@@ -99,11 +100,12 @@ class Group(driver.Consumer):
         """Queue an event for the topic's agent, which gets `[value]`: Faust asks a value for its length."""
         place, generation = TP(*tp), self.app.consumer_generation_id
         message = Message(*place, offset, 0, 0, None, None, [value], None, tp=place, generation_id=generation)  # type: ignore[arg-type]
-        await self.callback(message)
+        event = self.app.create_event(None, [value], None, message)  # Faust's conductor would try to decode it.
+        await self.queues[tp.topic].put(event)
 
     def has_queued(self, topic: str) -> bool:
         """Whether an event is waiting for the topic's agent."""
-        return not self.sources[topic].queue.empty()
+        return not self.queues[topic].empty()
 
     async def committed(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, OffsetAndMetadata]:
         """The group's offsets, for those of the partitions that have one."""
