@@ -151,7 +151,12 @@ class Message(NamedTuple):
 
     def replace(self, **changes: Any) -> "Message":
         """A copy with these fields changed."""
-        return self._replace(**changes)
+        values = list(self)  # `_replace` would look at every field.
+        for name, value in changes.items():
+            if name not in _PLACES:
+                raise ValueError(f"a message has no field {name}")
+            values[_PLACES[name]] = value
+        return tuple.__new__(type(self), values)
 
     def warn(self, *warnings: str) -> "Message":
         """A copy that tells the reply what it has lost."""
@@ -207,6 +212,9 @@ class Message(NamedTuple):
         if self.extra:
             fields.update(self.extra)
         return fields
+
+
+_PLACES = {name: index for index, name in enumerate(Message._fields)}
 
 
 def _walk(value: Any, change: Change, change_arguments: Change, field: str = "") -> Any:

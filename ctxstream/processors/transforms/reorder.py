@@ -2,7 +2,7 @@
 
 from ctxstream.processors.formats.crossing import sent_as_text
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.message import Message
+from ctxstream.processors.messages.message import Message, ToolCall
 from ctxstream.processors.plugin.base import Transform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.transforms.tool_calls import as_user_message
@@ -32,7 +32,7 @@ class ToolMessageReorder(Transform):
             return exchange
         if not keeps_ids:
             scope.count("rewritten_ids")
-            calls = tuple(call._replace(id=call_id) for call, call_id in zip(calls, ids, strict=True))
+            calls = tuple([ToolCall(call_id, *call[1:]) for call, call_id in zip(calls, ids, strict=True)])
         results = [
             self._one_result(answers, opening, scope).replace(tool_call_id=call_id)
             for answers, call_id in zip(exchange.results_by_call(), ids, strict=True)
@@ -45,9 +45,11 @@ class ToolMessageReorder(Transform):
             origin = caller.origin._replace(kind="added")
             missing = Message("tool", scope.settings.texts.missing_result, origin=origin)
             return missing.warn("changed: a call that has no result got a note for one")
+        if len(answers) == 1:
+            return answers[0]
         latest = answers[-1]
         scope.count("repeated_results", len(answers) - 1)
-        if len(answers) == 1 or not self.keep_strays:
+        if not self.keep_strays:
             return latest
         latest = latest.replace(origin=latest.origin._replace(pinned=any(one.origin.pinned for one in answers)))
         latest = latest.warn("changed: several results of one call were joined")

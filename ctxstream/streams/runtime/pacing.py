@@ -66,14 +66,16 @@ class Pacer:
             pause_hook.reset(token)
 
     def _pause_if_due(self) -> None:
+        if (pause_at := self._pause_at) is not None and time.monotonic() < pause_at:
+            return
         if threading.get_ident() != self._thread:  # `asyncio.to_thread` hands the hook on.
             return
-        if self._pause_at is None:
+        if pause_at is None:
             self._pause_at = time.monotonic() + self.slice_seconds
             if not self._will_reset:  # Time spent awaiting something is not work.
                 self._will_reset = True
                 self._loop.call_soon(self._reset)
-        elif time.monotonic() > self._pause_at:
+        else:
             self._pause_at = None
             if _is_own_stack():
                 greenback.await_(self._rest())
