@@ -42,10 +42,10 @@ CODECS = [
     _Codec("gzip", 1),
     _Codec("snappy", 2),
     _Codec("lz4", 3),
-    _Codec("zstd -1", 4, -1),
     _Codec("zstd 1", 4, 1),
+    _Codec("zstd 2", 4, 2),
     _Codec("zstd 3", 4, 3),
-    _Codec("zstd 1, batched", 4, 1, batched=True),
+    _Codec("zstd 2, batched", 4, 2, batched=True),
     _Codec("zstd 3, batched", 4, 3, batched=True),
 ]
 
