@@ -74,14 +74,19 @@ async def _serve(ours: Contender, histories: list[list[Message]], rounds: int) -
             "request_bytes": len(json.dumps(reply.request, ensure_ascii=False, separators=(",", ":")).encode()),
             "reply_bytes": median(written),
         }
-        await asyncio.to_thread(ours.await_caught_up)
-        ours.workers.pop().kill()
-        await asyncio.to_thread(ours.start_ctxstream, worker.data_dir)
-        [before] = ours.cpu_seconds()
-        await asyncio.gather(*(_wait_ms(client, name, 0) for name in names))
-        row["cpu_seconds_after_kill"] = ours.cpu_seconds()[0] - before
+        row["cpu_seconds_after_kill"] = median([await _after_kill(ours, client, names) for _ in range(min(rounds, 3))])
     ours.workers.pop().stop()
     return row
+
+
+async def _after_kill(ours: Contender, client: Client, names: list[str]) -> float:
+    await asyncio.to_thread(ours.await_caught_up)
+    worker = ours.workers.pop()
+    worker.kill()
+    await asyncio.to_thread(ours.start_ctxstream, worker.data_dir)
+    [before] = ours.cpu_seconds()
+    await asyncio.gather(*(_wait_ms(client, name, 0) for name in names))
+    return ours.cpu_seconds()[0] - before
 
 
 async def _wait_ms(client: Client, name: str, delay: float) -> float:
