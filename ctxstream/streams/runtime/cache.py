@@ -39,9 +39,9 @@ class SessionCache:
 
     def put(self, session_id: str, session: Session, partition: int, write_batch: int) -> None:
         """Keep a session as the most recently used, and weigh it again."""
-        weight, earlier = session.weight + _ENTRY_BYTES, self._entries.pop(session_id, None)
-        self._entries[session_id] = _Entry(session, partition, weight, write_batch)
-        self.bytes += weight - earlier.weight if earlier else weight
+        self.drop(session_id)
+        entry = self._entries[session_id] = _Entry(session, partition, session.weight + _ENTRY_BYTES, write_batch)
+        self.bytes += entry.weight
         self._partitions.add(partition)
 
     def drop(self, session_id: str) -> None:

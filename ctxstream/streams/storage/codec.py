@@ -145,7 +145,7 @@ def encode_row(row: Row) -> bytes:
 
 def row_size(row: Row) -> int:
     """Its encoded bytes, less the token counts. Unlike those, this is the same on every worker."""
-    return len(row.encoded or encode_row(row)) - (len(row.counts) + _COUNTS_FRAME if row.counts else 0)
+    return len(encode_row(row)) - (len(row.counts) + _COUNTS_FRAME if row.counts else 0)
 
 
 def decode_row(offset: int, value: bytes) -> Row:

@@ -19,7 +19,7 @@ from ctxstream.processors.formats.reading import (
     vercel,
 )
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, objects_in
-from ctxstream.processors.messages.held_json import hold, value_of
+from ctxstream.processors.messages.held_json import hold
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
 from ctxstream.processors.messages.schema import CommonShape, MessageShape
 from ctxstream.processors.messages.sdk_objects import message_in
@@ -115,7 +115,7 @@ def opens_with(last: StoredMessage | None) -> bool:
 
 def read(stored: StoredMessage) -> list[Message]:
     """A stored message as processors see it. One that holds several tool results or steps gives several messages."""
-    fields = value_of(stored.json)
+    fields = stored.fields()
     return read_new(fields, stored.format, stored.origin(fields))
 
 

@@ -30,10 +30,8 @@ def is_plain(fields: Any) -> bool:
 
 def has_rare_calls(fields: Fields) -> bool:
     """Whether it holds a custom or a legacy call, or a legacy result."""
-    for call in calls if isinstance(calls := fields.get("tool_calls"), list) else ():
-        if isinstance(call, dict) and not call.get("function"):
-            return True
-    return fields.get("role") == "function" or bool(fields.get("function_call"))
+    is_legacy = fields.get("role") == "function" or bool(fields.get("function_call"))
+    return is_legacy or any(not call.get("function") for call in objects_in(fields.get("tool_calls")))
 
 
 def refuse_misplaced_content(fields: Fields) -> None:
