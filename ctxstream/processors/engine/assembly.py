@@ -7,13 +7,14 @@ from time import perf_counter
 
 from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.engine.checksums import Checksums
+from ctxstream.processors.engine.joining import Draft
 from ctxstream.processors.engine.plan import Plan
 from ctxstream.processors.engine.result import ContextResult, Step, SummaryInfo, TokenCounts
 from ctxstream.processors.engine.runner import Processed
 from ctxstream.processors.errors import CannotFit, InvalidMessage, ProcessorError
-from ctxstream.processors.formats.base import Layout
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shortening import has_thinking
+from ctxstream.processors.messages.held_json import HeldJson
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.plugin.view import common_prefix
 from ctxstream.processors.state.agent import AgentState
@@ -42,28 +43,29 @@ def assemble(processed: Processed, plan: Plan, state: AgentState, stored: Memory
     room = plan.budget.room(stored.calibration)
     ledger.begin(state, surroundings, shown, room, plan.schema_tokens)
     _compact(ledger, compactors, steps)
+    ledger.end_compaction()
     if ledger.memory is not shown:
         ledger.memory = stamped(ledger.memory, plan)
-    layout = _layout(ledger)
+    draft = _draft(ledger)
     if plan.target.refuses_stale_reasoning(settings):
         is_as_sent = ledger.memory.view == shown.view and not settings.recall
-        layout = _without_stale_thinking(ledger, layout, is_as_sent, cache.checksums)
-    tokens = ledger.tokens + ledger.quotation.tokens - layout.tokens_saved
+        draft = _without_stale_thinking(ledger, draft, is_as_sent, cache.checksums)
+    tokens = ledger.tokens + ledger.quotation.tokens - draft.tokens_saved
     if context.abort_reason is None:
         if tokens > ledger.limit:
             set_by = "max_context_tokens" if room.budget == settings.max_context_tokens else "the model's limit"
             raise CannotFit(
                 math.ceil((tokens + plan.target.reserve) * room.budget / max(room.limit, 1)), room.budget, set_by
             )
-        if not layout.head.body and not (layout.bodies and state.history):
+        if not draft.head.json and not (draft.bodies and state.history):
             raise InvalidMessage("messages: there is nothing to send")
-    reused = _reused_tokens(ledger, layout, tokens, cache)
+    reused = _reused_tokens(ledger, draft, tokens, cache)
     memory = ledger.memory
     history_tokens = ledger.fixed_tokens + surroundings.tail.tokens + ledger.history_tokens
     context.metadata.token_count = history_tokens - plan.target.overhead - plan.schema_tokens
     history_tokens += ledger.opening.tokens + ledger.closing.tokens
     kept = memory if compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent)
-    layout = cache.joiner.join(layout, plan.target)
+    layout = cache.joiner.join(draft, plan.target)
     return ContextResult(
         plan.target.request(layout, settings),
         TokenCounts(room.corrected(tokens), room.corrected(history_tokens), room.budget),
@@ -106,29 +108,29 @@ def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step])
         step.tokens_after = tokens
 
 
-def _layout(ledger: Ledger) -> Layout:
+def _draft(ledger: Ledger) -> Draft:
     pieces, bodies, turn_start = ledger.pieces.copy(), ledger.bodies.copy(), ledger.turn_start
     for index, inserted in reversed(ledger.insertions):
         pieces.insert(index, inserted)
-        bodies.insert(index, inserted.body)
+        bodies.insert(index, inserted.json)
         turn_start += index <= ledger.turn_start and inserted is not ledger.quotation and inserted is not ledger.tail
     saved = 0
     for index, piece in ledger.target.within_limits(pieces).items() if ledger.attachments else ():
         saved += max(pieces[index].tokens - piece.tokens, 0)
-        pieces[index], bodies[index] = piece, piece.body
+        pieces[index], bodies[index] = piece, piece.json
     head = ledger.surroundings.head
-    return Layout(head, pieces, bodies, turn_start, [*ledger.target.warnings, *head.warnings, *ledger.unsent], saved)
+    return Draft(head, pieces, bodies, turn_start, [*ledger.target.warnings, *head.warnings, *ledger.unsent], saved)
 
 
-def _without_stale_thinking(ledger: Ledger, layout: Layout, is_as_sent: bool, checksums: Checksums) -> Layout:
+def _without_stale_thinking(ledger: Ledger, draft: Draft, is_as_sent: bool, checksums: Checksums) -> Draft:
     """If this request does not start with the last one, all thinking blocks so far go, and stay gone.
 
     Comparing bytes catches every cause alike: compaction, edits, settings, plugins, and a tail that moved.
     """
     memory = ledger.memory
-    parts = _parts(ledger, layout)
+    parts = _parts(ledger, draft)
     if memory.sent is None:
-        intact = not (memory.cut or memory.cleared or memory.condensed or memory.clips or ledger.quotation.body)
+        intact = not (memory.cut or memory.cleared or memory.condensed or memory.clips or ledger.quotation.json)
     elif memory.sent == REWOUND:
         intact = is_as_sent
     else:
@@ -136,20 +138,20 @@ def _without_stale_thinking(ledger: Ledger, layout: Layout, is_as_sent: bool, ch
     if not intact and any(has_thinking(message) for entry in ledger.shown for message in entry.shown.messages):
         memory = memory._replace(reasoning_floor=max(entry.end for entry in ledger.shown) + 1)
         ledger.adopt(memory)
-        layout = _layout(ledger)
-        parts = _parts(ledger, layout)
+        draft = _draft(ledger)
+        parts = _parts(ledger, draft)
     ledger.memory = memory._replace(sent=checksums.stamp(parts))
-    return layout
+    return draft
 
 
-def _parts(ledger: Ledger, layout: Layout) -> list[bytes]:
-    return [ledger.target.tools_json, layout.head.body, *layout.bodies]
+def _parts(ledger: Ledger, draft: Draft) -> list[HeldJson]:
+    return [ledger.target.tools_json, draft.head.json, *draft.bodies]
 
 
-def _reused_tokens(ledger: Ledger, layout: Layout, tokens: int, cache: RenderCache) -> int:
-    last, cache.sent = cache.sent, (ledger.target.tools_json, layout.head.body, layout.bodies, tokens)
+def _reused_tokens(ledger: Ledger, draft: Draft, tokens: int, cache: RenderCache) -> int:
+    last, cache.sent = cache.sent, (ledger.target.tools_json, draft.head.json, draft.bodies, tokens)
     if last is None or last[:2] != cache.sent[:2]:
         return 0
-    if (same := common_prefix(last[2], layout.bodies)) == len(last[2]):
+    if (same := common_prefix(last[2], draft.bodies)) == len(last[2]):
         return min(last[3], tokens)
-    return ledger.target.overhead + ledger.surroundings.head.tokens + sum(map(_TOKENS, layout.pieces[:same]))
+    return ledger.target.overhead + ledger.surroundings.head.tokens + sum(map(_TOKENS, draft.pieces[:same]))

@@ -14,6 +14,7 @@ from ctxstream.processors.formats import read
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger, RenderedSurroundings
 from ctxstream.processors.messages.exchanges import Grouping
+from ctxstream.processors.messages.held_json import HeldJson
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import BaseProcessor, Transform
 from ctxstream.processors.plugin.context import Scope
@@ -114,7 +115,7 @@ class RenderCache:
         self.known = KnownCounts()
         self.joiner = Joiner()
         self.checksums = Checksums()
-        self.sent: tuple[bytes, bytes, list[bytes], int] | None = None
+        self.sent: tuple[bytes, HeldJson, list[HeldJson], int] | None = None
         """The last request's tools, head, bodies and tokens."""
 
     @property

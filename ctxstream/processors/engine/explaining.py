@@ -43,7 +43,7 @@ class Explainer:
             tokens = ledger.target.rendered(originals, ledger.known).tokens
             text = "\n".join(map(plain_text, originals))
             messages.append(MessageFate(originals[0].origin.id, originals[-1].role, tokens, fate, processors, text))
-        summary = ledger.summary.messages[0].text if ledger.summary.body else None
+        summary = ledger.summary.messages[0].text if ledger.summary.json else None
         authors = self._authors(ledger, pieces, fates)
         return Explanation(result.settings, summary, result.tokens, messages, authors, result.warnings)
 

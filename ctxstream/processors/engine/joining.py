@@ -3,16 +3,32 @@
 from bisect import bisect_left, bisect_right
 from operator import attrgetter
 
+from msgspec import Struct
+
 from ctxstream.processors.formats.base import Format, Layout, Rendered
+from ctxstream.processors.messages.held_json import HeldJson
 from ctxstream.processors.plugin.view import common_prefix
 
 _CALLS = attrgetter("tool_calls")
 
 
+class Draft(Struct, frozen=True):
+    """The non-empty pieces of a request, in order, before any are joined or written out."""
+
+    head: Rendered
+    pieces: list[Rendered]
+    bodies: list[HeldJson]
+    """Those of the pieces."""
+    turn_start: int
+    warnings: list[str]
+    tokens_saved: int
+    """By leaving out attachments beyond the target's limits."""
+
+
 class Joiner:
     """Serves one session. It also keeps track of what the pieces hold, so that no request has to look at all."""
 
-    __slots__ = ("_bodies", "_first_call", "_given", "_marked", "_starts", "_target", "_warnings", "pieces")
+    __slots__ = ("_bodies", "_first_call", "_given", "_long", "_marked", "_starts", "_target", "_warnings", "pieces")
 
     def __init__(self) -> None:
         self._target: Format | None = None
@@ -20,6 +36,8 @@ class Joiner:
         self.pieces: list[Rendered] = []
         """Those of the last request, joined."""
         self._bodies: list[bytes] = []
+        self._long: list[int] = []
+        """The indexes of the pieces that are written out for each request. `_bodies` has nothing for them."""
         self._starts: list[int] = []
         """For each joined piece, the index of the first given one in it."""
         self._marked: list[int] = []
@@ -27,9 +45,9 @@ class Joiner:
         """Each with the index of the first joined piece that has it."""
         self._first_call: int | None = None
 
-    def join(self, layout: Layout, target: Format) -> Layout:
+    def join(self, draft: Draft, target: Format) -> Layout:
         """The layout that `Format.request` takes."""
-        given = layout.pieces
+        given = draft.pieces
         same = common_prefix(self._given, given) if target is self._target else 0
         # The last run that stays may go on, so it is redone too.
         kept = max(bisect_left(self._starts, same) - 1, 0)
@@ -45,14 +63,16 @@ class Joiner:
         if run:
             self._add(run, start, target)
         self._target, self._given = target, given
-        turn_start = max(bisect_right(self._starts, layout.turn_start) - 1, 0)
-        warnings, has_calls = [*layout.warnings, *self._warnings], self._first_call is not None
-        bodies, saved = self._bodies.copy(), layout.tokens_saved
-        return Layout(layout.head, self.pieces, bodies, turn_start, warnings, saved, self._marked, has_calls)
+        turn_start = max(bisect_right(self._starts, draft.turn_start) - 1, 0)
+        warnings, has_calls = [*draft.warnings, *self._warnings], self._first_call is not None
+        bodies = self._bodies.copy()
+        for index in self._long:
+            bodies[index] = self.pieces[index].body
+        return Layout(draft.head, self.pieces, bodies, turn_start, warnings, self._marked, has_calls)
 
     def _forget_from(self, index: int) -> None:
         del self.pieces[index:], self._bodies[index:], self._starts[index:]
-        del self._marked[bisect_left(self._marked, index) :]
+        del self._marked[bisect_left(self._marked, index) :], self._long[bisect_left(self._long, index) :]
         if self._warnings:
             self._warnings = {warning: first for warning, first in self._warnings.items() if first < index}
         if self._first_call is not None and self._first_call >= index:
@@ -62,7 +82,11 @@ class Joiner:
         """Returns where the next run starts."""
         index, piece = len(self.pieces), run[0] if len(run) == 1 else target.joined(run)
         self.pieces.append(piece)
-        self._bodies.append(piece.body)
+        if isinstance(piece.json, bytes):
+            self._bodies.append(piece.json)
+        else:
+            self._bodies.append(b"")
+            self._long.append(index)
         self._starts.append(start)
         if piece.marked:
             self._marked.append(index)

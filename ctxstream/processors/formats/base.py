@@ -12,6 +12,7 @@ from ctxstream.processors.formats.crossing import left_out, omitted
 from ctxstream.processors.formats.limits import Attachment, Limits, attachments_in, excess
 from ctxstream.processors.formats.writing import JsonObject, take_marks, to_body
 from ctxstream.processors.messages.exchanges import Exchange, is_first_use
+from ctxstream.processors.messages.held_json import HeldJson, hold_items
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall
 from ctxstream.processors.pausing import may_pause
@@ -28,7 +29,8 @@ PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
 class Rendered(Struct, frozen=True):
     """Some messages as they are sent: JSON objects separated by commas. It may be empty."""
 
-    body: bytes = b""
+    json: HeldJson = b""
+    """If long, it shares its text with the history, and is written out for each request."""
     tokens: int = 0
     messages: Sequence[Message] = ()
     warnings: tuple[str, ...] = ()
@@ -36,6 +38,11 @@ class Rendered(Struct, frozen=True):
     """If the caller put cache marks in it, the body with those. Only a few marks can be sent."""
     attachments: tuple[Attachment, ...] = ()
     """If the target has `limits`."""
+
+    @property
+    def body(self) -> bytes:
+        """As sent."""
+        return bytes(self.json)
 
 
 class Layout(Struct, frozen=True):
@@ -49,11 +56,9 @@ class Layout(Struct, frozen=True):
     """The index of the first piece that belongs to the current user turn, its knowledge included."""
     warnings: list[str]
     """Each step that finishes the request adds its own."""
-    tokens_saved: int = 0
-    """By leaving out attachments beyond the target's limits."""
-    marked: Sequence[int] = ()
+    marked: Sequence[int]
     """The indexes of the pieces that have the caller's cache marks."""
-    has_calls: bool = False
+    has_calls: bool
 
 
 class Sections(NamedTuple):
@@ -194,13 +199,13 @@ class Format(ABC):
         items, body, messages, warnings, marked = self._written(messages, head)
         tokens = self._tokens(items, body, known, head) if items else 0
         attachments = tuple(attachments_in(messages)) if self.limits else ()
-        return Rendered(body, tokens, messages, warnings, marked, attachments)
+        return Rendered(body if head else hold_items(items, body), tokens, messages, warnings, marked, attachments)
 
     def joined(self, run: Sequence[Rendered]) -> Rendered:
         """One piece for a run that `joins` put together. It is not counted again."""
-        _, body, messages, own_warnings, marked = self._written(self.mend(run), head=False)
+        items, body, messages, own_warnings, marked = self._written(self.mend(run), head=False)
         warnings = (*(warning for one in run for warning in one.warnings), *own_warnings)
-        return Rendered(body, sum(one.tokens for one in run), messages, warnings, marked)
+        return Rendered(hold_items(items, body), sum(one.tokens for one in run), messages, warnings, marked)
 
     def within_limits(self, pieces: Sequence[Rendered]) -> dict[int, Rendered]:
         """By index, what must replace some of a request's pieces for their attachments to be accepted."""

@@ -37,7 +37,7 @@ def with_marks(
         del block[key]
     # The end of the previous turn is as far as the next turn's request is sure to match this one.
     places = [len(layout.bodies) - 1] if layout.bodies and not at_end else []
-    places += [HEAD] * bool(layout.head.body) + [layout.turn_start - 1] * bool(layout.turn_start)
+    places += [HEAD] * bool(layout.head.json) + [layout.turn_start - 1] * bool(layout.turn_start)
     for index in places:
         if mark_end and room > 0:
             if index not in items:

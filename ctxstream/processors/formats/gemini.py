@@ -106,7 +106,7 @@ class Gemini(Format):
             config |= {to_camel(key): item for key, item in (value.items() if is_group else [(name, value)])}
         if self.tools:
             config["tools"] = orjson.Fragment(self.tools_json[len('"tools":') : -1])
-        if layout.head.body:
+        if layout.head.json:
             config["systemInstruction"] = orjson.Fragment(b'{"parts":[%b]}' % layout.head.body)
         return join_request({"model": settings.model, "config": config}, b"", b"contents", layout.bodies)
 

@@ -150,7 +150,7 @@ class OpenAIChat(Format):
                 fields["reasoning_effort"] = "none"
                 layout.warnings.append("changed: reasoning_effort is none, which tools need outside openai_responses")
         bodies = layout.bodies
-        if layout.head.body:
+        if layout.head.json:
             bodies.insert(0, layout.head.body)
         return join_request(fields, self.tools_json, b"messages", bodies)
 

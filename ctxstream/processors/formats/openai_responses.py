@@ -95,7 +95,7 @@ class OpenAIResponses(Format):
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
         cap = {"max_output_tokens": settings.max_output_tokens} if settings.max_output_tokens else {}
         bodies = layout.bodies
-        if layout.head.body:
+        if layout.head.json:
             bodies.insert(0, layout.head.body)
         fields = {"model": settings.model, **cap, **settings.request_params}
         return join_request(fields, self.tools_json, b"input", bodies)

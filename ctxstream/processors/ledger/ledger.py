@@ -13,6 +13,7 @@ from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Shortening
 from ctxstream.processors.ledger.shortening import clipped, shortened
 from ctxstream.processors.ledger.summary_text import summary_text
 from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.held_json import HeldJson
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, kind_of
 from ctxstream.processors.settings.session import DEFAULT_THRESHOLD
 from ctxstream.processors.state.agent import AgentState
@@ -74,7 +75,7 @@ class Ledger:
         self.shown: list[Entry] = []
         """The entries that are shown, in order. `pieces` and `bodies` run parallel to it."""
         self.pieces: list[Rendered] = []
-        self.bodies: list[bytes] = []
+        self.bodies: list[HeldJson] = []
         self.attachments = 0
         """How many of them the pieces have."""
         self.unsent: dict[str, int] = {}
@@ -115,6 +116,10 @@ class Ledger:
         self.actions, self.summary_task, self.quotation, self.quoted = {}, None, NOTHING, ()
         self._unclipped.clear()
         self.adopt(memory)
+
+    def end_compaction(self) -> None:
+        """Let go of what only the search for clips needed, which may be megabytes."""
+        self._unclipped.clear()
 
     def splice(self, start: int, entries: Sequence[Entry]) -> None:
         """Replace the entries from `start` on. `begin` must follow."""
@@ -200,7 +205,7 @@ class Ledger:
             (self.turn_start, self.tail),
             (len(self.shown), self.closing),
         )
-        return sorted([place for place in places if place[1].body], key=itemgetter(0))
+        return sorted([place for place in places if place[1].json], key=itemgetter(0))
 
     @property
     def history_tokens(self) -> int:
@@ -276,9 +281,9 @@ class Ledger:
         if shortening != entry.shortening:
             entry.shown = whole if shortening == WHOLE else self._rendered(entry, shortening)
             entry.shortening = shortening
-        if (piece := entry.shown).body:
+        if (piece := entry.shown).json:
             self.shown.append(entry)
-            self.bodies.append(piece.body)
+            self.bodies.append(piece.json)
             self.pieces.append(piece)
             self.attachments += len(piece.attachments)
             self._shown_tokens += piece.tokens
@@ -319,7 +324,7 @@ class Ledger:
         return self._after_first_request if first and first.end + 1 < max(memory.cut, memory.cleared) else 0
 
     def _opening(self) -> Rendered:
-        if (self.summary.body and not self._summary_index()) or self.surroundings.preface.body:
+        if (self.summary.json and not self._summary_index()) or self.surroundings.preface.json:
             return NOTHING
         for entry in self.shown:
             if (first := entry.shown.messages[0]).role not in SYSTEM_ROLES:

@@ -8,6 +8,7 @@ import orjson
 
 from ctxstream.processors.errors import InvalidMessage
 from ctxstream.processors.formats.reading import READERS, check, opens_with, recognized, stored_message
+from ctxstream.processors.messages.held_json import weight_of
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.schema import FormatName
 from ctxstream.processors.messages.sdk_objects import plain
@@ -17,12 +18,14 @@ from ctxstream.processors.messages.stored import StoredMessage
 class History:
     """An immutable sequence with cheap appends: a history and its extensions share one list."""
 
-    __slots__ = ("_length", "_messages", "size")
+    __slots__ = ("_length", "_messages", "size", "weight")
 
     def __init__(self, messages: Iterable[StoredMessage] = ()) -> None:
         self._messages = list(messages)
         self._length = len(self._messages)
         self.size = sum(len(message.json) for message in self._messages)
+        self.weight = sum(weight_of(message.json) for message in self._messages)
+        """Roughly the bytes that its text takes in memory."""
 
     @classmethod
     def of(cls, messages: Iterable[Any], format: FormatName | None = None) -> "History":
@@ -50,9 +53,10 @@ class History:
             shared.extend(messages)
         elif shared[start:end] != list(messages):
             longer._messages = [*shared[:start], *messages]
-        longer._length, longer.size = end, self.size
+        longer._length, longer.size, longer.weight = end, self.size, self.weight
         for message in messages:
             longer.size += len(message.json)
+            longer.weight += weight_of(message.json)
         return longer
 
     def added_since(self, earlier: "History") -> list[StoredMessage] | None:

@@ -18,8 +18,8 @@ NO_SETTINGS = b"{}"
 NO_SNIPPETS = Snippets()
 BLANK_MEMORY = Memory()
 
-# Measured with tracemalloc: a long message's text is held as a string and as rendered, and a short one's also as JSON.
-_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_TEXT = 6000, 1450, 2.4
+# Measured with tracemalloc. Settings and snippets are held as stored, as strings and as rendered.
+_BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_PROMPT = 6000, 1450, 2.4
 
 
 class RowMark(Struct, gc=False):
@@ -78,13 +78,14 @@ class Session:
     @property
     def weight(self) -> int:
         """Roughly the bytes that this session takes in memory."""
-        text = self.history.size + len(self.settings)
+        prompt = len(self.settings)
         if self.snippets != NO_SNIPPETS:
-            text += sum(len(one.text) for group in self.snippets for one in group)
+            prompt += sum(len(one.text) for group in self.snippets for one in group)
         return (
             _BYTES_PER_SESSION
             + _BYTES_PER_MESSAGE * max(len(self.rows), len(self.history))
-            + int(_COPIES_OF_TEXT * text)
+            + int(_COPIES_OF_PROMPT * prompt)
+            + self.history.weight
             + self.cache.weight
         )
 

@@ -1,10 +1,12 @@
 import json
+import re
 import tracemalloc
 
 import pytest
 
 from ctxstream.processors import History, RenderCache, build_context
 from ctxstream.processors.testing import assistant, user
+from tests.support.sdk_types import TARGETS
 
 
 @pytest.mark.parametrize("words", [1, 1000], ids=["short", "long"])
@@ -25,13 +27,24 @@ def test_messages_are_equal_if_their_json_is(words):
     assert one != other
 
 
-def test_long_messages_are_held_as_text_and_as_rendered_and_in_no_third_copy():
+@pytest.mark.parametrize("target", TARGETS)
+def test_long_text_is_held_once(target):
     messages = [(user, assistant)[number % 2](f"line {number} " * 2000) for number in range(21)]
-    settings = {"max_context_tokens": 200_000}
+    settings = {"max_context_tokens": 200_000, "target": target}
     build_context(messages[:1], settings)
     tracemalloc.start()
     history, cache = History.of(messages), RenderCache()
     build_context(history, settings, cache=cache)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert history.size < held < 2.5 * history.size
+    assert history.size < held < 1.4 * history.size
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_cached_request_holds_long_and_short_texts_in_order_as_they_replace_each_other(target):
+    cache = RenderCache()
+    for lengths in ([900, 1, 900], [900, 1, 1, 900, 1], [1, 900, 900], [1]):
+        texts = [f"<{place}>" + "glaze " * length + "</>" for place, length in enumerate(lengths)]
+        messages = [(user, assistant)[place % 2](text) for place, text in enumerate(texts)]
+        request = build_context(messages, {"target": target}, cache=cache).request
+        assert re.findall(r"<\d>.*?</>", json.dumps(request)) == texts
