@@ -8,7 +8,7 @@ from statistics import median
 from benchmarks.speed.contenders import contenders
 from benchmarks.speed.measuring import Row, Run, require, taking_turns
 from ctxstream.processors.testing import assistant, call, result, user
-from ctxstream.streams.files import Conversation
+from ctxstream.streams.files import Conversation, FileTurn
 
 SETTINGS = {"max_context_tokens": 100_000}
 _CHARACTERS = 4_000_000
@@ -19,18 +19,18 @@ _LONGEST_OUTPUT = 30_000
 def measure(run: Run) -> list[Row]:
     texts = (message["content"] for message in run.workloads.agent.messages if message["role"] == "tool")
     outputs = cycle(text for text in texts if len(text) < _LONGEST_OUTPUT)
-    logs = [_log(outputs, run.size(_CHARACTERS, _CHARACTERS // 8)) for _ in range(1 + run.size(7, 1))]
+    characters = run.size(_CHARACTERS, _CHARACTERS // 8)
+    sessions = [_turns(f"session/{number}", _log(outputs, characters)) for number in range(1 + run.size(7, 1))]
     drained = defaultdict(list)
     with contenders("ctxstream", "release", "quix") as live:
         ours, release, quix = live
         ours.start_ctxstream()
         release.start_release()
         quix.start_quix()
-        for number, contender in taking_turns(live, len(logs)):
-            messages = [user("Why does it fail?"), assistant(None, call("c1", "read_log")), result("c1", logs[number])]
-            *opening, huge = Conversation(f"session/{number}", messages, SETTINGS, qa=None, line=0).turns()
-            contender.drain(opening)
-            drained[contender.name].append(contender.drain([huge]))
+        for contender in live:
+            contender.drain([turn for *opening, _ in sessions for turn in opening])
+        for number, contender in taking_turns(live, len(sessions)):
+            drained[contender.name].append(contender.drain(sessions[number][-1:]))
     require(all(one.requests for one in drained["ctxstream"] + drained["release"]), "a huge result got no request")
     return [
         {
@@ -40,6 +40,11 @@ def measure(run: Run) -> list[Row]:
         }
         for name, (_warm_up, *rounds) in drained.items()
     ]
+
+
+def _turns(session_id: str, log: str) -> list[FileTurn]:
+    messages = [user("Why does it fail?"), assistant(None, call("c1", "read_log")), result("c1", log)]
+    return list(Conversation(session_id, messages, SETTINGS, qa=None, line=0).turns())
 
 
 def _log(outputs: Iterator[str], characters: int) -> str:

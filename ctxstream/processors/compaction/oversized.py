@@ -7,6 +7,7 @@ from ctxstream.processors.compaction.summaries import summarize_before
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.state.memory import Memory
+from ctxstream.processors.tokens.counter import remembering_counts
 
 _SHORTEST_CLIP = 8
 _WORTHWHILE_CLIP = 64
@@ -106,6 +107,7 @@ def _shrink_summary(ledger: Ledger) -> None:
         _search(ledger, lambda tokens: before._replace(summary_room=tokens), ledger.limit, 0, ledger.summary.tokens)
 
 
+@remembering_counts()
 def _search(ledger: Ledger, candidate: Callable[[int], Memory], goal: int, low: int, high: int) -> None:
     """Adopt about the largest size from `low` to `high` that meets `goal`, or else `low`, if that is any gain."""
     before, tokens_before = ledger.memory, ledger.tokens

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress, groupby
-from operator import eq
 
 import orjson
 
@@ -12,6 +10,8 @@ from ctxstream.processors.messages.message import Message
 from ctxstream.processors.settings.texts import Texts, fill
 
 _STRING_OR_SPACE = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+")|\s+')
+_EQUAL_LINES = re.compile(r"(\n.*+)((?:\1(?!.))++)")
+"""A line and its repeats, each with the line break before it."""
 _COMMENTARY_START, _COMMENTARY_END = 120, 120
 _WORTH_A_MARK = 100
 
@@ -31,15 +31,15 @@ def dense(text: str, texts: Texts) -> str:
     """JSON without its spacing, or other text with each run of equal lines said once."""
     if text.startswith(("{", "[")) and _is_json(text):
         return "".join(filter(None, _STRING_OR_SPACE.split(text)))  # Parsing and writing it would change numbers.
-    given, lines = text.split("\n"), []
-    repeated = list(compress(given, map(eq, given, given[1:])))
-    if len("".join(repeated)) + len(repeated) <= _WORTH_A_MARK:  # The usual case, found without a loop.
-        return text
-    for line, run in groupby(given):
-        repeats = len(list(run)) - 1
-        is_worth_it = repeats * (len(line) + 1) > _WORTH_A_MARK
-        lines += [line, fill(texts.repeated_line, times=repeats)] if is_worth_it else [line] * (repeats + 1)
-    return "\n".join(lines)
+
+    def said_once(run: re.Match[str]) -> str:
+        line, repeats = run.groups()
+        times = len(repeats) // len(line)
+        return f"{line}\n{fill(texts.repeated_line, times=times)}" if len(repeats) > _WORTH_A_MARK else run[0]
+
+    lines = "\n" + text
+    shorter = _EQUAL_LINES.sub(said_once, lines)
+    return text if shorter == lines else shorter[1:]
 
 
 def _ends_of(text: str, texts: Texts) -> str:

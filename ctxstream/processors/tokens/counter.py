@@ -1,18 +1,30 @@
 """Count and shorten text of any length."""
 
 import math
-import re
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.texts import fill
+from ctxstream.processors.tokens.chunks import CHUNK, chunks
 from ctxstream.processors.tokens.tokenizer import load_tokenizer
 
-_CHUNK = 8192  # tiktoken panics on very long runs of one kind of character.
-_LAST_WORD_BREAK = re.compile(r".*\S(?= \w)", re.DOTALL)
 _LONGEST_LINE = 120
 _MAX_CACHED_COUNTS = 16_384
+
+_chunk_counts: ContextVar[dict[tuple["TokenCounter", str], int] | None] = ContextVar("chunk_counts", default=None)
+
+
+@contextmanager
+def remembering_counts() -> Iterator[None]:
+    """Within it, the chunks of a text are tokenized once, however many clips of it are made and counted."""
+    token = _chunk_counts.set({})
+    try:
+        yield
+    finally:
+        _chunk_counts.reset(token)
 
 
 class TokenCounter:
@@ -31,11 +43,11 @@ class TokenCounter:
 
     def count(self, text: str, exact_up_to: float = math.inf) -> int:
         """The tokens of `text`, without the safety factor. A count above `exact_up_to` is an estimate."""
-        if len(text) <= _CHUNK:
+        if len(text) <= CHUNK:
             return len(self._encode(text))
         tokens = characters = 0
-        for chunk in _chunks(text):
-            tokens, characters = tokens + len(self._encode(chunk)), characters + len(chunk)
+        for chunk in chunks(text, "start", "end"):
+            tokens, characters = tokens + self._count_chunk(chunk), characters + len(chunk)
             if tokens > exact_up_to:
                 break
         return tokens * len(text) // characters
@@ -74,13 +86,24 @@ class TokenCounter:
         # Long runs of spaces or dashes are few tokens, and not worth keeping at any length.
         reach = min(len(text), tokens * 12)
         sample = text[len(text) - reach :] if from_end else text[:reach]
-        chunks, kept = list(_chunks(sample)), list[str]()
-        while chunks and tokens > 0:
+        *outer, last = chunks(sample, "end" if from_end else "start")
+        kept: list[str] = []
+        for chunk in outer:
             may_pause()
-            chunk = chunks.pop(-1 if from_end else 0)
-            kept.append(self._take(chunk, tokens, from_end))
-            tokens -= self.count(chunk) if chunks and kept[-1] == chunk else tokens
+            if (size := self._count_chunk(chunk)) > tokens:
+                last = chunk
+                break
+            kept.append(chunk)
+            tokens -= size
+        kept.append(self._take(last, tokens, from_end) if tokens > 0 else "")
         return "".join(reversed(kept) if from_end else kept)
+
+    def _count_chunk(self, chunk: str) -> int:
+        if (counts := _chunk_counts.get()) is None:
+            return len(self._encode(chunk))
+        if (self, chunk) not in counts:
+            counts[self, chunk] = len(self._encode(chunk))
+        return counts[self, chunk]
 
 
 def _to_line_end(text: str) -> str:
@@ -92,15 +115,3 @@ def _to_line_end(text: str) -> str:
 def count_text(text: str) -> int:
     """The tokens of `text` in `o200k_base`."""
     return TokenCounter.shared().count(text)
-
-
-def _chunks(text: str) -> Iterator[str]:
-    """Split before a word where possible: no token spans such a place, so the counts add up exactly."""
-    start = 0
-    while len(text) - start > _CHUNK:
-        may_pause()
-        word_break = _LAST_WORD_BREAK.match(text, start + _CHUNK // 2, start + _CHUNK)
-        end = word_break.end() if word_break else start + _CHUNK
-        yield text[start:end]
-        start = end
-    yield text[start:]

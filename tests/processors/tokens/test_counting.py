@@ -9,6 +9,7 @@ import tiktoken
 from ctxstream.processors import CtxstreamError, build_context
 from ctxstream.processors.testing import system, user
 from ctxstream.processors.tokens import TokenCounter, count_text, load_vocabulary, vocabulary
+from tests.support.counting import tokens_of_text
 
 
 def tokens(messages, **settings):
@@ -96,3 +97,11 @@ def test_clipping_keeps_short_lines_whole(keep):
     lines = [f"14:{minute:02} queue depth {minute * 1237}" for minute in range(60)]
     kept = TokenCounter.shared().clip("\n".join(lines), keep, "\n|\n").split("\n")
     assert set(kept) - set(lines) == {"|"}
+
+
+@pytest.mark.parametrize("keep", [3000, 7001, 20_000])
+def test_clipping_a_long_text_keeps_half_of_the_tokens_from_each_end(keep):
+    text = " ".join(f"shelf {number}" for number in range(20_000))
+    start, end = TokenCounter().clip(text, keep, "|").split("|")
+    assert text.startswith(start) and text.endswith(end)
+    assert (tokens_of_text(start), tokens_of_text(end)) == ((keep + 1) // 2, keep // 2)

@@ -44,11 +44,12 @@ def test_counts_of_another_tokenizer_are_not_used():
     assert driver.send(emit=True).tokens.context == fresh.play(history)[-1].tokens.context != before
 
 
-def test_most_of_a_message_that_must_be_cut_is_never_tokenized(tokenized):
-    text = "".join(f"Line {number} of the kiln's log.\n" for number in range(100_000))
-    reply = Driver(max_context_tokens=8000).send(user(text))
+@pytest.mark.parametrize("budget", [8000, 100_000])
+def test_most_of_a_message_that_must_be_cut_is_never_tokenized(tokenized, budget):
+    text = "".join(f"Line {number} of the kiln's log.\n" for number in range(120_000))
+    reply = Driver(max_context_tokens=budget).send(user(text))
     assert sum(map(len, tokenized)) < len(text) / 4
-    assert tokens_of_request(reply.request) <= 8000
+    assert tokens_of_request(reply.request) <= budget
     assert reply.tokens.history == pytest.approx(tokens_of_text(text), rel=0.05)
 
 
