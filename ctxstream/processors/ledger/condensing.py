@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
-import orjson
+import msgspec
 
+from ctxstream.processors.messages.json_text import REFUSED
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.settings.texts import Texts, fill
 
-_STRING_OR_SPACE = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+")|\s+')
 _EQUAL_LINES = re.compile(r"(\n.*+)((?:\1(?!.))++)")
 """A line and its repeats, each with the line break before it."""
 _COMMENTARY_START, _COMMENTARY_END = 120, 120
@@ -29,8 +30,9 @@ def with_less_commentary(messages: Sequence[Message], texts: Texts) -> Sequence[
 
 def dense(text: str, texts: Texts) -> str:
     """JSON without its spacing, or other text with each run of equal lines said once."""
-    if text.startswith(("{", "[")) and _is_json(text):
-        return "".join(filter(None, _STRING_OR_SPACE.split(text)))  # Parsing and writing it would change numbers.
+    if text.startswith(("{", "[")):
+        with suppress(*REFUSED):
+            return msgspec.json.format(text, indent=-1)  # Parsing and writing it would change numbers.
 
     def said_once(run: re.Match[str]) -> str:
         line, repeats = run.groups()
@@ -47,11 +49,3 @@ def _ends_of(text: str, texts: Texts) -> str:
     if missing < _WORTH_A_MARK:
         return text
     return text[:_COMMENTARY_START] + fill(texts.cut_mark, characters=missing) + text[-_COMMENTARY_END:]
-
-
-def _is_json(text: str) -> bool:
-    try:
-        orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return False
-    return True
