@@ -85,7 +85,7 @@ class Costs:
         self._file_tokens: dict[int, int] = {}
 
     def text(self, text: str) -> int:
-        """Exact for any text that can be sent whole. A longer one will be cut, so its two ends stand for the rest."""
+        """Exact for any text that can be sent whole. A longer one will be cut, so its middle is only sampled."""
         return self.counter.count(text, self.exact_up_to)
 
     def media(self, media_type: str, data: str | None, detail: str | None = None) -> int:

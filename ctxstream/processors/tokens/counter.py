@@ -13,6 +13,7 @@ from ctxstream.processors.tokens.tokenizer import load_tokenizer
 
 _LONGEST_LINE = 120
 _MAX_CACHED_COUNTS = 16_384
+_SAMPLES, _SAMPLE_LENGTH = 64, 512
 
 _chunk_counts: ContextVar[dict[tuple["TokenCounter", str], int] | None] = ContextVar("chunk_counts", default=None)
 
@@ -45,12 +46,13 @@ class TokenCounter:
         """The tokens of `text`, without the safety factor. A count above `exact_up_to` is an estimate."""
         if len(text) <= CHUNK:
             return len(self._encode(text))
-        tokens = characters = 0
-        for chunk in chunks(text, "start", "end"):
-            tokens, characters = tokens + self._count_chunk(chunk), characters + len(chunk)
-            if tokens > exact_up_to:
-                break
-        return tokens * len(text) // characters
+        tokens, counted = 0, [0, 0]  # Characters at the start, and at the end.
+        for number, chunk in enumerate(chunks(text, "start", "end")):
+            tokens += self._count_chunk(chunk)
+            counted[number % 2] += len(chunk)
+            if tokens > exact_up_to and sum(counted) < len(text):
+                return tokens + self._estimate(text, counted[0], len(text) - counted[1])
+        return tokens
 
     def count_cached(self, text: str) -> int:
         """`count` for text that recurs, such as roles, tool names and system prompts."""
@@ -97,6 +99,12 @@ class TokenCounter:
             tokens -= size
         kept.append(self._take(last, tokens, from_end) if tokens > 0 else "")
         return "".join(reversed(kept) if from_end else kept)
+
+    def _estimate(self, text: str, start: int, end: int) -> int:
+        """From samples spread over the span, since the middle of a log or a diff is often unlike its ends."""
+        stride = max((end - start) // _SAMPLES, _SAMPLE_LENGTH)
+        samples = [text[at : min(at + _SAMPLE_LENGTH, end)] for at in range(start, end, stride)]
+        return sum(map(self._count_chunk, samples)) * (end - start) // sum(map(len, samples))
 
     def _count_chunk(self, chunk: str) -> int:
         if (counts := _chunk_counts.get()) is None:

@@ -53,6 +53,14 @@ def test_most_of_a_message_that_must_be_cut_is_never_tokenized(tokenized, budget
     assert reply.tokens.history == pytest.approx(tokens_of_text(text), rel=0.05)
 
 
+def test_the_count_of_a_huge_message_allows_for_a_middle_unlike_its_ends():
+    prose = "The kiln reached its temperature without any trouble.\n" * 4000
+    table = "".join(f"0x{number:04X},{number % 7};\n" for number in range(40_000))
+    text = prose + table + prose
+    reply = Driver(max_context_tokens=8000).send(user(text))
+    assert reply.tokens.history == pytest.approx(tokens_of_text(text), rel=0.05)
+
+
 def test_a_message_that_was_estimated_is_counted_exactly_once_it_fits():
     driver, text = Driver(), "word " * 60_000 + "x7/" * 20_000
     driver.send(user(text), settings={"max_context_tokens": 8000})
