@@ -30,7 +30,7 @@ from ctxstream.streams.client.sync import sync
 from ctxstream.streams.client.transport import Transport
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.in_process import InProcess
-from ctxstream.streams.session.matching import digest
+from ctxstream.streams.session.sync import digest
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from ctxstream.processors.messages.json_text import JsonError, canonical, loads
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, NATIVE, SYSTEM_ROLES, Message, Part, ToolCall
 from ctxstream.processors.settings.texts import Texts
-from ctxstream.streams.session.matching import digest
+from ctxstream.streams.session.sync import digest
 
 _FAILED = Texts().failed_result + "\n"
 

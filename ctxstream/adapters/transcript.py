@@ -12,7 +12,7 @@ from ctxstream.processors.formats.reading import check, read_new
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 from ctxstream.streams.client.sync import Json, WholeHistory
-from ctxstream.streams.session.matching import chained_ids, system_length
+from ctxstream.streams.session.sync import chained_ids, system_length
 
 STAND_IN = "ctxstream gives the model this result."
 """`read_history` returns this to the framework. The real answer is made anew for each request, and never stored."""

@@ -18,9 +18,9 @@ from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
-from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import default_turn_id
 from ctxstream.streams.records.ingest import unframed
+from ctxstream.streams.records.wire import DeadLetter
 from ctxstream.streams.system.terminal import counted, iso_time, note, print_json_line, printable, progress, warn
 
 

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from ctxstream.cli.options import command
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.config import ConfigSources, ServiceConfig
-from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.turn import Turn
+from ctxstream.streams.records.wire import DeadLetter
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
 MODELS: dict[str, type[BaseModel]] = {

@@ -14,7 +14,7 @@ from ctxstream.streams.admin.erasure import choose, erase
 from ctxstream.streams.admin.listing import NO_CALLER, is_of_caller, stored_sessions
 from ctxstream.streams.client.link import open_link
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.callers import caller_of, scope_of
+from ctxstream.streams.records.wire import caller_of, scope_of
 from ctxstream.streams.storage.rows import Status
 from ctxstream.streams.system.terminal import counted, iso_time, note, print_json_line, printable, progress, table, warn
 

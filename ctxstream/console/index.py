@@ -20,10 +20,9 @@ from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.replay.scratch import scratch_database
 from ctxstream.streams.admin.erased import Erased
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.callers import caller_of
-from ctxstream.streams.records.wire import Record
+from ctxstream.streams.records.wire import Record, caller_of
 from ctxstream.streams.session.cost import Meter
-from ctxstream.streams.session.resolving import masking_of, masks_of, resolve
+from ctxstream.streams.session.settings import masking_of, masks_of, resolve
 from ctxstream.streams.storage.codec import decode_row
 from ctxstream.streams.storage.rows import Row, parse_row_key
 

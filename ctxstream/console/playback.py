@@ -23,7 +23,7 @@ from ctxstream.streams.kafka.reader import open_reader
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.resolving import masking_of, masks_of
+from ctxstream.streams.session.settings import masking_of, masks_of
 
 MAX_SECONDS = 20
 MAX_BYTES = 12 * 2**20

@@ -26,9 +26,9 @@ from ctxstream.processors.ledger.purposes import may_point_back
 from ctxstream.processors.tokens.calibration import confirms
 from ctxstream.streams.client.sync import Held, WholeHistory, sync
 from ctxstream.streams.client.transport import Transport
-from ctxstream.streams.records.callers import proxied_id
 from ctxstream.streams.records.reply import Edits, Outline, Reply, Tokens
-from ctxstream.streams.session.matching import digest, same_message
+from ctxstream.streams.records.wire import proxied_id
+from ctxstream.streams.session.sync import digest, same_message
 
 _TAIL = 4
 """So many messages may always be replaced: by a regenerated answer, an edit, a reminder's end or a side request."""

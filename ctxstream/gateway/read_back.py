@@ -23,7 +23,7 @@ from ctxstream.gateway.resent import SESSION_HEADER
 from ctxstream.gateway.workers import Workers
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
-from ctxstream.streams.session.matching import digest
+from ctxstream.streams.session.sync import digest
 
 _MOST_CALLS, _LONGEST_ARGUMENTS = 10_000, 2000
 _UNKNOWN = (

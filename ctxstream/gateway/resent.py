@@ -23,9 +23,9 @@ from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import SYSTEM_ROLES
 from ctxstream.processors.settings.tools import history_tool_in
 from ctxstream.streams.client.sync import WholeHistory
-from ctxstream.streams.records.callers import SCOPED
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
-from ctxstream.streams.session.matching import chained_ids, digest, system_length
+from ctxstream.streams.records.wire import SCOPED
+from ctxstream.streams.session.sync import chained_ids, digest, system_length
 
 SESSION_HEADER = "x-ctxstream-session"
 _ACCOUNT_HEADERS = ("openai-organization", "openai-project", "x-goog-user-project")

@@ -11,9 +11,9 @@ from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.client.client import read_history
 from ctxstream.streams.client.errors import TurnError, raise_for_error
-from ctxstream.streams.records.callers import SCOPED, caller_of, scope_of
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
+from ctxstream.streams.records.wire import SCOPED, caller_of, scope_of
 
 SESSION_PATH = "/v1/sessions/{id}"
 _ID = "{id:[^/]+}"  # aiohttp's own pattern leaves out braces.

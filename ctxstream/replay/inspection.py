@@ -17,7 +17,7 @@ from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.session import Session, explain
 from ctxstream.streams.session.ops import Change
-from ctxstream.streams.session.resolving import masking_of
+from ctxstream.streams.session.settings import masking_of
 from ctxstream.streams.storage.rows import row_prefix, split_row_key
 
 _SETTINGS_WITH_TEXT = (

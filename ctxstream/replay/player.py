@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from ctxstream.processors.tokens import count_text
 from ctxstream.replay.plan import Side
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.events import Event, ExpireEvent, SummaryEvent, TurnEvent
-from ctxstream.streams.records.summary import SummaryRequest
+from ctxstream.streams.records.events import Event, ExpireEvent, SummaryEvent, SummaryRequest, TurnEvent
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, charge, step
 from ctxstream.streams.session.cost import NANODOLLARS, Cost, summary_price

@@ -19,11 +19,9 @@ from ctxstream.replay.scores import Scorer
 from ctxstream.replay.scores.turn import ScoredTurn
 from ctxstream.replay.scratch import SpillingCache
 from ctxstream.replay.totals import SideTotals, Totals, merge_sides
-from ctxstream.streams.records.callers import caller_of
-from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
-from ctxstream.streams.records.wire import Headers, MalformedRecord, Record
+from ctxstream.streams.records.wire import DeadLetter, Headers, MalformedRecord, Record, caller_of
 from ctxstream.streams.session import Session
 from ctxstream.streams.session.outputs import OutgoingReply, Outputs
 from ctxstream.streams.storage.codec import decode_event

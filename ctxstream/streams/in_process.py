@@ -16,10 +16,9 @@ from ctxstream.streams.client.link import encode_turn, with_id
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.step_tracing import annotate_step
 from ctxstream.streams.observability.tracing import stepping_in_process
-from ctxstream.streams.records.events import Event
+from ctxstream.streams.records.events import Event, SummaryRequest
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import Reply
-from ctxstream.streams.records.summary import SummaryRequest
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, step
 from ctxstream.streams.session.outputs import Outputs

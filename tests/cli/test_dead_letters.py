@@ -6,8 +6,7 @@ import pytest
 from ctxstream.cli import main
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.wire import Record
+from ctxstream.streams.records.wire import DeadLetter, Record
 from tests.support.topics import produce, read_all, read_until, send_turns
 
 pytestmark = pytest.mark.kafka

@@ -5,7 +5,7 @@ import time
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ctxstream.streams.records.summary import SummaryRequest, TranscriptLine
+from ctxstream.streams.records.events import SummaryRequest, TranscriptLine
 
 _numbers = itertools.count()
 

@@ -17,7 +17,7 @@ from cachetools import LRUCache
 
 from ctxstream.replay.files.conversations import to_json
 from ctxstream.replay.files.readers.base import Chat, JsonObject, LoggedCall, Skipped, dated
-from ctxstream.streams.session.matching import message_digest
+from ctxstream.streams.session.sync import message_digest
 
 _SCHEMA = """
 CREATE TABLE nodes (id BLOB PRIMARY KEY, parent BLOB, digest BLOB, message BLOB);

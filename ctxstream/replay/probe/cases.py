@@ -23,7 +23,7 @@ from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.session import Session
 from ctxstream.streams.session.ops import Change
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.turn import agent_state
+from ctxstream.streams.session.step import agent_state
 
 _UNLIMITED = {"max_context_tokens": 2**31, "context_compression_threshold": 1, "max_turns": None, "history_count": None}
 

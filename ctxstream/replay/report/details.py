@@ -35,8 +35,8 @@ from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.session import Session
 from ctxstream.streams.session.ops import Change
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.resolving import masking_of
-from ctxstream.streams.session.turn import agent_state
+from ctxstream.streams.session.settings import masking_of
+from ctxstream.streams.session.step import agent_state
 
 MAX_SESSIONS = 200
 MAX_DETAIL_BYTES = 12 * 2**20  # Once compressed. This keeps the report small enough to mail.

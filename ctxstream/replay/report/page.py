@@ -17,7 +17,7 @@ from ctxstream.replay.probe.marks import Judged
 from ctxstream.replay.report.details import MAX_DETAIL_BYTES, MAX_SESSIONS, shorten
 from ctxstream.replay.report.opening import opening
 from ctxstream.replay.totals import Totals
-from ctxstream.streams.session.resolving import masking_of
+from ctxstream.streams.session.settings import masking_of
 
 VIEWER_SCRIPTS = ("diff.js", "chart.js", "viewer.js")
 _SCRIPTS = (*VIEWER_SCRIPTS, "probe.js", "report.js")

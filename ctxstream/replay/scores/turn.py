@@ -15,7 +15,7 @@ from ctxstream.replay.scores.scorer import Scorer, SentRequest
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import Event, TurnEvent
 from ctxstream.streams.session import Outputs, Session
-from ctxstream.streams.session.resolving import masking_of
+from ctxstream.streams.session.settings import masking_of
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from ctxstream.streams.admin.erased import Erased
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import read_topic
-from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.ingest import unframed
+from ctxstream.streams.records.wire import DeadLetter
 from ctxstream.streams.system.terminal import warn
 
 

@@ -13,12 +13,17 @@ from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import HOUR_MS
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import read_topic
-from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.events import ExpireEvent, SummaryEvent, TurnEvent, may_forget
+from ctxstream.streams.records.events import (
+    ExpireEvent,
+    ForgetRequest,
+    SummaryEvent,
+    TurnEvent,
+    decode_summary_record,
+    may_forget,
+)
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import Reply
-from ctxstream.streams.records.summary import ForgetRequest, decode_summary_record
-from ctxstream.streams.records.wire import MalformedRecord, Record
+from ctxstream.streams.records.wire import DeadLetter, MalformedRecord, Record
 from ctxstream.streams.storage.codec import decode_event, peek
 from ctxstream.streams.storage.rows import Status, parse_row_key
 

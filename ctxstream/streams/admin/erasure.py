@@ -10,7 +10,7 @@ from ctxstream.streams.admin.dead_letters import read_letters, turn_in
 from ctxstream.streams.admin.listing import NO_CALLER, is_of_caller, stored_sessions
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
-from ctxstream.streams.records.callers import caller_of
+from ctxstream.streams.records.wire import caller_of
 
 _AT_ONCE = 200
 

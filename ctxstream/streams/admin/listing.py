@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from ctxstream.streams.admin.cluster import Cluster, Progress
 from ctxstream.streams.kafka.reader import read_topic
-from ctxstream.streams.records.callers import caller_of
-from ctxstream.streams.records.wire import MalformedRecord, Record
+from ctxstream.streams.records.wire import MalformedRecord, Record, caller_of
 from ctxstream.streams.storage.codec import peek
 from ctxstream.streams.storage.rows import Status, parse_row_key
 

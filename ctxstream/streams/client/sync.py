@@ -16,7 +16,7 @@ from ctxstream.processors.messages.message import SYSTEM_ROLES
 from ctxstream.streams.client.errors import TooLarge
 from ctxstream.streams.records.reply import Outline, Reply
 from ctxstream.streams.records.turn import MAX_TURN_BYTES, MAX_TURN_MESSAGES
-from ctxstream.streams.session.matching import system_digest
+from ctxstream.streams.session.sync import system_digest
 
 Json = dict[str, Any]
 Ask = Callable[[Json], Awaitable[Reply]]

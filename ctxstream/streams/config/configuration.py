@@ -16,7 +16,7 @@ from ctxstream.processors.settings.validation import describe, did_you_mean
 from ctxstream.streams.config.canaries import canary_of, share_problems, shares_of
 from ctxstream.streams.config.service import Profile, ServiceConfig
 from ctxstream.streams.config.sources import ConfigSources
-from ctxstream.streams.records.callers import caller_of
+from ctxstream.streams.records.wire import caller_of
 
 if TYPE_CHECKING:
     from ctxstream.processors.engine.engine import ContextEngine

@@ -15,8 +15,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from ctxstream.streams.kafka.responses import throttled
-from ctxstream.streams.records.dead_letter import MALFORMED
-from ctxstream.streams.records.wire import DEAD_LETTERED
+from ctxstream.streams.records.wire import DEAD_LETTERED, MALFORMED
 
 NAMESPACE = "ctxstream"
 MAX_SERIES = 5000

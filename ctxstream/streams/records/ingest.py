@@ -13,10 +13,9 @@ from ctxstream.processors.formats.reading import check, recognized
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads, nests_deeper
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.processors.settings.validation import describe
-from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id
 from ctxstream.streams.records.turn import MAX_NESTING, MAX_TURN_BYTES, MAX_TURN_MESSAGES, Turn, is_plain_turn
-from ctxstream.streams.records.wire import Record, Refusal
+from ctxstream.streams.records.wire import DeadLetter, Record, Refusal
 
 _FRAME_BYTES = 5
 """Schema Registry puts a zero byte and a four-byte schema id in front of the payload."""

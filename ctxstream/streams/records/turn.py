@@ -34,7 +34,7 @@ class Snippet(StrictModel):
 
 
 class Omitted(StrictModel):
-    """What the sender leaves out of a `sync`, since the session should hold it. See `session.matching`."""
+    """What the sender leaves out of a `sync`, since the session should hold it. See `session.sync`."""
 
     through: Identifier | None = None
     """The id of the last message that is left out."""

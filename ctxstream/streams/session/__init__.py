@@ -6,7 +6,6 @@ session.apply(row, outputs.obsolete)
 
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.state import Session
-from ctxstream.streams.session.step import charge, step
-from ctxstream.streams.session.turn import explain
+from ctxstream.streams.session.step import charge, explain, step
 
 __all__ = ["Outputs", "Session", "charge", "explain", "step"]

@@ -4,29 +4,22 @@ They stay in the stored history, so that a sender can still name, delete or rese
 them. Each is also known by a hash, because a sender that keeps its own history will send it again.
 """
 
-from collections.abc import Sequence
 from itertools import islice, takewhile
 
 from ctxstream.processors.formats.reading import read
 from ctxstream.processors.messages.stored import StoredMessage
-from ctxstream.streams.session.matching import message_digest
 from ctxstream.streams.session.ops import Change, Fields
-from ctxstream.streams.storage.rows import Aborted
+from ctxstream.streams.session.sync import message_digest
+from ctxstream.streams.storage.rows import NOWHERE, Aborted
 
 _REMEMBERED_BEYOND_HISTORY = 100
-_NOWHERE = -1
-
-
-def inherit(change: Change, digests: Sequence[str]) -> None:
-    """Remember what was aborted in the session from which this one has forked."""
-    change.aborted += tuple(Aborted(_NOWHERE, digest, change.row.seq) for digest in digests)
 
 
 def hide_repeats(change: Change) -> None:
     """Hide what the turn wrote if it was aborted before. A hidden message that is edited to other words shows again."""
     row, seqs = change.row, {one.digest: one.seq for one in change.aborted}
     written = {one.position: _digest(one) for one in (*row.append, *([row.edit] if row.edit else []))}
-    earlier = [one._replace(position=_NOWHERE) if one.position in written else one for one in change.aborted]
+    earlier = [one._replace(position=NOWHERE) if one.position in written else one for one in change.aborted]
     repeats = [Aborted(position, digest, seqs[digest]) for position, digest in written.items() if digest in seqs]
     _keep(change, [*earlier, *repeats])
 

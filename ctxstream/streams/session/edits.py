@@ -19,8 +19,8 @@ from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider
 from ctxstream.streams.config.service import WindowConfig
 from ctxstream.streams.session.changes import ChangeFinder, Changes, NoChangesSuffice
-from ctxstream.streams.session.matching import digest
 from ctxstream.streams.session.ops import Change, Fields
+from ctxstream.streams.session.sync import digest
 
 _SHORTEST_MESSAGE_BYTES = 16
 

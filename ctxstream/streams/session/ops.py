@@ -18,8 +18,8 @@ from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import messages_of
 from ctxstream.streams.records.wire import Refusal
-from ctxstream.streams.session.ending import OUTLAST_EXPIRY, settings_after_expiry
 from ctxstream.streams.session.state import BLANK_MEMORY, NO_SETTINGS, NO_SNIPPETS, Session, revised
+from ctxstream.streams.session.window import OUTLAST_EXPIRY, settings_after_expiry
 from ctxstream.streams.storage.rows import Base, Row, Snippets
 
 MAX_SETTINGS_BYTES = 2 * 2**20

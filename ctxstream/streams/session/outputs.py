@@ -12,11 +12,9 @@ from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.memory import Memory
 from ctxstream.processors.tokens.calibration import holds_hosted_call, is_plausible, read_usage, with_usage
-from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.events import RejectedEvent, TurnEvent
+from ctxstream.streams.records.events import ForgetRequest, RejectedEvent, SummaryRequest, TurnEvent
 from ctxstream.streams.records.reply import REPLY_VERSION, REQUEST_KEY
-from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
-from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.records.wire import DeadLetter, Headers
 from ctxstream.streams.session.ops import Change
 
 

@@ -13,7 +13,7 @@ from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.session.cost import Meter
-from ctxstream.streams.session.resolving import Masks, Resolved, resolve
+from ctxstream.streams.session.settings import Masks, Resolved, resolve
 from ctxstream.streams.storage.codec import decode_row, row_size
 from ctxstream.streams.storage.rows import Aborted, Base, Row, Snippets
 

@@ -18,6 +18,8 @@ from ctxstream.processors.state.agent import Excerpt
 from ctxstream.processors.tokens.calibration import Calibrations
 
 _OFFSET_DIGITS = 16
+NOWHERE = -1
+"""An aborted message has this position if it is known only by its hash."""
 
 # Messages and settings are JSON already. The codec fills in other types for these two, to pass them on unparsed.
 MessageT = TypeVar("MessageT", default=StoredMessage)

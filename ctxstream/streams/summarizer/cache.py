@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.config.llm import SummarizerConfig
-from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
+from ctxstream.streams.records.events import ForgetRequest, SummaryRequest
 from ctxstream.streams.system.user_cache import user_cache
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_con
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.fetch_failures import watch_fetches
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.records.summary import ForgetRequest, decode_summary_record
+from ctxstream.streams.records.events import ForgetRequest, decode_summary_record
 from ctxstream.streams.records.wire import MalformedRecord
 from ctxstream.streams.summarizer.checkpoint import read_checkpoints
 from ctxstream.streams.summarizer.summaries import Summaries

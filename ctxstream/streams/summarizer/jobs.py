@@ -9,9 +9,8 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import TopicWriter
 from ctxstream.streams.observability.tracing import fail, processing, with_trace
-from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
-from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
-from ctxstream.streams.records.wire import MalformedRecord, Record
+from ctxstream.streams.records.events import ForgetRequest, SummaryRequest, decode_summary_record
+from ctxstream.streams.records.wire import MALFORMED, DeadLetter, MalformedRecord, Record
 from ctxstream.streams.storage.codec import encode_event
 from ctxstream.streams.summarizer.checkpoint import PartitionProgress
 from ctxstream.streams.summarizer.summaries import Summaries

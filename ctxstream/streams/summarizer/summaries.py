@@ -13,8 +13,7 @@ import httpx
 from ctxstream.processors.settings.model_entry import ModelEntry
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.observability.summary_metrics import SummarizerStatus, SummaryMetrics
-from ctxstream.streams.records.events import SummaryEvent
-from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest
+from ctxstream.streams.records.events import ForgetRequest, SummaryEvent, SummaryRequest
 from ctxstream.streams.summarizer.cache import CacheKey, SummaryAnswer, SummaryCache
 from ctxstream.streams.summarizer.endpoint import SummaryEndpoint, new_http_client
 from ctxstream.streams.summarizer.failure import UNUSABLE_ANSWERS, ModelCallFailed, Reason

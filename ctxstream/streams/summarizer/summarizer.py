@@ -10,7 +10,7 @@ from ctxstream.processors.settings.model_entry import ModelEntry
 from ctxstream.processors.tokens import count_text
 from ctxstream.streams.config.llm import SummarizerConfig
 from ctxstream.streams.observability.summary_metrics import SummaryMetrics
-from ctxstream.streams.records.summary import SummaryRequest
+from ctxstream.streams.records.events import SummaryRequest
 from ctxstream.streams.session.cost import summary_price
 from ctxstream.streams.summarizer.endpoint import SummaryEndpoint
 from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason

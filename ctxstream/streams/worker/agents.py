@@ -12,11 +12,10 @@ from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.streams.observability.logs import log_failure
 from ctxstream.streams.observability.step_tracing import annotate_step, stepping
 from ctxstream.streams.observability.tracing import with_trace
-from ctxstream.streams.records.dead_letter import MALFORMED, DeadLetter
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import HOLDS_HEADER, as_delta
-from ctxstream.streams.records.wire import Headers, MalformedRecord, NewerFormat, Record, Refusal
+from ctxstream.streams.records.wire import MALFORMED, DeadLetter, Headers, MalformedRecord, NewerFormat, Record, Refusal
 from ctxstream.streams.session import Session, step
 from ctxstream.streams.session.outputs import OutgoingReply, Outputs
 from ctxstream.streams.session.step import Stepped, charge

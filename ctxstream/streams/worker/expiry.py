@@ -12,7 +12,7 @@ from aiokafka import TopicPartition
 
 from ctxstream.streams.records.events import ExpireEvent
 from ctxstream.streams.records.wire import NewerFormat
-from ctxstream.streams.session.ending import seconds_allowed
+from ctxstream.streams.session.window import seconds_allowed
 from ctxstream.streams.storage.codec import encode_event, peek
 from ctxstream.streams.worker.errors import StoreError
 from ctxstream.streams.worker.offsets import catch_up

@@ -1,6 +1,6 @@
 import pytest
 
-from ctxstream.streams.records.callers import caller_of, proxied_id, scope_of
+from ctxstream.streams.records.wire import caller_of, proxied_id, scope_of
 
 
 @pytest.mark.parametrize(

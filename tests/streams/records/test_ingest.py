@@ -3,10 +3,9 @@ import json
 import pytest
 
 from ctxstream.processors.testing import user
-from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import RejectedEvent
 from ctxstream.streams.records.ingest import ingest
-from ctxstream.streams.records.wire import MalformedRecord, Record
+from ctxstream.streams.records.wire import DeadLetter, MalformedRecord, Record
 from ctxstream.streams.storage.codec import decode_event, encode_event
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ctxstream.streams.session.matching import message_digest
+from ctxstream.streams.session.sync import message_digest
 
 RESULTS = {
     "pydantic_ai": lambda data: {"kind": "request", "parts": [{"part_kind": "tool-return", "content": data}]},

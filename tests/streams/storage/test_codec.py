@@ -10,10 +10,16 @@ from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.agent import Excerpt
 from ctxstream.processors.state.memory import Item, Pending, Summary
 from ctxstream.processors.tokens.calibration import Calibration
-from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.events import ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
-from ctxstream.streams.records.summary import ForgetRequest, SummaryRequest, decode_summary_record
-from ctxstream.streams.records.wire import MalformedRecord, NewerFormat, Record, Refusal
+from ctxstream.streams.records.events import (
+    ExpireEvent,
+    ForgetRequest,
+    RejectedEvent,
+    SummaryEvent,
+    SummaryRequest,
+    TurnEvent,
+    decode_summary_record,
+)
+from ctxstream.streams.records.wire import DeadLetter, MalformedRecord, NewerFormat, Record, Refusal
 from ctxstream.streams.storage import codec
 from ctxstream.streams.storage.rows import (
     Aborted,

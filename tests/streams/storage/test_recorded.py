@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.summary import decode_summary_record
-from ctxstream.streams.records.wire import Record
+from ctxstream.streams.records.events import decode_summary_record
+from ctxstream.streams.records.wire import DeadLetter, Record
 from ctxstream.streams.storage import codec
 from ctxstream.streams.storage.rows import Checkpoint, CommitNote, Move, split_row_key
 from tests.support.sessions import START, Driver

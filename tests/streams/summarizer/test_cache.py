@@ -7,7 +7,7 @@ import pytest
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.records.summary import ForgetRequest
+from ctxstream.streams.records.events import ForgetRequest
 from ctxstream.streams.summarizer import Summaries, cache_directory
 from ctxstream.streams.summarizer.cache import FILE_NAME
 from tests.support.llm_server import Failure, Text

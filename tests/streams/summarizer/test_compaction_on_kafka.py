@@ -12,7 +12,7 @@ import pytest
 from ctxstream.streams.client import Client
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.records.summary import decode_summary_record
+from ctxstream.streams.records.events import decode_summary_record
 from tests.support import garden
 from tests.support.commands import Commands
 from tests.support.llm_server import Failure, HangUp, LlmServer, Text

@@ -7,7 +7,7 @@ from ctxstream.streams.config import Configuration
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.records.summary import SummaryRequest
+from ctxstream.streams.records.events import SummaryRequest
 from ctxstream.streams.storage.codec import decode_event
 from ctxstream.streams.summarizer.worker import run_worker
 from tests.support.topics import read_until

@@ -15,8 +15,8 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import admin_client
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.records.dead_letter import DeadLetter
-from ctxstream.streams.records.summary import ForgetRequest
+from ctxstream.streams.records.events import ForgetRequest
+from ctxstream.streams.records.wire import DeadLetter
 from ctxstream.streams.storage.codec import decode_event
 from ctxstream.streams.summarizer.checkpoint import read_checkpoints
 from tests.support.commands import Commands

@@ -10,8 +10,8 @@ from ctxstream.processors.plugin.base import BaseProcessor
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.observability.logs import RecordedFailure, stack_of
-from ctxstream.streams.records.dead_letter import DeadLetter
 from ctxstream.streams.records.events import TurnEvent
+from ctxstream.streams.records.wire import DeadLetter
 from ctxstream.streams.session import Session, step
 from ctxstream.streams.session.step import Stepped
 

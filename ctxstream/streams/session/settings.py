@@ -13,7 +13,7 @@ from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.settings.session import PersonalKind, SessionConfig
 from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.callers import caller_of
+from ctxstream.streams.records.wire import caller_of
 
 Masks = tuple[str, ...]
 """Masks list what is redacted: `secrets`, personal kinds, a checksum for each pattern, and each plugin's class."""
