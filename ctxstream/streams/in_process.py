@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -29,11 +29,11 @@ from ctxstream.streams.system.tasks import stop_all
 class InProcess:
     """This is a `Transport` for one event loop. Beyond `worker.cache_bytes`, the longest idle sessions are lost."""
 
-    def __init__(self, config: Configuration) -> None:
+    def __init__(self, config: Configuration, parse_reply: Callable[[bytes], Any] = loads) -> None:
         """Raises `ConfigError` now for a plugin that cannot be loaded, or a summarizer without its key."""
         config.engines  # noqa: B018
         Summaries(config.service, None).cache.close()  # The one in use is made later, on the thread that uses it.
-        self._config = config
+        self._config, self._parse_reply = config, parse_reply
         most = max(config.service.worker.cache_bytes, 1)
         # A session that is larger than the cache has all of it to itself.
         self._sessions = LRUCache[str, Session](most, lambda session: min(session.weight, most))
@@ -70,7 +70,7 @@ class InProcess:
             task.add_done_callback(self._summarizing.discard)
         assert outputs.reply is not None
         try:
-            return raise_for_error(Reply.model_validate(loads(outputs.reply.value)))
+            return raise_for_error(Reply.model_validate(self._parse_reply(outputs.reply.value)))
         except ProcessorFailed as error:
             raise error from outputs.failure
 
