@@ -2,7 +2,7 @@
 
 from ctxstream.processors.compaction.oversized import cut_hopeless, restore_cut_text, squeeze, use_free_room
 from ctxstream.processors.compaction.protection import pointed_to
-from ctxstream.processors.compaction.selection import Selection, essentials, select
+from ctxstream.processors.compaction.selection import Selection, essentials, headroom, select
 from ctxstream.processors.compaction.summaries import apply, ask, can_ask, take_answer
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.purposes import may_point_back
@@ -51,7 +51,7 @@ class TokenBudget(Compactor):
 def _is_due(ledger: Ledger) -> bool:
     """Whether to compact before the limit. With no budget or threshold set, a history is sent whole while it fits."""
     memory, settings = ledger.memory, ledger.state.settings
-    if ledger.tokens < ledger.threshold or memory.pending or ledger.headroom <= 0:
+    if ledger.tokens < ledger.threshold or memory.pending or headroom(ledger) <= 0:
         return False
     is_asked_for = settings.has_budget or settings.context_compression_threshold != DEFAULT_THRESHOLD
     if not (is_asked_for or settings.compact_from_tokens or memory.compacted_below):

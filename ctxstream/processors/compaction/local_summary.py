@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import filterfalse
 
+from ctxstream.processors.compaction import protection
 from ctxstream.processors.compaction.words import fingerprint, identifiers, plain_text, words
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
@@ -51,10 +52,10 @@ class SummaryWriter:
     def add_exchange(self, entry: Entry, cleared_before: Collection[int]) -> None:
         """Record an exchange that is no longer shown. Its results that were cleared earlier are in the index."""
         may_pause()
-        readings, messages = self._ledger.readings(entry), self._ledger.messages(entry)
+        readings, messages = protection.readings(self._ledger, entry), self._ledger.messages(entry)
         for message in messages:
             if message.origin.kind not in ("tool", "added"):
-                self._add_message(message, readings[0], self._ledger.is_typed(entry))
+                self._add_message(message, readings[0], protection.is_typed(self._ledger, entry))
                 self._mentions += _mentions_in(message, entry.end)
         for result in results_in(messages, entry.exchange) if entry.is_tool_use else ():
             self._add_call(result, readings[min(result.place + 1, len(readings) - 1)], entry.end)
@@ -68,7 +69,9 @@ class SummaryWriter:
 
     def add_changed_files(self, entry: Entry) -> None:
         """Readings are of the stored messages, so a name is listed only if no transform has masked it."""
-        if files := [file for one in self._ledger.readings(entry) if one.purpose == "change" for file in one.files]:
+        if files := [
+            file for one in protection.readings(self._ledger, entry) if one.purpose == "change" for file in one.files
+        ]:
             calls = [call for message in self._ledger.messages(entry) for call in message.tool_calls]
             text = "\n".join(value for call in calls for _, value in argument_values(call))
             self._files += [Item(file, entry.end, 1.0) for file in files if file in text]

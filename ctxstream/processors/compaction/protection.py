@@ -3,16 +3,56 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile
 
-from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger import purposes
+from ctxstream.processors.ledger.entry import Entry, Shortening
 from ctxstream.processors.ledger.ledger import Ledger
-from ctxstream.processors.ledger.purposes import base_name, calls_of, typed_text
+from ctxstream.processors.ledger.purposes import Reading, base_name, calls_of, instructions_in, typed_text
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.conventions import Purpose
 
 Part = tuple[Entry, int | None]
 """An exchange, with the index of a call whose result is wanted too, if any is."""
 
+_CHARACTERS_PER_MEDIUM, _WORTH_CLEARING = 4000, 120
 _MOST_AMENDED_REQUESTS = 4
 _WORTH_CUTTING_SHARE_OF_ROOM = 0.1
+
+
+def readings(ledger: Ledger, entry: Entry) -> tuple[Reading, ...]:
+    """What the entry's first message is for, and then each of its calls."""
+    may_pause()  # Compaction walks the history several times, and asks for these each time.
+    if entry.readings is None:
+        entry.readings = purposes.readings(entry.exchange, ledger.state.settings.conventions)
+    return entry.readings
+
+
+def is_typed(ledger: Ledger, entry: Entry) -> bool:
+    """Whether the entry holds a person's words, which may follow instructions that a harness has added."""
+    purpose = entry.is_question and readings(ledger, entry)[0].purpose
+    if purpose == "instructions":
+        return bool(typed_text(entry.exchange.messages[0], ledger.state.settings.conventions))
+    return purpose == "words"
+
+
+def clearable(ledger: Ledger, entry: Entry) -> dict[int, int]:
+    """By the index of its call, about how many tokens a placeholder saves for each result that may have one."""
+    if entry.clearable is None:
+        settings, sizes = ledger.state.settings, {}
+        exempt = settings.tool_response_retention_strategy.exempt_tools
+        calls = zip(calls_of(entry.exchange), readings(ledger, entry)[1:], strict=True)
+        for index, ((call, results), reading) in enumerate(calls):
+            text = "\n".join([result.text for result in results])
+            size = len(text) + _CHARACTERS_PER_MEDIUM * sum(
+                part["type"] != "text" for one in results for part in one.parts
+            )
+            stays = reading.purpose in ("words", "instructions") and not instructions_in(text, settings.conventions)
+            if size > _WORTH_CLEARING and not stays and call.name not in exempt:
+                sizes[index] = size
+        whole = ledger.whole(entry).tokens
+        saved = whole - ledger.rendered(entry, Shortening(frozenset(sizes))).tokens if sizes else 0
+        total = sum(sizes.values())
+        entry.clearable = {index: saved * size // total for index, size in sizes.items() if saved > 0}
+    return entry.clearable
 
 
 def required(ledger: Ledger) -> set[Entry]:
@@ -71,7 +111,7 @@ def open_plan(ledger: Ledger, entries: Sequence[Entry]) -> Iterator[Part]:
     """The newest whole plan if any of it is open, and the calls that added or updated each step that is still open."""
     is_open: dict[str, bool] = {}
     for entry, index in with_purpose(ledger, entries, "plan"):
-        reading = ledger.readings(entry)[0 if index is None else index + 1]
+        reading = readings(ledger, entry)[0 if index is None else index + 1]
         is_replaced = not reading.step and "" in is_open
         if is_open.setdefault(reading.step, reading.is_open) and not is_replaced:
             yield entry, index
@@ -102,7 +142,7 @@ def pointed_to(ledger: Ledger, entries: Sequence[Entry], since: int) -> Iterator
     """The results that those from the position `since` on refer to, by saying that nothing has changed."""
     sought: set[object] = set()
     for entry in takewhile(lambda entry: entry.end >= since or sought, reversed(entries)):
-        calls = zip(calls_of(entry.exchange), ledger.readings(entry)[1:], strict=True)
+        calls = zip(calls_of(entry.exchange), readings(ledger, entry)[1:], strict=True)
         for index, ((call, _), reading) in enumerate(calls):
             subject = call.name, tuple(map(base_name, reading.files)) or call.arguments
             if reading.points_back and entry.end >= since:
@@ -115,14 +155,14 @@ def pointed_to(ledger: Ledger, entries: Sequence[Entry], since: int) -> Iterator
 def with_purpose(ledger: Ledger, entries: Sequence[Entry], purpose: Purpose) -> Iterator[Part]:
     """The messages and calls that have this purpose, the newest first."""
     for entry in reversed(entries):
-        readings = ledger.readings(entry)
-        for index in reversed(range(len(readings))):
-            if readings[index].purpose == purpose:
+        own = readings(ledger, entry)
+        for index in reversed(range(len(own))):
+            if own[index].purpose == purpose:
                 yield entry, index - 1 if index else None
 
 
 def _typed(ledger: Ledger, entries: Iterable[Entry]) -> Iterator[Entry]:
-    return (entry for entry in entries if entry.is_question and ledger.is_typed(entry))
+    return (entry for entry in entries if entry.is_question and is_typed(ledger, entry))
 
 
 def _distinct(parts: Iterable[Part]) -> Iterator[Part]:

@@ -10,6 +10,7 @@ from ctxstream.processors.compaction.working_set import WorkingSet
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.summary import PASTE_TOKENS, PROSE_SHARE, essential_sizes
+from ctxstream.processors.settings.session import DEFAULT_THRESHOLD
 
 # Shares of the room.
 _WORDS_SHARE, _OVERFLOWING_WORDS_SHARE = 0.5, 0.2
@@ -53,7 +54,7 @@ class Selection:
         """Exchanges that end below this are shown only if they are in `staying`."""
         self.room = max(ledger.room - min(ledger.tail.tokens, ledger.room // 2), 0)
         earliest = ledger.state.settings.compact_from_tokens or self.room
-        self.usable = max(self.room - ledger.headroom, min(self.room, earliest) // 4)
+        self.usable = max(self.room - headroom(ledger), min(self.room, earliest) // 4)
         """The room without what is kept free for recall, or for an LLM to work."""
         record = max(self.usable * _RECORD_SHARE, min(self.usable * _SMALL_RECORD_SHARE, _SMALL_RECORD_TOKENS))
         for_prose = 0.0
@@ -109,7 +110,7 @@ class Selection:
 
     def clearable(self, entry: Entry) -> dict[int, int]:
         """Return the tokens that clearing each result would free, by the index of its call."""
-        return {} if entry.end >= self._spared_from or entry.permanent else self.ledger.clearable(entry)
+        return {} if entry.end >= self._spared_from or entry.permanent else protection.clearable(self.ledger, entry)
 
 
 def essentials(ledger: Ledger, entries: Iterable[Entry], with_answer: bool = True) -> Selection:
@@ -171,6 +172,20 @@ def select(ledger: Ledger, cut: int | None = None, is_idle: bool = False) -> Sel
     return chosen
 
 
+def headroom(ledger: Ledger) -> int:
+    """The tokens under the limit that are kept free: for requests to grow while an LLM works, and for recall.
+
+    With neither, there are none, unless the threshold was lowered on purpose. Files in hand come before recall.
+    """
+    settings = ledger.state.settings
+    has_llm = ledger.state.summary_wait_ms is not None and settings.enable_ai_summary
+    calls = [entry for entry in ledger.shown if entry.is_tool_use]
+    purposes = (one.purpose for entry in calls for one in protection.readings(ledger, entry))
+    may_quote = settings.recall and not (ledger.tool_uses and any(one in ("view", "change") for one in purposes))
+    is_needed = has_llm or may_quote or settings.context_compression_threshold < DEFAULT_THRESHOLD
+    return ledger.limit - ledger.threshold if is_needed or settings.compact_from_tokens else 0
+
+
 def history_share(room: int) -> int:
     """Return the tokens that earlier messages or their summary keep, however large the newest are."""
     return max(int(room * _HISTORY_SHARE), min(_LEAST_HISTORY_TOKENS, room // 3), 0)
@@ -199,7 +214,7 @@ def _take_working_set(chosen: Selection, since: int, limit: float) -> None:
     for_pages = max(chosen.summary.record / 2, min(chosen.summary.record, _SMALL_RECORD_TOKENS))
     limit_of_pages, in_hand = min(limit + for_pages, limit_of_best), set[tuple[str, ...]]()
     for rank, (entry, index) in enumerate(working_set.best_first()):
-        reading, own_limit = chosen.ledger.readings(entry)[index + 1], limit
+        reading, own_limit = protection.readings(chosen.ledger, entry)[index + 1], limit
         if reading.purpose == "view" and (reading.files in in_hand or len(in_hand) < _FILES_IN_HAND):
             in_hand.add(reading.files)
             own_limit = limit_of_best if rank < _FILES_IN_HAND else limit_of_pages
@@ -217,8 +232,10 @@ def _room_for_words(ledger: Ledger, room: int) -> int:
     sizes, files = essential_sizes(ledger.memory.summary, ledger.target), set[str]()
     in_place = {ledger.question, *ledger.first_entries[:1]}
     for entry in ledger.shown:
-        readings = ledger.readings(entry)
-        if entry not in in_place and (ledger.is_typed(entry) or any(one.purpose == "words" for one in readings)):
+        readings = protection.readings(ledger, entry)
+        if entry not in in_place and (
+            protection.is_typed(ledger, entry) or any(one.purpose == "words" for one in readings)
+        ):
             sizes.append(ledger.whole(entry).tokens + 4)
         files.update(file for one in readings if one.purpose == "change" for file in one.files)
     sizes += [len(file) // _CHARACTERS_PER_TOKEN_OF_PATH + 2 for file in files]

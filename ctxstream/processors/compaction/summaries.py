@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 
+from ctxstream.processors.compaction import protection
 from ctxstream.processors.compaction.local_summary import SummaryWriter
 from ctxstream.processors.compaction.protection import required
 from ctxstream.processors.compaction.selection import Selection, essentials
@@ -23,7 +24,8 @@ _MOST_SHARE_OF_REMOVED = 0.4
 def apply(chosen: Selection, prose: Summary | None = None) -> None:
     """Show what was chosen, and add the rest to the summary. `prose` is an LLM's account of what is below the cut."""
     ledger = chosen.ledger
-    before, summary_tokens, tokens_before = ledger.memory, ledger.summary_size, ledger.tokens
+    before, tokens_before = ledger.memory, ledger.tokens
+    summary_tokens = int(ledger.summary.tokens / ledger.target.counter.safety_factor)
     was_shown = {entry: ledger.cleared_calls(entry) for entry in ledger.shown}
     _move_cut(chosen)
     leaving = [entry for entry in was_shown if not ledger.shows(entry)]
@@ -144,7 +146,9 @@ def _transcript(chosen: Selection) -> tuple[list[tuple[str, str]], int]:
     room = min(max(8 * ledger.limit, _SHORTEST_TRANSCRIPT), _LONGEST_TRANSCRIPT)
     first, start = max(ledger.memory.summary.prose_through, ledger.memory.floor), through
     lines: list[tuple[str, str]] = []
-    standing = {one for one in chosen.staying if one.is_note or ledger.readings(one)[0].purpose == "instructions"}
+    standing = {
+        one for one in chosen.staying if one.is_note or protection.readings(ledger, one)[0].purpose == "instructions"
+    }
     for entry in reversed(ledger.entries):
         if first <= entry.end < through and not entry.permanent and entry not in standing and room > 0:
             for message in reversed(ledger.messages(entry)):

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import filterfalse
 
+from ctxstream.processors.compaction import protection
 from ctxstream.processors.compaction.protection import Part
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
@@ -47,7 +48,7 @@ class WorkingSet:
             positions = map(self._shown.__getitem__, self._shown.keys() & lines.keys())
             repeated = sum(position >= call[0].end for position in positions) / max(len(lines), 1)
             if (lowered := -worth * (1 - repeated) ** 2) == rank:
-                if self._reading(*call).purpose == "change" or call[1] in self._ledger.clearable(call[0]):
+                if self._reading(*call).purpose == "change" or call[1] in protection.clearable(self._ledger, call[0]):
                     yield call
             elif lowered:
                 heapq.heappush(queue, (lowered, number, worth, call))
@@ -90,15 +91,15 @@ class WorkingSet:
         attention: dict[str, float] = defaultdict(float)
         is_current = True
         for entry, age in ages.items():
-            if is_current and self._ledger.is_typed(entry):
+            if is_current and protection.is_typed(self._ledger, entry):
                 age, is_current = min(age, 2 * _HALF_LIFE), False
-            for reading in self._ledger.readings(entry):
+            for reading in protection.readings(self._ledger, entry):
                 for file in reading.files:
                     attention[base_name(file)] += 1 / age / len(reading.files) ** 0.5
         return attention
 
     def _reading(self, entry: Entry, index: int) -> Reading:
-        return self._ledger.readings(entry)[index + 1]
+        return protection.readings(self._ledger, entry)[index + 1]
 
     def _lines_of(self, entry: Entry, index: int) -> Counter[str]:
         """Count the lines of a change, or else of a result, except those that only name one of its files."""

@@ -11,14 +11,12 @@ from msgspec.structs import replace
 
 from ctxstream.processors.formats.base import Format, Rendered
 from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Shortening
-from ctxstream.processors.ledger.purposes import Reading, calls_of, instructions_in, readings, typed_text
+from ctxstream.processors.ledger.purposes import calls_of
 from ctxstream.processors.ledger.shorten import Prices, clipped, media_prices, numbered, shortened
 from ctxstream.processors.ledger.summary import summary_message
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import HeldJson
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, kind_of
-from ctxstream.processors.pausing import may_pause
-from ctxstream.processors.settings.session import DEFAULT_THRESHOLD
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import Memory, SummaryTask
 from ctxstream.processors.tokens.calibration import Room
@@ -29,7 +27,6 @@ Answer = Callable[["Ledger", Entry, Sequence[Message], int | None], Sequence[Mes
 """Adds the results that ctxstream gives itself to an entry's messages, each within that many tokens if given."""
 
 _IS_QUESTION = attrgetter("is_question")
-_CHARACTERS_PER_MEDIUM, _WORTH_CLEARING = 4000, 120
 
 
 class RenderedSurroundings(Struct, frozen=True):
@@ -222,24 +219,6 @@ class Ledger:
         return self.limit - self.fixed_tokens
 
     @property
-    def headroom(self) -> int:
-        """The tokens under the limit that are kept free: for requests to grow while an LLM works, and for recall.
-
-        With neither, there are none, unless the threshold was lowered on purpose. Files in hand come before recall.
-        """
-        settings = self.state.settings
-        has_llm = self.state.summary_wait_ms is not None and settings.enable_ai_summary
-        purposes = (one.purpose for entry in self.shown if entry.is_tool_use for one in self.readings(entry))
-        may_quote = settings.recall and not (self.tool_uses and any(one in ("view", "change") for one in purposes))
-        is_needed = has_llm or may_quote or settings.context_compression_threshold < DEFAULT_THRESHOLD
-        return self.limit - self.threshold if is_needed or settings.compact_from_tokens else 0
-
-    @property
-    def summary_size(self) -> int:
-        """The summary's tokens before the safety factor."""
-        return int(self.summary.tokens / self.target.counter.safety_factor)
-
-    @property
     def insertions(self) -> list[tuple[int, Rendered]]:
         """ctxstream's own messages in order, each with the index in `shown` before which it goes."""
         places = (
@@ -263,11 +242,6 @@ class Ledger:
             entry.prepared = self._prepare(entry.source)
         return entry.prepared
 
-    def before_question(self) -> list[Sequence[Message]]:
-        """The messages of each entry that precedes the current question, shown or not."""
-        end = next(index for index in range(len(self.entries) - 1, -1, -1) if self.entries[index] is self.question)
-        return [entry.prepared or self.messages(entry) for entry in self.entries[:end]]
-
     def shows(self, entry: Entry) -> bool:
         """Whether the entry is in the request, and not only in the summary."""
         memory = self.memory
@@ -289,40 +263,6 @@ class Ledger:
         """The entry's tokens with none of its results cleared."""
         is_cut = entry.position in self._clips and not self.cleared_calls(entry)
         return entry.shown.tokens if is_cut else self.whole(entry).tokens
-
-    def readings(self, entry: Entry) -> tuple[Reading, ...]:
-        """What the entry's first message is for, and then each of its calls."""
-        may_pause()  # Compaction walks the history several times, and asks for these each time.
-        if entry.readings is None:
-            entry.readings = readings(entry.exchange, self.state.settings.conventions)
-        return entry.readings
-
-    def is_typed(self, entry: Entry) -> bool:
-        """Whether the entry holds a person's words, which may follow instructions that a harness has added."""
-        purpose = entry.is_question and self.readings(entry)[0].purpose
-        if purpose == "instructions":
-            return bool(typed_text(entry.exchange.messages[0], self.state.settings.conventions))
-        return purpose == "words"
-
-    def clearable(self, entry: Entry) -> dict[int, int]:
-        """By the index of its call, about how many tokens a placeholder saves for each result that may have one."""
-        if entry.clearable is None:
-            settings, sizes = self.state.settings, {}
-            exempt = settings.tool_response_retention_strategy.exempt_tools
-            calls = zip(calls_of(entry.exchange), self.readings(entry)[1:], strict=True)
-            for index, ((call, results), reading) in enumerate(calls):
-                text = "\n".join([result.text for result in results])
-                size = len(text) + _CHARACTERS_PER_MEDIUM * sum(
-                    part["type"] != "text" for one in results for part in one.parts
-                )
-                stays = reading.purpose in ("words", "instructions") and not instructions_in(text, settings.conventions)
-                if size > _WORTH_CLEARING and not stays and call.name not in exempt:
-                    sizes[index] = size
-            whole = self.whole(entry).tokens
-            saved = whole - self._rendered(entry, Shortening(frozenset(sizes))).tokens if sizes else 0
-            total = sum(sizes.values())
-            entry.clearable = {index: saved * size // total for index, size in sizes.items() if saved > 0}
-        return entry.clearable
 
     def cleared_calls(self, entry: Entry) -> frozenset[int]:
         """The indexes of the entry's calls whose results are cleared."""
@@ -357,7 +297,7 @@ class Ledger:
                 entry.position < memory.reasoning_floor and self.target.binds_reasoning,
             )
         if shortening != entry.shortening:
-            entry.shown = whole if shortening == WHOLE else self._rendered(entry, shortening)
+            entry.shown = whole if shortening == WHOLE else self.rendered(entry, shortening)
             entry.shortening = shortening
         if (piece := entry.shown).json:
             self.shown.append(entry)
@@ -370,7 +310,8 @@ class Ledger:
         else:
             self._unsent = dict.fromkeys((*whole.warnings, *piece.warnings), self._listed) | self._unsent
 
-    def _rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
+    def rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
+        """The entry as it would be shown with that shortening."""
         whole = self.whole(entry)
         if shortening.clip is None:
             messages = shortened(self.messages(entry), entry.exchange, shortening, self.target)

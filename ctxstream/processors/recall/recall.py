@@ -87,7 +87,9 @@ class _Search:
         return self._quoted[1]
 
     def _catch_up(self, ledger: Ledger) -> None:
-        earlier = ledger.before_question()
+        entries = ledger.entries
+        end = next(index for index in reversed(range(len(entries))) if entries[index] is ledger.question)
+        earlier = [entry.prepared or ledger.messages(entry) for entry in entries[:end]]
         if earlier[: len(self.index.exchanges)] != self.index.exchanges:
             self.index = Index()
         for messages in earlier[len(self.index.exchanges) :]:

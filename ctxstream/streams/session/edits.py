@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from ctxstream.processors.compaction.budget import TokenBudget
+from ctxstream.processors.compaction.selection import headroom
 from ctxstream.processors.engine.plan import is_built_in
 from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.formats.claude import THINKING_IS_OFF
@@ -68,7 +69,7 @@ class _Editor:
         ledger, history = self._ledger, self._history
         if not self._is_passive or self._memory.pending:
             return 0
-        tokens = ledger.limit - max(ledger.headroom, 0) - ledger.tokens
+        tokens = ledger.limit - max(headroom(ledger), 0) - ledger.tokens
         in_window = window.max_bytes - history.size, (window.max_messages - len(history)) * _SHORTEST_MESSAGE_BYTES
         return max(min(int(tokens / ledger.target.counter.safety_factor), *in_window), 0)
 
