@@ -9,8 +9,7 @@ from typing import BinaryIO
 
 import click
 
-from ctxstream.cli.local.demo import outage_turns
-from ctxstream.cli.local.demo.report import ReplyTotals, TurnByTurn
+from ctxstream.cli.local.demo import ReplyTotals, TurnByTurn, outage_turns
 from ctxstream.cli.local.stack import Stack, local_stack
 from ctxstream.cli.options import FORMAT, command
 from ctxstream.cli.playback import play

@@ -12,8 +12,8 @@ from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import read_tools
 from ctxstream.replay.inspection import describe, session_from_changelog, session_from_traffic, trace_from_log
+from ctxstream.replay.sources import SessionFilter
 from ctxstream.replay.sources.file import FileSource
-from ctxstream.replay.sources.source import SessionFilter
 from ctxstream.replay.word_trace import PLACES, WordTrace
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.system.terminal import print_json_line, printable, table

@@ -22,9 +22,9 @@ from ctxstream.replay.files.inputs import is_among
 from ctxstream.replay.output import open_output
 from ctxstream.replay.plan import Plan, Side, Sink, Split, SummaryMode
 from ctxstream.replay.report.page import build_report
+from ctxstream.replay.sources import SessionFilter, TrafficSource, parse_share
 from ctxstream.replay.sources.bounds import Bounds
 from ctxstream.replay.sources.file import FileSource
-from ctxstream.replay.sources.source import SessionFilter, TrafficSource, parse_share
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.system.tasks import interrupt_on_termination
 from ctxstream.streams.system.terminal import note, printable, progress

@@ -11,9 +11,9 @@ from ctxstream.processors.messages.json_text import dumps, reformatted
 from ctxstream.replay import run
 from ctxstream.replay.files.inputs import Paths, is_among
 from ctxstream.replay.output import open_output
+from ctxstream.replay.sources import SessionFilter, TrafficSource, parse_share
 from ctxstream.replay.sources.bounds import Bounds
 from ctxstream.replay.sources.file import FileSource
-from ctxstream.replay.sources.source import SessionFilter, TrafficSource, parse_share
 from ctxstream.replay.tune import results
 from ctxstream.replay.tune.limits import parse_limits
 from ctxstream.replay.tune.search import VARIED, Search

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from ctxstream.replay.plan import Plan, Side
-from ctxstream.replay.sources.source import TrafficSource
+from ctxstream.replay.sources import TrafficSource
 from ctxstream.replay.totals import SideTotals, Totals
 from ctxstream.streams.session.cost import NANODOLLARS
 

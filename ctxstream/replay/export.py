@@ -11,7 +11,7 @@ from ctxstream.replay.files.recorded import SESSION_LOG, TURNS
 from ctxstream.replay.plan import Purpose, ReplayItem
 from ctxstream.replay.scratch import scratch_database
 from ctxstream.replay.shard import event_of
-from ctxstream.replay.sources.source import TrafficSource
+from ctxstream.replay.sources import TrafficSource
 from ctxstream.streams.records.events import SummaryEvent, TurnEvent, may_forget
 from ctxstream.streams.system.terminal import counted
 

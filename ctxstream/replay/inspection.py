@@ -10,8 +10,8 @@ from ctxstream.replay.files.recorded import SESSION_LOG
 from ctxstream.replay.plan import Side
 from ctxstream.replay.player import Player, SummaryAnswers
 from ctxstream.replay.shard import event_of
+from ctxstream.replay.sources import SessionFilter, TrafficSource
 from ctxstream.replay.sources.bounds import Bounds
-from ctxstream.replay.sources.source import SessionFilter, TrafficSource
 from ctxstream.replay.word_trace import WordTrace
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent

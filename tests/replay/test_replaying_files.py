@@ -9,8 +9,8 @@ import pytest
 from ctxstream.replay.files import Recorded
 from ctxstream.replay.plan import Plan, Side
 from ctxstream.replay.run import replay
+from ctxstream.replay.sources import SessionFilter
 from ctxstream.replay.sources.file import FileSource
-from ctxstream.replay.sources.source import SessionFilter
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import ExpireEvent, TurnEvent
 from ctxstream.streams.records.wire import Record

@@ -1,7 +1,7 @@
 """Find, while sessions play, the compacted requests whose right answer is known, and keep a sample of them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -62,6 +62,14 @@ class Case(NamedTuple):
     calls: tuple[ToolUse, ...] = ()
     question: str = ""
     answer: str = ""
+
+
+class Judged(NamedTuple):
+    """`answers` and `marks` are by side, and a side's marks are by the name of the score."""
+
+    case: Case
+    answers: Mapping[str, ProbeAnswer]
+    marks: Mapping[str, Mapping[str, float]]
 
 
 class Sample:

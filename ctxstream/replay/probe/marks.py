@@ -5,21 +5,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from typing import NamedTuple
 
-from ctxstream.replay.probe.cases import Case, ProbeAnswer, ToolUse
+from ctxstream.replay.probe.cases import Case, Judged, ProbeAnswer, ToolUse
 
 _ARTICLES = {"a", "an", "the"}
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese.
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
-
-
-class Judged(NamedTuple):
-    """`answers` and `marks` are by side, and a side's marks are by the name of the score."""
-
-    case: Case
-    answers: Mapping[str, ProbeAnswer]
-    marks: Mapping[str, Mapping[str, float]]
 
 
 def judge(case: Case, answers: Mapping[str, ProbeAnswer]) -> Judged:

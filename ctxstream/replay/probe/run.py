@@ -8,8 +8,8 @@ from ctxstream.processors.errors import ConfigError, CtxstreamError
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.replay.probe import figures
 from ctxstream.replay.probe.answers import AnswerCache, Asker, Body, Rejection, body_of
-from ctxstream.replay.probe.cases import Case, ProbeAnswer, Sample, model_settings, whole_history
-from ctxstream.replay.probe.marks import Judged, judge
+from ctxstream.replay.probe.cases import Case, Judged, ProbeAnswer, Sample, model_settings, whole_history
+from ctxstream.replay.probe.marks import judge
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.llm import ProbeConfig
 from ctxstream.streams.summarizer.endpoint import Endpoint, new_http_client

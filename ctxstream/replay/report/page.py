@@ -12,8 +12,7 @@ from ctxstream.processors.settings.texts import fill
 from ctxstream.replay import table
 from ctxstream.replay.plan import Plan
 from ctxstream.replay.probe import figures
-from ctxstream.replay.probe.cases import ToolUse
-from ctxstream.replay.probe.marks import Judged
+from ctxstream.replay.probe.cases import Judged, ToolUse
 from ctxstream.replay.report.details import MAX_DETAIL_BYTES, MAX_SESSIONS, shorten
 from ctxstream.replay.report.opening import opening
 from ctxstream.replay.totals import Totals
