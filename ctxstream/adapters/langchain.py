@@ -11,7 +11,7 @@ from ctxstream.adapters.manager import READ_HISTORY, ContextManager, Managed, Mo
 from ctxstream.adapters.options import PerCall, file_marker, for_call, needs_extra
 from ctxstream.adapters.request import thought_signature
 from ctxstream.adapters.transcript import STAND_IN, CallMessages
-from ctxstream.processors.formats.reading.signed import UNSIGNED
+from ctxstream.processors.formats.reading.fields import UNSIGNED
 from ctxstream.processors.messages.message import BLOCK, Message
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.streams.client import BlockingClient, Client

@@ -16,7 +16,7 @@ from .providers.system_role import SystemRoleInjector
 from .providers.tool_system_role import ToolSystemRoleProvider
 from .recall.recall import Recall
 from .settings.session import SessionConfig
-from .settings.tool_names import resolve_tool_name, tool_name
+from .settings.tools import resolve_tool_name, tool_name
 from .state.agent import AgentState
 from .state.history import History
 from .state.memory import Memory, SummaryTask

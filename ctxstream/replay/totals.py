@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from ctxstream.processors.settings.model_entry import call_price
+from ctxstream.processors.settings.known_models import call_price
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.replay.probe.cases import Sample
 from ctxstream.streams.session.cost import NANODOLLARS, Cost, uses_cache

@@ -16,8 +16,7 @@ from ctxstream.processors.engine.review import Review, review
 from ctxstream.processors.engine.runner import Runner
 from ctxstream.processors.errors import ConfigError, CtxstreamError, ProcessorError
 from ctxstream.processors.plugin.base import BaseProcessor, Sequential
-from ctxstream.processors.settings.frozen import read_only
-from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.session import SessionConfig, read_only
 from ctxstream.processors.state.agent import AgentState, Excerpt
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory

@@ -22,8 +22,7 @@ from ctxstream.processors.plugin.base import (
     applies,
     flattened,
 )
-from ctxstream.processors.settings.frozen import read_only
-from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.session import SessionConfig, read_only
 from ctxstream.processors.state.placeholders import Placeholders
 from ctxstream.processors.tokens.calibration import Budget
 

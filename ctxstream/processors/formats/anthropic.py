@@ -5,25 +5,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ctxstream.processors.formats import claude
-from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered, Sections
-from ctxstream.processors.formats.convert import COMMON_PARTS, is_server_tool, left_out
-from ctxstream.processors.formats.limits import LONGEST_SIDE, AttachmentLimits, longest_side
-from ctxstream.processors.formats.reading.fields import rest
-from ctxstream.processors.formats.writing import (
-    JsonObject,
-    arguments_object,
-    as_user_note,
-    continues_results,
+from ctxstream.processors.formats.base import (
+    PER_CALL,
+    PER_MESSAGE,
+    Layout,
+    Rendered,
+    Sections,
     deferral,
     described,
     join_request,
     schema_of,
-    side_of,
     to_body,
+)
+from ctxstream.processors.formats.claude import LONGEST_SIDE, AttachmentLimits, longest_side
+from ctxstream.processors.formats.convert import (
+    COMMON_PARTS,
+    arguments_object,
+    as_user_note,
+    continues_results,
+    is_server_tool,
+    left_out,
+    side_of,
     with_speaker,
 )
+from ctxstream.processors.formats.reading.fields import rest
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.json_text import JsonObject, dumps
 from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
 from ctxstream.processors.messages.message import (
     BLOCK,
@@ -48,7 +55,7 @@ _PART_FIELDS = ("cache_control", "citations", "transformations")
 _NOT_FROM_THE_MODEL = ("image", "document", "search_result")
 
 
-class Anthropic(Format):
+class Anthropic(claude.ClaudeFormat):
     """This format also serves the servers that imitate the API."""
 
     name = "anthropic"

@@ -2,19 +2,30 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
-from ctxstream.processors.formats.convert import COMMON_PARTS, adapted, left_out, names_of, omitted
-from ctxstream.processors.formats.limits import Attachment, AttachmentLimits, attachments_in, excess
-from ctxstream.processors.formats.writing import JsonObject, take_marks, to_body, without_deferred
+from ctxstream.processors.formats.convert import COMMON_PARTS, adapted, left_out
+from ctxstream.processors.formats.reading.fields import objects_in
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME, Exchange, is_first_use
-from ctxstream.processors.messages.json_text import HeldJson, hold_items
+from ctxstream.processors.messages.json_text import (
+    HeldJson,
+    JsonObject,
+    dumps,
+    hold_items,
+    json_to_keep,
+    loads,
+)
 from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall
+from ctxstream.processors.messages.message import (
+    BLOCK,
+    SYSTEM_ROLES,
+    Message,
+    Part,
+    ToolCall,
+)
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
@@ -23,6 +34,16 @@ from ctxstream.processors.tokens.costs import Costs
 from ctxstream.processors.tokens.known import CountKeys, KnownCounts
 
 PER_MESSAGE = PER_CALL = REPLY_PRIMER = 3
+
+
+class Attachment(NamedTuple):
+    """An image or a document, and where it is among some messages."""
+
+    place: tuple[int, int]
+    part: Part
+    is_image: bool
+    size: int
+    is_large: bool
 
 
 class Rendered(Struct, frozen=True):
@@ -81,7 +102,6 @@ class Format(ABC):
     mark_key: ClassVar[str] = ""
     """The key of a cache mark on a rendered block, if a request may have only a few."""
 
-    limits: AttachmentLimits | None = None
     binds_reasoning = False
     """Whether a thinking block must go once anything before it has changed."""
     reserve = 0
@@ -192,10 +212,6 @@ class Format(ABC):
         """Return the messages of pieces that are rendered together."""
         return [message for piece in run for message in piece.messages]
 
-    def in_agreement(self, documents: list[Part]) -> list[Part]:
-        """Return all of a request's documents, changed where they conflict with one another."""
-        return documents
-
     def refuses_stale_reasoning(self, settings: SessionConfig) -> bool:
         """Return `binds_reasoning`, unless the request's parameters have the API drop stale blocks itself."""
         return self.binds_reasoning
@@ -206,7 +222,7 @@ class Format(ABC):
         messages = self.ready(messages)
         items, body, messages, warnings, marked = self._written(messages, head)
         tokens = self._tokens(items, body, known, head) + self.count_loaded_tools(items) if items else 0
-        attachments = tuple(attachments_in(messages)) if self.limits else ()
+        attachments = self.attachments(messages)
         return Rendered(body if head else hold_items(items, body), tokens, messages, warnings, marked, attachments)
 
     def joined(self, run: Sequence[Rendered]) -> Rendered:
@@ -215,31 +231,13 @@ class Format(ABC):
         warnings = (*(warning for one in run for warning in one.warnings), *own_warnings)
         return Rendered(hold_items(items, body), sum(one.tokens for one in run), messages, warnings, marked)
 
+    def attachments(self, messages: Sequence[Message]) -> tuple[Attachment, ...]:
+        """List the images and documents, if the API limits how many a request may hold."""
+        return ()
+
     def within_limits(self, pieces: Sequence[Rendered]) -> dict[int, Rendered]:
         """Return the pieces that must be replaced, by index, for the API to accept a request's attachments."""
-        found = [(index, one) for index, piece in enumerate(pieces) if piece.attachments for one in piece.attachments]
-        if not found or self.limits is None:
-            return {}
-        answers = (at for at in reversed(range(len(pieces))) if pieces[at].messages[0].role == "assistant")
-        newest = next(answers, 0)
-        older = sum(index < min(newest, found[-1][0]) for index, _ in found)
-        gone = excess([one for _, one in found], self.limits, older)
-        parts = {number: omitted(found[number][1].part, self.settings) for number in gone}
-        documents = [number for number, (_, one) in enumerate(found) if not one.is_image and number not in gone]
-        parts |= zip(documents, self.in_agreement([found[number][1].part for number in documents]), strict=True)
-        new = [found[number][1].part for number in sorted(gone) if found[number][0] >= newest]
-        warning = left_out(f"{names_of(new) or 'the oldest attachments'}, beyond what one request may hold")
-        changed: dict[int, list[Message]] = {}
-        for (index, at), numbers in groupby(range(len(found)), lambda one: (found[one][0], found[one][1].place[0])):
-            message = pieces[index].messages[at]
-            content = message.parts
-            for number in numbers:
-                attachment = found[number][1]
-                content[attachment.place[1]] = parts.get(number, attachment.part)
-                message = message.warn(warning) if number in gone else message
-            if content != message.content:
-                changed.setdefault(index, list(pieces[index].messages))[at] = message.replace(content=content)
-        return {index: self.rendered(messages) for index, messages in changed.items()}
+        return {}
 
     def _tokens(self, items: list[JsonObject], body: bytes, known: KnownCounts | None, head: bool) -> int:
         may_be_estimate = len(body) > self.costs.exact_up_to
@@ -270,3 +268,65 @@ class Format(ABC):
 
     def _offers(self, tool: Tool) -> bool:
         return self.model.supports_tools and (tool.kind != "native" or tool.format == self.name)
+
+
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+def to_body(items: Sequence[JsonObject]) -> bytes:
+    """Write JSON objects, separated by commas."""
+    return json_to_keep(items[0]) if len(items) == 1 else dumps(items)[1:-1]
+
+
+def from_body(body: bytes) -> list[JsonObject]:
+    return list(loads(b"[%b]" % body))
+
+
+def join_request(fields: Mapping[str, Any], middle: bytes, name: bytes, bodies: list[bytes]) -> bytes:
+    """Splice bodies into a request as the list `name`. `bodies` is used up, so its bytes are copied only once."""
+    opening = b'%b,%b"%b":[' % (dumps(fields)[:-1], middle, name)
+    if not bodies:
+        return opening + b"]}"
+    bodies[0] = opening + bodies[0]
+    bodies[-1] += b"]}"
+    return b",".join(bodies)
+
+
+def marked_blocks(items: Any, key: str) -> Iterator[JsonObject]:
+    """Yield the objects that have a cache mark, in the order in which a model reads them."""
+    for item in items if isinstance(items, list) else ():
+        if isinstance(item, dict):
+            yield from marked_blocks(item.get("content"), key)
+            if isinstance(item.get(key), dict):
+                yield item
+
+
+def take_marks(items: list[JsonObject], key: str) -> bool:
+    """Replace the items with copies that have no cache marks. Returns whether there were any."""
+    items[:] = from_body(to_body(items))
+    return bool([block.pop(key) for block in list(marked_blocks(items, key))])
+
+
+def schema_of(tool: Tool) -> JsonObject:
+    """Return the schema of the tool's arguments, for an API that takes only an object."""
+    return _FREE_TEXT if tool.kind == "custom" else {"type": "object", **(tool.parameters or {"properties": {}})}
+
+
+def described(tool: Tool) -> JsonObject:
+    return {"name": tool.name, "description": tool.description} if tool.description else {"name": tool.name}
+
+
+def deferral(tool: Tool) -> JsonObject:
+    """Pass on a neutral definition's `defer_loading`. Another API's tool has lost the search that finds it."""
+    return {"defer_loading": True} if not tool.format and tool.definition.get("defer_loading") else {}
+
+
+def without_deferred(tools: Sequence[JsonObject]) -> list[JsonObject]:
+    """Return the definitions that are in the prompt before any search, those within a namespace included."""
+    return [
+        tool | {"tools": without_deferred(list(objects_in(tool.get("tools"))))}
+        if tool.get("type") == "namespace"
+        else tool
+        for tool in tools
+        if not tool.get("defer_loading")
+    ]

@@ -8,26 +8,31 @@ from typing import Any
 from msgspec import Raw
 
 from ctxstream.processors.formats import claude
-from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered, Sections
-from ctxstream.processors.formats.limits import LONGEST_SIDE, AttachmentLimits, longest_side
-from ctxstream.processors.formats.reading.bedrock import DOCUMENT_TYPES, JSON, NAME, VIDEO_TYPES
-from ctxstream.processors.formats.reading.fields import lookup
-from ctxstream.processors.formats.writing import (
-    JsonObject,
-    arguments_object,
-    as_user_note,
+from ctxstream.processors.formats.base import (
+    PER_CALL,
+    PER_MESSAGE,
+    Layout,
+    Rendered,
+    Sections,
     described,
     join_request,
+    schema_of,
+    to_body,
+)
+from ctxstream.processors.formats.claude import LONGEST_SIDE, AttachmentLimits, longest_side
+from ctxstream.processors.formats.convert import (
+    arguments_object,
+    as_user_note,
     merged,
     native_of,
-    schema_of,
     side_of,
-    to_body,
     with_prefix,
     with_speaker,
 )
+from ctxstream.processors.formats.reading.bedrock import DOCUMENT_TYPES, JSON, NAME, VIDEO_TYPES
+from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.json_text import JsonError, dumps, loads
+from ctxstream.processors.messages.json_text import JsonError, JsonObject, dumps, loads
 from ctxstream.processors.messages.media import WEB_IMAGE_TYPES, Media
 from ctxstream.processors.messages.message import (
     BLOCK,
@@ -71,7 +76,7 @@ _EXTRA_FIELDS = "additionalModelRequestFields"
 _PER_DOCUMENT = 16  # Allows for a number after its name.
 
 
-class Bedrock(Format):
+class Bedrock(claude.ClaudeFormat):
     """Roles always alternate here, since several of its models demand that."""
 
     name = NAME

@@ -1,16 +1,19 @@
 """What Claude asks of a request, at Anthropic or Bedrock: of cache marks, tools, system messages and thinking."""
 
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
+from typing import Any, NamedTuple
 
-from ctxstream.processors.formats.base import Layout
-from ctxstream.processors.formats.convert import left_out
+from ctxstream.processors.formats.base import Attachment, Format, Layout, Rendered, from_body, marked_blocks
+from ctxstream.processors.formats.convert import left_out, names_of, omitted
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
-from ctxstream.processors.formats.writing import JsonObject, from_body, marked_blocks
-from ctxstream.processors.messages.message import THINKING_TYPES, Message
+from ctxstream.processors.messages.json_text import JsonObject
+from ctxstream.processors.messages.media import Media
+from ctxstream.processors.messages.message import THINKING_TYPES, Message, Part, kind_of
 from ctxstream.processors.settings.known_models import ModelFacts
+from ctxstream.processors.tokens.media import image_size
 
 TOOLS, HEAD = -2, -1
 THINKING_IS_OFF = "changed: thinking is off until the next question, since this turn has no thinking block"
@@ -141,3 +144,91 @@ def _order_lifetimes(blocks: list[JsonObject], key: str) -> None:
     last = max((index for index, block in enumerate(blocks) if block[key].get("ttl") == "1h"), default=0)
     for block in blocks[:last]:
         block[key] = block[key] | {"ttl": "1h"}
+
+
+LONGEST_SIDE = 8000
+_LARGE_SIDE, _MOST_WITH_A_LARGE_IMAGE = 2000, 20
+
+
+class AttachmentLimits(NamedTuple):
+    """The most that one request may hold."""
+
+    images: int
+    documents: int
+    size: int
+    """The length of all attachments together, in base64."""
+
+
+def longest_side(media: Media) -> int:
+    """Return the image's longest side in pixels, or 0 if that cannot be told."""
+    return max(image_size(media.data) or (0,))
+
+
+def attachments_in(messages: Sequence[Message]) -> Iterator[Attachment]:
+    for index, message in enumerate(messages):
+        for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
+            if (kind := kind_of(part)) in ("image", "file", "document"):
+                media = Media.of(part) or Media("")
+                is_large = kind == "image" and longest_side(media) > _LARGE_SIDE
+                yield Attachment((index, number), part, kind == "image", len(media.data), is_large)
+
+
+def excess(attachments: Sequence[Attachment], limits: AttachmentLimits, older: int) -> set[int]:
+    """Choose the attachments to drop. The first `older` go in batches, since each change costs the prompt cache."""
+
+    def oldest(indexes: list[int], most: int) -> list[int]:
+        needed, batch = max(len(indexes) - most, 0), max(most // 4, 1)
+        batched = indexes[: math.ceil(needed / batch) * batch]
+        return indexes[:needed] + [index for index in batched[needed:] if index < older]
+
+    images = [index for index, one in enumerate(attachments) if one.is_image]
+    documents = [index for index, one in enumerate(attachments) if not one.is_image]
+    last_large = max((index for index in images if attachments[index].is_large), default=-1)
+    gone = {*oldest(images, limits.images), *oldest(documents, limits.documents)}
+    gone.update(index for index in oldest(images, _MOST_WITH_A_LARGE_IMAGE) if index <= last_large)
+    room = limits.size
+    for index in reversed(range(len(attachments))):
+        if attachments[index].size > room:
+            gone.add(index)
+        elif index not in gone:
+            room -= attachments[index].size
+    return gone
+
+
+class ClaudeFormat(Format):
+    """What Anthropic's API and Bedrock's have in common."""
+
+    limits: AttachmentLimits
+
+    def attachments(self, messages: Sequence[Message]) -> tuple[Attachment, ...]:
+        return tuple(attachments_in(messages))
+
+    def in_agreement(self, documents: list[Part]) -> list[Part]:
+        """Return all of a request's documents, changed where they conflict with one another."""
+        return documents
+
+    def within_limits(self, pieces: Sequence[Rendered]) -> dict[int, Rendered]:
+        """Return the pieces that must be replaced, by index, for the API to accept a request's attachments."""
+        found = [(index, one) for index, piece in enumerate(pieces) if piece.attachments for one in piece.attachments]
+        if not found:
+            return {}
+        answers = (at for at in reversed(range(len(pieces))) if pieces[at].messages[0].role == "assistant")
+        newest = next(answers, 0)
+        older = sum(index < min(newest, found[-1][0]) for index, _ in found)
+        gone = excess([one for _, one in found], self.limits, older)
+        parts = {number: omitted(found[number][1].part, self.settings) for number in gone}
+        documents = [number for number, (_, one) in enumerate(found) if not one.is_image and number not in gone]
+        parts |= zip(documents, self.in_agreement([found[number][1].part for number in documents]), strict=True)
+        new = [found[number][1].part for number in sorted(gone) if found[number][0] >= newest]
+        warning = left_out(f"{names_of(new) or 'the oldest attachments'}, beyond what one request may hold")
+        changed: dict[int, list[Message]] = {}
+        for (index, at), numbers in groupby(range(len(found)), lambda one: (found[one][0], found[one][1].place[0])):
+            message = pieces[index].messages[at]
+            content = message.parts
+            for number in numbers:
+                attachment = found[number][1]
+                content[attachment.place[1]] = parts.get(number, attachment.part)
+                message = message.warn(warning) if number in gone else message
+            if content != message.content:
+                changed.setdefault(index, list(pieces[index].messages))[at] = message.replace(content=content)
+        return {index: self.rendered(messages) for index, messages in changed.items()}

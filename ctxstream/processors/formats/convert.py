@@ -4,9 +4,10 @@ A part that the target cannot take is sent as its text if it has any, and otherw
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from ctxstream.processors.messages.json_text import MAX_DEPTH, JsonError, JsonObject, loads, nests_deeper
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import (
     BLOCK,
@@ -17,8 +18,10 @@ from ctxstream.processors.messages.message import (
     Message,
     Part,
     ToolCall,
+    element,
     is_blank,
     kind_of,
+    quoted,
     text_part,
 )
 from ctxstream.processors.settings.session import SessionConfig
@@ -247,3 +250,71 @@ def _with_texts_joined(parts: list[Part]) -> list[Part]:
         else:
             joined.append(part)
     return joined
+
+
+def native_of(part: Part, format: str) -> JsonObject:
+    """Return the part's fields that only this format knows."""
+    return dict(part[NATIVE].get(format, {})) if NATIVE in part else {}
+
+
+def merged(block: Mapping[str, Any], native: Mapping[str, Any]) -> JsonObject:
+    """Put a block's native fields back, two levels deep. Our own, which start with `$`, are left out."""
+    return {**block} | {
+        name: {**block[name], **value} if isinstance(block.get(name), dict) and isinstance(value, dict) else value
+        for name, value in native.items()
+        if not name.startswith("$")
+    }
+
+
+def object_in(text: str) -> JsonObject | None:
+    """Parse the text if it is a JSON object."""
+    try:
+        value = loads(text)
+    except JsonError:
+        return None
+    return value if isinstance(value, dict) and not nests_deeper(value, MAX_DEPTH - 6) else None  # A request adds six.
+
+
+def arguments_object(call: ToolCall) -> JsonObject:
+    """Return the call's arguments for an API that takes only an object."""
+    if call.is_custom:
+        return {"input": call.arguments}
+    value = object_in(call.arguments.strip() or "{}")
+    return {"raw_arguments": call.arguments} if value is None else value
+
+
+def with_prefix(message: Message, prefix: str) -> Message:
+    if not isinstance(message.content, list):
+        return message._replace(content=prefix + (message.content or ""))
+    first, *others = message.content or [text_part("")]
+    if first["type"] == "text":
+        return message._replace(content=[first | {"text": prefix + first["text"]}, *others])
+    return message._replace(content=[text_part(prefix.strip()), first, *others])
+
+
+def with_speaker(message: Message) -> Message:
+    """Put a user's name before their words, for an API that has no names."""
+    is_named = message.name and message.role == "user"
+    return with_prefix(message, f"{message.name}: ")._replace(name=None) if is_named else message
+
+
+def as_user_note(system: Message) -> Message:
+    """Send a later system message as the user's. Moving it to the top would lose the cache and signed reasoning."""
+    texts = [part for part in system.parts if part["type"] == "text"]
+    others = [part for part in system.parts if part["type"] != "text"]
+    note = element("system", quoted(system.text))
+    content = [*(part | {"text": note} for part in texts[-1:]), *others]
+    return system._replace(role="user", content=content if isinstance(system.content, list) else note, name=None)
+
+
+def side_of(message: Message) -> str:
+    """Return the message's role for an API that has only two."""
+    return "assistant" if message.role == "assistant" else "user"
+
+
+def continues_results(earlier: Sequence[Message], later: Message) -> bool:
+    """Say whether these words, or this late result, came in one message with a result that precedes them."""
+    place = later.origin.position
+    return later.role in ("user", "tool") and any(
+        one.role == "tool" and one.origin.position == place for one in earlier
+    )

@@ -8,24 +8,30 @@ from typing import Any
 from msgspec import Raw
 from pydantic.alias_generators import to_camel
 
-from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered, Sections
-from ctxstream.processors.formats.openai_repair import NO_SIGNATURE, SIGNS_CALLS
-from ctxstream.processors.formats.reading.fields import lookup
-from ctxstream.processors.formats.reading.gemini import NAME, WHOLE_RESPONSE
-from ctxstream.processors.formats.writing import (
-    JsonObject,
+from ctxstream.processors.formats.base import (
+    PER_CALL,
+    PER_MESSAGE,
+    Format,
+    Layout,
+    Rendered,
+    Sections,
+    described,
+    join_request,
+    schema_of,
+)
+from ctxstream.processors.formats.convert import (
     arguments_object,
     as_user_note,
     continues_results,
-    described,
-    join_request,
     merged,
     native_of,
     object_in,
-    schema_of,
     with_speaker,
 )
-from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.formats.openai_repair import NO_SIGNATURE, SIGNS_CALLS
+from ctxstream.processors.formats.reading.fields import lookup
+from ctxstream.processors.formats.reading.gemini import NAME, WHOLE_RESPONSE
+from ctxstream.processors.messages.json_text import JsonObject, dumps
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall, is_blank
 from ctxstream.processors.settings.session import SessionConfig

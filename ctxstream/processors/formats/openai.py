@@ -5,22 +5,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered, Sections
-from ctxstream.processors.formats.convert import COMMON_PARTS
-from ctxstream.processors.formats.openai_repair import Repairer, rules_for
-from ctxstream.processors.formats.reading.anthropic import is_own_block
-from ctxstream.processors.formats.reading.signed import UNSIGNED
-from ctxstream.processors.formats.writing import (
-    JsonObject,
-    as_user_note,
+from ctxstream.processors.formats.base import (
+    PER_CALL,
+    PER_MESSAGE,
+    Format,
+    Layout,
+    Rendered,
+    Sections,
     described,
     join_request,
     schema_of,
-    with_prefix,
-    with_speaker,
 )
+from ctxstream.processors.formats.convert import COMMON_PARTS, as_user_note, with_prefix, with_speaker
+from ctxstream.processors.formats.openai_repair import Repairer, rules_for
+from ctxstream.processors.formats.reading.chat import is_own_block
+from ctxstream.processors.formats.reading.fields import UNSIGNED
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.json_text import JsonObject, dumps
 from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
 from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall, text_part
 from ctxstream.processors.settings.session import SessionConfig

@@ -8,13 +8,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ctxstream.processors.formats.convert import left_out, sent_as_text
-from ctxstream.processors.formats.writing import arguments_object, native_of, object_in
+from ctxstream.processors.formats.convert import arguments_object, left_out, native_of, object_in, sent_as_text
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, Message, Origin, Part, kind_of, text_part
-from ctxstream.processors.settings.known_models import ModelFacts
-from ctxstream.processors.settings.model_entry import CallIds, Family, ReasoningField
+from ctxstream.processors.settings.known_models import CallIds, Family, ModelFacts, ReasoningField
 from ctxstream.processors.settings.texts import Texts
 
 SIGNS_CALLS = re.compile(r"gemini-([3-9]|\d\d)")

@@ -5,23 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Sections
-from ctxstream.processors.formats.convert import left_out
-from ctxstream.processors.formats.reading.fields import rest
-from ctxstream.processors.formats.reading.openai_responses import CUSTOM, ITEM, NAME, PAIRED_BY, PAIRS
-from ctxstream.processors.formats.writing import (
-    JsonObject,
+from ctxstream.processors.formats.base import (
+    PER_CALL,
+    PER_MESSAGE,
+    Format,
+    Layout,
+    Sections,
     deferral,
     described,
     join_request,
-    merged,
-    native_of,
-    object_in,
     schema_of,
-    with_prefix,
-    with_speaker,
 )
+from ctxstream.processors.formats.convert import left_out, merged, native_of, object_in, with_prefix, with_speaker
+from ctxstream.processors.formats.reading.fields import rest
+from ctxstream.processors.formats.reading.openai_responses import CUSTOM, ITEM, NAME, PAIRED_BY, PAIRS
 from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.json_text import JsonObject
 from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
 from ctxstream.processors.messages.message import BLOCK, ITEMS, NATIVE, Message, Part, ToolCall, kind_of
 from ctxstream.processors.settings.session import SessionConfig

@@ -8,11 +8,12 @@ import gc
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
+JsonObject = dict[str, Any]
 
 MAX_DEPTH = 254
 """Values that nest deeper are not taken in, so that code which walks them stays within Python's recursion limit."""
@@ -201,3 +202,22 @@ def _copied(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: item if type(item) is str else _copied(item) for name, item in value.items()}
     return list(map(_copied, value)) if isinstance(value, list) else value
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise TypeError("this value is shared, and so read-only: change a copy")
+
+
+class FrozenDict(dict[Any, Any]):
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class FrozenList(list[Any]):
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)

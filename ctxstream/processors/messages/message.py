@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ctxstream.processors.messages.json_text import dumps, loads
-from ctxstream.processors.messages.read_only import FrozenDict
+from ctxstream.processors.messages.json_text import FrozenDict, dumps, loads
 
 Part = dict[str, Any]
 Change = Callable[[str], str]

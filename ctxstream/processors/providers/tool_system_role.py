@@ -6,8 +6,8 @@ from ctxstream.processors.messages.message import element
 from ctxstream.processors.plugin.base import BaseProvider
 from ctxstream.processors.plugin.context import PipelineContext
 from ctxstream.processors.settings.models import model_facts
-from ctxstream.processors.settings.session import SessionConfig, ToolManifest
-from ctxstream.processors.settings.tool_names import tool_name
+from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.tools import ToolManifest, tool_name
 
 
 class ToolSystemRoleProvider(BaseProvider):

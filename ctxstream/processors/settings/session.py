@@ -9,13 +9,13 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
+from ctxstream.processors.messages.json_text import FrozenDict
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.settings.conventions import Conventions
-from ctxstream.processors.settings.known_models import look_up
-from ctxstream.processors.settings.model_entry import ModelEntry
+from ctxstream.processors.settings.known_models import ModelEntry, look_up
 from ctxstream.processors.settings.texts import Texts
-from ctxstream.processors.settings.tools import read_tools
-from ctxstream.processors.settings.validation import Count, Positive, Share, StrictModel, describe
+from ctxstream.processors.settings.tools import ToolManifest, read_tools
+from ctxstream.processors.settings.validation import Count, Positive, Share, StrictModel, describe, frozen
 
 DEFAULT_THRESHOLD = 0.8
 _UNKNOWN_MODEL_TOKENS = 100_000
@@ -65,25 +65,6 @@ class Retention(StrictModel):
         if list(stages) != sorted(stages):
             raise ValueError("stages must ascend")
         return stages
-
-
-class ManifestFunction(StrictModel):
-    """One function of a `ToolManifest`. `parameters` is a JSON Schema."""
-
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-
-
-class ToolManifest(StrictModel):
-    """A group of functions, described to the model in the system prompt."""
-
-    identifier: str
-    type: str = "default"
-    title: str = ""
-    description: str = ""
-    system_role: str = ""
-    api: tuple[ManifestFunction, ...] = ()
 
 
 class SessionConfig(StrictModel):
@@ -290,3 +271,8 @@ class SessionConfig(StrictModel):
         if self.history_summary_format and "{summary}" not in self.history_summary_format:
             raise ValueError("history_summary_format: has no {summary} slot")
         return self
+
+
+def read_only(settings: SessionConfig) -> SessionConfig:
+    """Equal settings that no plugin can change, at any depth. The caller's own stay as they are."""
+    return settings if isinstance(settings.request_params, FrozenDict) else frozen(settings)

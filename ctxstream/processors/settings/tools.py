@@ -1,5 +1,6 @@
 """Read tool definitions, in whichever format they come."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from pydantic.alias_generators import to_camel
 
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
+from ctxstream.processors.settings.validation import StrictModel
 
 _SCHEMA_FIELDS = (
     *("parameters", "input_schema", "inputSchema"),
@@ -166,3 +168,59 @@ def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
         for key, value in schema.items()
         if value is not None or key in _HOLD_VALUES
     }
+
+
+class ManifestFunction(StrictModel):
+    """One function of a `ToolManifest`. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+class ToolManifest(StrictModel):
+    """A group of functions, described to the model in the system prompt."""
+
+    identifier: str
+    type: str = "default"
+    title: str = ""
+    description: str = ""
+    system_role: str = ""
+    api: tuple[ManifestFunction, ...] = ()
+
+
+_SEPARATOR = "____"
+_LONGEST = 63
+_FORBIDDEN = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def tool_name(identifier: str, api_name: str, kind: str | None = None) -> str:
+    """Name a plugin's API as a function. Parts that hold forbidden characters, or make it too long, are hashed."""
+    parts = [identifier, api_name] if kind in (None, "", "default") else [identifier, api_name, str(kind)]
+    shown = [_hashed(part) if _FORBIDDEN.search(part) else part for part in parts]
+    for index in (1, 0, 2):
+        if len(_SEPARATOR.join(shown)) > _LONGEST:
+            shown[index] = _hashed(parts[index]) if index < 2 else _hashed(parts[index])[-12:]
+    return _SEPARATOR.join(shown)
+
+
+def resolve_tool_name(name: str, manifests: Iterable[ToolManifest]) -> tuple[str, str] | None:
+    """Find the identifier and API name behind a name that the model called."""
+    for manifest in manifests:
+        for function in manifest.api:
+            if tool_name(manifest.identifier, function.name, manifest.type) == name:
+                return manifest.identifier, function.name
+    return None
+
+
+def acceptable_name(name: str, target: str) -> str:
+    """Return the nearest tool name that the target accepts. A valid one is returned unchanged."""
+    rule = name_rule(target).pattern
+    if rule.fullmatch(name):
+        return name
+    nearest = _FORBIDDEN.sub("_", name)[:64] or "unnamed"
+    return nearest if rule.fullmatch(nearest) else f"_{nearest}"
+
+
+def _hashed(part: str) -> str:
+    return "MD5HASH_" + hashlib.md5(part.encode(), usedforsecurity=False).hexdigest()[:12]

@@ -6,6 +6,8 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from ctxstream.processors.messages.json_text import FrozenDict, FrozenList
+
 _UNION_LABELS = ("<text>", "<parts>", "<known>", "<other>")
 
 
@@ -62,3 +64,15 @@ def annotation_at(model: type[BaseModel] | None, path: Iterable[str]) -> Any:
 def _model_in(annotation: Any) -> type[BaseModel] | None:
     options = (annotation, *get_args(annotation))
     return next((option for option in options if isinstance(option, type) and issubclass(option, BaseModel)), None)
+
+
+def frozen(value: Any) -> Any:
+    """Return an equal value that cannot be changed at any depth."""
+    if type(value) is dict:
+        return FrozenDict({key: frozen(item) for key, item in value.items()})
+    if type(value) is list:
+        return FrozenList(map(frozen, value))
+    if isinstance(value, StrictModel):
+        value = value.model_copy()
+        vars(value).update(frozen(vars(value)))
+    return tuple(map(frozen, value)) if type(value) is tuple else value

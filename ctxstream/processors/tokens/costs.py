@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.settings.model_entry import MediaRules
+from ctxstream.processors.settings.known_models import MediaRules
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.counter import TokenCounter

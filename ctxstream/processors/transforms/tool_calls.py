@@ -9,7 +9,7 @@ from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.texts import fill
-from ctxstream.processors.settings.tool_names import acceptable_name, tool_name
+from ctxstream.processors.settings.tools import acceptable_name, tool_name
 
 
 class ToolCallProcessor(MessageTransform):

@@ -8,7 +8,7 @@ import pytest
 
 from ctxstream.processors import CannotFit, ConfigError, SessionConfig, build_context, default_engine
 from ctxstream.processors.formats import FORMATS
-from ctxstream.processors.settings.model_entry import call_price
+from ctxstream.processors.settings.known_models import call_price
 from ctxstream.processors.settings.models import model_facts, shutdown_warning
 from ctxstream.processors.testing import system, user
 from tests.support.counting import tokens_of_request

@@ -3,7 +3,7 @@
 import pytest
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.settings.model_entry import ModelEntry
+from ctxstream.processors.settings.known_models import ModelEntry
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.summarizer import Summaries
 from tests.support.llm_server import Raw, Text

@@ -1,18 +1,17 @@
 """Recognize, check and read messages. A new format is a module with `recognizes` and `read`, and a line here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from ctxstream.processors.errors import InvalidMessage
 from ctxstream.processors.formats.reading import (
-    anthropic,
     bedrock,
+    chat,
     gemini,
     langchain,
-    openai,
     openai_responses,
     otel,
     pydantic_ai,
@@ -29,29 +28,25 @@ from ctxstream.processors.settings.validation import describe
 __all__ = ["READERS", "check", "is_message", "opens_with", "read", "read_new", "recognized", "stored_message"]
 
 
-class MessageReader(Protocol):
-    """A shape in which messages arrive."""
+class Reader(NamedTuple):
+    """A format in which messages arrive."""
 
-    def recognizes(self, fields: Fields) -> bool:
-        """Say whether a message, which may be malformed, bears a mark of this format."""
-
-    def read(self, fields: Fields, origin: Origin) -> list[Message]:
-        """Return at least one message: one for each tool result, one for each step, and one for the rest.
-
-        Raises `Unreadable`.
-        """
+    recognizes: Callable[[Fields], bool]
+    """Says whether a message, which may be malformed, bears a mark of this format."""
+    read: Callable[[Fields, Origin], list[Message]]
+    """Returns at least one message: one for each result, one for each step, and one for the rest."""
 
 
-READERS: dict[str, MessageReader] = {
-    "pydantic_ai": pydantic_ai,
-    "langchain": langchain,
-    "gemini": gemini,
-    "otel": otel,
-    "bedrock": bedrock,
-    "openai_responses": openai_responses,
-    "vercel": vercel,
-    "anthropic": anthropic,
-    "openai": openai,
+READERS: dict[str, Reader] = {
+    "pydantic_ai": Reader(pydantic_ai.recognizes, pydantic_ai.read),
+    "langchain": Reader(langchain.recognizes, langchain.read),
+    "gemini": Reader(gemini.recognizes, gemini.read),
+    "otel": Reader(otel.recognizes, otel.read),
+    "bedrock": Reader(bedrock.recognizes, bedrock.read),
+    "openai_responses": Reader(openai_responses.recognizes, openai_responses.read),
+    "vercel": Reader(vercel.recognizes, vercel.read),
+    "anthropic": Reader(chat.is_anthropic, chat.read),
+    "openai": Reader(chat.is_openai, chat.read),
 }
 """The readers are tried in this order."""
 
@@ -66,7 +61,7 @@ def recognized(messages: Sequence[Any], named: str | None = None) -> list[tuple[
 
     One whose own format is in doubt, because of a type that is not known here, takes that of the others.
     """
-    if not named and all(map(openai.is_plain, messages)):
+    if not named and all(map(chat.is_plain, messages)):
         return list(zip(messages, repeat(None)))
     messages = list(map(message_in, messages))
     if named:
@@ -86,7 +81,7 @@ def check(fields: Any, format: str | None, place: str) -> None:
     try:
         if format in (None, *_MAY_MIX) or not isinstance(fields, dict):
             _CHAT_SHAPE.validate_python(fields)
-            openai.refuse_misplaced_content(fields)
+            chat.refuse_misplaced_content(fields)
         else:
             _COMMON_SHAPE.validate_python({**fields, "id": _id_of(fields, format)})
             read_new(fields, format)
@@ -126,15 +121,15 @@ def read_new(fields: Fields, format: str | None, origin: Origin = Origin()) -> l
     """Read a message that has passed `check` but is not stored."""
     if format not in (None, *_MAY_MIX):
         return READERS[str(format)].read(fields, origin)
-    if type(fields.get("content")) is not list and not anthropic.system_options(fields):
-        return openai.read(fields, origin)
-    messages, format = anthropic.read(fields, origin), format or _format_of(fields, _MAY_MIX)
+    if type(fields.get("content")) is not list and not chat.system_options(fields):
+        return chat.read_openai(fields, origin)
+    messages, format = chat.read(fields, origin), format or _format_of(fields, _MAY_MIX)
     # Their parts look alike, so the message says whose they are.
     return [one._replace(native={format: {}, **one.native}) for one in messages] if format else messages
 
 
 def _format_of(fields: Any, among: Sequence[str] = tuple(READERS)) -> str | None:
-    if not isinstance(fields, dict) or openai.is_plain(fields):
+    if not isinstance(fields, dict) or chat.is_plain(fields):
         return None
     return next((name for name in among if READERS[name].recognizes(fields)), None)
 
@@ -142,7 +137,7 @@ def _format_of(fields: Any, among: Sequence[str] = tuple(READERS)) -> str | None
 def _to_store(fields: Any, mark: str | None, common: str | None) -> str | None:
     if not isinstance(fields, dict) or mark not in (None, *_MAY_MIX):
         return mark
-    if openai.has_rare_calls(fields):
+    if chat.has_rare_calls(fields):
         return "openai"
     if mark is None and common == "openai_responses" and "type" in fields and "role" not in fields:
         return common

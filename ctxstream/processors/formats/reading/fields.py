@@ -12,6 +12,7 @@ from ctxstream.processors.messages.message import (
     Origin,
     Part,
     ToolCall,
+    opaque,
     text_part,
 )
 
@@ -157,3 +158,21 @@ def text_or_each(fields: Fields, path: str, read: Callable[[dict[str, Any]], T])
 def _simplest(parts: list[Part]) -> Content:
     is_plain_text = len(parts) == 1 and parts[0]["type"] == "text" and len(parts[0]) == 2
     return parts[0]["text"] if is_plain_text else parts or None
+
+
+UNSIGNED = ""
+"""The format of reasoning that is only text. It goes to models that ask for `reasoning_content`."""
+
+
+def reasoning(text: str, provider: str = "", signature: object = None, item_id: object = None) -> Part:
+    """Make the part that the issuer's own format would give."""
+    if isinstance(signature, str) and signature:
+        if provider.startswith(("anthropic", "bedrock", "amazon")):
+            return {"type": "thinking", "thinking": text, "signature": signature}
+        if provider.startswith(("google", "vertex")):
+            return opaque("gemini", "reasoning", {"text": text, "thought": True, "thoughtSignature": signature})
+        if provider.startswith(("openai", "azure")) and isinstance(item_id, str):
+            summary = [{"type": "summary_text", "text": text}] if text else []
+            item = {"summary": summary, "type": "reasoning", "id": item_id, "encrypted_content": signature}
+            return opaque("openai_responses", "reasoning", item)
+    return opaque(UNSIGNED, "reasoning", {"text": text})

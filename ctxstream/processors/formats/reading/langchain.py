@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ctxstream.processors.formats.reading import anthropic, gemini, openai_responses
+from ctxstream.processors.formats.reading import chat, gemini, openai_responses
 from ctxstream.processors.formats.reading.fields import (
     Fields,
     Piece,
@@ -13,13 +13,13 @@ from ctxstream.processors.formats.reading.fields import (
     messages_from,
     need,
     optional,
+    reasoning,
     rest,
     result,
     role_of,
     text_or_each,
     with_native,
 )
-from ctxstream.processors.formats.reading.signed import reasoning
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import (
     NATIVE,
@@ -112,7 +112,7 @@ def _part(block: dict[str, Any]) -> Part | None:
         case {"type": "text"} | {"text": _} if block.get("type", "text") in ("text", "text-plain"):
             for_claude = {name: block[name] for name in ("cache_control", "citations") if block.get(name)}
             cited = {"annotations": block["annotations"]} if block.get("annotations") else {}
-            return with_native(anthropic.read_block(text_part(need(block, "text", str)) | for_claude), NAME, cited)
+            return with_native(chat.read_block(text_part(need(block, "text", str)) | for_claude), NAME, cited)
         case {"type": str(kind)} if kind in _REPEATED_CALLS:
             return None
         case {"type": "non_standard", "value": dict(value)}:
@@ -143,6 +143,6 @@ def _part(block: dict[str, Any]) -> Part | None:
             return opaque(NAME, "file", block)
         case {"type": "server_tool_call" | "server_tool_result"}:
             return opaque(NAME, "server tool", block)
-        case {"type": str(kind)} if anthropic.is_own_block(block) and kind not in ("thinking", "redacted_thinking"):
-            return anthropic.read_block(block)
+        case {"type": str(kind)} if chat.is_own_block(block) and kind not in ("thinking", "redacted_thinking"):
+            return chat.read_block(block)
     return opaque(NAME, as_text(block.get("type") or next(iter(block), "block")), block)

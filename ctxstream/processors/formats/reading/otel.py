@@ -11,10 +11,10 @@ from ctxstream.processors.formats.reading.fields import (
     need,
     objects_in,
     optional,
+    reasoning,
     result,
     role_of,
 )
-from ctxstream.processors.formats.reading.signed import reasoning
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import Message, Origin, ToolCall, arguments_text, opaque, text_part
 

@@ -14,11 +14,11 @@ from ctxstream.processors.formats.reading.fields import (
     objects_in,
     optional,
     origin_for,
+    reasoning,
     result,
     with_cache_mark,
     with_native,
 )
-from ctxstream.processors.formats.reading.signed import reasoning
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import (
     RESTATED,

@@ -15,12 +15,12 @@ from ctxstream.processors.formats.reading.fields import (
     need,
     objects_in,
     optional,
+    reasoning,
     result,
     role_of,
     text_or_each,
     with_cache_mark,
 )
-from ctxstream.processors.formats.reading.signed import reasoning
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import Message, Origin, Part, ToolCall, arguments_text, opaque, text_part
 
