@@ -13,10 +13,9 @@ from operator import itemgetter, ne
 from typing import Any, NamedTuple
 
 from ctxstream.processors.formats import FORMATS
+from ctxstream.processors.formats.convert import with_prefix
 from ctxstream.processors.formats.reading import openai_responses, read_new
-from ctxstream.processors.formats.reading.fields import optional
-from ctxstream.processors.formats.reading.signed import reasoning
-from ctxstream.processors.formats.writing import with_prefix
+from ctxstream.processors.formats.reading.fields import optional, reasoning
 from ctxstream.processors.messages.json_text import JsonError, canonical, loads
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, NATIVE, SYSTEM_ROLES, Message, Part, ToolCall

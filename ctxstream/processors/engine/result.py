@@ -208,7 +208,8 @@ def _fates(ledger: Ledger) -> dict[int, str]:
 def _fate(ledger: Ledger, entry: Entry, stored: Message) -> str:
     prepared = [one for one in ledger.messages(entry) if not one.is_gone]
     # A repeated result is shown joined to a later one.
-    carriers = [one for one in prepared if one.origin[:2] == stored.origin[:2]] or [
+    place = stored.origin.kind, stored.origin.position
+    carriers = [one for one in prepared if (one.origin.kind, one.origin.position) == place] or [
         one for one in prepared if stored.text and stored.text in one.text
     ]
     if not carriers:

@@ -50,7 +50,8 @@ class Entry:
         self.source = source
         """As far as the pipeline has taken it. The ledger applies the remaining transforms."""
         opening, *results = exchange.messages
-        kind, position, _, _, pinned, _, through = opening.origin
+        origin = opening.origin
+        kind, position, pinned, through = origin.kind, origin.position, origin.pinned, origin.through
         self.position, self.end = position, position if through < position else through
         self.kind = kind
         self.is_question = kind == "user"

@@ -6,9 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from itertools import filterfalse
 from operator import attrgetter
-from typing import NamedTuple
 
-from ctxstream.processors.messages.message import CALL_SLOT, ITEMS, RESTATED, Message
+from ctxstream.processors.messages.message import CALL_SLOT, ITEMS, RESTATED, Message, Value
 
 _CALLER, _IS_ASYNC = attrgetter("caller"), attrgetter("is_async")
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
@@ -16,7 +15,7 @@ HISTORY_TOOL_NAME = "read_history"
 _NUMBERED_ID = re.compile(r"functions\..+:(\d{1,9})")
 
 
-class Exchange(NamedTuple):
+class Exchange(Value, frozen=True):
     """One message, or a message that calls tools together with the results."""
 
     messages: tuple[Message, ...]
@@ -120,7 +119,8 @@ class Grouping:
         elif self._waiting:
             self._waiting.clear()
         if role == "assistant" and self._continues(message):
-            _, ids, numbers, *_ = exchanges[index := len(exchanges) - 1]
+            last = exchanges[index := len(exchanges) - 1]
+            ids, numbers = last.portable_ids, last.call_numbers
             more_ids, more_numbers = self._claim_all(message, index)
             message = _joined(self.arrived.pop(), message)
             exchanges[index] = Exchange((message,), ids + more_ids, numbers + more_numbers)

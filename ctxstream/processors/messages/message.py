@@ -3,7 +3,9 @@
 import html
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec import Struct
 
 from ctxstream.processors.messages.json_text import FrozenDict, dumps, loads
 
@@ -42,7 +44,18 @@ _NOT_TEXT = re.compile(
 )
 
 
-class Origin(NamedTuple):
+class Value(Struct, frozen=True):
+    """An immutable record. Its `replace` returns a copy with the given fields changed."""
+
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Any) -> Self: ...
+        def _replace(self, **changes: Any) -> Self: ...
+    else:
+        replace = _replace = Struct.__replace__
+
+
+class Origin(Value, frozen=True):
     """Where a message came from. It outlives changes of role and text."""
 
     kind: str = "added"
@@ -65,7 +78,7 @@ class Origin(NamedTuple):
         return range(self.position, max(self.position, self.through) + 1)
 
 
-class ToolCall(NamedTuple):
+class ToolCall(Value, frozen=True):
     """A call that the model made. `arguments` is text, usually a JSON object."""
 
     id: str
@@ -92,7 +105,7 @@ class ToolCall(NamedTuple):
         return {"id": self.id, "type": "function", "function": function, **self.extra}
 
 
-class Message(NamedTuple):
+class Message(Value, frozen=True):
     """A message is immutable. Derive changed ones with `replace` or `map_text`, which keep the origin."""
 
     role: str
@@ -171,15 +184,6 @@ class Message(NamedTuple):
         placed = [next(calls, None) if part["type"] == CALL_SLOT else part for part in self.parts]
         return [*filter(None, placed), *calls]
 
-    def replace(self, **changes: Any) -> "Message":
-        """Return a copy with these fields changed."""
-        values = list(self)  # `_replace` would look at every field.
-        for name, value in changes.items():
-            if name not in _PLACES:
-                raise ValueError(f"a message has no field {name}")
-            values[_PLACES[name]] = value
-        return tuple.__new__(type(self), values)
-
     def warn(self, *warnings: str) -> "Message":
         """Return a copy that tells the reply what it has lost."""
         return self._replace(warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))) if warnings else self
@@ -234,9 +238,6 @@ class Message(NamedTuple):
         if self.extra:
             fields.update(self.extra)
         return fields
-
-
-_PLACES = {name: index for index, name in enumerate(Message._fields)}
 
 
 def _walk(value: Any, change: Change, change_arguments: Change, field: str = "") -> Any:

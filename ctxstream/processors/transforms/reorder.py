@@ -38,7 +38,7 @@ class ToolMessageReorder(Transform):
             return exchange
         if not keeps_ids:
             scope.count("rewritten_ids")
-            calls = tuple([ToolCall(call_id, *call[1:]) for call, call_id in zip(calls, ids, strict=True)])
+            calls = tuple([call.replace(id=call_id) for call, call_id in zip(calls, ids, strict=True)])
         results = [
             self._one_result(answers, call, opening, scope).replace(tool_call_id=call_id)
             for answers, call_id, call in zip(exchange.results_by_call(), ids, calls, strict=True)

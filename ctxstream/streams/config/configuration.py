@@ -10,8 +10,7 @@ from pydantic import ValidationError
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.json_text import JsonError, canonical, checked_dumps, dumps, loads
-from ctxstream.processors.settings.frozen import read_only
-from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.session import SessionConfig, read_only
 from ctxstream.processors.settings.validation import describe, did_you_mean
 from ctxstream.streams.config.canaries import canary_of, share_problems, shares_of
 from ctxstream.streams.config.service import Profile, ServiceConfig

@@ -8,10 +8,8 @@ from typing import Any
 from ctxstream.processors.compaction.budget import TokenBudget
 from ctxstream.processors.compaction.selection import headroom
 from ctxstream.processors.engine.plan import is_built_in
-from ctxstream.processors.formats.base import Rendered
-from ctxstream.processors.formats.claude import THINKING_IS_OFF
-from ctxstream.processors.formats.limits import attachments_in
-from ctxstream.processors.formats.writing import from_body
+from ctxstream.processors.formats.base import Rendered, from_body
+from ctxstream.processors.formats.claude import THINKING_IS_OFF, attachments_in
 from ctxstream.processors.ledger.entry import WHOLE, Entry
 from ctxstream.processors.ledger.shorten import clipped, shortened
 from ctxstream.processors.messages.json_text import dumps

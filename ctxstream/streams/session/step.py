@@ -10,9 +10,9 @@ from ctxstream.processors.engine.result import ContextResult, Explanation
 from ctxstream.processors.errors import CannotFit, ConfigError, CtxstreamError, InvalidMessage, ProcessorError
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.recall.read_history import look_up
-from ctxstream.processors.settings.frozen import frozen
 from ctxstream.processors.settings.models import input_budget
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.validation import frozen
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.history import History
 from ctxstream.processors.tokens.calibration import read_cache_use

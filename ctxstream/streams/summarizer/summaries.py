@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import httpx
 
-from ctxstream.processors.settings.model_entry import ModelEntry
+from ctxstream.processors.settings.known_models import ModelEntry
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.observability.summary_metrics import SummarizerStatus, SummaryMetrics
 from ctxstream.streams.records.events import ForgetRequest, SummaryEvent, SummaryRequest

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ctxstream.processors.settings.model_entry import ModelEntry
+from ctxstream.processors.settings.known_models import ModelEntry
 from ctxstream.processors.tokens import count_text
 from ctxstream.streams.config.llm import SummarizerConfig
 from ctxstream.streams.observability.summary_metrics import SummaryMetrics
