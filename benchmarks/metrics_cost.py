@@ -5,7 +5,7 @@ import time
 from itertools import islice
 
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.observability.metrics import StreamMetrics
 from tests.support import garden
 
 
@@ -13,12 +13,13 @@ def main() -> None:
     turns = [{"message": message} for message in islice(garden.chat(rows=30), 2000)]
     outputs = asyncio.run(garden.stepped(turns, Configuration({"max_context_tokens": 4000})))
     requests = [each for each in outputs if each.result]
+    acknowledged = [(0, each.variant) for each in requests]
     metrics, rounds = StreamMetrics(), []
     for _ in range(21):
         started = time.thread_time()
         for each in requests:
             metrics.stepped(each)
-            metrics.replied([(0, each.variant)])
+        metrics.replied(acknowledged)
         rounds.append((time.thread_time() - started) / len(requests))
     started = time.thread_time()
     size = len(metrics.render(ready=True))

@@ -88,7 +88,7 @@ class ProxiedCall:
             failure = Problem("internal_error", "the ctxstream gateway failed; its log has the stack")
         finally:
             if self.api:
-                self._gateway.metrics.waited(time.monotonic() - started)
+                self._gateway.metrics.wait.observe(time.monotonic() - started)
         self._reason = failure.code
         if self.outcome == "refused":
             raise self._refusal(failure)
@@ -101,7 +101,7 @@ class ProxiedCall:
         text = error.decode(errors="replace")
         if self.outcome != "managed" or self.only_counts or not is_overflow(text):
             return None
-        self._gateway.metrics.upstream_fault("overflow")
+        self._gateway.metrics.upstream_faults.add("overflow")
         with suppress(Problem):
             return await self._built(body, overflow=self._without_keys(text))
         return None
@@ -111,7 +111,7 @@ class ProxiedCall:
         if self.api is None or self.only_counts:
             return
         metrics, visit, outcome = self._gateway.metrics, self._visit, self.outcome
-        metrics.proxied(self.api.target, outcome, visit.why_decided_here if visit else self._reason)
+        metrics.calls.add(self.api.target, outcome, visit.why_decided_here if visit else self._reason)
         if visit:
             visit.when_answered(lambda: metrics.sized(outcome, visit.tokens))
 
@@ -119,7 +119,7 @@ class ProxiedCall:
         """Tell the session what the model API made of its request, without waiting."""
         annotate_answer(answer)
         if answer.broke_off:
-            self._gateway.metrics.upstream_fault("broken_answer")
+            self._gateway.metrics.upstream_faults.add("broken_answer")
         if self._visit is None or self.only_counts:
             return
         conversations, seconds = self._gateway.conversations, self._settings.deadline_seconds

@@ -129,7 +129,7 @@ def _answering(gateway: Gateway, proxy: Proxy) -> Middleware:
             log.exception("a call failed")
             response = Problem("internal_error", "the ctxstream gateway failed; its log has the stack").response()
         if is_api:
-            gateway.metrics.answered("turns" if is_turn else "proxy", response.status)
+            gateway.metrics.responses.add("turns" if is_turn else "proxy", str(response.status))
         return response
 
     return answer

@@ -9,7 +9,7 @@ from ctxstream.gateway.stand_in import StandIn
 from ctxstream.gateway.workers import Workers
 from ctxstream.streams.client.transport import KafkaTransport, Transport
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.observability.gateway_metrics import GatewayMetrics
+from ctxstream.streams.observability.metrics import GatewayMetrics
 
 _HELD_REQUEST_BYTES = 32 * 2**20
 """The requests that delta replies build on may take this much, beside `max_memory_bytes`."""

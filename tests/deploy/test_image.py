@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ctxstream.streams.observability.http import serve_http
-from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.observability.metrics import StreamMetrics
 from tests.support.manifests import DOCKERFILE, ROOT
 
 

@@ -3,8 +3,7 @@ import re
 import pytest
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.observability.gateway_metrics import GatewayMetrics
-from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.observability.metrics import GatewayMetrics, StreamMetrics
 from ctxstream.streams.summarizer import Summaries
 from grafana.source import render
 from tests.support.dashboards import DASHBOARDS, GRAFANA, panels
@@ -49,7 +48,7 @@ def test_dashboards_and_alerts_name_only_metrics_that_exist(exported):
 
 
 def test_the_choice_of_profile_limits_exactly_the_metrics_that_have_one():
-    labelled = {one.name for one in StreamMetrics()._instruments.collect() if "profile" in one._labelnames}
+    labelled = {one.name for one in StreamMetrics().instruments.collect() if "profile" in one._labelnames}
     queries = " ".join(target["expr"] for name in DASHBOARDS for panel in panels(name) for target in panel["targets"])
 
     for name, matchers in re.findall(r"(ctxstream_\w+?)(?:_bucket|_sum|_count|_total)?\{(.*?)\}", queries):

@@ -22,8 +22,8 @@ _FIXED_AT_START = ("brokers", "prefix", "kafka", "worker", "data_dir", "http_hos
 
 
 class _Metrics(Protocol):
-    def set_config(self, digest: str) -> None: ...
-    def reloaded(self, applied: bool) -> None: ...
+    def configured(self, config: Configuration) -> None: ...
+    def reloaded(self, outcome: str) -> None: ...
 
 
 async def watch_config(
@@ -81,20 +81,20 @@ def _reload(old: Configuration, apply: Callable[[Configuration], None], metrics:
     except CtxstreamError as error:
         log.error("configuration refused; the old one stays", extra={"cause": str(error)})
         if metrics:
-            metrics.reloaded(applied=False)
+            metrics.reloaded("refused")
         return old
     log.info("configuration reloaded", extra={"config": new.digest})
     if new.service.log_level != old.service.log_level:
         logging.getLogger("ctxstream").setLevel(new.service.log_level.upper())
     if metrics:
-        metrics.reloaded(applied=True)
+        metrics.reloaded("applied")
     _announce(new, metrics)
     return new
 
 
 def _announce(config: Configuration, metrics: _Metrics | None) -> None:
     if metrics:
-        metrics.set_config(config.digest)
+        metrics.configured(config)
     for settings in configured_models(config):
         log_shutdown(settings)
 

@@ -44,8 +44,17 @@ def serve_http(host: str, port: int | None, metrics: WorkerMetrics, live: Probe,
     if port is None:
         yield None
         return
+
+    def answer(path: str) -> tuple[int, bytes]:
+        if path not in ("/metrics", "/healthz", "/readyz"):
+            return 404, b"try /metrics, /healthz or /readyz\n"
+        problem = live() or (None if path == "/healthz" else ready())
+        if path == "/metrics":
+            return 200, metrics.render(ready=problem is None)
+        return 503 if problem else 200, f"{problem or 'ok'}\n".encode()
+
     try:
-        server = _Server(host, port, metrics, live, ready)
+        server = _Server(host, port, answer)
     except (OSError, UnicodeError) as error:
         raise cannot_listen(host, port, error) from None
     with server:
@@ -68,20 +77,10 @@ class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, host: str, port: int, metrics: WorkerMetrics, live: Probe, ready: Probe) -> None:
-        self._metrics = metrics
-        self._unready: Probe = lambda: live() or ready()
-        self._probes = {"/healthz": live, "/readyz": self._unready}
+    def __init__(self, host: str, port: int, answer: Callable[[str], tuple[int, bytes]]) -> None:
+        self.answer = answer
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-
-    def answer(self, path: str) -> tuple[int, bytes]:
-        if path == "/metrics":
-            return 200, self._metrics.render(ready=self._unready() is None)
-        if path not in self._probes:
-            return 404, b"try /metrics, /healthz or /readyz\n"
-        problem = self._probes[path]()
-        return (200, b"ok\n") if problem is None else (503, f"{problem}\n".encode())
 
 
 class _Handler(BaseHTTPRequestHandler):

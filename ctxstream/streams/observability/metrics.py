@@ -1,161 +1,305 @@
-"""Provides instruments that are cheap enough to update forty times a turn, and the metrics that all workers share.
+"""Declares the metrics of the two workers and the gateway. Update them from the event loop's thread only."""
 
-prometheus-client takes a lock for each update and walks a histogram's buckets one by one. These are written by one
-thread only, the event loop's, so they need neither, and prometheus-client sees them when it is scraped.
-"""
-
-from bisect import bisect_left
+import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
-from typing import Generic, TypeVar
+from contextlib import contextmanager
+from functools import cache, partial
+from itertools import groupby
+from operator import itemgetter
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
+from prometheus_client.core import CounterMetricFamily
 
+from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors.settings.session import Target
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.config.reload import log_shutdown
 from ctxstream.streams.kafka.responses import throttled
-from ctxstream.streams.records.wire import DEAD_LETTERED, MALFORMED
+from ctxstream.streams.observability.instruments import MAX_PENDING, NAMESPACE, Groups, Instruments, Labels, Number
+from ctxstream.streams.records.reply import Tokens
+from ctxstream.streams.records.wire import DEAD_LETTERED, ERROR_CODES, MALFORMED
+from ctxstream.streams.session.cost import NANODOLLARS, Cost
+from ctxstream.streams.session.outputs import Outputs, Report, Variant
 
-NAMESPACE = "ctxstream"
-MAX_SERIES = 5000
-"""Each metric has at most this many. Label values come from fixed sets and the configuration, barring a mistake."""
+log = logging.getLogger(__name__)
 
-Labels = tuple[str, ...]
-_Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
-_Read = Callable[[], Mapping[Labels, float]]
+_PROCESSOR_SECONDS = (1e-6, 2.5e-6, 5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 0.01, 0.05, 0.25, 1, 5)
+_TURN_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
+_SUMMARY_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300)
+_LLM_SECONDS = (0.1, 0.25, 0.5, 1, 2, 4, 6, 10, 15, 20, 30, 45, 60, 90, 120, 300)
+_PROXY_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_TOKENS = tuple(250 * 2**power for power in range(15))
+_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
+_COUNT_RATIOS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 1, 1.02, 1.05, 1.1, 1.25, 1.5, 2, 4)
 
-
-class Number:
-    """Holds one series of a counter or a gauge. Change `value` directly."""
-
-    __slots__ = ("value",)
-
-    def __init__(self) -> None:
-        self.value: float = 0
-
-
-class Histogram:
-    __slots__ = ("bounds", "counts", "total")
-
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds = tuple(map(float, bounds))
-        self.counts = [0] * (len(bounds) + 1)
-        self.total: float = 0
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
-
-
-Series = TypeVar("Series", Number, Histogram)
-
-
-class Family(dict[Labels, Series], Generic[Series]):
-    """Maps label values to one metric's series. Looking one up creates it."""
-
-    def __init__(self, new: Callable[[], Series]) -> None:
-        self._new: Callable[[], Series] = new
-
-    def __missing__(self, labels: Labels) -> Series:
-        if len(self) >= MAX_SERIES:
-            labels = ("other",) * len(labels)
-        return self.setdefault(labels, self._new())
-
-    def declare(self, series: Iterable[Labels]) -> None:
-        """Show these at zero from the start: `rate` misses the increment that creates a series."""
-        for labels in series:
-            self[labels]
-
-
-class Instruments(Collector):
-    """Collects the metrics of one worker. Names get the prefix `ctxstream_`, and counters the suffix `_total`."""
-
-    def __init__(self) -> None:
-        self._readers: list[Callable[[], Metric]] = []
-        self._registry = CollectorRegistry(auto_describe=False)
-        self._registry.register(self)
-        ProcessCollector(NAMESPACE, registry=self._registry)
-
-    def counter(self, name: str, meaning: str, *labels: str) -> Family[Number]:
-        return self.gauge(name, meaning, *labels, kind=CounterMetricFamily)
-
-    def gauge(self, name: str, meaning: str, *labels: str, kind: _Kind = GaugeMetricFamily) -> Family[Number]:
-        family = Family(Number)
-        self.computed(name, meaning, labels, lambda: {key: one.value for key, one in family.copy().items()}, kind)
-        return family
-
-    def computed(self, name: str, meaning: str, labels: Labels, values: _Read, kind: _Kind = GaugeMetricFamily) -> None:
-        """Add a metric whose `values` are asked for at each scrape, from the HTTP server's thread."""
-
-        def read() -> Metric:
-            metric = kind(f"{NAMESPACE}_{name}", meaning, labels=labels)
-            for key, number in values().items():
-                metric.add_metric(key, number)
-            return metric
-
-        self._readers.append(read)
-
-    def histogram(self, name: str, meaning: str, bounds: Sequence[float], *labels: str) -> Family[Histogram]:
-        family = Family(lambda: Histogram(bounds))
-        edges = [*map(floatToGoString, bounds), "+Inf"]
-
-        def read() -> Metric:
-            metric = HistogramMetricFamily(f"{NAMESPACE}_{name}", meaning, labels=labels)
-            for values, series in family.copy().items():
-                metric.add_metric(values, list(zip(edges, accumulate(series.counts[:]), strict=True)), series.total)
-            return metric
-
-        self._readers.append(read)
-        return family
-
-    def collect(self) -> Iterator[Metric]:
-        """prometheus-client calls this at each scrape."""
-        return (read() for read in self._readers)
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+_ACTIONS = ("cleared", "summarized", "cut", "recalled", "summary_requested", "summary_applied")
+_REPORTS = ("usage", "unusable_usage", "overflow")
+_SIDES = ("with", "without")
+_SUMMARIZER_STATUS = {
+    "llm_breaker_state": "The circuit breaker: 0 closed, 1 about to try again, 2 open.",
+    "llm_running_requests": "Requests that hold one of the summarizer's slots.",
+    "llm_daily_budget_use_ratio": "How much of this worker's share of tokens_per_day is spent; 0 with no limit.",
+}
 
 
 class WorkerMetrics:
-    """Holds the metrics with the label `worker`. Update them from the event loop's thread, and `render` from any."""
+    """Holds the metrics that every service has. They have the label `worker`."""
 
     def __init__(self, worker: str) -> None:
-        self._worker = worker
-        self._instruments = new = Instruments()
+        self.instruments, self._registry = Instruments(), CollectorRegistry()
+        self._registry.register(self.instruments)
+        ProcessCollector(NAMESPACE, registry=self._registry)
         self._lag: dict[Labels, float] = {}
-        meaning = "Records not yet handled, for each partition that this worker owns."
-        new.computed("consumer_lag", meaning, ("worker", "topic", "partition"), lambda: self._lag)
-        self._ready = new.gauge("ready", "1 while /readyz answers 200.", "worker")[worker,]
-        self._rebalances = new.counter("rebalances", "Changes of this worker's partitions.", "worker")[worker,]
-        self._dead_letters = new.counter("dead_letters", "Records set aside, by error code.", "worker", "reason")
-        self._dead_letters.declare((worker, code) for code in (*DEAD_LETTERED, MALFORMED))
-        self._reloads = new.counter("config_reloads", "Attempts to load a changed configuration.", "worker", "outcome")
-        self._reloads.declare([(worker, "applied"), (worker, "refused")])
         self._config: dict[Labels, float] = {}
-        new.computed("config_info", "The configuration in force.", ("worker", "digest"), lambda: self._config)
+        new = self.instruments.labelled({"worker": worker})
+        self._ready = new.gauge("ready", "1 while /readyz answers 200.")
+        self.rebalances = new.counter("rebalances", "Changes of this worker's partitions.")
+        codes = (*DEAD_LETTERED, MALFORMED)
+        self.dead_letters = new.counters("dead_letters", "Records set aside, by error code.", reason=codes)
+        self._reloads = new.counters("config_reloads", "Attempts to load a change.", outcome=("applied", "refused"))
+        new.computed("config_info", "The configuration in force.", lambda: self._config, "digest")
+        new.computed("consumer_lag", "This worker's unhandled records.", lambda: self._lag, "topic", "partition")
         meaning = "Time for which brokers held this worker's connections back, because of a quota."
-        new.computed(
-            "kafka_throttled_seconds", meaning, ("worker",), lambda: {(worker,): throttled.seconds}, CounterMetricFamily
-        )
+        new.computed("kafka_throttled_seconds", meaning, lambda: {(): throttled.seconds}, kind=CounterMetricFamily)
 
     def render(self, ready: bool) -> bytes:
+        """Return the page that Prometheus scrapes. Any thread may call this."""
         self._ready.value = ready
-        return self._instruments.render()
-
-    def dead_lettered(self, code: str) -> None:
-        self._dead_letters[self._worker, code].value += 1
-
-    def rebalanced(self) -> None:
-        self._rebalances.value += 1
+        return generate_latest(self._registry)
 
     def set_lag(self, lag: Mapping[tuple[str, int], int]) -> None:
-        """Set the lag of every partition that this worker owns now. Call it about once a second."""
-        self._lag = {(self._worker, topic, str(partition)): count for (topic, partition), count in lag.items()}
+        """Set the lag of every partition that this worker owns now."""
+        self._lag = {(topic, str(partition)): count for (topic, partition), count in lag.items()}
 
-    def set_config(self, digest: str) -> None:
-        """Call at start, and after each reload that is applied."""
-        self._config = {(self._worker, digest): 1}
+    def configured(self, config: Configuration) -> None:
+        """Note the configuration in force, at the start and after each reload."""
+        self._config = {(config.digest,): 1}
 
-    def reloaded(self, applied: bool) -> None:
-        self._reloads[self._worker, "applied" if applied else "refused"].value += 1
+    def reloaded(self, outcome: str) -> None:
+        self._reloads.add(outcome)
+
+
+class StreamMetrics(WorkerMetrics):
+    """Holds the metrics of `ctxstream process`."""
+
+    def __init__(self) -> None:
+        super().__init__("process")
+        new = self.instruments
+        self._under = Groups(new, _TurnMetrics, *Variant._fields)
+        self._summary_wait = new.histogram("llm_wait_seconds", "Time until a summary is answered.", _SUMMARY_SECONDS)
+        meaning = "Turns answered under the default, because the session's own choice was removed."
+        self._fallbacks = new.counters("fallbacks", meaning, setting=Variant._fields)
+        self._ended = new.counters("sessions_ended", "Sessions that have ended.", reason=("expired", "forgotten"))
+        self.live_sessions = new.gauge("live_sessions", "Sessions with a history in this worker's partitions.")
+        self.cached_sessions = new.gauge("cached_sessions", "Sessions held in memory.")
+        self.cached_bytes = new.gauge("cached_session_bytes", "Estimated size of the sessions in memory.")
+        self.restore_remaining = new.gauge("restore_remaining_records", "Changelog records still to be read.")
+        self.restored = new.counter("restored_records", "Changelog records applied to the local store.")
+        self.lost = new.gauge("lost_records", "Records that Kafka deleted unread. No turn is answered meanwhile.")
+        self.repaired_holes = new.counter("repaired_holes", "Batches that were skipped, and read again.")
+        self._warned_of: set[tuple[str, str]] = set()
+        self._checked_model: str | None = None
+
+    def configured(self, config: Configuration) -> None:
+        """Also show each profile's series at zero, so that a rate sees its first turns."""
+        super().configured(config)
+        self._warned_of.clear()
+        for settings in config.profiles().values():
+            self._under[Variant.of(settings)]
+
+    def stepped(self, outputs: Outputs, costs: Iterable[Cost] = ()) -> None:
+        """Count a step of any event, its dead letter included. `costs` are what `charge` returned for it."""
+        if outputs.ended:
+            self._ended.add(outputs.ended)
+        if outputs.summary_wait_ms is not None:
+            self._summary_wait.observe(outputs.summary_wait_ms / 1000)
+        if (reply := outputs.reply) is None:
+            return
+        turn = self._under[outputs.variant]
+        turn.replies[reply.status, reply.error_code or ""].value += 1
+        if (result := outputs.result) is not None:
+            turn.requested(result)
+            if result.settings.model != self._checked_model:  # A session may choose its own model.
+                self._checked_model = result.settings.model
+                log_shutdown(result.settings)
+        for cost in costs:
+            turn.charged(cost)
+        for report in outputs.reports:
+            turn.reported(report)
+        if outputs.removed:
+            self._fell_back(outputs.removed)
+        if outputs.dead_letter is not None:
+            self.dead_letters.add(outputs.dead_letter.code)
+        if outputs.failure is not None:
+            turn.processors[outputs.failure.processor].errors.value += 1
+
+    def replied(self, turns: Iterable[tuple[int, Variant]]) -> None:
+        """Note that Kafka has acknowledged these replies, given as `event.source.at` and `outputs.variant`."""
+        now, self._checked_model = time.time() * 1000, None  # The day may have changed.
+        for variant, run in groupby(turns, itemgetter(1)):
+            # Another machine's clock stamped each turn, and may be ahead of ours.
+            self._under[variant].latency.observe(*[(now - at) / 1000 if now > at else 0.0 for at, _ in run])
+
+    def _fell_back(self, removed: Mapping[str, str]) -> None:
+        for setting, name in removed.items():
+            self._fallbacks.add(setting)
+            if (setting, name) not in self._warned_of:
+                self._warned_of.add((setting, name))
+                message = "sessions have chosen a profile or pipeline that was removed, and fall back to the default"
+                log.warning(message, extra={setting: name})
+
+
+class _TurnMetrics:
+    """Measures the turns under one profile and pipeline."""
+
+    def __init__(self, new: Instruments) -> None:
+        self.replies = new.counters("turns", "Replies, by status and error code.", status=["error"], code=ERROR_CODES)
+        self.replies.declare(["ok", "stored"], [""])
+        meaning = "From a turn reaching Kafka to Kafka acknowledging its reply."
+        self.latency = new.histogram("turn_latency_seconds", meaning, _TURN_SECONDS)
+        self.processors = Groups(new, _ProcessorMetrics, "processor")
+
+        self._context = new.histogram("context_tokens", "Input tokens of each request.", _TOKENS)
+        self._history = new.histogram("history_tokens", "The same without compaction.", _TOKENS)
+        self._compression = new.histogram("compression_ratio", "Context tokens over history tokens.", _SHARES)
+        self._budget_use = new.histogram("budget_use_ratio", "Context tokens over the budget.", _SHARES)
+        self._reused = new.counter("prefix_reused_tokens", "Tokens that repeat the last request's start.")
+        self._actions = new.counters("compaction_actions", "What compaction did.", action=_ACTIONS)
+        meaning = "Requests with a summary, by its source and why it fell back."
+        self._summaries = new.counters("summarized_contexts", meaning, source=("llm", "local"), reason=[""])
+
+        self._charges = new.counters("input_charged_dollars", "The input's cost, before refunds.", side=_SIDES)
+        self._refunds = new.counters("input_refunded_dollars", "What usage and overflows took back.", side=_SIDES)
+        self._reports = new.counters("model_reports", "What turns said of the last request.", kind=_REPORTS)
+        self._estimated = new.counter("estimated_input_tokens", "Our count of requests whose usage came back.")
+        self._reported = new.counter("reported_input_tokens", "The model API's count of the same requests.")
+        self._cached = new.counter("reported_cached_tokens", "What it read of them from its cache.")
+        self._ratio = new.histogram("reported_over_estimated_ratio", "The model API's count over ours.", _COUNT_RATIOS)
+        self._requests_skipping = cache(self._count_skips)
+
+    def requested(self, result: ContextResult) -> None:
+        context, history, budget = result.tokens
+        self._context.pending.append(context)
+        self._history.pending.append(history)
+        self._compression.pending.append(context / history if history else 1.0)
+        self._budget_use.pending.append(context / budget)
+        self._reused.value += result.reused_tokens
+        if (summary := result.summary) is not None:
+            self._summaries[summary.source, summary.reason or ""].value += 1
+        if result.actions:
+            for action, count in result.actions.items():
+                self._actions.add(action, amount=count)
+        self._requests_skipping(result.skipped).value += 1
+        for step in result.steps:
+            series = self.processors[step.name]
+            series.seconds.pending.append(step.seconds)
+            if step.token_change:
+                (series.added if step.token_change > 0 else series.removed).value += abs(step.token_change)
+            if step.error is not None:
+                series.errors.value += 1
+        if len(self._context.pending) >= MAX_PENDING:
+            timings = [series.seconds for series in self.processors.values()]
+            for histogram in (self._context, self._history, self._compression, self._budget_use, *timings):
+                histogram.fold()
+
+    def charged(self, cost: Cost) -> None:
+        """A counter cannot fall, so corrections downwards have a counter of their own."""
+        if cost.is_priced:
+            (self._charges if cost.sent > 0 else self._refunds)["with",].value += abs(cost.sent) / NANODOLLARS
+            (self._charges if cost.whole > 0 else self._refunds)["without",].value += abs(cost.whole) / NANODOLLARS
+
+    def reported(self, report: Report) -> None:
+        self._reports.add(report.kind)
+        if report.kind == "usage":
+            self._estimated.value += report.estimated
+            self._reported.value += report.reported
+            self._cached.value += report.cached
+            self._ratio.observe(report.reported / report.estimated)
+
+    def _count_skips(self, names: Sequence[str]) -> Number:
+        """A plan skips the same processors in every request, so they share one count."""
+        requests = Number()
+        for name in names:
+            self.processors[name].skips.append(requests)
+        return requests
+
+
+class _ProcessorMetrics:
+    def __init__(self, new: Instruments) -> None:
+        self.seconds = new.histogram("processor_duration_seconds", "Time for a request.", _PROCESSOR_SECONDS)
+        self.added = new.counter("processor_tokens_added", "Tokens added, each counted once.")
+        self.removed = new.counter("processor_tokens_removed", "Tokens removed, each counted once.")
+        self.errors = new.counter("processor_errors", "Failures, under either error policy.")
+        self.skips: list[Number] = []
+        meaning = "Requests in which a processor had nothing to do."
+        new.computed("processor_skips", meaning, self._total_skips, kind=CounterMetricFamily)
+
+    def _total_skips(self) -> dict[Labels, float]:
+        return {(): sum(requests.value for requests in self.skips)}
+
+
+class SummaryMetrics(WorkerMetrics):
+    """Holds the metrics of `ctxstream summarize`. The label `summarizer` is `default` or `profile:NAME`."""
+
+    def __init__(self, statuses: Callable[[], Mapping[str, Sequence[float]]], cache_bytes: Callable[[], int]) -> None:
+        """Each scrape calls both functions. A status is a breaker's state, the running requests and the daily use."""
+        super().__init__("summarize")
+        new = self.instruments
+        self.of = Groups(new, SummarizerMetrics, "summarizer")
+        new.computed("llm_cache_bytes", "The size of the cached answers.", lambda: {(): cache_bytes()})
+
+        def read(index: int) -> dict[Labels, float]:
+            return {(summarizer,): float(status[index]) for summarizer, status in statuses().items()}
+
+        for index, (name, meaning) in enumerate(_SUMMARIZER_STATUS.items()):
+            new.computed(name, meaning, partial(read, index), "summarizer")
+
+    @property
+    def dollars(self) -> float:
+        """Return what all summaries have cost."""
+        return sum(cost.value for summarizer in self.of.values() for cost in summarizer.cost.values())
+
+
+class SummarizerMetrics:
+    def __init__(self, new: Instruments) -> None:
+        self.requests = new.counters("llm_requests", "Requests answered: ok, or why not.", outcome=["ok"])
+        self.lookups = new.counters("llm_cache_lookups", "Cache hits and misses.", result=("hit", "miss"))
+        self.calls = new.counters("llm_calls", "HTTP calls, retries included: ok, or the failure.", outcome=["ok"])
+        self.latency = new.histogram("llm_latency_seconds", "Calls that were answered or timed out.", _LLM_SECONDS)
+        self.tokens = new.counters("llm_tokens", "Tokens of answered calls.", direction=("input", "output"))
+        self.cost = new.counters("llm_cost", "Those tokens in dollars, by the profile that asked.", profile=())
+
+
+class GatewayMetrics(WorkerMetrics):
+    """Holds the metrics of `ctxstream gateway`."""
+
+    def __init__(self) -> None:
+        super().__init__("gateway")
+        new, apis = self.instruments, [target for target in get_args(Target) if target != "bedrock"]
+        self.responses = new.counters("gateway_responses", "HTTP responses.", route=("turns", "proxy"), status=["200"])
+        self.calls = new.counters("proxy_calls", "Calls for a model's answer.", api=(), outcome=(), reason=())
+        self.calls.declare(apis, ["managed"], ["", "timeout", "unavailable"])
+        self.calls.declare(apis, ["unchanged", "refused"], ["overloaded"])
+        meaning = "Their input, before and after ctxstream."
+        self._tokens = new.counters("proxy_tokens", meaning, outcome=("managed", "observed"), stage=("before", "after"))
+        self.wait = new.histogram("proxy_wait_seconds", "The time taken to get a request.", _PROXY_SECONDS)
+        self._open_calls = new.gauge("proxy_open_calls", "Calls under way, streams included.")
+        meaning = "Overflow errors, and answers that broke off."
+        self.upstream_faults = new.counters("proxy_upstream_faults", meaning, kind=("overflow", "broken_answer"))
+
+    def sized(self, outcome: str, tokens: Tokens | None) -> None:
+        """Count a call's input, if the workers have told it."""
+        if tokens:
+            self._tokens.add(outcome, "before", amount=tokens.history)
+            self._tokens.add(outcome, "after", amount=tokens.context)
+
+    @contextmanager
+    def open_call(self) -> Iterator[None]:
+        """Count a proxied call as open for the length of the block."""
+        self._open_calls.value += 1
+        try:
+            yield
+        finally:
+            self._open_calls.value -= 1

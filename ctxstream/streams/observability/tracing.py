@@ -5,20 +5,32 @@ Attributes hold ids, names and numbers, never chat text. Their names are spelled
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context, get_current
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.util.types import AttributeValue
 
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Headers, Record
+
+if TYPE_CHECKING:  # The client traces too, and needs no engine.
+    from ctxstream.streams.session.outputs import Outputs
 
 Attributes = Mapping[str, AttributeValue | None]
 
 _tracer = trace.get_tracer("ctxstream")
-_NO_SPAN = nullcontext(trace.INVALID_SPAN)
+
+
+def may_trace(headers: Headers) -> bool:
+    """With no SDK, a span could only pass on the sender's trace. Even that kind costs a tenth of a turn."""
+    if _has_sdk(time.monotonic() // 1):
+        return True
+    return bool(headers) and not propagate.get_global_textmap().fields.isdisjoint(name.lower() for name, _ in headers)
 
 
 @contextmanager
@@ -44,8 +56,6 @@ def processing(
     topic: str, group: str, record: Record, session_id: str, turn_id: str | None = None
 ) -> AbstractContextManager[Span]:
     """Open the span of the work on one record, as a child of its sender's."""
-    if _nothing_to_trace(record.headers):
-        return _NO_SPAN
     attributes = _messaging("process", topic, session_id) | {
         "messaging.consumer.group.name": group,
         "messaging.destination.partition.id": str(record.partition),
@@ -53,6 +63,13 @@ def processing(
         "messaging.message.id": turn_id,
     }
     return span(f"process {topic}", SpanKind.CONSUMER, attributes, trace_in(record.headers, Context()))
+
+
+def stepping(names: Names, record: Record, event: Event) -> AbstractContextManager[Span]:
+    """A turn's span describes its record on `turns`, which its sender knows, and not the copy in the session log."""
+    if isinstance(event, TurnEvent | RejectedEvent):
+        return processing(names.turns, names.process_group, event.source, event.session_id, event.turn_id)
+    return processing(names.session_log, names.process_group, record, event.session_id)
 
 
 def stepping_in_process(session_id: str) -> AbstractContextManager[Span]:
@@ -74,6 +91,24 @@ def calling_model(provider: str, model: str | None, host: str | None) -> Abstrac
 def annotate(attributes: Attributes) -> None:
     """Add to the current span those attributes that are not None."""
     trace.get_current_span().set_attributes(_known(attributes))
+
+
+def annotate_step(outputs: "Outputs") -> None:
+    """Add the step's outcome to the current span."""
+    annotate({"ctxstream.session.ended": outputs.ended, "ctxstream.summary.wait_ms": outputs.summary_wait_ms})
+    if reply := outputs.reply:
+        profile, pipeline = outputs.variant
+        annotate({"ctxstream.status": reply.status, "ctxstream.profile": profile, "ctxstream.pipeline": pipeline})
+        if reply.error_code:
+            fail(reply.error_code)
+    if outputs.failure:
+        annotate({"ctxstream.failed_processor": outputs.failure.processor})
+    if result := outputs.result:
+        annotate({"gen_ai.conversation.compacted": result.tokens.context < result.tokens.history or None})
+        annotate({f"ctxstream.tokens.{name}": count for name, count in result.tokens._asdict().items()})
+        annotate({f"ctxstream.compaction.{action}": times for action, times in result.actions.items()})
+        if summary := result.summary:
+            annotate({"ctxstream.summary.source": summary.source, "ctxstream.summary.reason": summary.reason})
 
 
 def fail(code: str) -> None:
@@ -99,15 +134,8 @@ def with_trace(headers: Headers = ()) -> Headers:
     return [*(header for header in headers if header[0].lower() not in carrier), *fresh]
 
 
-def _nothing_to_trace(headers: Headers) -> bool:
-    """With no SDK, a span could only pass on the sender's trace. Even that kind costs a tenth of a turn."""
-    if _has_sdk(int(time.monotonic())):
-        return False
-    return not headers or propagate.get_global_textmap().fields.isdisjoint(name.lower() for name, _ in headers)
-
-
 @lru_cache(maxsize=1)
-def _has_sdk(_second: int) -> bool:
+def _has_sdk(_second: float) -> bool:
     """The answer is kept for a second, since OpenTelemetry looks in the environment each time."""
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 

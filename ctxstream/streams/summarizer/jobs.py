@@ -99,7 +99,7 @@ class Jobs:
         letter = DeadLetter.of(self._names.summary_requests, record, MALFORMED, str(error))
         self._mark_under_way()
         await self._dead_letters.deliver(None, letter.encode())
-        self._summaries.metrics.dead_lettered(MALFORMED)
+        self._summaries.metrics.dead_letters.add(MALFORMED)
 
 
 def _decode(record: Record) -> SummaryRequest | ForgetRequest | MalformedRecord:

@@ -136,7 +136,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             self._summaries.set_share(len(assigned) / len(self._all), spent)
         self._fetch_failures.clear()
         self._committed, self._assigned, self._working = stored, None, True
-        self._summaries.metrics.rebalanced()
+        self._summaries.metrics.rebalances.value += 1
         log.info("partitions assigned", extra={"partitions": sorted(each.partition for each in assigned)})
 
     async def _fetch_once(self) -> None:

@@ -12,7 +12,7 @@ import httpx
 
 from ctxstream.processors.settings.known_models import ModelEntry
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.observability.summary_metrics import SummarizerStatus, SummaryMetrics
+from ctxstream.streams.observability.metrics import SummaryMetrics
 from ctxstream.streams.records.events import ForgetRequest, SummaryEvent, SummaryRequest
 from ctxstream.streams.summarizer.cache import CacheKey, SummaryAnswer, SummaryCache
 from ctxstream.streams.summarizer.endpoint import SummaryEndpoint, new_http_client
@@ -34,12 +34,11 @@ class Summaries:
         self,
         service: ServiceConfig,
         directory: Path | None,
-        metrics: SummaryMetrics | None = None,
         *,
         models: Mapping[str, ModelEntry] = {},
     ) -> None:
         """The cache is kept in `directory`, or in memory. Raises `CtxstreamError` for a bad key or directory."""
-        self.metrics = metrics or SummaryMetrics()
+        self.metrics = SummaryMetrics(self._statuses, lambda: self.cache.size)
         self._client: httpx.AsyncClient | None = None
         self._summarizers: dict[str, Summarizer] = {}
         self._share = 1.0
@@ -49,7 +48,6 @@ class Summaries:
         self.configure(service, models)
         self.cache = SummaryCache(directory)
         self.cache.drop_expired()
-        self.metrics.watch(self._statuses, lambda: self.cache.size)
 
     async def __aenter__(self) -> Self:
         return self
@@ -77,13 +75,12 @@ class Summaries:
                 limits = old.limits if old else UsageLimits(config, self._share)
                 self._client = self._client or new_http_client()  # An idle worker needs none, nor a usable proxy.
                 endpoint = SummaryEndpoint(config, self._client, place)
-                summarizers[name] = Summarizer(name, config, endpoint, limits, self.metrics)
+                summarizers[name] = Summarizer(name, config, endpoint, limits, self.metrics.of[name])
         for summarizer in summarizers.values():
             summarizer.limits.config, summarizer.models = summarizer.config, models
             served = [one for one in (None, *service.profiles) if service.summarizer_for(one) == summarizer.config]
-            self.metrics.declare(
-                summarizer.name, [reason.value for reason in Reason], [one or DEFAULT for one in served]
-            )
+            self.metrics.of[summarizer.name].requests.declare(reason.value for reason in Reason)
+            self.metrics.of[summarizer.name].cost.declare(one or DEFAULT for one in served)
         self._summarizers = summarizers
 
     async def answer(
@@ -107,7 +104,7 @@ class Summaries:
         except Exception:  # One request must not stop the worker, which would only meet it again.
             log.exception("a summary request failed unexpectedly")
             answer = SummaryAnswer(None, Reason.INTERNAL.value)
-        self.metrics.answered(name, answer.reason)
+        self.metrics.of[name].requests.add(answer.reason or "ok")
         return SummaryEvent(request.session_id, request.id, int(time.time() * 1000), *answer)
 
     def forget(self, requests: Sequence[ForgetRequest]) -> None:
@@ -150,7 +147,7 @@ class Summaries:
         key = CacheKey.of(request, summarizer.config)
         async with self._same_content.setdefault(key, asyncio.Lock()):  # A repeat waits, then finds the cache filled.
             answer = self.cache.get(key, request.requested_at)
-            self.metrics.looked_up(summarizer.name, hit=answer is not None)
+            self.metrics.of[summarizer.name].lookups.add("miss" if answer is None else "hit")
             if answer is not None:
                 return answer
             if time.monotonic() >= deadline:
@@ -174,8 +171,8 @@ class Summaries:
             log.log(level, "no LLM summary", extra={"summarizer": name, "reason": kind[1], "detail": failure.detail})
         return SummaryAnswer(None, failure.reason.value)
 
-    def _statuses(self) -> dict[str, SummarizerStatus]:
+    def _statuses(self) -> dict[str, tuple[int, int, float]]:
         return {
-            name: SummarizerStatus(each.breaker.state, each.limits.running, each.limits.daily_use)
+            name: (each.breaker.state, each.limits.running, each.limits.daily_use)
             for name, each in self._summarizers.items()
         }

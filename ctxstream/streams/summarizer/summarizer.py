@@ -9,7 +9,7 @@ from functools import partial
 from ctxstream.processors.settings.known_models import ModelEntry
 from ctxstream.processors.tokens import count_text
 from ctxstream.streams.config.llm import SummarizerConfig
-from ctxstream.streams.observability.summary_metrics import SummaryMetrics
+from ctxstream.streams.observability.metrics import SummarizerMetrics
 from ctxstream.streams.records.events import SummaryRequest
 from ctxstream.streams.session.cost import summary_price
 from ctxstream.streams.summarizer.endpoint import SummaryEndpoint
@@ -32,7 +32,7 @@ class Summarizer:
         config: SummarizerConfig,
         endpoint: SummaryEndpoint,
         limits: UsageLimits,
-        metrics: SummaryMetrics,
+        metrics: SummarizerMetrics,
     ) -> None:
         self.name, self.config, self.limits = name, config, limits
         self.breaker = Breaker(name, config.breaker_failures, config.breaker_seconds)
@@ -84,15 +84,20 @@ class Summarizer:
             completion = await self._endpoint.complete(prompt, cap, seconds)
         except ModelCallFailed as failure:
             self.limits.settle(reservation, input_tokens if failure.reason in _MAY_BE_BILLED else 0)
-            self._metrics.called(self.name, failure.reason.value, time.monotonic() - started)
+            self._metrics.calls.add(failure.reason.value)
+            if failure.reason is Reason.TIMEOUT:  # Refused connections are quick, and would flatter the figure.
+                self._metrics.latency.observe(time.monotonic() - started)
             self._note_failure(failure)
             raise
         used_in = completion.input_tokens or input_tokens
         used_out = completion.output_tokens or count_text(completion.text)
         self.limits.settle(reservation, used_in + used_out)
         cost = summary_price(self.config, self.models, used_in, used_out)
-        self._metrics.called(self.name, "ok", time.monotonic() - started)
-        self._metrics.used(self.name, request.profile or "default", used_in, used_out, cost)
+        self._metrics.calls.add("ok")
+        self._metrics.latency.observe(time.monotonic() - started)
+        self._metrics.tokens.add("input", amount=used_in)
+        self._metrics.tokens.add("output", amount=used_out)
+        self._metrics.cost.add(request.profile or "default", amount=cost)
         self.breaker.succeeded()
         if completion.flaw:
             raise ModelCallFailed(completion.flaw)

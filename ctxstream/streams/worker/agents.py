@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.streams.observability.logs import log_failure
-from ctxstream.streams.observability.step_tracing import annotate_step, stepping
-from ctxstream.streams.observability.tracing import with_trace
+from ctxstream.streams.observability.tracing import annotate_step, may_trace, stepping, with_trace
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import HOLDS_HEADER, as_delta
@@ -54,7 +53,7 @@ async def ingest_batch(services: Services, batch: Batch[Writer]) -> None:
             writer.send(names.session_log, topology.partition_for(names.session_log, key), key, value, headers)
         if letter is not None:
             _send_dead_letter(topology, writer, letter)
-            services.metrics.dead_lettered(letter.code)
+            services.metrics.dead_letters.add(letter.code)
 
 
 class Sessions:
@@ -86,14 +85,20 @@ class Sessions:
             return
         self._cache.in_use.add(event.session_id)
         try:
-            with stepping(topology.names, record, event) as span:
-                try:
-                    await self._apply(record, event, span.is_recording())
-                except Refusal as problem:
-                    await self._refuse(record, event, problem, span.is_recording())
+            if may_trace(record.headers):
+                with stepping(topology.names, record, event) as span:
+                    await self._apply_or_refuse(record, event, span.is_recording())
+            else:
+                await self._apply_or_refuse(record, event, is_traced=False)
         finally:
             self._cache.in_use.remove(event.session_id)
         self._cache.shrink(self._limits.cache_bytes, self._writer.stored_batch)
+
+    async def _apply_or_refuse(self, record: Record, event: Event, is_traced: bool) -> None:
+        try:
+            await self._apply(record, event, is_traced)
+        except Refusal as problem:
+            await self._refuse(record, event, problem, is_traced)
 
     async def _apply(self, record: Record, event: Event, is_traced: bool) -> None:
         partition, session_id, writer = record.partition, event.session_id, self._writer
@@ -109,7 +114,7 @@ class Sessions:
         # The row and its outputs are added with no pause between them, so they land in the same write batch.
         await self._keep(session, record, row, outputs.obsolete)
         self._send(record.key or b"", event, outputs, is_traced, applied=session.seq != seq)
-        self._services.metrics.charged(outputs.variant, charge(session, event, outputs))
+        self._services.metrics.stepped(outputs, charge(session, event, outputs))
         self._cache.put(session_id, session, partition, writer.open_batch)
 
     async def _step(self, session: Session, record: Record, event: Event) -> Stepped:
@@ -183,7 +188,6 @@ class Sessions:
             log_failure(outputs.failure)
         if outputs.dead_letter is not None:
             _send_dead_letter(topology, writer, outputs.dead_letter)
-        self._services.metrics.stepped(outputs)
         if is_traced:
             annotate_step(outputs)
 
@@ -200,10 +204,11 @@ class Sessions:
             # The session itself is unreadable. Its sender is still owed an answer.
             _, outputs = await step(Session(event.session_id), record.offset, rejected, self._services.config)
             self._send(record.key or b"", rejected, outputs, is_traced, applied=False)
+            self._services.metrics.stepped(outputs)
 
     def _dead_letter(self, letter: DeadLetter) -> None:
         _send_dead_letter(self._services.topology, self._writer, letter)
-        self._services.metrics.dead_lettered(letter.code)
+        self._services.metrics.dead_letters.add(letter.code)
 
 
 def _failed(record: Record, error: Exception) -> Refusal:

@@ -119,12 +119,12 @@ class Assignment:
         """Any session may have had a turn among them, so no partition is served until the operator accepts that."""
         while lost := await offsets.lost(self._services):
             count, topics = sum(map(len, lost.values())), " and ".join(sorted({tp.topic for tp in lost}))
-            self._services.metrics.set_lost(count)
+            self._services.metrics.lost.value = count
             if self._loss is None:
                 self._loss = f"Kafka deleted unread records of {topics}: {REMEDY}"
                 log.error(self._loss, extra={"records": count})
             await asyncio.sleep(_LOSS_CHECK_SECONDS)
-        self._services.metrics.set_lost(0)
+        self._services.metrics.lost.value = 0
         self._loss = None
 
     async def _watch_for_others_losses(self) -> None:
@@ -149,7 +149,7 @@ class Assignment:
     async def _restore_then_feed(self, tp: TopicPartition, start: offsets.Start) -> None:
         def report(remaining: int) -> None:
             self._restoring[tp.partition] = remaining
-            self._services.metrics.set_restore(sum(self._restoring.values()))
+            self._services.metrics.restore_remaining.value = sum(self._restoring.values())
 
         await restore(self._services, tp.partition, start.changelog, report)
         if (newest := self._services.store.checkpoints[tp.partition].log_offset) >= start.position:
@@ -169,7 +169,9 @@ class Assignment:
         services, done = self._services, self._commits.positions
         ends = {tp: end for feed in self._feeds.values() for tp, end in feed.high_waters.items()}
         services.metrics.set_lag({(tp.topic, tp.partition): max(0, end - done[tp]) for tp, end in ends.items()})
-        services.metrics.set_sessions(self._sweep.live_sessions, len(services.cache), services.cache.bytes)
+        services.metrics.live_sessions.value = self._sweep.live_sessions
+        services.metrics.cached_sessions.value = len(services.cache)
+        services.metrics.cached_bytes.value = services.cache.bytes
 
     async def _maintain(self) -> None:
         while True:

@@ -149,7 +149,7 @@ class Feed:
                 await asyncio.wait([batch.finished], timeout=_DELIVERY_SECONDS)
                 # Faust empties its queues, and drops events, whenever its flow is suspended or resumed.
                 if not batch.taken and not group.has_queued(tp.topic):
-                    self._services.metrics.repaired_hole()
+                    self._services.metrics.repaired_holes.value += 1
                     await group.deliver(tp, offset, batch)
         finally:
             batch.withdrawn = True

@@ -37,7 +37,7 @@ async def restore(services: Services, partition: int, at_least: int, report: Cal
     while True:
         fetched = await _fetch_next(services, fetcher, partition, at_least)
         for count in _apply(services, fetched):
-            services.metrics.restored(count)
+            services.metrics.restored.value += count
             report(max(0, fetched.high_water - store.checkpoints[partition].position))
             await asyncio.sleep(0)
         if store.checkpoints[partition].position >= max(fetched.high_water, at_least):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.kafka.patches import AIOKafkaClient
-from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.observability.metrics import StreamMetrics
 from ctxstream.streams.worker.cache import SessionCache
 from ctxstream.streams.worker.faust_adapter.group import Group
 from ctxstream.streams.worker.poison.guard import Guard

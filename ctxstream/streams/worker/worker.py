@@ -26,7 +26,7 @@ from ctxstream.streams.kafka.failover import with_failover
 from ctxstream.streams.kafka.patches import AIOKafkaClient, is_not_an_abandoned_request, share_compressor
 from ctxstream.streams.kafka.topics import ensure_topics, survey_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
-from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.observability.metrics import StreamMetrics
 from ctxstream.streams.system.tasks import first_of, stop_all
 from ctxstream.streams.worker.agents import ingest_batch
 from ctxstream.streams.worker.assignment import Assignment
@@ -66,7 +66,6 @@ class _ProcessWorker:
         self._config = config
         self._data_dir = data_dir
         self._metrics = StreamMetrics()
-        self._metrics.configured(config)
         self._watchdog = Watchdog(config.service.worker.stuck_seconds, self._runs_plugins)
         self._kafka_answers = True
         self._services: Services | None = None
@@ -108,7 +107,6 @@ class _ProcessWorker:
         with self._watchdog.excusing():
             _load_engines(config)
         self._config = config
-        self._metrics.configured(config)
         if self._services is not None:
             self._services.config = config
 
@@ -147,7 +145,7 @@ class _ProcessWorker:
     def _follow_assignments(self, app: App, services: Services) -> None:
         async def assigned(_: App, partitions: Any = (), /, *__: Any, **___: Any) -> None:
             if not self._stopping.is_set():
-                self._metrics.rebalanced()
+                self._metrics.rebalances.value += 1
                 self._assignment_over = asyncio.Event()
                 self._serving = asyncio.create_task(self._serve(services, [TopicPartition(*tp) for tp in partitions]))
 

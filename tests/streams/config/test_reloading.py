@@ -4,7 +4,7 @@ import pytest
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ConfigSources, Configuration, reload
-from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.observability.metrics import StreamMetrics
 from tests.support.summaries import metric
 from tests.support.waiting import wait_until
 

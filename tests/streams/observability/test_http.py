@@ -6,7 +6,7 @@ import pytest
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.observability.http import Pulse, serve_http
-from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.observability.metrics import StreamMetrics
 from tests.support.summaries import metric
 from tests.support.waiting import wait_until
 

@@ -1,12 +1,13 @@
 import json
 import time
+import tracemalloc
 from itertools import islice
 
 import pytest
 
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.observability.metrics import MAX_SERIES
-from ctxstream.streams.observability.stream_metrics import StreamMetrics
+from ctxstream.streams.observability.instruments import MAX_PENDING, MAX_SERIES
+from ctxstream.streams.observability.metrics import StreamMetrics
 from ctxstream.streams.session.outputs import Variant
 from tests.support import garden
 from tests.support.sessions import Driver
@@ -150,8 +151,28 @@ def test_a_runaway_label_is_capped_and_still_counted():
     metrics = StreamMetrics()
 
     for number in range(MAX_SERIES + 100):
-        metrics.dead_lettered(f"code-{number}")
+        metrics.dead_letters.add(f"code-{number}")
 
     shown = metrics.render(ready=True).decode()
     assert shown.count("ctxstream_dead_letters_total{") == MAX_SERIES + 1
     assert metric(shown, "dead_letters_total") == MAX_SERIES + 100
+
+
+async def test_histograms_count_each_request_once_and_stay_small_whether_or_not_they_are_scraped():
+    [outputs] = await garden.stepped([{"message": garden.question(0)}], Configuration())
+    metrics, turns = StreamMetrics(), 20 * MAX_PENDING + 7
+    metrics.stepped(outputs)
+    metrics.render(ready=True)
+
+    tracemalloc.start()
+    for _ in range(turns - 1):
+        metrics.stepped(outputs)
+        metrics.replied([(0, outputs.variant)])
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert held < 4 * turns  # A list of one histogram's values would take twice that.
+    for shown in (metrics.render(ready=True), metrics.render(ready=True)):
+        assert metric(shown, "context_tokens_sum") == turns * outputs.result.tokens.context
+        assert metric(shown, "processor_duration_seconds_count", processor="TokenBudget") == turns
+        assert metric(shown, "processor_skips_total", processor="Recall") == turns
