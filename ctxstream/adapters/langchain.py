@@ -1,23 +1,36 @@
 """Managed context for LangChain's agents: `create_agent(model, tools, middleware=[ContextMiddleware()])`."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from operator import itemgetter
+from copy import copy
+from functools import cache
+from operator import call, itemgetter
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from ctxstream.adapters.manager import READ_HISTORY, ContextManager, Managed, ModelCall
-from ctxstream.adapters.options import PerCall, file_marker, for_call, needs_extra
-from ctxstream.adapters.request import thought_signature
-from ctxstream.adapters.transcript import STAND_IN, CallMessages
+from ctxstream.adapters.manager import (
+    READ_HISTORY,
+    ContextManager,
+    Managed,
+    ModelCall,
+    PerCall,
+    for_call,
+    masked_copy,
+    needs_extra,
+    warn_of_unmasked,
+)
+from ctxstream.adapters.request import file_marker, stored_file, thought_signature
+from ctxstream.adapters.transcript import STAND_IN, Framework
 from ctxstream.processors.formats.reading.fields import UNSIGNED
 from ctxstream.processors.messages.message import BLOCK, Message
 from ctxstream.processors.messages.sdk_objects import plain
+from ctxstream.processors.plugin.mask import Mask
 from ctxstream.streams.client import BlockingClient, Client
 
 with needs_extra("langchain"):
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+    from langchain.agents.structured_output import ProviderStrategy
     from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage, ToolMessage
     from langchain_core.messages.tool import default_tool_parser
     from langchain_core.tools import BaseTool, StructuredTool
@@ -28,11 +41,8 @@ __all__ = ["ContextMiddleware"]
 _Request = ModelRequest[Any]
 _Response = ModelResponse[Any]
 _SAID = ("type", "role", "content", "tool_calls", "invalid_tool_calls", "tool_call_id", "status", "additional_kwargs")
-_STATE_BY_TYPE: Mapping[str, Callable[[Any], Any]] = {
-    "human": itemgetter("type", "content", "additional_kwargs", "name"),
-    "ai": itemgetter("type", "content", "additional_kwargs", "tool_calls", "invalid_tool_calls"),
-    "tool": itemgetter("type", "content", "additional_kwargs", "name", "tool_call_id", "status"),
-}
+_MODELS_TEXTS = ("stop", "stop_sequences", "model_kwargs", "extra_body")
+"""These fields of a chat model may hold text that it sends. Its others include its address and its key."""
 
 
 class ContextMiddleware(AgentMiddleware[Any, Any]):
@@ -48,17 +58,19 @@ class ContextMiddleware(AgentMiddleware[Any, Any]):
         owner: PerCall[_Request] = None,
     ) -> None:
         """Without a `client`, the engine runs in this process, under `config`. The session is by default the thread."""
-        self._manager = ContextManager(client, settings, config)
+        self._manager = ContextManager(Framework("langchain", _said, _states), client, settings, config)
         self._session_id, self._owner = session_id or _thread, owner
-        self.tools = [_history_tool()] if self._manager.offers_history else []
+        name, description, parameters = READ_HISTORY
+        tool = StructuredTool(name=name, description=description, args_schema=parameters, func=lambda **_: STAND_IN)
+        self.tools = [tool] if self._manager.offers_history else []
 
     def wrap_model_call(self, request: _Request, handler: Callable[[_Request], _Response]) -> _Response:
-        return handler(_changed(request, self._manager.manage_blocking(self._call(request))))
+        return handler(_changed(self._manager.manage_blocking(self._call(request))))
 
     async def awrap_model_call(
         self, request: _Request, handler: Callable[[_Request], Awaitable[_Response]]
     ) -> _Response:
-        return await handler(_changed(request, await self._manager.manage(self._call(request))))
+        return await handler(_changed(await self._manager.manage(self._call(request))))
 
     def _call(self, request: _Request) -> ModelCall:
         names = (getattr(request.model, name, None) for name in ("model_name", "model", "model_id"))
@@ -68,9 +80,11 @@ class ContextMiddleware(AgentMiddleware[Any, Any]):
             for_call(self._owner, request),
             next((name for name in names if name and isinstance(name, str)), None),
             request.system_prompt,
-            CallMessages(_states(request.messages), lambda index: _said(request.messages[index]), "langchain"),
+            request.messages,
             list(_tools(request)),
             next((answer.usage_metadata for answer in answers), None),
+            request,
+            _masked,
         )
 
 
@@ -80,11 +94,6 @@ def _thread(request: _Request) -> str | None:
     if not info or not info.thread_id:
         return None
     return "/".join([str(info.thread_id), *info.checkpoint_ns.split("|")[:-1]])
-
-
-def _history_tool() -> StructuredTool:
-    name, description, parameters = READ_HISTORY
-    return StructuredTool(name=name, description=description, args_schema=parameters, func=lambda **_: STAND_IN)
 
 
 def _tools(request: _Request) -> Iterator[Mapping[str, Any]]:
@@ -106,9 +115,14 @@ def _may_be_function(tool: object) -> bool:
     return not isinstance(tool, dict) or not {"function", "name", "title", "toolSpec"}.isdisjoint(tool)
 
 
-def _states(messages: Sequence[AnyMessage]) -> list[Any]:
+def _states(messages: Sequence[AnyMessage]) -> Iterator[Any]:
+    return map(call, map(_state_getter, map(type, messages)), map(vars, messages))
+
+
+@cache
+def _state_getter(kind: Any) -> Callable[[dict[str, Any]], Any]:
     """Only the fields that `_said` uses count."""
-    return [_STATE_BY_TYPE.get(fields["type"], dict)(fields) for fields in map(vars, messages)]
+    return itemgetter(*kind.model_fields.keys() & {*_SAID, "name"})
 
 
 def _said(message: AnyMessage) -> dict[str, Any]:
@@ -127,15 +141,32 @@ def _marker_of(block: object) -> str | None:
     return None
 
 
-def _changed(request: _Request, managed: Managed) -> _Request:
-    blocks = (block for one in request.messages if isinstance(one.content, list) for block in one.content)
-    files = {marker: block for block in blocks if (marker := _marker_of(block))}
-    messages = [request.messages[one] if isinstance(one, int) else _message(one, files) for one in managed.messages()]
-    if managed.masked_tools:
-        request = request.override(tools=[_masked_tool(tool, managed.masked_tools) for tool in request.tools])
-    if (system := managed.new_system) is None:
-        return request.override(messages=messages)
-    return request.override(messages=messages, system_message=SystemMessage(system) if system else None)
+def _masked(mask: Mask, request: _Request) -> _Request:
+    """Mask what the session does not see: the model's parameters, the provider's own tools and the answer's schema."""
+    if isinstance(strategy := request.response_format, ProviderStrategy):
+        strategy = copy(strategy)
+        strategy.schema_spec = masked_copy(mask, strategy.schema_spec)
+    return request.override(
+        model=masked_copy(mask, request.model, _MODELS_TEXTS),
+        model_settings=mask.parameters(request.model_settings),
+        tools=[mask.parameters(tool) for tool in request.tools],
+        response_format=strategy,
+    )
+
+
+def _changed(managed: Managed) -> _Request:
+    request: _Request = managed.rest
+    own, masked = request.messages, managed.masked_tools
+    changes: dict[str, Any] = {
+        "messages": [own[one] if type(one) is int else _message(one, own) for one in managed.messages]
+    }
+    if masked:
+        changes["tools"] = [_masked_tool(tool, masked) for tool in request.tools]
+    if "response_format" in masked and not isinstance(request.response_format, ProviderStrategy):
+        warn_of_unmasked("response_format")
+    if managed.new_system is not None:
+        changes["system_message"] = SystemMessage(managed.new_system) if managed.new_system else None
+    return request.override(**changes)
 
 
 def _masked_tool(tool: Any, masked: Mapping[str, tuple[str, Any]]) -> Any:
@@ -145,16 +176,20 @@ def _masked_tool(tool: Any, masked: Mapping[str, tuple[str, Any]]) -> Any:
     description, parameters = masked[given["name"]]
     if isinstance(tool, BaseTool):
         return tool.model_copy(update={"description": description, "args_schema": parameters})
-    return {"type": "function", "function": given | {"description": description, "parameters": parameters}} | _deferral(
-        tool
-    )
+    function = given | {"description": description, "parameters": parameters}
+    return {"type": "function", "function": function, **_deferral(tool)}
 
 
-def _message(message: Message, files: Mapping[str, Any]) -> AnyMessage:
+def _files(messages: Sequence[AnyMessage]) -> Iterator[tuple[str | None, Any]]:
+    return ((_marker_of(block), block) for one in messages if isinstance(one.content, list) for block in one.content)
+
+
+def _message(message: Message, originals: Sequence[AnyMessage]) -> AnyMessage:
     parts = [
-        part["block"] if part["type"] == BLOCK else part for part in message.parts if part.get("format") != UNSIGNED
+        part["block"] if part["type"] == BLOCK else stored_file(part, _files(originals)) or part
+        for part in message.parts
+        if part.get("format") != UNSIGNED
     ]
-    parts = [files.get(part.get("text", ""), part) for part in parts]
     content: Any = message.text if len(parts) < 2 and all(part.keys() == {"type", "text"} for part in parts) else parts
     if message.role == "tool":
         status = "error" if message.failed else "success"

@@ -2,37 +2,41 @@
 
 import logging
 import uuid
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from cachetools import LRUCache
 
-from ctxstream.adapters.request import ManagedRequest, RequestReader
-from ctxstream.adapters.transcript import CallMessages, Transcript, id_at_second_answer
+from ctxstream.adapters.request import RequestReader, parse_all_but_messages, sections
+from ctxstream.adapters.transcript import Framework, Transcript, id_at_second_answer
+from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.formats import plain_format
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
-from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.messages.message import Message
+from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.sdk_objects import plain
-from ctxstream.processors.plugin.context import Scope
+from ctxstream.processors.plugin.mask import Mask
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import HISTORY_TOOL
-from ctxstream.processors.transforms.redact import RedactionProcessor
 from ctxstream.streams.client import BlockingClient, Client, Reply
 from ctxstream.streams.client.loop_thread import LoopThread
 from ctxstream.streams.client.messages import plain_reports
-from ctxstream.streams.client.sync import sync
+from ctxstream.streams.client.sync import WholeHistory, sync
 from ctxstream.streams.client.transport import Transport
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.in_process import InProcess
 from ctxstream.streams.session.sync import digest
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+PerCall: TypeAlias = str | Callable[[T], str | None] | None
+"""A value, or a function that gives it from the framework's account of one model call."""
 
 READ_HISTORY = itemgetter("name", "description", "parameters")(HISTORY_TOOL["function"])
 """The name, description and parameters of the tool that an adapter registers."""
@@ -50,44 +54,41 @@ class ModelCall(NamedTuple):
     owner: str | None
     model: str | None
     instructions: str | None
-    messages: CallMessages
+    messages: Sequence[Any]
     tools: Sequence[Mapping[str, Any]]
     """Each has a `name`, and may have a `description`, `parameters` and `defer_loading`."""
     usage: Any = None
     """The usage that came with the model's last answer."""
+    rest: Any = None
+    """Whatever else the call sends. It may hold keys, so it is masked in this process, and no session sees it."""
+    mask_rest: Callable[[Mask, Any], Any] = Mask.parameters
 
 
 class Managed(NamedTuple):
     """The request for a call."""
 
-    request: ManagedRequest
-    reader: RequestReader
-    originals: Sequence[Message]
-    """The call's messages, as read."""
-    meanings: Sequence[str]
-    opening: int
-    """How many system messages the call's history opens with."""
+    messages: list[Any]
+    """The indexes of the call's own messages, and changed or new ones: a `Message`, or an item of the Responses API."""
     new_system: str | None
-    """If not None, it takes the place of those messages and of the instructions."""
+    """If not None, it takes the place of the instructions, and of the system messages that opened the call's."""
     masked_tools: Mapping[str, tuple[str, Any]]
     """The new description and parameters of each tool that masking has changed, by name."""
-
-    def messages(self) -> list[int | Message]:
-        """Return what the model is to get: the indexes of the call's own messages, and changed or new ones."""
-        kept = range(self.opening if self.new_system is None else 0)
-        return [*kept, *self.reader.restored(self.request.messages, self.meanings)]
+    rest: Any
 
 
 class ContextManager:
-    """Raises `ConfigError` at once for a wrong option."""
+    """It manages one adapter's calls. Raises `ConfigError` at once for a wrong option."""
 
     def __init__(
         self,
+        framework: Framework,
         client: Client | BlockingClient | None,
         settings: Mapping[str, Any] | None,
         config: str | Path | Mapping[str, Any] | None,
     ) -> None:
-        self._settings = plain(settings or {})
+        self._framework, self._settings = framework, plain(settings or {})
+        self._takes_request = framework.format == "openai_responses"
+        """If so, the framework's messages are a target's too, and the request's need not be read back."""
         if taken := [name for name in _FROM_THE_AGENT if self._settings.get(name) is not None]:
             raise ConfigError(*(f"settings.{name}: an adapter takes this from the agent" for name in taken))
         if "target" in self._settings:
@@ -97,28 +98,21 @@ class ContextManager:
         if client is None:
             own = _configuration(config)
             own.check_change("settings", chosen, None, chosen.get("profile"), "")
-            self._transport, in_force = InProcess(own), own.settings(overrides=chosen)
+            self._transport = InProcess(own, loads if self._takes_request else parse_all_but_messages)
+            in_force = own.settings(overrides=chosen)
+            self._masking = Masking(own.engines[in_force.pipeline].processors, in_force)
         elif config is not None:
             raise ConfigError("config: with a client, the workers' configuration applies")
         else:
             self._transport, in_force = client.transport, SessionConfig.parse(chosen, under="settings")
+            self._masking = Masking((), in_force)
         self.offers_history = in_force.history_tool
-        self._known_settings = in_force
         self._transcripts = LRUCache[tuple[str, str, bool], Transcript](
             _TRANSCRIPT_BYTES, lambda transcript: min(transcript.weight, _TRANSCRIPT_BYTES)
         )
 
-    def masked(self, text: str) -> str:
-        """Mask text that a framework sends outside its messages, as the settings known in this process say."""
-        redaction, scope = RedactionProcessor(), Scope(self._known_settings, "", plain_format("openai"))
-        return (
-            redaction.transform_message(Message("user", text), scope).text
-            if redaction.applies(scope.settings)
-            else text
-        )
-
     async def manage(self, call: ModelCall) -> Managed:
-        """Raises as the client does, so no call goes out unmanaged."""
+        """Return the call's request. It raises as the client does, so no call goes out unmanaged."""
         return await _LOOP.run(self._manage(call))
 
     def manage_blocking(self, call: ModelCall) -> Managed:
@@ -127,39 +121,48 @@ class ContextManager:
 
     async def _manage(self, call: ModelCall) -> Managed:
         session_id, model = call.session_id or self._session_id(call), self._settings.get("model") or call.model
+        target = "openai_responses" if self._takes_request else _target(model)
         # The tool is named in the request's markers only if this call can use it.
         can_read = self.offers_history and any(tool["name"] == HISTORY_TOOL_NAME for tool in call.tools)
-        transcript = self._transcript(call, session_id, target := _target(call.messages.format, model), can_read)
-        # Another call may update the transcript while this one waits.
-        opening, originals, meanings = transcript.opening(), transcript.originals[:], transcript.meanings[:]
-        system = "\n\n".join(filter(None, [call.instructions, *opening]))
         tools = [dict(tool) for tool in call.tools if not (can_read and tool["name"] == HISTORY_TOOL_NAME)]
-        settings = self._settings_for(model, system, tools, target, can_read)
-        history = transcript.history(call.messages.format, settings)
+        with self._transcript(session_id, target, can_read) as transcript:
+            transcript.update(call.messages)
+            opening = transcript.opening()
+            system = "\n\n".join(filter(None, [call.instructions, *opening]))
+            settings = self._settings_for(model, system, tools, target, can_read)
+            request = await self._request(session_id, call, transcript.history(settings))
+            sent_system, items, sent_tools = sections(request, target)
+            shown = transcript.requests.restored(items) if transcript.requests else items
+            messages = [*range(len(opening) if sent_system == system else 0), *shown]
+        masked_tools = dict(_changed_tools(settings.get("tools") or (), sent_tools))
+        rest = await self._masking.apply(call.rest, call.mask_rest, session_id) if self._masking else call.rest
+        return Managed(messages, None if sent_system == system else sent_system, masked_tools, rest)
 
+    async def _request(self, session_id: str, call: ModelCall, history: WholeHistory) -> dict[str, Any]:
         def ask(turn: dict[str, Any]) -> Awaitable[Reply]:
             return self._transport.ask({"session_id": session_id, **turn})
 
         fields = {"owner": call.owner, **plain_reports({"usage": call.usage if history.last_answer else None})}
         reply = await sync(ask, history, history.previous_call(), fields)
         for warning in reply.warnings:
-            _warn_once(warning)
-        request = ManagedRequest.of(reply.request or {}, target)
-        new_system = None if request.system == system else request.system
-        masked_tools = dict(_changed_tools(settings.get("tools") or (), request.tools))
-        return Managed(request, transcript.requests, originals, meanings, len(opening), new_system, masked_tools)
+            _warn_once(f"changed a request: {warning}")
+        return reply.request or {}
 
     def _session_id(self, call: ModelCall) -> str:
         """Name a conversation that has no id. Strangers open alike, so each early call gets a session to itself."""
-        opening = id_at_second_answer(call.messages)
+        opening = id_at_second_answer(call.messages, self._framework)
         return f"agent-{digest(dumps([call.owner, self._settings, opening])) if opening else uuid.uuid4().hex}"
 
-    def _transcript(self, call: ModelCall, session_id: str, target: str, can_read: bool) -> Transcript:
-        key = session_id, target, can_read
-        transcript = self._transcripts.pop(key, None) or Transcript(target, can_read)
-        transcript.update(call.messages)
-        self._transcripts[key] = transcript
-        return transcript
+    @contextmanager
+    def _transcript(self, session_id: str, target: str, can_read: bool) -> Iterator[Transcript]:
+        """Lend the session's transcript to one call. Another call at the same time gets a new one."""
+        transcript = self._transcripts.pop(key := (session_id, target, can_read), None)
+        if transcript is None:
+            transcript = Transcript(self._framework, None if self._takes_request else RequestReader(target), can_read)
+        try:
+            yield transcript
+        finally:
+            self._transcripts[key] = transcript
 
     def _settings_for(
         self, model: str | None, system: str, tools: list[dict[str, Any]], target: str, can_read: bool
@@ -169,6 +172,36 @@ class ContextManager:
         if target == "anthropic":
             settings["cache_breakpoints"] = False  # The framework places its own.
         return {name: value for name, value in settings.items() if self._settings.get(name, True) is not None}
+
+
+def for_call(option: PerCall[T], call: T) -> str | None:
+    """Return the option's value for this call. Ids are often numbers or UUIDs, so it is made a string."""
+    value = option(call) if callable(option) else option
+    return None if value is None else str(value)
+
+
+def masked_copy(mask: Mask, value: T, names: Iterable[str] | None = None) -> T:
+    """Mask these of an object's attributes, or else all but its name. It is copied only if that changes it."""
+    given = {name: vars(value)[name] for name in names or vars(value).keys() - {"name"} if name in vars(value)}
+    if (masked := mask.parameters(given)) != given:
+        vars(value := copy(value)).update(masked)
+    return value
+
+
+def warn_of_unmasked(tool: str) -> None:
+    """Log that a definition leaves as it is, although masking would change it."""
+    _warn_once(f"cannot mask the definition of {tool}, since the framework does not let an adapter replace it")
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Put it around a framework's imports, so that their failure says how to install the framework."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f"this adapter needs an extra: in a clone of ctxstream, pip install '.[{extra}]' ({error})"
+        ) from error
 
 
 def _configuration(config: str | Path | Mapping[str, Any] | None) -> Configuration:
@@ -190,10 +223,10 @@ def _changed_tools(
 
 
 @lru_cache(maxsize=256)
-def _target(format: str, model: str | None) -> str:
+def _target(model: str | None) -> str:
     """Choose the format that carries the most of what this model can take back, such as its signed reasoning."""
-    if format == "openai_responses" or model is None:
-        return format if format == "openai_responses" else "openai"
+    if model is None:
+        return "openai"
     facts = model_facts(SessionConfig.parse({"model": model}))
     if "claude" in facts.name:
         return "anthropic"
@@ -202,4 +235,4 @@ def _target(format: str, model: str | None) -> str:
 
 @lru_cache(maxsize=256)
 def _warn_once(warning: str) -> None:
-    log.warning("ctxstream changed a request: %s", warning)
+    log.warning("ctxstream %s", warning)

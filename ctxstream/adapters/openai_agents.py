@@ -4,9 +4,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ctxstream.adapters.manager import READ_HISTORY, ContextManager, ModelCall
-from ctxstream.adapters.options import PerCall, for_call, needs_extra
-from ctxstream.adapters.transcript import STAND_IN, CallMessages
+from ctxstream.adapters.manager import (
+    READ_HISTORY,
+    ContextManager,
+    ModelCall,
+    PerCall,
+    for_call,
+    needs_extra,
+    warn_of_unmasked,
+)
+from ctxstream.adapters.transcript import STAND_IN, Framework
 from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.streams.client import BlockingClient, Client
@@ -37,7 +44,7 @@ class ContextFilter:
 
         `agents` are given `read_history` if that is on, since a filter cannot add tools later.
         """
-        self._manager = ContextManager(client, settings, config)
+        self._manager = ContextManager(Framework("openai_responses", plain), client, settings, config)
         self._session_id, self._owner = session_id, owner
         if not all(isinstance(agent, Agent) for agent in agents):
             raise TypeError("ContextFilter takes agents first; pass a client as client=")
@@ -45,16 +52,19 @@ class ContextFilter:
             _register_history_tool(agents)
 
     async def __call__(self, data: _Data) -> ModelInputData:
-        given = data.model_data
-        _require_whole_history(plain(given.input[:1]))
+        items, instructions = data.model_data.input, data.model_data.instructions
+        if items and str(plain(items[0]).get("type")).endswith("_call_output"):
+            raise ConfigError(
+                "the input opens with a tool's result, as when OpenAI holds the history; "
+                "use a Session in place of previous_response_id or conversation_id"
+            )
         session_id, owner = for_call(self._session_id, data), for_call(self._owner, data)
-        items = CallMessages(given.input, lambda index: plain(given.input[index]), "openai_responses")
-        call = ModelCall(session_id, owner, _model_name(data.agent), given.instructions, items, await _tools(data))
+        call = ModelCall(session_id, owner, _model_name(data.agent), instructions, items, await _tools(data))
         managed = await self._manager.manage(call)
-        messages: list[Any] = managed.request.messages
-        if managed.new_system is None:
-            return ModelInputData([*given.input[: managed.opening], *messages], given.instructions)
-        return ModelInputData(messages, managed.new_system or None)
+        for name in managed.masked_tools:
+            warn_of_unmasked(name)
+        messages = [items[one] if type(one) is int else one for one in managed.messages]
+        return ModelInputData(messages, instructions if managed.new_system is None else managed.new_system or None)
 
 
 async def _stand_in(*_: object) -> str:
@@ -65,20 +75,10 @@ def _register_history_tool(agents: Sequence[Agent[Any]]) -> None:
     if not agents:
         raise ConfigError("history_tool: name the agents that get the tool, as in ContextFilter(agent, ...)")
     name, description, parameters = READ_HISTORY
+    tool = FunctionTool(name, description, parameters, _stand_in, strict_json_schema=False)
     for agent in agents:
-        if not any(tool.name == name for tool in agent.tools):
-            agent.tools = [
-                *agent.tools,
-                FunctionTool(name, description, parameters, _stand_in, strict_json_schema=False),
-            ]
-
-
-def _require_whole_history(items: Sequence[Mapping[str, Any]]) -> None:
-    if items and str(items[0].get("type")).endswith("_call_output"):
-        raise ConfigError(
-            "the input opens with a tool's result, as when OpenAI holds the history; "
-            "use a Session in place of previous_response_id or conversation_id"
-        )
+        if not any(its.name == name for its in agent.tools):
+            agent.tools = [*agent.tools, tool]
 
 
 def _model_name(agent: Agent[Any]) -> str | None:

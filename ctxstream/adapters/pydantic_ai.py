@@ -1,18 +1,28 @@
 """Managed context for Pydantic AI: `Agent(model, capabilities=[ContextCapability()])`."""
 
 from base64 import b64decode
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import compress, count, groupby
 from pathlib import Path
 from typing import Any
 
-from ctxstream.adapters.manager import READ_HISTORY, ContextManager, Managed, ModelCall
-from ctxstream.adapters.options import PerCall, file_marker, for_call, needs_extra
-from ctxstream.adapters.request import thought_signature
-from ctxstream.adapters.transcript import STAND_IN, CallMessages
+from ctxstream.adapters.manager import (
+    READ_HISTORY,
+    ContextManager,
+    ModelCall,
+    PerCall,
+    for_call,
+    masked_copy,
+    needs_extra,
+)
+from ctxstream.adapters.request import file_marker, stored_file, thought_signature
+from ctxstream.adapters.transcript import STAND_IN, Framework
 from ctxstream.processors.formats.reading.fields import UNSIGNED
 from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import Message, Part, ToolCall
+from ctxstream.processors.messages.message import Message, Part
+from ctxstream.processors.plugin.mask import Mask
 from ctxstream.streams.client import BlockingClient, Client
 
 with needs_extra("pydantic-ai"):
@@ -24,10 +34,17 @@ with needs_extra("pydantic-ai"):
 __all__ = ["ContextCapability"]
 
 _Piece = ai.ModelResponse | ai.ModelRequestPart
+_Records = list[tuple[int, _Piece]]
+"""A request's parts that record the state of the run, each with the index of the message that it precedes."""
 _CONVERSATION = {
-    *(None, "system-prompt", "user-prompt", "tool-return", "retry-prompt", "retry-feedback", "speech", "compaction")
+    "system-prompt",
+    "user-prompt",
+    "tool-return",
+    "retry-prompt",
+    "retry-feedback",
+    "speech",
+    "compaction",
 }
-"""A response has no kind of part. A request's other parts record the state of the run, and are passed on."""
 _UNSAID = ("timestamp", "metadata")
 _LINKS = {"image": ai.ImageUrl, "audio": ai.AudioUrl, "video": ai.VideoUrl, "file": ai.DocumentUrl}
 
@@ -46,7 +63,7 @@ class ContextCapability(AbstractCapability[Any]):
     ) -> None:
         """Without a `client`, the engine runs in this process, under `config`. The session is the conversation."""
         super().__init__()
-        self._manager = ContextManager(client, settings, config)
+        self._manager = ContextManager(Framework("pydantic_ai", _said, _states), client, settings, config)
         self._session_id, self._owner = session_id, owner
 
     def get_toolset(self) -> FunctionToolset[Any] | None:
@@ -61,55 +78,84 @@ class ContextCapability(AbstractCapability[Any]):
         """Unlike `before_model_request`, it knows the serving model, and nothing that it changes is recorded."""
         history, parameters = list(request_context.messages), request_context.model_request_parameters
         unfinished = [history.pop()] if isinstance(history[-1], ai.ModelResponse) else []
-        pieces = [piece for one in history for piece in ([one] if isinstance(one, ai.ModelResponse) else one.parts)]
-        records = [
-            place for place, piece in enumerate(pieces) if getattr(piece, "part_kind", None) not in _CONVERSATION
-        ]
-        said = pieces[:]
-        for place in reversed(records):
-            del said[place]
-        states = [list(map(vars, one.parts)) if isinstance(one, ai.ModelResponse) else vars(one) for one in said]
+        said, records = _apart(history)
         answer = next((one for one in reversed(history) if isinstance(one, ai.ModelResponse)), None)
         call = ModelCall(
             for_call(self._session_id, ctx) or ctx.conversation_id,
             for_call(self._owner, ctx),
             request_context.model.model_name,
             ai.InstructionPart.join(parameters.instruction_parts or []),
-            CallMessages(states, lambda index: _said(said[index]), "pydantic_ai"),
+            said,
             list(_tools(parameters)),
             answer.usage if answer and answer.usage.input_tokens else None,
+            (request_context.model_settings, parameters, records),
+            _masked_rest,
         )
         managed = await self._manager.manage(call)
-        if (system := managed.new_system) is not None:
-            parameters = replace(parameters, instruction_parts=[ai.InstructionPart(system)] if system else [])
-        if managed.masked_tools:
-            parameters = _with_tools(parameters, managed.masked_tools)
-        masked = [
-            (place - before, _masked(pieces[place], self._manager.masked)) for before, place in enumerate(records)
-        ]
-        messages = _grouped(_pieces(managed, said, masked[::-1], answer.provider_name if answer else None))
-        return replace(request_context, messages=[*messages, *unfinished], model_request_parameters=parameters)
+        settings, parameters, masked = managed.rest
+        if managed.messages != list(range(len(said))) or masked != records:
+            history = _grouped(_pieces(managed.messages, said, masked[::-1], answer.provider_name if answer else None))
+        # If these were None, the model would look for instructions in the history, where they are not masked.
+        instructions = parameters.instruction_parts or []
+        if managed.new_system is not None:
+            instructions = [ai.InstructionPart(managed.new_system)] if managed.new_system else []
+        parameters = replace(_with_tools(parameters, managed.masked_tools), instruction_parts=instructions)
+        messages = [*history, *unfinished]
+        return replace(request_context, messages=messages, model_settings=settings, model_request_parameters=parameters)
+
+
+def _apart(history: Sequence[ai.ModelMessage]) -> tuple[list[_Piece], _Records]:
+    """Return each response and each part of a request that is a message, and apart from them the records."""
+    said: list[_Piece] = []
+    for one in history:
+        said += (one,) if one.kind == "response" else one.parts
+    places = list(compress(count(), map(_is_record, map(type, said))))
+    return said, [(place - before, said.pop(place - before)) for before, place in enumerate(places)]
+
+
+@cache
+def _is_record(kind: type) -> bool:
+    return not issubclass(kind, ai.ModelResponse) and getattr(kind, "part_kind", None) not in _CONVERSATION
+
+
+def _states(pieces: Sequence[_Piece]) -> Iterator[Any]:
+    return ([*map(vars, one.parts)] if isinstance(one, ai.ModelResponse) else vars(one) for one in pieces)
 
 
 def _with_tools(parameters: ModelRequestParameters, masked: Mapping[str, tuple[str, Any]]) -> ModelRequestParameters:
     def changed(tool: ToolDefinition) -> ToolDefinition:
-        description, schema = masked.get(tool.name, (tool.description, tool.parameters_json_schema))
+        if tool.name not in masked:
+            return tool
+        description, schema = masked[tool.name]
         return replace(tool, description=description, parameters_json_schema=schema)
 
     functions, outputs = (list(map(changed, tools)) for tools in (parameters.function_tools, parameters.output_tools))
     return replace(parameters, function_tools=functions, output_tools=outputs)
 
 
-def _masked(value: Any, mask: Callable[[str], str]) -> Any:
-    """Some records of state hold text for the model: instructions as they change, and what a capability says."""
+def _masked_rest(mask: Mask, rest: tuple[Any, ModelRequestParameters, _Records]) -> Any:
+    """Mask what the session does not see: the model's settings, deferred and native tools, a schema, and records."""
+    settings, parameters, records = rest
+    parameters = replace(
+        masked_copy(mask, parameters, ["prompted_output_template"]),
+        function_tools=[masked_copy(mask, tool) if tool.defer_loading else tool for tool in parameters.function_tools],
+        native_tools=[masked_copy(mask, tool) for tool in parameters.native_tools],
+        output_object=parameters.output_object and masked_copy(mask, parameters.output_object),
+    )
+    return mask.parameters(settings), parameters, [(place, _masked_record(mask, one)) for place, one in records]
+
+
+def _masked_record(mask: Mask, value: Any) -> Any:
+    """Some records hold text for the model: instructions as they change, and what a capability says."""
     if isinstance(value, str):
-        return mask(value)
+        return mask.text(value)
     if isinstance(value, list | tuple):
-        return [_masked(item, mask) for item in value]
+        return [_masked_record(mask, item) for item in value]
     if isinstance(value, ai.InstructionBaselinePart):
-        return replace(value, instructions=_masked(value.instructions, mask))
+        return replace(value, instructions=_masked_record(mask, value.instructions))
     content = getattr(value, "content", None)
-    return value if (masked := content and _masked(content, mask)) == content else replace(value, content=masked)
+    masked = content and _masked_record(mask, content)
+    return value if masked == content else replace(value, content=masked)
 
 
 def _attached(piece: _Piece) -> Sequence[Any]:
@@ -156,50 +202,44 @@ def _tools(parameters: ModelRequestParameters) -> Iterator[dict[str, Any]]:
 
 
 def _pieces(
-    managed: Managed, said: Sequence[_Piece], records: list[tuple[int, _Piece]], provider: str | None
-) -> Iterator[_Piece]:
-    """Each record of state comes with the index of the message that it precedes, and the newest is first.
-
-    Records keep their order, and their place before the next message that is kept whole.
-    """
-    files = {marker: item for piece in said for item in _attached(piece) if (marker := _marker_of(item))}
-    calls: list[ToolCall] = []
-    for one in managed.messages():
+    messages: Sequence[int | Message], said: Sequence[_Piece], records: _Records, provider: str | None
+) -> list[_Piece]:
+    """The records come newest first. Each keeps its place before the next message that stays whole."""
+    pieces: list[_Piece] = []
+    for one in messages:
         if isinstance(one, int):
             while records and records[-1][0] <= one:
-                yield records.pop()[1]
-            calls += managed.originals[one].tool_calls
-            yield said[one]
+                pieces.append(records.pop()[1])
+            pieces.append(said[one])
         elif one.role == "assistant":
-            calls += one.tool_calls
-            yield ai.ModelResponse(list(_response_parts(one, provider)), provider_name=provider)
+            pieces.append(ai.ModelResponse(list(_response_parts(one, provider)), provider_name=provider))
         elif one.role == "tool":
-            call = next(call for call in reversed(calls) if call.id == one.tool_call_id)
-            yield ai.ToolReturnPart(
-                call.name, _content(one, files), call.id, outcome="failed" if one.failed else "success"
+            calls = (call for piece in reversed(pieces) for call in getattr(piece, "tool_calls", ()))
+            name = next((call.tool_name for call in calls if call.tool_call_id == one.tool_call_id), one.name or "")
+            outcome: Any = "failed" if one.failed else "success"
+            pieces.append(ai.ToolReturnPart(name, _content(one, said), one.tool_call_id or "", outcome=outcome))
+        else:
+            pieces.append(
+                ai.UserPromptPart(_content(one, said)) if one.role == "user" else ai.SystemPromptPart(one.text)
             )
-        else:
-            yield ai.UserPromptPart(_content(one, files)) if one.role == "user" else ai.SystemPromptPart(one.text)
-    yield from (record for _, record in reversed(records))
+    return pieces + [record for _, record in reversed(records)]
 
 
-def _grouped(pieces: Iterator[_Piece]) -> list[ai.ModelMessage]:
-    messages, parts = list[ai.ModelMessage](), list[ai.ModelRequestPart]()
-    for piece in pieces:
-        if isinstance(piece, ai.ModelResponse):
-            messages.append(piece)
-            parts = []
-        elif parts:
-            parts.append(piece)
-        else:
-            messages.append(ai.ModelRequest(parts := [piece]))
+def _grouped(pieces: Sequence[Any]) -> list[ai.ModelMessage]:
+    messages: list[ai.ModelMessage] = []
+    for is_response, run in groupby(pieces, lambda piece: isinstance(piece, ai.ModelResponse)):
+        together = list(run)
+        messages += together if is_response else [ai.ModelRequest(together)]
     return messages
 
 
-def _content(message: Message, files: Mapping[str, Any]) -> Any:
-    if all(part["type"] == "text" and part["text"] not in files for part in message.parts):
-        return message.text
-    return [_media(part) or files.get(part["text"], part["text"]) for part in message.parts]
+def _content(message: Message, said: Sequence[_Piece]) -> Any:
+    def attachment(part: Part) -> Any:
+        files = ((_marker_of(item), item) for piece in said for item in _attached(piece))
+        return _media(part) or stored_file(part, files)
+
+    items = [attachment(part) or part["text"] for part in message.parts]
+    return message.text if all(isinstance(item, str) for item in items) else items
 
 
 def _media(part: Part) -> Any:

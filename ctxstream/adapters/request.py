@@ -4,41 +4,56 @@ The model gets what the request says and nothing more. Where that is just what o
 that message is used, since it may carry ids and marks that only the framework knows.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import compress, count, groupby, takewhile
-from operator import itemgetter, ne
-from typing import Any, NamedTuple
+from itertools import compress, count, groupby
+from operator import ne
+from typing import Any, TypedDict
+
+from msgspec import Raw
 
 from ctxstream.processors.formats import FORMATS
 from ctxstream.processors.formats.convert import with_prefix
 from ctxstream.processors.formats.reading import openai_responses, read_new
 from ctxstream.processors.formats.reading.fields import optional, reasoning
-from ctxstream.processors.messages.json_text import JsonError, canonical, loads
+from ctxstream.processors.messages.json_text import JsonError, canonical, decoder, dumps, loads
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, NATIVE, SYSTEM_ROLES, Message, Part, ToolCall
 from ctxstream.processors.settings.texts import Texts
+from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.session.sync import digest
 
 _FAILED = Texts().failed_result + "\n"
+_FILE_MARKER = "[Stored file "
 
 
-class ManagedRequest(NamedTuple):
-    """The parts of a request that an adapter uses."""
+class _Request(TypedDict, total=False):
+    system: Any
+    tools: Any
+    messages: list[Raw]
+    input: list[Raw]
 
-    system: str
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]]
 
-    @classmethod
-    def of(cls, request: Mapping[str, Any], target: str) -> "ManagedRequest":
-        """Opening system messages count as `system`."""
-        tools, head, messages = FORMATS[target].sections(request)
-        opening = list(takewhile(_is_system_text, messages))
-        texts = [block["text"] for block in head] + [read_new(one, target)[0].text for one in opening]
-        return cls("\n\n".join(texts), messages[len(opening) :], [tool.get("function", tool) for tool in tools])
+_Reply = TypedDict("_Reply", dict.fromkeys(Reply.model_fields, Any) | {"request": _Request}, total=False)  # type: ignore[misc]
+_REPLY = decoder(_Reply)
+
+
+def parse_all_but_messages(reply: bytes) -> Any:
+    """Parse a reply, and leave each message of its request as text, since a `RequestReader` knows most of them."""
+    return loads(reply, _REPLY)
+
+
+def sections(request: Mapping[str, Any], target: str) -> tuple[str, list[Any], list[dict[str, Any]]]:
+    """Return a request's system prompt, its other messages, and its tools."""
+    tools, head, messages = FORMATS[target].sections(request)
+    texts = [block["text"] for block in head]
+    for fields in map(_parsed, messages):
+        if fields.get("role") not in SYSTEM_ROLES or "content" not in fields:
+            break
+        texts.append(read_new(fields, target)[0].text)
+    return "\n\n".join(texts), messages[len(texts) - len(head) :], [tool.get("function", tool) for tool in tools]
 
 
 class RequestReader:
@@ -46,48 +61,65 @@ class RequestReader:
 
     def __init__(self, target: str) -> None:
         self._target = target
-        # One value, so that threads replace it whole. Each message comes with its index in the request.
-        self._last: tuple[Sequence[dict[str, Any]], list[tuple[int, str, Message]]] = (), []
+        self._meanings: list[str] = []
+        """What each of the framework's messages says, as a hash."""
+        self._unused: defaultdict[str, list[int]] = defaultdict(list)
+        """The indexes of those that the last request does not show, in order, by their meaning."""
+        self._items: list[Any] = []
+        self._shown: list[int | Message] = []
+        self._sources: list[int] = []
+        """For each of `_shown`, the index of the request's item at which it starts."""
 
-    def restored(self, messages: Sequence[dict[str, Any]], meanings: Sequence[str]) -> list[int | Message]:
-        """For each of the messages, return the index of the original that says the same, or else the message."""
-        read, originals = self._read(messages), range(len(meanings))
-        if meanings == [meaning for _, meaning, _ in read]:
-            return list(originals)
-        unused: defaultdict[str, list[int]] = defaultdict(list)
-        for index in originals:
-            unused[meanings[index]].append(index)
-        newest_first: list[int | Message] = []
-        for _, meaning, message in reversed(read):
-            if found := unused.get(meaning):
-                newest_first.append(found.pop())
-                continue
-            whole = _portable(message)
-            # Anthropic's format joins a user's neighbouring messages.
-            may_be_joined = whole.role == "user" and len(whole.parts) > 1
-            singles = [whole._replace(content=[part]) for part in reversed(whole.parts)] if may_be_joined else []
-            matches = [unused.get(_meaning(single)) for single in singles]
-            if any(matches):
-                newest_first += [found.pop() if found else one for one, found in zip(singles, matches, strict=True)]
-            else:
-                newest_first.append(whole)
-        return newest_first[::-1]
+    def add_original(self, message: Message) -> None:
+        """Take note of the framework's next message."""
+        is_marked_in_text = message.failed and self._target != "anthropic"
+        meaning = _meaning(with_prefix(message, _FAILED) if is_marked_in_text else message)
+        self._unused[meaning].append(len(self._meanings))
+        self._meanings.append(meaning)
 
-    def _read(self, messages: Sequence[dict[str, Any]]) -> list[tuple[int, str, Message]]:
-        earlier, read = self._last
-        same = next(compress(count(), map(ne, earlier, messages)), min(len(earlier), len(messages)))
+    def drop_last_original(self) -> None:
+        """Forget the framework's last message, and as much of the last request as depends on it."""
+        unused = self._unused[self._meanings[-1]]
+        while unused[-1:] != [len(self._meanings) - 1]:
+            self._forget_from(self._sources[-1])
+        unused.pop()
+        meaning = self._meanings.pop()
+        if not unused:
+            del self._unused[meaning]
+
+    def restored(self, items: list[Any]) -> list[int | Message]:
+        """For each message, return the index of the original that says the same, or else the message."""
+        same = next(compress(count(), map(ne, self._items, items)), min(len(self._items), len(items)))
         # The last item that is the same may be joined by the next, so its message is read again.
-        start = read[bisect_left(read, same, key=itemgetter(0)) - 1][0] if same else 0
-        read = read[: bisect_left(read, start, key=itemgetter(0))]
-        read += [(at, _meaning(message), message) for at, message in _messages_from(start, messages, self._target)]
-        self._last = messages, read
-        return read
+        known = bisect_left(self._sources, same)
+        self._forget_from(start := self._sources[known - 1] if known else 0)
+        new = list(_messages_from(start, items, self._target))
+        newest_first = [(source, one) for source, message in reversed(new) for one in self._matched(message)]
+        for source, one in reversed(newest_first):
+            self._sources.append(source)
+            self._shown.append(one)
+        self._items = items
+        return self._shown
 
+    def _forget_from(self, start: int) -> None:
+        del self._items[start:]
+        while self._sources and self._sources[-1] >= start:
+            self._sources.pop()
+            if isinstance(index := self._shown.pop(), int):
+                insort(self._unused[self._meanings[index]], index)
 
-def original_meaning(message: Message, target: str) -> str:
-    """Hash what one of the framework's messages says, as it would appear in a request to this target."""
-    is_marked_in_text = message.failed and target != "anthropic"
-    return _meaning(with_prefix(message, _FAILED) if is_marked_in_text else message)
+    def _matched(self, message: Message) -> Sequence[int | Message]:
+        """Take the newest unused originals that say what the message does. The result is newest first."""
+        if found := self._unused.get(_meaning(message)):
+            return [found.pop()]
+        whole = _portable(message)
+        # Anthropic's format joins a user's neighbouring messages.
+        may_be_joined = whole.role == "user" and len(whole.parts) > 1
+        singles = [whole.replace(content=[part]) for part in reversed(whole.parts)] if may_be_joined else []
+        matches = [self._unused.get(_meaning(single)) for single in singles]
+        if not any(matches):
+            return [whole]
+        return [found.pop() if found else one for one, found in zip(singles, matches, strict=True)]
 
 
 def thought_signature(call: ToolCall) -> str | None:
@@ -95,13 +127,25 @@ def thought_signature(call: ToolCall) -> str | None:
     return optional(dict(call.extra), "extra_content.google.thought_signature", str)
 
 
-def _is_system_text(fields: Mapping[str, Any]) -> bool:
-    return fields.get("role") in SYSTEM_ROLES and "content" in fields
+def file_marker(file_id: object) -> str:
+    """Return the text that stands for a file at a provider, since only the framework can refer to that file."""
+    return f"{_FILE_MARKER}{file_id}]"
 
 
-def _messages_from(start: int, items: Sequence[dict[str, Any]], target: str) -> Iterator[tuple[int, Message]]:
-    """The Responses API has an item for each part of an answer, and those are joined."""
-    each = ((at, message) for at in range(start, len(items)) for message in read_new(items[at], target))
+def stored_file(part: Part, files: Iterable[tuple[str | None, Any]]) -> Any:
+    """Return the file that this part stands for, or None. Each of the framework's files comes with its marker."""
+    if not (text := part.get("text", "")).startswith(_FILE_MARKER):
+        return None
+    return next((file for marker, file in files if marker == text), None)
+
+
+def _parsed(item: Raw | dict[str, Any]) -> Any:
+    return loads(dumps(item))
+
+
+def _messages_from(start: int, items: Sequence[Any], target: str) -> Iterator[tuple[int, Message]]:
+    """Yield each message with its item's index. The Responses API's items for the parts of an answer are joined."""
+    each = ((at, message) for at in range(start, len(items)) for message in read_new(_parsed(items[at]), target))
     for is_answer, group in groupby(each, lambda one: one[1].role == "assistant" and target == "openai_responses"):
         run = list(group)
         if is_answer:
@@ -113,7 +157,7 @@ def _messages_from(start: int, items: Sequence[dict[str, Any]], target: str) -> 
 
 def _with_reasoning_as_part(message: Message) -> Message:
     thought = message.extra.get("reasoning_content")
-    return message._replace(content=[reasoning(thought), *message.parts]) if thought else message
+    return message.replace(content=[reasoning(thought), *message.parts]) if thought else message
 
 
 def _portable(message: Message) -> Message:
@@ -123,7 +167,7 @@ def _portable(message: Message) -> Message:
         for part in message.parts
         if part["type"] != CALL_SLOT and part.get("format") != openai_responses.NAME
     ]
-    return message._replace(content=parts)
+    return message.replace(content=parts)
 
 
 def _meaning(message: Message) -> str:

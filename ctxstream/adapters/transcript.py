@@ -1,13 +1,13 @@
 """A framework's messages as they were read for a conversation's last call, so that the next reads only what changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import is_dataclass
 from datetime import date
 from itertools import compress, count, dropwhile, takewhile
 from operator import ne
 from typing import Any, NamedTuple
 
-from ctxstream.adapters.request import RequestReader, original_meaning
+from ctxstream.adapters.request import RequestReader
 from ctxstream.processors.formats.reading import check, read_new
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
@@ -20,85 +20,97 @@ STAND_IN = "ctxstream gives the model this result."
 _COPIES_OF_TEXT, _BYTES_PER_MESSAGE = 3, 2500
 
 
-class CallMessages(NamedTuple):
-    """A call's messages, which are converted only on demand."""
+class Framework(NamedTuple):
+    """These say how a framework's messages are read."""
 
-    states: Sequence[Any]
-    """Each is a quick view of a message's own values, which differs whenever what the message says does."""
-    said: Callable[[int], Json]
-    """It returns a copy of the message at an index, as JSON in `format` that reads as one message."""
     format: str
+    said: Callable[[Any], Json]
+    """It returns a copy of a message, as JSON in `format` that reads as one message."""
+    states: Callable[[Sequence[Any]], Iterable[Any]] = iter
+    """It gives a quick view of each message's own values, which differs whenever what the message says does."""
 
-    def read(self, index: int) -> tuple[Json, Message]:
-        """Raises `InvalidMessage`."""
-        check(fields := self.said(index), self.format, f"messages.{index}")
+    def read(self, given: Any, index: int) -> tuple[Json, Message]:
+        """Return the message as JSON and as it reads. Raises `InvalidMessage`, which names its index."""
+        check(fields := self.said(given), self.format, f"messages.{index}")
         return fields, read_new(fields, self.format)[0]
 
 
-class Transcript:
-    """Each list has one item for each message. An id is empty if the session's history leaves that message out."""
+class _Original(NamedTuple):
+    fields: Json
+    message: Message
+    is_in_history: bool
+    weight: int
 
-    def __init__(self, target: str, answers_reads: bool) -> None:
-        self.originals: list[Message] = []
-        self.meanings: list[str] = []
-        self.requests = RequestReader(target)
-        self._target, self._answers_reads = target, answers_reads
+
+class Transcript:
+    """Only one call may use it at a time. `weight` is roughly how many bytes it takes."""
+
+    def __init__(self, framework: Framework, requests: RequestReader | None, answers_reads: bool) -> None:
+        self.requests, self.weight = requests, 0
+        self._framework, self._answers_reads = framework, answers_reads
+        self._originals: list[_Original] = []
         self._states: list[Any] = []
+        # The session's history leaves out the system prompt, and the stand-ins for results of `read_history`.
         self._fields: list[Json] = []
         self._roles: list[str] = []
         self._ids: list[str] = []
-        self._sizes: list[int] = []
 
-    @property
-    def weight(self) -> int:
-        """Roughly how many bytes it takes."""
-        return _COPIES_OF_TEXT * sum(self._sizes) + _BYTES_PER_MESSAGE * len(self._sizes)
-
-    def update(self, messages: CallMessages) -> None:
+    def update(self, messages: Sequence[Any]) -> None:
         """Keep the messages up to the first that has changed, and read the others."""
         same = self._count_unchanged(messages)
-        for column in self._columns():
-            del column[same:]
-        last_id = next(filter(None, reversed(self._ids)), "")
-        for index in range(same, len(messages.states)):
-            fields, message = messages.read(index)
-            is_stand_in = self._answers_reads and message.role == "tool" and message.text == STAND_IN
-            is_system = not last_id and (_is_system_text(message) or system_length([(fields, messages.format)]))
-            its_id = "" if is_stand_in or is_system else (last_id := chained_ids([fields], last_id)[0])
-            state, meaning = _snapshot(messages.states[index]), original_meaning(message, self._target)
-            row = message, meaning, state, fields, message.role, its_id, len(dumps(fields))
-            for column, value in zip(self._columns(), row, strict=True):
-                column.append(value)
+        while len(self._originals) > same:
+            self._drop_last()
+        for index, state in enumerate(self._framework.states(messages[same:]), same):
+            self._add(*self._framework.read(messages[index], index), state)
 
     def opening(self) -> list[str]:
         """Return the texts of the system messages that open the history, which join the agent's instructions."""
-        return [message.text for message in takewhile(_is_system_text, self.originals)]
+        return [message.text for message in takewhile(_is_system_text, (one.message for one in self._originals))]
 
-    def history(self, format: str, settings: Json) -> WholeHistory:
-        """Return what the session must hold. Later updates do not change it."""
-        ids, head = self._ids, takewhile(lambda at: not self._ids[at], range(len(self.opening()), len(self._ids)))
-        system = [self._fields[at] for at in head if self._roles[at] in SYSTEM_ROLES]
-        messages, roles = list(compress(self._fields, ids)), list(compress(self._roles, ids))
-        return WholeHistory(format, settings, system, messages, roles, list(filter(None, ids)))
+    def history(self, settings: Json) -> WholeHistory:
+        """Return what the session must hold. It is valid until the next update."""
+        head = list(takewhile(lambda one: not one.is_in_history, self._originals))[len(self.opening()) :]
+        system = [one.fields for one in head if one.message.role in SYSTEM_ROLES]
+        return WholeHistory(self._framework.format, settings, system, self._fields, self._roles, self._ids)
 
-    def _columns(self) -> Sequence[list[Any]]:
-        return self.originals, self.meanings, self._states, self._fields, self._roles, self._ids, self._sizes
-
-    def _count_unchanged(self, messages: CallMessages) -> int:
+    def _count_unchanged(self, messages: Sequence[Any]) -> int:
         # This is the only work for an old message. It runs in C, and skips a string that is still the same object.
-        for index in compress(count(), map(ne, self._states, messages.states)):
-            if messages.said(index) != self._fields[index]:
+        for index in compress(count(), map(ne, self._states, self._framework.states(messages))):
+            if self._framework.said(messages[index]) != self._originals[index].fields:
                 return index
-            self._states[index] = _snapshot(messages.states[index])
-        return min(len(self._states), len(messages.states))
+            [self._states[index]] = map(_snapshot, self._framework.states([messages[index]]))
+        return min(len(self._states), len(messages))
+
+    def _add(self, fields: Json, message: Message, state: Any) -> None:
+        last_id, format = self._ids[-1] if self._ids else "", self._framework.format
+        is_stand_in = self._answers_reads and message.role == "tool" and message.text == STAND_IN
+        is_system = not last_id and (_is_system_text(message) or system_length([(fields, format)]))
+        weight, state = _COPIES_OF_TEXT * len(dumps(fields)) + _BYTES_PER_MESSAGE, _snapshot(state)
+        if is_in_history := not (is_stand_in or is_system):
+            self._ids += chained_ids([fields], last_id)
+            self._fields.append(fields)
+            self._roles.append(message.role)
+        self._originals.append(_Original(fields, message, is_in_history, weight))
+        self._states.append(state)
+        self.weight += weight
+        if self.requests:
+            self.requests.add_original(message)
+
+    def _drop_last(self) -> None:
+        original = self._originals.pop()
+        self._states.pop()
+        self.weight -= original.weight
+        if original.is_in_history:
+            del self._ids[-1], self._fields[-1], self._roles[-1]
+        if self.requests:
+            self.requests.drop_last_original()
 
 
-def id_at_second_answer(messages: CallMessages) -> str | None:
+def id_at_second_answer(messages: Sequence[Any], framework: Framework) -> str | None:
     """Hash the history up to the start of the model's second answer, or return None if it has none."""
     opening: list[Json] = []
     answers, was_answer = 0, False
-    each = map(messages.read, range(len(messages.states)))
-    for fields, message in dropwhile(lambda read: _is_system_text(read[1]), each):
+    for fields, message in dropwhile(lambda read: _is_system_text(read[1]), map(framework.read, messages, count())):
         opening.append(fields)
         answers += message.role == "assistant" and not was_answer
         if answers == 2:

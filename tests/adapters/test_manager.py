@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from ctxstream.adapters.manager import ContextManager, ModelCall
-from ctxstream.adapters.transcript import CallMessages
+from ctxstream.adapters.transcript import Framework
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.client import BrokerUnreachable, Client, ProcessorFailed, ReplyTimeout
 from ctxstream.streams.config import Configuration
@@ -27,6 +27,7 @@ from tests.support.llm_server import LlmServer, Text
 from tests.support.waiting import wait_until
 
 SMALL = {"max_context_tokens": 1500}
+PLAIN = Framework("langchain", copy.deepcopy)
 PROSE = "Every bed so far is too wet."
 
 
@@ -39,12 +40,12 @@ def said(text, role="user"):
 
 
 def call_of(messages, session_id="plot", usage=None, owner=None):
-    given = CallMessages(messages, lambda index: copy.deepcopy(messages[index]), "langchain")
-    return ModelCall(session_id, owner, None, None, given, [], usage)
+    return ModelCall(session_id, owner, None, None, messages, [], usage)
 
 
 def shown(manager, messages, **more):
-    return [one["content"] for one in manager.manage_blocking(call_of(messages, **more)).request.messages]
+    managed = manager.manage_blocking(call_of(messages, **more))
+    return [messages[one]["content"] if isinstance(one, int) else one.text for one in managed.messages]
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def summarizer():
 
 def with_summary(summarizer, session_id="plot", **config):
     """A manager whose session has the LLM's summary of a long chat. Starting over would lose that."""
-    manager = ContextManager(None, SMALL, {"summarizer": summarizer.settings(), **config})
+    manager = ContextManager(PLAIN, None, SMALL, {"summarizer": summarizer.settings(), **config})
     wait_until(lambda: PROSE in str(shown(manager, chat(61), session_id=session_id)), "the LLM's summary")
     summarizer.hold()
     return manager
@@ -68,19 +69,20 @@ _MESSAGES = st.builds(said, st.sampled_from("ab"), st.sampled_from(["user", "ass
     st.lists(st.tuples(st.integers(0, 8), st.lists(_MESSAGES, max_size=4)), max_size=8), st.sampled_from(["x", None])
 )
 def test_whatever_came_before_under_an_id_the_model_gets_this_calls_history(changes, session_id):
-    manager, history = ContextManager(None, None, None), [said("Hello")]
+    manager, history = ContextManager(PLAIN, None, None, None), [said("Hello")]
     for dropped, added in changes:
         history = [*history[: max(len(history) - dropped, 1)], *added, said("Well?")]
         assert shown(manager, history, session_id=session_id) == [one["content"] for one in history]
+        assert manager.manage_blocking(call_of(history, session_id)).messages == list(range(len(history)))
 
 
 async def test_calls_at_the_same_time_under_one_id_each_get_their_own_history():
-    manager = ContextManager(None, None, None)
+    manager = ContextManager(PLAIN, None, None, None)
 
     async def converse(start):
         for length in range(1, 12, 2):
             history = [said("Hello"), said("Hi", "assistant"), *chat(length, start)]
-            assert (await manager.manage(call_of(history))).messages() == list(range(len(history)))
+            assert (await manager.manage(call_of(history))).messages == list(range(len(history)))
 
     await asyncio.gather(*map(converse, (0, 100, 200)))
 
@@ -128,7 +130,7 @@ def test_strangers_with_the_same_words_share_neither_a_session_nor_its_settings(
 
     def ask(owner=None, **settings):
         call = call_of(chat(length), None, owner=owner)
-        return str(ContextManager(client, settings, None).manage_blocking(call).request)
+        return str(ContextManager(PLAIN, client, settings, None).manage_blocking(call).messages)
 
     assert "For Acme" in ask(profile="acme")
     assert "For Acme" not in ask() + ask("amy") + ask("bob")
@@ -136,7 +138,7 @@ def test_strangers_with_the_same_words_share_neither_a_session_nor_its_settings(
 
 
 def test_strangers_of_whom_nothing_is_known_do_not_meet_at_their_greeting():
-    manager = ContextManager(client := Served(), None, None)
+    manager = ContextManager(PLAIN, client := Served(), None, None)
     shown(manager, [said("Hi")], session_id=None)
     shown(manager, [said("Hi")], session_id=None)
     assert len(client.session_ids) == 2
@@ -150,16 +152,16 @@ def test_the_environment_applies_in_process(variable, config, tmp_path, monkeypa
     (tmp_path / "on.toml").write_text("redact = true")
     (tmp_path / "off.toml").write_text("redact = false")
     history = [said(f"My key is {SECRET}")]
-    assert SECRET in shown(ContextManager(None, None, config), history)[0]
+    assert SECRET in shown(ContextManager(PLAIN, None, None, config), history)[0]
     monkeypatch.setenv(f"CTXSTREAM_{variable}", "on.toml" if variable == "CONFIG" else "true")
-    assert SECRET not in shown(ContextManager(None, None, config), history)[0]
+    assert SECRET not in shown(ContextManager(PLAIN, None, None, config), history)[0]
 
 
 @pytest.mark.parametrize("config", [None, {}])
 def test_a_misspelt_variable_shows_before_the_first_call(config, monkeypatch):
     monkeypatch.setenv("CTXSTREAM_REDACTION", "true")
     with pytest.raises(CtxstreamError, match="did you mean CTXSTREAM_REDACT"):
-        ContextManager(None, None, config)
+        ContextManager(PLAIN, None, None, config)
 
 
 def test_a_changed_old_message_is_gone_from_the_summary_too(summarizer):
@@ -169,28 +171,29 @@ def test_a_changed_old_message_is_gone_from_the_summary_too(summarizer):
 
 @pytest.mark.parametrize("session_id", ["plot", None])
 def test_a_later_call_converts_only_its_new_messages_and_those_that_name_its_session(session_id):
-    manager, history, converted = ContextManager(None, None, None), chat(43), set()
+    history, converted = chat(43), []
+    manager = ContextManager(Framework("langchain", lambda one: converted.append(one) or dict(one)), None, None, None)
     shown(manager, history[:41], session_id=session_id)
-    given = CallMessages(history, lambda index: converted.add(index) or dict(history[index]), "langchain")
+    converted.clear()
 
-    managed = manager.manage_blocking(ModelCall(session_id, None, None, None, given, []))
+    managed = manager.manage_blocking(call_of(history, session_id))
 
-    assert managed.messages() == list(range(43))
-    assert converted == {41, 42, *(() if session_id else range(4))}
+    assert managed.messages == list(range(43))
+    assert converted == history[: 0 if session_id else 4] + history[41:]
 
 
 def test_a_system_message_with_a_picture_stays_at_the_head_of_the_history():
     picture = {"type": "image_url", "image_url": {"url": "https://example.com/bed.png"}}
     head = {"type": "system", "content": [{"type": "text", "text": "Mind this bed."}, picture]}
-    manager = ContextManager(None, None, None)
+    manager = ContextManager(PLAIN, None, None, None)
     for length in (1, 3, 5):
-        request = manager.manage_blocking(call_of([head, *chat(length)])).request
-        assert "Mind this bed." in request.system and len(request.messages) == length
+        managed = manager.manage_blocking(call_of([head, *chat(length)]))
+        assert "Mind this bed." in managed.new_system and len(managed.messages) == length
 
 
 def test_a_retry_does_not_report_an_earlier_requests_usage_again():
     def sent(retries):
-        manager = ContextManager(None, SMALL, None)
+        manager = ContextManager(PLAIN, None, SMALL, None)
         shown(manager, chat(15))
         shown(manager, chat(17))
         for _ in range(retries):
@@ -209,12 +212,12 @@ def test_a_session_that_memory_had_no_room_for_is_sent_again(summarizer):
 
 def test_a_history_larger_than_a_turn_may_be_is_taken():
     history = [said(f"Note {number}.", ("user", "assistant")[number % 2]) for number in range(10_001)]
-    assert shown(ContextManager(None, SMALL, None), history)[-1] == "Note 10000."
+    assert shown(ContextManager(PLAIN, None, SMALL, None), history)[-1] == "Note 10000."
 
 
 def test_the_models_own_count_makes_later_requests_smaller():
     def largest(factor):
-        manager, sizes = ContextManager(None, SMALL, None), []
+        manager, sizes = ContextManager(PLAIN, None, SMALL, None), []
         for length in range(1, 80, 2):
             usage = {"input_tokens": factor * sizes[-1]} if sizes else None
             texts = shown(manager, chat(length), usage=usage)
@@ -230,7 +233,7 @@ def test_a_plugins_failure_comes_with_its_cause(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     config = {"pipelines": {"own": {"processors": ["default", "broken_provider:Broken"]}}}
     with pytest.raises(ProcessorFailed) as failure:
-        shown(ContextManager(None, {"pipeline": "own"}, config), chat(1))
+        shown(ContextManager(PLAIN, None, {"pipeline": "own"}, config), chat(1))
     assert isinstance(failure.value.__cause__.__cause__, ZeroDivisionError)
 
 
@@ -239,7 +242,7 @@ async def test_no_call_goes_out_unmanaged_when_the_workers_are_away(service):
     await ensure_topics(service)
     client = Client(service.brokers, prefix=service.prefix, timeout=1)
     with pytest.raises((ReplyTimeout, BrokerUnreachable)):
-        await ContextManager(client, None, None).manage(call_of(chat(1)))
+        await ContextManager(PLAIN, client, None, None).manage(call_of(chat(1)))
     await client.close()
 
 
@@ -259,7 +262,7 @@ async def test_no_call_goes_out_unmanaged_when_the_workers_are_away(service):
 )
 def test_a_wrong_option_shows_before_the_first_call(client, settings, config, problem):
     with pytest.raises(CtxstreamError, match=problem):
-        ContextManager(client, settings, config)
+        ContextManager(PLAIN, client, settings, config)
 
 
 @pytest.mark.parametrize(
@@ -283,7 +286,7 @@ def test_a_step_in_process_is_a_child_of_the_callers_span(monkeypatch):
     provider.add_span_processor(SimpleSpanProcessor(spans))
     monkeypatch.setattr(tracing, "_tracer", tracer := provider.get_tracer("test"))  # The global one is set for good.
     with tracer.start_as_current_span("agent") as agent:
-        shown(ContextManager(None, SMALL, None), chat(1))
+        shown(ContextManager(PLAIN, None, SMALL, None), chat(1))
     [step] = [span for span in spans.get_finished_spans() if span.parent == agent.context]
     assert step.name == "ctxstream step"
     assert step.attributes["ctxstream.tokens.budget"] == 1500

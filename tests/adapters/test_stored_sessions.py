@@ -5,7 +5,7 @@ import copy
 import aiohttp
 
 from ctxstream.adapters.manager import ContextManager, ModelCall
-from ctxstream.adapters.transcript import CallMessages
+from ctxstream.adapters.transcript import Framework
 from ctxstream.gateway.server import serve
 from ctxstream.gateway.state import Gateway
 from ctxstream.processors.messages.json_text import dumps, loads
@@ -49,15 +49,15 @@ async def test_the_gateways_session_takes_only_the_new_messages():
 
 async def test_an_adapters_session_starts_over_once_and_then_counts_as_resending():
     session = RecordedSession("adapter")
-    manager, items = ContextManager(session, None, None), session.recorded["last_call"]
+    manager = ContextManager(Framework("openai_responses", dict), session, None, None)
+    items = session.recorded["last_call"]
     for number in range(2):
         items.extend(added := [assistant(f"Shelf {number} is counted."), user("Go on.")])
         session.turns.clear()
-        messages = CallMessages(items, lambda index: dict(items[index]), "openai_responses")
 
-        managed = await manager.manage(ModelCall("s", "ann", "gpt-5.4", "Keep stock.", messages, [{"name": "stock"}]))
+        managed = await manager.manage(ModelCall("s", "ann", "gpt-5.4", "Keep stock.", items, [{"name": "stock"}]))
 
-        sent = managed.request.messages
+        sent = managed.messages
         assert (sent[0], sent[-1]) == (items[0], items[-1]) and "~ctx" not in str(sent)
     assert [turn["messages"] for turn in session.turns] == [added]
     assert session.driver.session.resends

@@ -3,7 +3,7 @@ import base64
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRequest, wrap_model_call
-from langchain.agents.structured_output import ToolStrategy
+from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.tools import StructuredTool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -161,3 +161,32 @@ def test_a_redacted_call_keeps_the_reasoning_that_its_model_needs_back(llm, mode
     agent.invoke({"messages": [HumanMessage(TASK), call, ToolMessage("Damp.", tool_call_id="c1")]})
     assert SECRET not in seen[1].text
     assert (seen[1].additional_kwargs, seen[1].tool_calls) == (extras, call.tool_calls)
+
+
+class Verdict(BaseModel):
+    bed: int = Field(description=f"The bed that {SECRET} opens.")
+
+
+def test_parameters_hosted_tools_and_a_native_schema_are_masked_but_not_the_credentials(llm):
+    @wrap_model_call
+    def label(request, handler):
+        return handler(request.override(model_settings={"user": f"Label {SECRET}"}))
+
+    llm.script(Answer('{"bed": 2}'))
+    model = LangChain.model(llm.url, "openai_responses")
+    model.extra_body = {"hint": f"Hint {SECRET}"}
+    token = "sk-" + "server" * 5
+    server = {"type": "mcp", "server_label": "beds", "server_description": f"Beds {SECRET}", "authorization": token}
+    middleware = [label, ContextMiddleware(settings={"redact": True})]
+    agent = create_agent(model, [server], middleware=middleware, response_format=ProviderStrategy(Verdict))
+
+    assert agent.invoke({"messages": [("user", TASK)]})["structured_response"] == Verdict(bed=2)
+    assert all(says(llm.calls[0], text) for text in ("Label ", "Hint ", "Beds ", "The bed that ", token))
+    assert not says(llm.calls[0], SECRET) and SECRET in model.extra_body["hint"]
+
+
+def test_a_schema_that_middleware_cannot_replace_is_named_in_the_log(llm, caplog):
+    llm.script(Answer(calls=[("Verdict", {"bed": 2})]))
+    middleware = [ContextMiddleware(settings={"redact": True})]
+    agent_on(llm, middleware=middleware, response_format=ToolStrategy(Verdict)).invoke({"messages": [("user", TASK)]})
+    assert "cannot mask the definition of response_format" in caplog.text

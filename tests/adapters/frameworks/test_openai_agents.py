@@ -5,7 +5,18 @@ from ctxstream.adapters.openai_agents import ContextFilter
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.client import Client
 from tests.adapters.frameworks.drivers import OpenAIAgents
-from tests.adapters.survey import BUDGET, INSTRUCTIONS, TASK, Answer, assert_managed, read_log, reading, says, survey
+from tests.adapters.survey import (
+    BUDGET,
+    INSTRUCTIONS,
+    SECRET,
+    TASK,
+    Answer,
+    assert_managed,
+    read_log,
+    reading,
+    says,
+    survey,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -70,3 +81,11 @@ def test_misplaced_arguments_are_named():
         ContextFilter(settings={"history_tool": True})
     with pytest.raises(TypeError, match="client="):
         ContextFilter(Client())
+
+
+async def test_a_definition_that_masking_would_change_is_named_in_the_log(llm, caplog):
+    llm.script(Answer("Yes."))
+    leaky = function_tool(read_log, name_override="leaky_log", description_override=f"It takes {SECRET}")
+    await run(agent_on(llm, tools=[function_tool(read_log), leaky]), ContextFilter(settings={"redact": True}))
+    assert "cannot mask the definition of leaky_log" in caplog.text
+    assert "read_log" not in caplog.text and SECRET not in caplog.text

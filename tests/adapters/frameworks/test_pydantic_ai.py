@@ -2,20 +2,24 @@ import base64
 from dataclasses import dataclass
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_ai import (
     Agent,
     BinaryContent,
     FunctionToolset,
+    MCPServerTool,
     ModelResponse,
     ModelRetry,
+    NativeOutput,
     RunContext,
     TextContent,
     TextPart,
     ThinkingPart,
+    Tool,
     ToolCallPart,
     UploadedFile,
 )
+from pydantic_ai.capabilities import NativeTool
 from pydantic_ai.messages import DataCapabilityPart, OperatorSource
 from pydantic_ai.models.function import FunctionModel
 
@@ -146,3 +150,40 @@ async def test_a_redacted_call_keeps_the_reasoning_that_its_model_needs_back(mod
     *kept, text, call = seen[-1][1].parts
     assert SECRET not in text.content and call.provider_details == details
     assert [(part.content, part.id) for part in kept] == [(part.content, part.id) for part in thoughts]
+
+
+async def test_settings_deferred_and_native_tools_and_a_native_schema_are_masked_but_not_the_credentials(llm):
+    class Verdict(BaseModel):
+        bed: int = Field(description=f"The bed that {SECRET} opens.")
+
+    llm.script(Answer('{"bed": 2}'))
+    token = "sk-" + "server" * 5
+    server = MCPServerTool(id="beds", url=llm.url, description=f"Beds {SECRET}", authorization_token=token)
+    agent = Agent(
+        PydanticAI.model(llm.url, "openai_responses"),
+        tools=[Tool(read_log, description=f"Logs {SECRET}", defer_loading=True)],
+        output_type=NativeOutput(Verdict),
+        model_settings={"extra_body": {"hint": f"Hint {SECRET}"}},
+        capabilities=[NativeTool(server), ContextCapability(settings={"redact": True})],
+    )
+
+    assert (await agent.run(TASK)).output == Verdict(bed=2)
+    assert all(says(llm.calls[0], text) for text in ("Hint ", "Beds ", "Logs ", "The bed that ", token))
+    assert not says(llm.calls[0], SECRET)
+
+
+async def test_a_masking_plugin_covers_the_settings(llm, tmp_path, monkeypatch):
+    (tmp_path / "hide_names.py").write_text(
+        "from ctxstream.processors import MessageTransform\n"
+        "class Hide(MessageTransform):\n"
+        "    redacts = True\n"
+        "    def transform_message(self, message, scope):\n"
+        "        return message.map_text(lambda text: text.replace('Plot 9', '[place]'))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    config = {"pipelines": {"own": {"processors": ["default", "hide_names:Hide"]}}}
+    llm.script(Answer("Yes."))
+    capability = ContextCapability(settings={"pipeline": "own"}, config=config)
+    agent = Agent(PydanticAI.model(llm.url, "openai"), capabilities=[capability])
+    await agent.run(TASK, model_settings={"stop_sequences": ["End of Plot 9"]})
+    assert llm.calls[0].body["stop"] == ["End of [place]"]
