@@ -1,18 +1,25 @@
 """The work that one session's runs share. All of it can be made again, and results are the same without it."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
 
+from ctxstream.processors.engine.freezer import Stretches, freeze
 from ctxstream.processors.engine.plan import Batch, RunPlan
 from ctxstream.processors.engine.request import Checksums, Joiner
 from ctxstream.processors.engine.stages import Counters, Stage, StoredStage, Transformer
 from ctxstream.processors.engine.surroundings import Surroundings
 from ctxstream.processors.formats import read
 from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.frozen import Frozen, Thaw
 from ctxstream.processors.ledger.ledger import Ledger, RenderedSurroundings
-from ctxstream.processors.messages.exchanges import Grouping
+from ctxstream.processors.messages.exchanges import Exchange, Grouping
 from ctxstream.processors.messages.json_text import HeldJson
+from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import BaseProcessor, Transform
 from ctxstream.processors.plugin.context import Scope
@@ -24,6 +31,7 @@ from ctxstream.processors.tokens.known import KnownCounts
 
 _COUNTS_PER_MESSAGE, _SPARE_COUNTS = 8, 1024
 """When a session has more counts than this, most are of text that is gone."""
+_POSITION = attrgetter("position")
 
 
 class SurroundingsStep(Struct, frozen=True):
@@ -65,7 +73,7 @@ class PipelineCache:
             self._route, start = (stage, transforms), 0
             prepare = partial(self.transformer.messages_after, transforms)
             self.ledger = Ledger(self.ledger.target, prepare, self.ledger, with_answers, self.ledger.known)
-        entries = list(map(Entry, stage.stored[start:], stage.exchanges[start:]))
+        entries = list(map(_entry, stage.stored[start:], stage.exchanges[start:]))
         if start < len(self.ledger.entries):
             earlier = {(id(entry.exchange), id(entry.source)): entry for entry in self.ledger.entries[start:]}
             entries = [earlier.get((id(entry.exchange), id(entry.source)), entry) for entry in entries]
@@ -89,11 +97,23 @@ class PipelineCache:
 class RenderCache:
     """Makes a run cost only what is new in the history. Keep one for each session, and pass it to every run."""
 
-    __slots__ = ("_grouping", "_history", "_steps", "checksums", "joiner", "known", "plan", "sent", "settings")
+    __slots__ = (
+        "_frozen",
+        "_grouping",
+        "_history",
+        "_steps",
+        "checksums",
+        "joiner",
+        "known",
+        "plan",
+        "sent",
+        "settings",
+    )
 
     def __init__(self) -> None:
         self._history = History()
         self._grouping = Grouping()
+        self._frozen: Stretches | None = None
         self.settings: SessionConfig | None = None
         self.plan: RunPlan | None = None
         self._steps: PipelineCache | None = None
@@ -112,26 +132,50 @@ class RenderCache:
     def weight(self) -> int:
         """Estimate the bytes held beyond the messages themselves: token counts, and whatever compactors derived."""
         derived = self.ledger and self.ledger.derived
-        return self.known.weight + (sum(getattr(one, "weight", 0) for one in derived.values()) if derived else 0)
+        weight = self.known.weight + (self._frozen.weight if self._frozen else 0)
+        return weight + sum(getattr(one, "weight", 0) for one in derived.values()) if derived else weight
 
     def grouping(self, history: History) -> Grouping:
         """Sort the history into exchanges. Only messages added since the last call are read."""
         if history is not self._history:
             added = history.added_since(self._history)
             if added is None:
-                self._grouping, added = Grouping(), list(history)
+                self._grouping, self._frozen, added = Grouping(), None, list(history)
             self._history = history
-            for stored in added:
-                may_pause()
-                for message in read(stored):
-                    self._grouping.add(message)
+            self._read(added)
         return self._grouping
+
+    def freeze(self, history: History, view: object) -> Stretches | None:
+        """Return what `start_from` takes, if the last request was built from this history and `Memory.view`."""
+        ledger, digest = self.ledger, self.plan and self.plan.digest()
+        if not (ledger and digest and history.added_since(ledger.state.history) == [] and ledger.memory.view == view):
+            return None
+        stretches = freeze(ledger, self.joiner)
+        return Stretches(digest, stretches, sum(len(one.body) for one in stretches))
+
+    def start_from(self, frozen: Stretches, history: History, view: object) -> None:
+        """Have a new cache read only those of the history's messages that are not frozen. It may raise `Thaw`."""
+        self._frozen, self._history, messages, done = frozen, history, list(history), 0
+        for stretch in frozen.stretches:
+            self._read(messages[done : bisect_left(messages, stretch.first, key=_POSITION)])
+            stand_in: Any = Frozen(stretch, view)
+            self._grouping.skip(stand_in, stretch.calls)
+            done = bisect_right(messages, stretch.last, key=_POSITION)
+        self._read(messages[done:])
+
+    def _read(self, messages: Iterable[StoredMessage]) -> None:
+        for stored in messages:
+            may_pause()
+            for message in read(stored):
+                self._grouping.add(message)
 
     def begin_run(self, plan: RunPlan, state: AgentState) -> PipelineCache:
         """Return the steps' cached output, brought up to date with the history."""
         grouping = self.grouping(state.history)
         key = (plan.key, grouping, state.session_id)
         if self._steps is None or self._steps.key != key:
+            if self._frozen and self.plan and self._frozen.plan != self.plan.digest():
+                raise Thaw
             scope = Scope(state.settings, state.session_id, plan.target, plan.placeholders)
             self._steps = PipelineCache(key, grouping, scope, self.ledger, self.known)
         if len(self.known) > _COUNTS_PER_MESSAGE * len(state.history) + _SPARE_COUNTS:
@@ -143,3 +187,7 @@ class RenderCache:
         """Make the next run redo every step, since a run that failed may have left them half updated."""
         if self._steps:
             self._steps.key = None
+
+
+def _entry(stored: Exchange | Frozen, source: Exchange) -> Entry:
+    return stored if isinstance(stored, Frozen) else Entry(stored, source)

@@ -41,6 +41,8 @@ COMPACTION_POLICY = {
 _ENVELOPE = {"request_params", "max_output_tokens", "include_context_trace"}
 """Settings that change no rendered message."""
 _ENVELOPE_DEFAULTS = {name: SessionConfig.model_fields[name].default for name in _ENVELOPE}
+_BY_EXCHANGE = (BaseProvider, Transform, Compactor)
+"""A built-in processor of these kinds does not take the whole conversation."""
 _targets: WeakValueDictionary[bytes, Format] = WeakValueDictionary()
 """Sessions share a target. It is freed with the last of them, since it holds the system prompt."""
 
@@ -91,6 +93,16 @@ class RunPlan:
         if self.masking:
             steps = [step for one in steps for step in self.masking.steps_for(one)]
         return [Planned(one, kind_of_step(one, self.incremental)) for one in steps]
+
+    def digest(self) -> bytes | None:
+        """Identify what the plan makes of an exchange, in any process. With a plugin, that cannot be known."""
+        steps = [
+            one for one in self.pipeline if is_built_in(one) and kind_of_step(one, self.incremental) in _BY_EXCHANGE
+        ]
+        if len(steps) < len(self.pipeline) or self.placeholders:
+            return None
+        described = canonical([(type(one).__name__, vars(one)) for one in steps])
+        return self.target.count_keys.key(self.target.settings.model_dump_json().encode() + described)
 
     async def masked(self, masking: Masking) -> "RunPlan":
         """Return the plan that really runs, whose settings have their text masked."""

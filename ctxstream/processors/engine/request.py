@@ -7,6 +7,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from ctxstream.processors.formats.base import Format, Layout, Rendered
+from ctxstream.processors.ledger.frozen import UNREAD
 from ctxstream.processors.messages.json_text import HeldJson
 from ctxstream.processors.plugin.context import common_prefix
 
@@ -59,7 +60,7 @@ class Joiner:
         self._forget_from(kept)
         run = given[start : start + 1]
         for piece in given[start + 1 :]:
-            if target.joins(run, piece):
+            if run[0].messages is not UNREAD and piece.messages is not UNREAD and target.joins(run, piece):
                 run.append(piece)
             else:
                 start, run = self._add(run, start, target), [piece]
@@ -95,7 +96,7 @@ class Joiner:
             self._marked.append(index)
         if piece.warnings:
             self._warnings |= {warning: index for warning in piece.warnings if warning not in self._warnings}
-        if self._first_call is None and any(map(_CALLS, piece.messages)):
+        if self._first_call is None and piece.messages is not UNREAD and any(map(_CALLS, piece.messages)):
             self._first_call = index
         return start + len(run)
 

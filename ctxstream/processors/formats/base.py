@@ -115,7 +115,7 @@ class Format(ABC):
         self.history_tool_name = HISTORY_TOOL_NAME if self.offers_history else settings.history_tool_name
         """Marks name this tool, if there is one."""
         self.counter = self.costs.counter
-        self._count_keys = CountKeys(self.model.tokenizer, (self.name, self.model, settings.texts))
+        self.count_keys = CountKeys(self.model.tokenizer, (self.name, self.model, settings.texts))
         self._last_head = (b"", 0)
         """A hash and a token count. Sessions share the format and often the prompt, but its text must go with them."""
         given = read_tools([*(settings.tools or ()), *[HISTORY_TOOL] * self.offers_history], self.name)
@@ -241,7 +241,7 @@ class Format(ABC):
 
     def _tokens(self, items: list[JsonObject], body: bytes, known: KnownCounts | None, head: bool) -> int:
         may_be_estimate = len(body) > self.costs.exact_up_to
-        key = self._count_keys.key(b"%d%b" % (self.costs.exact_up_to, body) if may_be_estimate else body)
+        key = self.count_keys.key(b"%d%b" % (self.costs.exact_up_to, body) if may_be_estimate else body)
         if known is None or (tokens := known.get(key)) is None:
             is_shared = self._last_head[0] == key
             tokens = self._last_head[1] if is_shared else self.counter.scaled(sum(map(self.count, items)))

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ctxstream.processors.formats.base import Format, Rendered
 from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Shortening
+from ctxstream.processors.ledger.frozen import Frozen, Thaw
 from ctxstream.processors.ledger.purposes import calls_of
 from ctxstream.processors.ledger.shorten import Prices, clipped, media_prices, numbered, shortened
 from ctxstream.processors.ledger.summary import summary_message
@@ -135,14 +136,16 @@ class Ledger:
                 self._unlist()
         self.entries[start:] = entries
         for entry in entries if self._answer else ():
-            entry.whole = entry.shortening = entry.clearable = None  # Its answers may quote an entry that has changed.
+            if type(entry) is Entry:  # Its answers may quote an entry that has changed.
+                entry.whole = entry.shortening = entry.clearable = None
         self._listed = min(self._listed, start)
         if self._unsent:
             self._unsent = {warning: index for warning, index in self._unsent.items() if index < start}
         # A question under the cut is shown only while it is the current one.
         was_hidden = self.question is not None and self.question.end < self.memory.cut
         if self._view is None or any(map(_IS_QUESTION, entries)):
-            self.question = next(filter(_IS_QUESTION, reversed(self.entries)), None)
+            read = (entry for entry in reversed(self.entries) if type(entry) is Entry)
+            self.question = next(filter(_IS_QUESTION, read), None)
             self._view = None if was_hidden else self._view
 
     def adopt(self, memory: Memory) -> None:
@@ -284,6 +287,11 @@ class Ledger:
 
     def _list(self, entry: Entry) -> None:
         memory = self.memory
+        if isinstance(entry, Frozen):
+            if entry.view != self._view:
+                raise Thaw
+            self._append(entry, entry.shown, entry.stretch.whole_tokens, entry.stretch.tool_uses)
+            return
         if not self.shows(entry):
             return
         if entry is self.question:
@@ -299,16 +307,19 @@ class Ledger:
         if shortening != entry.shortening:
             entry.shown = whole if shortening == WHOLE else self.rendered(entry, shortening)
             entry.shortening = shortening
-        if (piece := entry.shown).json:
+        if not (piece := entry.shown).json:
+            self._unsent = dict.fromkeys((*whole.warnings, *piece.warnings), self._listed) | self._unsent
+        self._append(entry, piece, whole.tokens, entry.is_tool_use)
+
+    def _append(self, entry: Entry, piece: Rendered, whole_tokens: int, tool_uses: int) -> None:
+        if piece.json:
             self.shown.append(entry)
-            self.tool_uses += entry.is_tool_use
+            self.tool_uses += tool_uses
             self.bodies.append(piece.json)
             self.pieces.append(piece)
             self.attachments += len(piece.attachments)
             self._shown_tokens += piece.tokens
-            self._whole_tokens += whole.tokens
-        else:
-            self._unsent = dict.fromkeys((*whole.warnings, *piece.warnings), self._listed) | self._unsent
+            self._whole_tokens += whole_tokens
 
     def rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
         """The entry as it would be shown with that shortening."""

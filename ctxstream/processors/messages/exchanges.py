@@ -142,6 +142,13 @@ class Grouping:
         if index < self.unchanged:
             self.unchanged = index
 
+    def skip(self, stand_in: Exchange, calls: Iterable[tuple[str, str, int]]) -> None:
+        """Put one stand-in for exchanges that are not read. Each of their calls is its id, portable id and number."""
+        for call_id, portable_id, number in calls:
+            self._callers[call_id], self._uses[portable_id], self._next_number = len(self._exchanges), 0, number + 1
+        self._exchanges.append(stand_in)
+        self.arrived.clear()  # The next message does not follow these.
+
     def awaited(self, ignoring: Collection[str] = ()) -> list[str]:
         """Return the calls whose results the next request should wait for, except those to the tools in `ignoring`."""
         if not (exchanges := self.exchanges):
@@ -209,7 +216,7 @@ class Grouping:
         """Take the results that were stored just before their call."""
         early: list[Message] = []
         ids = {call.id for call in caller.tool_calls}
-        while self._exchanges and (stray := self._exchanges[-1].messages[0]).role == "tool":
+        while self.arrived and self._exchanges and (stray := self._exchanges[-1].messages[0]).role == "tool":
             if stray.tool_call_id not in ids or self._exchanges[-1].caller:
                 break
             early.append(self._exchanges.pop().messages[0])

@@ -5,6 +5,7 @@ import struct
 from binascii import a2b_base64, b2a_base64
 from functools import cache
 from importlib.resources import files
+from itertools import starmap
 from pathlib import Path
 
 _ENTRY = struct.Struct(">8sI")
@@ -53,6 +54,10 @@ class KnownCounts:
         saved = b2a_base64(b"".join(self._unsaved), newline=False).decode()
         self._unsaved.clear()
         return saved
+
+    def all_saved(self) -> str:
+        """Return all counts, as text for `load`."""
+        return b2a_base64(b"".join(starmap(_ENTRY.pack, self._tokens.items())), newline=False).decode()
 
     def load(self, saved: str) -> None:
         """Add counts that `take_unsaved` gave."""
