@@ -1,14 +1,14 @@
 """Find the files behind a command's paths: files, folders, and zip archives, which are never unpacked to disk."""
 
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePath
-from typing import IO, NamedTuple
+from typing import IO
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.replay.files.entries import FileEntry, place, read_entries
-from ctxstream.replay.files.readers.base import Skipped
+from ctxstream.replay.files.entries import STANDARD_INPUT, FileEntry, read_entries
 from ctxstream.streams.system.textfile import DAMAGED, DamagedFile, plain_name
 
 Paths = str | Path | Sequence[str | Path]
@@ -19,13 +19,8 @@ _READ_IN_PIECES = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # `zipfile` inflat
 _BROKEN = (*DAMAGED, RuntimeError, ValueError, OverflowError)  # An unknown version or a password, a name, an offset.
 
 
-class Input(NamedTuple):
-    """A file's entries must be read before the next file is asked for."""
-
-    name: str
-    entries: Iterator[FileEntry]
-    is_named: bool
-    """This is False for a file that was only found in a folder or an archive."""
+Input = tuple[Iterator[FileEntry], bool]
+"""These are a file's entries, and whether the user named that file or it was only found in a folder or an archive."""
 
 
 class LineOfFile(int):
@@ -44,7 +39,7 @@ def _as_list(paths: Paths) -> list[str | Path]:
 def name_of(paths: Paths) -> str:
     """Name the paths in a few words."""
     first, *others = _as_list(paths)
-    return place(first) + (f" and {len(others):,} more" if others else "")
+    return (STANDARD_INPUT if str(first) == "-" else str(first)) + (f" and {len(others):,} more" if others else "")
 
 
 def is_among(output: str | Path, paths: Paths) -> bool:
@@ -58,42 +53,33 @@ def is_among(output: str | Path, paths: Paths) -> bool:
     )
 
 
-def inputs(paths: Paths, skipped: Skipped) -> Iterator[Input]:
-    """A folder stands for the data files and archives in it at any depth, in order of their names."""
+def inputs(paths: Paths, skipped: Counter[str]) -> Iterator[Input]:
+    """Yield each file, which must be read before the next is asked for. A folder's come in order of their names."""
     given = _as_list(paths)
     for path in given:
         if str(path) != "-" and not Path(path).exists():  # Before any other file is played.
             raise CtxstreamError(f"cannot read {path}: No such file or directory")
     for path in given:
-        is_folder = str(path) != "-" and Path(path).is_dir()
-        for file in _in_folder(Path(path), skipped) if is_folder else [path]:
-            for found in _in_file(file, not is_folder, skipped):
-                is_alone = found.is_named and len(given) == 1
-                yield found if is_alone else found._replace(entries=_naming_their_file(found))
+        is_named = str(path) == "-" or not Path(path).is_dir()
+        for file in [path] if is_named else _in_folder(Path(path), skipped):
+            if str(file) != "-" and _is_zip(Path(file)):
+                yield from ((_naming_their_file(entries), False) for entries in _members(Path(file), skipped))
+            else:
+                entries = read_entries(file)
+                yield entries if is_named and len(given) == 1 else _naming_their_file(entries), is_named
 
 
-def _in_folder(folder: Path, skipped: Skipped) -> Sequence[str | Path]:
+def _in_folder(folder: Path, skipped: Counter[str]) -> Sequence[str | Path]:
     files = [one for one in folder.rglob("*") if one.is_file() and not _is_hidden(one.relative_to(folder))]
     wanted = sorted(one for one in files if _may_hold_chats(one.relative_to(folder)))
     skipped["file in no known format"] += len(files) - len(wanted)
     return wanted
 
 
-def _in_file(path: str | Path, is_named: bool, skipped: Skipped) -> Iterator[Input]:
-    if str(path) == "-" or not _is_zip(Path(path)):
-        yield Input(place(path), read_entries(path), is_named)
-        return
-    for name, opened in _members(Path(path)):
-        if name.lower().endswith(".zip"):
-            skipped["archive inside an archive"] += 1
-        else:
-            yield Input(name, read_entries(name, opened), False)
-
-
-def _naming_their_file(file: Input) -> Iterator[FileEntry]:
-    for entry in file.entries:
+def _naming_their_file(entries: Iterator[FileEntry]) -> Iterator[FileEntry]:
+    for entry in entries:
         line = LineOfFile(entry.line)
-        line.file = file.name
+        line.file = entry.file
         yield entry._replace(line=line)
 
 
@@ -116,24 +102,23 @@ def _is_zip(path: Path) -> bool:
         return False
 
 
-def _members(path: Path) -> Iterator[tuple[str, Callable[[], IO[bytes]]]]:
-    """Yield each data file's name and a way to open it. From a chat service's export, take only the conversations."""
+def _members(path: Path, skipped: Counter[str]) -> Iterator[Iterator[FileEntry]]:
+    """Yield the entries of each data file. From a chat service's export, take only the conversations."""
     try:
         with zipfile.ZipFile(path) as archive:
             wanted = [one for one in archive.infolist() if not one.is_dir() and _may_hold_chats(PurePath(one.filename))]
             wanted = [one for one in wanted if PurePath(one.filename).match("conversations*.json")] or wanted
-            _check_size(path, sum(member.file_size for member in wanted))
+            size = sum(member.file_size for member in wanted)  # `zipfile` never gives more than a member declares.
+            if size > min(_MAX_UNPACKED_BYTES, max(_HARMLESS_BYTES, _MAX_EXPANSION * path.stat().st_size)):
+                cause = f"it would unpack to {size / 2**20:,.0f} MiB"
+                raise CtxstreamError(f"{path} is too large: {cause}; unpack it yourself")
             for member in sorted(wanted, key=lambda one: one.filename):
-                name = f"{path}/{member.filename}"
-                yield name, partial(_open, archive, member, name)
+                if (name := f"{path}/{member.filename}").lower().endswith(".zip"):
+                    skipped["archive inside an archive"] += 1
+                else:
+                    yield read_entries(name, partial(_open, archive, member, name))
     except _BROKEN as error:
         raise DamagedFile(f"cannot read {path}: {error}") from None
-
-
-def _check_size(path: Path, size: int) -> None:
-    """`zipfile` never gives more than the size that a member declares."""
-    if size > min(_MAX_UNPACKED_BYTES, max(_HARMLESS_BYTES, _MAX_EXPANSION * path.stat().st_size)):
-        raise CtxstreamError(f"{path} is too large: it would unpack to {size / 2**20:,.0f} MiB; unpack it yourself")
 
 
 def _open(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> IO[bytes]:

@@ -3,7 +3,9 @@
 import base64
 from typing import Any, NamedTuple
 
+from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
+from ctxstream.replay.files.entries import FileEntry
 from ctxstream.streams.records.wire import Record
 
 TURNS, SESSION_LOG = "turns", "session-log"
@@ -27,12 +29,15 @@ class Recorded(NamedTuple):
         return dumps(position | {"key": _to_json(record.key), "value": _to_json(record.value), "headers": headers})
 
     @classmethod
-    def parse(cls, fields: dict[str, Any], line: int) -> "Recorded":
-        """Raises `KeyError`, `TypeError` or `ValueError`."""
-        headers = [(str(name), _from_json(value)) for name, value in fields.get("headers", ())]
-        partition, offset, at = (int(fields[name]) for name in ("partition", "offset", "at"))
-        record = Record(partition, offset, at, _from_json(fields["key"]), _from_json(fields["value"]), headers)
-        return cls(fields["recorded"], record, line, fields.get("warm_up") is True)
+    def parse(cls, entry: FileEntry) -> "Recorded":
+        fields = entry.fields
+        try:
+            headers = [(str(name), _from_json(value)) for name, value in fields.get("headers", ())]
+            partition, offset, at = (int(fields[name]) for name in ("partition", "offset", "at"))
+            record = Record(partition, offset, at, _from_json(fields["key"]), _from_json(fields["value"]), headers)
+        except (KeyError, TypeError, ValueError) as error:
+            raise CtxstreamError(f"{entry.place}: not an exported record: {type(error).__name__}: {error}") from None
+        return cls(fields["recorded"], record, entry.line, fields.get("warm_up") is True)
 
 
 def is_recorded(fields: dict[str, Any]) -> bool:

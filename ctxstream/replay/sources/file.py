@@ -9,8 +9,8 @@ from ctxstream.processors.errors import InvalidMessage
 from ctxstream.processors.formats import read
 from ctxstream.processors.state.history import History
 from ctxstream.replay.files import Conversation, FileTurn, Recorded, read_traffic
-from ctxstream.replay.files.conversations import to_json
 from ctxstream.replay.files.inputs import Paths, name_of
+from ctxstream.replay.files.own_format import to_json
 from ctxstream.replay.files.readers.shapes import milliseconds
 from ctxstream.replay.files.recorded import SESSION_LOG
 from ctxstream.replay.plan import Purpose, ReplayItem

@@ -136,6 +136,18 @@ def test_a_file_that_cannot_be_read_names_the_line_and_the_cause(file, content, 
         list(read_turns(file(content)))
 
 
+def test_a_fault_far_into_one_line_has_its_column(file):
+    start = json.dumps([{"id": "a", "messages": MESSAGES, "note": "x" * 2**19}] * 5)[:-1]
+    with pytest.raises(CtxstreamError, match=f"line 1: not valid JSON: expecting value at column {len(start) + 2}$"):
+        list(read_turns(file(start + ",?]")))
+
+
+def test_a_file_of_our_own_loads_no_other_tool_s_reader():
+    script = "import sys; from ctxstream.replay.files import read_turns; list(read_turns('-')); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], input=LINES + TURN, encoding="utf-8").split()
+    assert {name.rpartition(".")[2] for name in loaded if ".files.readers." in name} == {"base", "shapes"}
+
+
 def test_each_history_line_gets_one_result(file):
     good = json.dumps(CHATS[0])
     lines = ["oops", good, '{"messages": [', "[1]", '{"session_id": "x"}', '{"messages": [], "settings": 1}', good]

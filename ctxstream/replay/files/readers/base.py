@@ -1,31 +1,31 @@
 """Define a reader of one file format, and the conversations and calls that it yields."""
 
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from ctxstream.processors.messages.json_text import JsonError, loads
-from ctxstream.replay.files.entries import FileEntry
+from msgspec import Struct
+
+from ctxstream.processors.formats.reading.fields import lookup
 
 JsonObject = dict[str, Any]
 
 
-class Chat(NamedTuple):
+class Chat(Struct):
     """A chat is a whole conversation. Its messages may have any shape that a turn allows."""
 
-    name: Any
-    messages: list[Any]
+    name: Any = None
+    messages: list[Any] = []
     tools: Any = None
-    turn_fields: Mapping[int, JsonObject] = {}
-    """These fields go into a message's turn as well, by the message's index."""
     model: Any = None
-    line: int = 1
+    turn_fields: dict[int, JsonObject] = {}
+    """These fields go into a message's turn as well, by the message's index."""
+    line: int = 0
+    """By default this is the line of the entry that gave the chat."""
 
 
-class LoggedCall(NamedTuple):
-    """A call to a model holds the history so far. `chats_in` makes conversations of calls."""
+class LoggedCall(Struct):
+    """A call to a model holds the history so far. A `CallLog` makes conversations of calls."""
 
     messages: list[Any]
     answer: Sequence[Any] = ()
@@ -44,73 +44,64 @@ class LoggedCall(NamedTuple):
     follows: Any = None
     """This is the id of an earlier response. The call then holds only what came after that."""
     model: Any = None
-    line: int = 1
+    line: int = 0
 
 
 class Malformed(ValueError):
     """An entry cannot be read. The message says why."""
 
 
-Skipped = Counter[str]
-"""This counts the things of each kind that were left out, such as `abandoned message`."""
-
-
-class FileReader(ABC):
-    """Reads one format. An instance is given the entries of one file in order, and then asked for the `rest`."""
+class FileReader:
+    """A reader of one format is given the entries of one file in order, and is then asked for the `rest`."""
 
     name: str
     """`--format` takes this name."""
     label: str
     owns_file = False
-    """If this is set, all later entries of the file go to this reader, whatever they look like."""
+    """If a file begins in such a format, all its entries go to this reader, whatever they look like."""
 
-    def __init__(self, skipped: Skipped) -> None:
+    def __init__(self, skipped: Counter[str]) -> None:
         self.skipped = skipped
+        """This counts the things of each kind that were left out, such as `abandoned message`."""
         self.line = 1
         """The entry that is being read starts on this line."""
+        self.start()
 
-    @staticmethod
-    @abstractmethod
-    def recognizes(value: JsonObject) -> bool:
-        """Tell whether an entry bears a mark of this format."""
-
-    def parts(self, entry: FileEntry) -> Iterable[JsonObject]:
-        """Check an entry, and return the values to `read`."""
-        if entry.problem or not isinstance(entry.value, dict):
-            raise Malformed(entry.problem or "not a JSON object")
-        self.line = entry.line
-        return self.split(entry.value)
+    def start(self) -> None:
+        """Set up what is kept from one entry to the next."""
 
     def split(self, value: JsonObject) -> Iterable[JsonObject]:
         """Return the members of a batch or a page, so that a bad one does not cost the others."""
         return (value,)
 
-    @abstractmethod
     def read(self, value: JsonObject) -> Iterable[Chat | LoggedCall]:
         """Yield what this entry completes. A value of another shape may raise whatever indexing it raises."""
+        raise NotImplementedError
 
     def rest(self) -> Iterable[Chat | LoggedCall]:
         """Yield what is still open at the end of the file."""
         return ()
 
+    def restart(self) -> Iterator[Chat | LoggedCall]:
+        """Yield the session that is open, because another begins."""
+        try:
+            yield from self.rest()
+        finally:
+            self.start()
 
-def first_of(fields: Mapping[str, Any], *names: str) -> Any:
-    """Return the first of these fields that is there and not null."""
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
+    def branch(self, nodes: dict[Any, JsonObject], parent: str, leaf: Any, time: str = "") -> list[JsonObject]:
+        """List a tree's nodes from the root to `leaf`, or else to the newest. `parent` and `time` name their fields."""
+        if leaf not in nodes:
+            leaf = max(reversed(nodes), key=lambda key: lookup(nodes[key], time) or 0, default=None)
+        path = path_to(leaf, {key: node.get(parent) for key, node in nodes.items()})
+        self.skipped["abandoned message"] += len(nodes) - len(path)
+        return [nodes[key] for key in path]
 
 
-def parsed(value: Any) -> Any:
-    """Parse JSON text, however many times it was encoded. Other text is returned as it is."""
-    with suppress(JsonError):
-        while isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
-            value = loads(value)
-    return value
+class OwnFormat(FileReader):
+    """Entries in this format need no reading."""
 
-
-def dated(message: Any, at: Any) -> Any:
-    """Give the message this time, unless it has one of its own."""
-    is_undated = isinstance(message, dict) and "created_at" not in message
-    return message | {"created_at": at} if is_undated and at is not None else message
+    name, label = "ctxstream", "ctxstream's own format"
 
 
 def path_to(leaf: Any, parents: Mapping[Any, Any]) -> list[Any]:

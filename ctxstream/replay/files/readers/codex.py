@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject, Skipped, dated
-from ctxstream.replay.files.readers.shapes import as_text, system_messages
+from ctxstream.processors.formats.reading.fields import as_text
+from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject, LoggedCall
+from ctxstream.replay.files.readers.shapes import dated, system_messages
 
-_ENTRY_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 _NOT_SENT = ("ghost_snapshot", "compaction", "compaction_summary", "compaction_trigger", "context_compaction", "other")
 
 
@@ -15,30 +15,22 @@ class Codex(FileReader):
 
     name, label, owns_file = "codex", "Codex rollouts", True
 
-    def __init__(self, skipped: Skipped) -> None:
-        super().__init__(skipped)
-        self._chat = Chat(None, [])
-        self._fields: dict[int, JsonObject] = {}
+    def start(self) -> None:
+        self._chat = Chat(line=self.line)
         self._forked_from: Any = None
 
-    @staticmethod
-    def recognizes(value: JsonObject) -> bool:
+    def read(self, value: JsonObject) -> Iterator[Chat | LoggedCall]:
         """An entry has a `payload`, except in the older layout, whose items are bare."""
-        is_old = {"id", "timestamp", "instructions"} <= value.keys() <= {"id", "timestamp", "instructions", "git"}
-        return is_old or (value.get("type") in _ENTRY_TYPES and "payload" in value)
-
-    def read(self, value: JsonObject) -> Iterator[Chat]:
-        """A session is complete when another begins."""
-        messages = self._chat.messages
+        chat, messages = self._chat, self._chat.messages
         match value:
             case {"type": "session_meta", "payload": dict(about)} | ({"id": _, "instructions": _} as about):
-                if about.get("id") not in (self._chat.name, self._forked_from):  # A fork repeats its parent's.
-                    yield from self.rest()
+                if about.get("id") not in (chat.name, self._forked_from):  # A fork repeats its parent's.
+                    yield from self.restart()
                     prompt = system_messages(about.get("base_instructions") or about.get("instructions"))
                     self._chat = Chat(about.get("id"), prompt, _tools(about.get("dynamic_tools")), line=self.line)
                     self._forked_from = about.get("forked_from_id")
             case {"type": "turn_context", "payload": {"model": model}}:
-                self._chat = self._chat._replace(model=model)
+                chat.model = model
             case {"type": "response_item", "payload": dict(item)} if item["type"] not in _NOT_SENT:
                 messages.append(dated(_as_sent(item), value.get("timestamp")))
             case {"type": str(kind)} if "payload" not in value and kind not in _NOT_SENT:
@@ -48,20 +40,19 @@ class Codex(FileReader):
                 start = min(questions[-turns:], default=len(messages))
                 self.skipped["abandoned message"] += len(messages) - start
                 del messages[start:]
-                self._fields = {index: fields for index, fields in self._fields.items() if index < start}
+                chat.turn_fields = {index: fields for index, fields in chat.turn_fields.items() if index < start}
             case {"payload": {"type": "token_count", "info": {"last_token_usage": dict(usage)}}} if messages:
                 # It covers tools that the file lacks, so it must not correct any count.
-                self._fields[len(messages) - 1] = {"metadata": {"usage": usage}}
+                chat.turn_fields[len(messages) - 1] = {"metadata": {"usage": usage}}
             case _:
                 self.skipped["entry that is no message"] += 1
 
     def rest(self) -> Iterator[Chat]:
-        chat, fields, self._chat, self._fields = self._chat, self._fields, Chat(None, []), {}
-        for index, message in enumerate(chat.messages):
+        for index, message in enumerate(self._chat.messages):
             if "role" not in message:  # Alone in a turn, an item of a new type shows no format.
-                fields[index] = fields.get(index, {}) | {"format": "openai_responses"}
-        if chat.messages:
-            yield chat._replace(turn_fields=fields)
+                self._chat.turn_fields.setdefault(index, {})["format"] = "openai_responses"
+        if self._chat.messages:
+            yield self._chat
 
 
 def _tools(recorded: Any) -> list[JsonObject]:
@@ -98,5 +89,5 @@ def _is_empty_image(part: JsonObject) -> bool:
     return part.get("type") == "input_image" and not (part.get("image_url") or part.get("file_id"))
 
 
-def _without_nulls(part: JsonObject) -> dict[str, Any]:
+def _without_nulls(part: JsonObject) -> JsonObject:
     return {name: value for name, value in part.items() if value is not None}

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject, Skipped, first_of
+from ctxstream.processors.formats.reading.fields import as_text
+from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject, LoggedCall
 from ctxstream.replay.files.readers.pieces import Call, Piece, ToolOutput, attachment, messages_of
-from ctxstream.replay.files.readers.shapes import as_text
+from ctxstream.replay.files.readers.shapes import first_of
 
 _COMMAND = re.compile(r"\s*/[\w:-]+(\s|$)")
 
@@ -17,21 +18,16 @@ class GeminiCli(FileReader):
 
     name, label, owns_file = "gemini-cli", "Gemini CLI sessions", True
 
-    def __init__(self, skipped: Skipped) -> None:
-        super().__init__(skipped)
-        self._chat = Chat(None, [])
+    def start(self) -> None:
+        self._chat = Chat()
         self._records: dict[Any, JsonObject] = {}
 
-    @staticmethod
-    def recognizes(value: JsonObject) -> bool:
-        return {"sessionId", "projectHash"} <= value.keys()
-
-    def read(self, value: JsonObject) -> Iterator[Chat]:
+    def read(self, value: JsonObject) -> Iterator[Chat | LoggedCall]:
         match value:
             case {"sessionId": name, "projectHash": _}:
                 if name != self._chat.name:
-                    yield from self.rest()
-                    self._chat = Chat(name, [], line=self.line)
+                    yield from self.restart()
+                    self._chat = Chat(name, line=self.line)
                 self._records |= _by_id(value.get("messages") or [])
             case {"$rewindTo": first_undone}:
                 kept = dict(takewhile(lambda item: item[0] != first_undone, self._records.items()))
@@ -45,9 +41,8 @@ class GeminiCli(FileReader):
                 self.skipped["entry that is no message"] += 1
 
     def rest(self) -> Iterator[Chat]:
-        chat, records, self._records = self._chat, self._records, {}
-        answered: set[str] = set()
-        for record in records.values():
+        chat, answered = self._chat, set[str]()
+        for record in self._records.values():
             parts = _parts(record.get("content"))
             is_command = record["type"] == "user" and parts and _COMMAND.match(parts[0].get("text", ""))
             if is_command or record["type"] not in ("user", "gemini"):
@@ -59,8 +54,8 @@ class GeminiCli(FileReader):
             else:
                 answered = {call["id"] for call in record.get("toolCalls") or () if call.get("result") and "id" in call}
             role = "user" if record["type"] == "user" else "assistant"
-            chat.messages.extend(messages_of(role, _pieces(record, parts), record.get("timestamp")))
-            chat = chat._replace(model=record.get("model") or chat.model)
+            chat.messages += messages_of(role, _pieces(record, parts), record.get("timestamp"))
+            chat.model = record.get("model") or chat.model
         if chat.name is not None:
             yield chat
 

@@ -1,41 +1,22 @@
 """Read Langfuse's data: a downloaded trace, a page of its API, or rows of a batch or blob storage export."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from ctxstream.processors.formats.reading.fields import as_text, lookup
 from ctxstream.replay.files.entries import is_message
-from ctxstream.replay.files.readers.base import FileReader, JsonObject, LoggedCall, first_of, parsed
+from ctxstream.replay.files.readers import shapes
+from ctxstream.replay.files.readers.base import FileReader, JsonObject, LoggedCall
 from ctxstream.replay.files.readers.otel import tools_in_attributes
-from ctxstream.replay.files.readers.shapes import (
-    answer_in,
-    as_text,
-    chat_call,
-    history_of,
-    milliseconds,
-    tools_of,
-    usage_of,
-)
+from ctxstream.replay.files.readers.shapes import first_of, parsed
 
 _AROUND_MODEL_CALLS = ("ai.generateText", "ai.streamText", "ai.generateObject", "ai.streamObject")
 _MODELS = ("model", "providedModelName", "provided_model_name")
-_PROJECT_MARKS = {"projectId", "project_id", "htmlPath", "bookmarked"}
 
 
 class Langfuse(FileReader):
     """Each generation is a call. A trace's own input and output count only if it has no generation with an input."""
 
     name, label = "langfuse", "Langfuse export"
-
-    @staticmethod
-    def recognizes(value: JsonObject) -> bool:
-        match value:
-            case {"data": [dict(first), *_]} | {"traces": [dict(first), *_]} | {"trace": dict(first)}:
-                return Langfuse.recognizes(first) or "observations" in value or {"timestamp", "input"} <= first.keys()
-            case {"traceId": _, "startTime": _, "input": _} | {"timestamp": _, "tags": _, "userId": _, "input": _}:
-                return True
-            case {"observations": list()} | {"type": "GENERATION" | "SPAN" | "EVENT"}:
-                return True
-        return not _PROJECT_MARKS.isdisjoint(value) and not {"input", "traceId", "trace_id"}.isdisjoint(value)
 
     def split(self, value: JsonObject) -> Iterator[JsonObject]:
         """Give each observation its trace's session. A download lists them twice, once without their input."""
@@ -54,7 +35,7 @@ class Langfuse(FileReader):
         if is_embedding or parsed(value.get("type", "GENERATION")) != "GENERATION":
             self.skipped["observation that is no generation"] += 1
         elif parsed(value.get("input")):
-            yield _call({name: parsed(field) for name, field in value.items()})._replace(line=self.line)
+            yield _call({name: parsed(field) for name, field in value.items()})
         elif "type" in value:
             self.skipped["generation without an input"] += 1
 
@@ -62,15 +43,18 @@ class Langfuse(FileReader):
 def _call(value: JsonObject) -> LoggedCall:
     given = value["input"]
     body = given if isinstance(given, dict) and not is_message(given) else {"messages": given}
-    history = history_of(body)
-    if history is None or not all(map(is_message, history)):  # Such as the arguments of a traced function.
+    history = shapes.history_of(body)
+    if not history or not all(map(is_message, history)):  # Such as the arguments of a traced function.
         history = [{"role": "user", "content": as_text(given)}]
+    tools = shapes.tools_of(body) or [one["content"] for one in history if _is_definition(one)]
+    if not tools and isinstance(attributes := parsed(lookup(value, "metadata.attributes")), dict):
+        tools = tools_in_attributes(attributes)  # The generation came as a span.
     return LoggedCall(
         [_with_chat_calls(one) for one in history if not _is_definition(one)],
-        list(map(_with_chat_calls, answer_in(value.get("output")))),
-        tools_of(body) or [one["content"] for one in history if _is_definition(one)] or _tools_in_metadata(value),
+        list(map(_with_chat_calls, shapes.answer_in(value.get("output")))),
+        tools,
         _usage(first_of(value, "usageDetails", "usage_details", "usage") or {}),
-        milliseconds(first_of(value, "startTime", "start_time", "timestamp")),
+        shapes.milliseconds(first_of(value, "startTime", "start_time", "timestamp")),
         first_of(value, "sessionId", "session_id") or None,
         trace=first_of(value, "traceId", "trace_id", "id"),
         is_outer="type" not in value or str(value.get("name")).endswith(_AROUND_MODEL_CALLS),
@@ -81,15 +65,7 @@ def _call(value: JsonObject) -> LoggedCall:
 def _usage(details: JsonObject) -> JsonObject | None:
     """Langfuse keeps each kind of token apart, as in `input` and `input_cached_tokens`."""
     counts = {name: int(count) for name, count in details.items() if str(count).isdecimal()}
-    return usage_of(*(sum(count for name, count in counts.items() if way in name) for way in ("input", "output")))
-
-
-def _tools_in_metadata(value: JsonObject) -> list[Any]:
-    """Where a generation came as a span, its attributes are kept there."""
-    match value.get("metadata"):
-        case {"attributes": attributes} if isinstance(found := parsed(attributes), dict):
-            return tools_in_attributes(found)
-    return []
+    return shapes.usage_of(*(sum(counts[name] for name in counts if way in name) for way in ("input", "output")))
 
 
 def _is_definition(message: JsonObject) -> bool:
@@ -99,8 +75,8 @@ def _is_definition(message: JsonObject) -> bool:
 
 def _with_chat_calls(message: JsonObject) -> JsonObject:
     """The integrations give a message a role, and leave its calls as their frameworks have them."""
-    calls = message.get("tool_calls") or (message.get("additional_kwargs") or {}).get("tool_calls")
+    calls = message.get("tool_calls") or lookup(message, "additional_kwargs.tool_calls")
     if "role" not in message or not calls:
         return message
-    calls = list(map(chat_call, calls))
+    calls = list(map(shapes.chat_call, calls))
     return {name: one for name, one in message.items() if name != "additional_kwargs"} | {"tool_calls": calls}

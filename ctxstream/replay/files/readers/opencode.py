@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import groupby, takewhile
 
-from ctxstream.processors.formats.reading.fields import lookup
+from ctxstream.processors.formats.reading.fields import as_text, lookup
 from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject
 from ctxstream.replay.files.readers.pieces import Call, Piece, Thought, ToolOutput, attachment, messages_of
-from ctxstream.replay.files.readers.shapes import as_text, system_messages
+from ctxstream.replay.files.readers.shapes import system_messages
 
 _REPEATED_AS_TEXT = ("text/plain", "application/x-directory")
 
@@ -15,13 +15,6 @@ class OpenCode(FileReader):
     """OpenCode's own summaries are left out, and the outputs that it pruned are kept, since the file has them all."""
 
     name, label = "opencode", "OpenCode export"
-
-    @staticmethod
-    def recognizes(value: JsonObject) -> bool:
-        match value:
-            case {"messages": [{"info": dict(), "parts": list()}, *_]} | {"info": {"directory": _}, "messages": []}:
-                return True
-        return False
 
     def read(self, value: JsonObject) -> Iterator[Chat]:
         first_undone = lookup(value, "info.revert.messageID") or object()
@@ -37,7 +30,7 @@ class OpenCode(FileReader):
             for _, step in groupby(record["parts"], lambda part: part["type"] == "step-start"):
                 pieces = (piece for part in step for piece in _pieces(part))
                 messages += messages_of(about["role"], pieces, lookup(about, "time.created"))
-        yield Chat(lookup(value, "info.id"), system_messages(system) + messages, model=model, line=self.line)
+        yield Chat(lookup(value, "info.id"), system_messages(system) + messages, model=model)
 
 
 def _pieces(part: JsonObject) -> Iterator[Piece]:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import text_part
-from ctxstream.replay.files.readers.base import JsonObject, dated
-from ctxstream.replay.files.readers.shapes import tool_call
+from ctxstream.replay.files.readers.base import JsonObject
+from ctxstream.replay.files.readers.shapes import dated, tool_call
 
 
 class Thought(NamedTuple):
@@ -50,8 +50,10 @@ def messages_of(role: str, pieces: Iterable[Piece], at: Any = None) -> Iterator[
     yield from (*_message(role, said, at), *results)
 
 
-def attachment(source: str | None, media_type: str | None, name: str | None = None) -> str | JsonObject:
-    """Make a part of a URL. A file that stayed on the app's disk gets a short note in its place."""
+def attachment(source: str | None, media_type: str | None, name: str | None = None, text: Any = "") -> str | JsonObject:
+    """Make a part of a file's text, or else of its URL. One that stayed on the app's disk gets a short note."""
+    if text:
+        return f"{name}:\n{text}"
     if source and source.startswith(("data:", "http://", "https://")):
         return Media.at(source, media_type or "", name).to_part()
     return f"({name or Media(media_type or '').kind} not shown)"

@@ -1,12 +1,18 @@
-"""Read the parts of a logged call that several formats share: the history, the tools, the response and the time."""
+"""Read the parts that several formats or their marks share, such as a request's body, a response, a row or a time."""
 
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
-from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.formats.reading.fields import as_text
+from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.processors.messages.message import arguments_text
-from ctxstream.replay.files.entries import is_message
-from ctxstream.replay.files.readers.base import JsonObject, first_of
+from ctxstream.replay.files.entries import CsvRow, is_message
+from ctxstream.replay.files.own_format import session_id_of
+from ctxstream.replay.files.readers.base import JsonObject
 
 ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "chatbot", "ai", "agent"), "assistant"),
@@ -14,16 +20,65 @@ ROLES = {
     **dict.fromkeys(("human", "customer"), "user"),
 }
 """Data sets call the roles by these names too."""
+SPAN_LISTS = (
+    *("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans"),
+    *("resourceLogs", "scopeLogs", "logRecords"),
+)
 _SYSTEM = ("system", "instructions", "systemInstruction", "system_instruction")
+_ENVELOPES = ("body", "params", "request", "modelInput", "inputBodyJson")
+_COLUMNS = {
+    "conversation": [
+        *("conversation_id", "conv_id", "convo_id", "chat_id", "thread_id", "dialog_id", "dialogue_id", "session_id"),
+        *("conversation", "conv", "convo", "chat", "thread", "dialog", "dialogue", "session"),
+    ],
+    "role": ["role", "message_role", "author_role", "sender_type", "sender", "speaker", "author", "from"],
+    "content": ["content", "message_content", "text", "message_text", "message", "body", "utterance"],
+    "time": ["created_at", "timestamp", "sent_at", "create_time", "created", "datetime"],
+    "position": ["position", "message_index", "turn_index", "sequence", "seq", "turn"],
+    "tool_calls": ["tool_calls"],
+    "tool_call_id": ["tool_call_id"],
+}
+"""These are the names that each column of a table may have. An earlier one is preferred."""
 
 
-def history_of(body: JsonObject) -> list[Any] | None:
-    """Return the messages of any target's request, with its system prompt first, or None if it is no chat request."""
+def first_of(fields: Mapping[str, Any], *names: str) -> Any:
+    """Return the first of these fields that is there and not null."""
+    return next((value for value in map(fields.get, names) if value is not None), None)
+
+
+def parsed(value: Any) -> Any:
+    """Parse JSON text, however many times it was encoded. Other text is returned as it is."""
+    with suppress(JsonError):
+        while isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+            value = loads(value)
+    return value
+
+
+def dated(message: Any, at: Any) -> Any:
+    """Give the message this time, unless it has one of its own."""
+    is_undated = isinstance(message, dict) and "created_at" not in message
+    return message | {"created_at": at} if is_undated and at is not None else message
+
+
+def blocks_of(content: str | list[JsonObject]) -> list[JsonObject]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def request_body(value: JsonObject) -> JsonObject:
+    """Unwrap a request from whatever a batch file or a log has put around it."""
+    inner = None if "messages" in value else parsed(first_of(value, *_ENVELOPES) or value.get("input"))
+    if isinstance(inner, dict) and inner.keys() & {"messages", "contents", "input", *_ENVELOPES}:
+        return request_body(inner)
+    return value
+
+
+def history_of(body: JsonObject) -> list[Any]:
+    """Return the messages of any target's request, with its system prompt first. Other requests have none."""
     messages = first_of(body, "messages", "contents", "input", "prompt")
     if isinstance(messages, str | dict):
         messages = [messages]
     if not isinstance(messages, list) or not messages:
-        return None
+        return []
     messages = [{"role": "user", "content": one} if isinstance(one, str) else one for one in messages]
     if "contents" in body:  # Gemini lets a single turn go without its role.
         messages = [{"role": "user", **one} for one in messages]
@@ -90,10 +145,6 @@ def chat_call(call: JsonObject) -> JsonObject:
     return tool_call(first_of(call, "toolCallId", "id"), name, first_of(call, "input", "args", "arguments"))
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else dumps(value).decode()
-
-
 def milliseconds(time: Any) -> int | None:
     """Read ISO 8601, or epoch seconds, milliseconds, microseconds or nanoseconds. Anything else gives None."""
     try:
@@ -104,6 +155,30 @@ def milliseconds(time: Any) -> int | None:
         return next((int(number / unit) for unit in (1, 1e3, 1e6, 1e9) if 0 < number / unit < 1e14), None)
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def is_table(value: JsonObject) -> bool:
+    """Tell whether this is a table's row, or a list of rows that has no id and names several conversations."""
+    if isinstance(rows := value.get("messages"), list):
+        if session_id_of(value) or not (rows and isinstance(rows[0], dict) and is_table(rows[0])):
+            return False
+        return len({str(cells_of(row).get("conversation")) for row in rows if isinstance(row, dict)}) > 1
+    cells = {} if isinstance(value.get("message"), dict) else cells_of(value)
+    is_placed = isinstance(value, CsvRow) or type(cells.get("conversation")) in (str, int)
+    return is_placed and isinstance(cells.get("role"), str)
+
+
+def cells_of(row: JsonObject) -> JsonObject:
+    """Return the cells of a table's row that are not empty, under our own names for their columns."""
+    header = _header(row.names if isinstance(row, CsvRow) else tuple(row))
+    return {column: row[name] for name, column in header.items() if row.get(name) not in (None, "")}
+
+
+@lru_cache(maxsize=64)
+def _header(names: tuple[str, ...]) -> dict[str, str]:
+    given = {re.sub(r"[\W_]", "", name).lower().replace("uuid", "id"): name for name in names}
+    found = {column: first_of(given, *(one.replace("_", "") for one in _COLUMNS[column])) for column in _COLUMNS}
+    return {name: column for column, name in found.items() if name}
 
 
 def _config(body: JsonObject) -> JsonObject:

@@ -3,34 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from functools import lru_cache
 from itertools import groupby
 from typing import Any
 from unicodedata import normalize
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.formats.reading.fields import as_text
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.messages.schema import MessageShape
-from ctxstream.replay.files.conversations import session_id_of, to_json
-from ctxstream.replay.files.entries import CsvRow, FileEntry
-from ctxstream.replay.files.misfits import misreading
-from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject, Malformed, Skipped, dated, parsed
-from ctxstream.replay.files.readers.shapes import ROLES, as_text, milliseconds
+from ctxstream.replay.files.entries import CsvRow
+from ctxstream.replay.files.own_format import misreading, to_json
+from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject, Malformed
+from ctxstream.replay.files.readers.shapes import ROLES, cells_of, dated, milliseconds, parsed
 from ctxstream.replay.scratch import scratch_database
 
-_COLUMNS = {
-    "conversation": [
-        *("conversation_id", "conv_id", "convo_id", "chat_id", "thread_id", "dialog_id", "dialogue_id", "session_id"),
-        *("conversation", "conv", "convo", "chat", "thread", "dialog", "dialogue", "session"),
-    ],
-    "role": ["role", "message_role", "author_role", "sender_type", "sender", "speaker", "author", "from"],
-    "content": ["content", "message_content", "text", "message_text", "message", "body", "utterance"],
-    "time": ["created_at", "timestamp", "sent_at", "create_time", "created", "datetime"],
-    "position": ["position", "message_index", "turn_index", "sequence", "seq", "turn"],
-    "tool_calls": ["tool_calls"],
-    "tool_call_id": ["tool_call_id"],
-}
-"""These are the names that each column may have. An earlier one is preferred."""
 _KEPT_IN_JSON = sorted({*MessageShape.__annotations__, "parts", "is_error"} - {"id", "role", "created_at"})
 _EARLIEST_TIME = 10**11  # A smaller number is a spreadsheet's count of days, or no time at all.
 
@@ -40,32 +26,15 @@ class Table(FileReader):
 
     name, label, owns_file = "table", "a table of messages", True
 
-    def __init__(self, skipped: Skipped) -> None:
-        super().__init__(skipped)
+    def start(self) -> None:
         self._rows = scratch_database("rows (conversation, line, position, time, message, source)")
         self._names_conversations = False
-
-    @staticmethod
-    def recognizes(value: JsonObject) -> bool:
-        """A list of messages is a table only if it has no id of its own and names several conversations."""
-        if isinstance(rows := value.get("messages"), list):
-            is_named = not session_id_of(value) and rows and isinstance(rows[0], dict) and Table.recognizes(rows[0])
-            return bool(is_named) and len({str(_cells(r).get("conversation")) for r in rows if isinstance(r, dict)}) > 1
-        if isinstance(value.get("message"), dict):
-            return False
-        cells = _cells(value)
-        return isinstance(cells.get("role"), str) and (
-            isinstance(value, CsvRow) or type(cells.get("conversation")) in (str, int)
-        )
-
-    def parts(self, entry: FileEntry) -> Iterable[JsonObject]:
-        return super().parts(entry._replace(value=entry.fields))
 
     def split(self, value: JsonObject) -> Iterable[JsonObject]:
         return value["messages"] if isinstance(value.get("messages"), list) else (value,)
 
     def read(self, value: JsonObject) -> Iterable[Chat]:
-        cells = _cells(value)
+        cells = cells_of(value)
         name = str(cells.get("conversation", "")).strip()
         self._names_conversations |= bool(name)
         if "role" not in cells or (self._names_conversations and not name):
@@ -102,26 +71,6 @@ class Table(FileReader):
                 f"line {self.line}: the time `{text[:40]}` is ambiguous or no date; write it as 2026-03-01T09:30:00Z"
             )
         return at
-
-
-@lru_cache(maxsize=64)
-def _header(names: tuple[str, ...]) -> dict[str, str]:
-    given = {_plain(name): name for name in names}
-    return {
-        column: given[alias]
-        for column, aliases in _COLUMNS.items()
-        for alias in map(_plain, reversed(aliases))
-        if alias in given
-    }
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower().replace("uuid", "id")
-
-
-def _cells(row: JsonObject) -> JsonObject:
-    header = _header(row.names if isinstance(row, CsvRow) else tuple(row))
-    return {column: row[name] for column, name in header.items() if row.get(name) not in (None, "")}
 
 
 def _message(row: JsonObject, cells: JsonObject) -> JsonObject:

@@ -1,5 +1,6 @@
-"""Find files of other tools that only resemble ours. Each public function gives the reason, or None if all is well."""
+"""Tell what an entry in ctxstream's own format is, and find the files of other tools that only resemble ours."""
 
+import json
 import re
 from itertools import groupby
 from operator import itemgetter
@@ -7,30 +8,57 @@ from typing import Any
 
 from ctxstream.processors.errors import InvalidMessage
 from ctxstream.processors.formats.reading import check, read_new, recognized
-from ctxstream.replay.files.conversations import is_conversation, tidy_roles, to_json
+from ctxstream.processors.messages.json_text import JsonError, dumps
 from ctxstream.replay.files.entries import FileEntry
 from ctxstream.replay.files.recorded import is_recorded
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 
+_MAX_ID_LENGTH = 500
 _CHANGES_WITHIN_ONE = re.compile(r"(?i)content|text|time|date|created|updated|model|turn|round|step|^ts$")
+
+
+def is_conversation(fields: dict[str, Any]) -> bool:
+    """Tell a whole conversation from a single turn."""
+    is_whole = fields.get("session_id") is None or "tools" in fields or "qa" in fields
+    return is_whole and "messages" in fields and "op" not in fields
+
+
+def session_id_of(fields: dict[str, Any]) -> str | None:
+    """Return an entry's `session_id`, or else its `id`, if either can name a session."""
+    for value in fields.get("session_id"), fields.get("id"):
+        if type(value) in (str, int) and 0 < len(text := str(value)) <= _MAX_ID_LENGTH:
+            return text.encode(errors="replace").decode()
+    return None
+
+
+def tidied(entry: FileEntry) -> FileEntry:
+    """Turn a role such as `User` into `user`, in place. The entry then loses its text, which is out of date."""
+    messages = entry.fields.get("messages")
+    for message in (entry.fields.get("message"), *(messages if isinstance(messages, list) else ())):
+        if isinstance(message, dict) and isinstance(role := message.get("role"), str) and role != role.strip().lower():
+            message["role"] = role.strip().lower()
+            entry = entry if entry.problem else entry._replace(text="")
+    return entry
+
+
+def to_json(value: Any) -> bytes:
+    """Write compact JSON, even for a value that ingest will refuse."""
+    try:
+        return dumps(value, mend=False)
+    except JsonError:  # A lone surrogate travels on, and ingest deals with it.
+        return json.dumps(value).encode()
 
 
 def entry_misfit(entry: FileEntry, as_history: bool) -> str | None:
     """Say why an entry does not show that its file is in ctxstream's own format."""
-    fields = entry.fields
-    if entry.problem or not isinstance(fields, dict):
-        return entry.problem or "not a JSON object"
-    if is_recorded(fields):
-        return None
-    messages = fields.get("messages")
-    if isinstance(messages, list) and (problem := misreading(entry.value) or messages_misfit(messages)):
-        return problem
-    if isinstance(messages, list) and (as_history or is_conversation(fields)):
-        return None
-    turn = fields | {"message": _tidied([fields["message"]])[0]} if "message" in fields else fields
-    turn = turn | {"messages": _tidied(messages)} if isinstance(messages, list) else turn
-    letter = ingest(Record(0, 0, 0, None, to_json(turn))).dead_letter
+    if entry.fault or is_recorded(entry.fields):
+        return entry.fault
+    if isinstance(messages := entry.fields.get("messages"), list):
+        problem = misreading(entry.value) or messages_misfit(messages)
+        if problem or as_history or is_conversation(entry.fields):
+            return problem
+    letter = ingest(Record(0, 0, 0, None, to_json(entry.fields))).dead_letter
     return letter.reason if letter else None
 
 
@@ -38,7 +66,7 @@ def messages_misfit(messages: list[Any]) -> str | None:
     """Name the first fault, unless the conversation has a valid question and a valid answer."""
     roles, fault = set[str](), None
     for index, message in enumerate(messages):
-        [(fields, format)] = recognized(_tidied([message]))
+        [(fields, format)] = recognized([message])
         try:
             check(fields, format, f"messages.{index}")
         except InvalidMessage as error:
@@ -57,13 +85,11 @@ def misreading(value: Any) -> str | None:
         return None
     if messages is value and (name := _conversation_field(messages)):
         return f"`{name[:100]}` shows that these messages are of several conversations; name it `conversation_id`"
-    return _guessed_role(messages)
+    return None if all("role" in message for message in messages) else _guessed_role(messages)
 
 
 def _guessed_role(messages: list[dict[str, Any]]) -> str | None:
     """The Responses API takes any `type` with an `id` for an item, and Gemini takes `parts` alone for the user's."""
-    if all("role" in message for message in messages):
-        return None
     formats = [format for _, format in recognized(messages)]
     has_no_speaker = all(format == "openai_responses" for format in formats) and not any(
         message.keys() & {"role", "call_id", "output"} for message in messages
@@ -82,14 +108,8 @@ def _conversation_field(messages: list[dict[str, Any]]) -> str | None:
         if _CHANGES_WITHIN_ONE.search(name):
             continue
         marked = [message for message in messages if type(message.get(name)) in (str, int)]
-        runs = [[str(one.get("role")).strip().lower() for one in run] for _, run in groupby(marked, itemgetter(name))]
+        runs = [[one.get("role") for one in run] for _, run in groupby(marked, itemgetter(name))]
         is_dialogue = any("assistant" in run for run in runs) and all(run[0] in ("user", "system") for run in runs)
         if len(runs) > 1 and is_dialogue:
             return name
     return None
-
-
-def _tidied(messages: list[Any]) -> list[Any]:
-    copies = [dict(message) if isinstance(message, dict) else message for message in messages]
-    tidy_roles(copies)
-    return copies
