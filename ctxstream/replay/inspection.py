@@ -16,7 +16,6 @@ from ctxstream.replay.word_trace import WordTrace
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.session import Session, explain
-from ctxstream.streams.session.ops import Change
 from ctxstream.streams.session.settings import masking_of
 from ctxstream.streams.storage.rows import row_prefix, split_row_key
 
@@ -97,7 +96,7 @@ async def describe(
 ) -> dict[str, Any]:
     """Return what `inspect --json` prints, about the request that was `built` or else one that is built now."""
     explanation = built or await explain(session, config)
-    knowledge, memories = Change(session, session.offset).snippets
+    knowledge, memories = session.snippets
     settings = explanation.settings.model_dump(mode="json")
     texts = {
         "knowledge": [snippet.text for snippet in knowledge],

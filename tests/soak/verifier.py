@@ -106,7 +106,7 @@ class Verifier:
         self.seen["expiries by tick"] += outputs.ended == "expired" and not is_turn
         self.seen["plugins' time-outs"] += outputs.failure is not None
         self.seen["forgets"] += outputs.ended == "forgotten"
-        self.seen["purges"] += bool(outputs.obsolete) and not session.exists
+        self.seen["purges"] += bool(outputs.obsolete) and not session.rows
         self.seen["trims"] += bool(row and row.base and row.base.floor < row.offset)
         if outputs.reply is not None and _is_drivers(event.source):
             self._expect(event, outputs)

@@ -18,6 +18,13 @@ def restore(rows, session_id="s"):
     return Session(session_id).load(sorted(rows.items()))
 
 
+def stored_state(session):
+    """Return all of a session that its rows hold, as a comparable value."""
+    names = "offset seq active_at ended owner resends erased_at next_position floor settings masks snippets memory"
+    state = {name: getattr(session, name) for name in [*names.split(), "aborted", "sources"]}
+    return state | {"history": list(session.history), "turns": list(session.turns.items())}
+
+
 class Driver:
     def __init__(self, **config):
         self.config = Configuration(config)

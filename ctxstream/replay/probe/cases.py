@@ -23,7 +23,6 @@ from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.session import Session
 from ctxstream.streams.session.ops import Change
 from ctxstream.streams.session.outputs import Outputs
-from ctxstream.streams.session.step import agent_state
 
 _UNLIMITED = {"max_context_tokens": 2**31, "context_compression_threshold": 1, "max_turns": None, "history_count": None}
 
@@ -160,7 +159,7 @@ class Sampler:
                 f"requests for the target {name}, as probe.api is {self._api}" for name in others
             )
             return None
-        state = agent_state(Change(session, session.offset), results[0].settings, None)
+        state = Change(session, session.offset).agent_state(results[0].settings)
         return Case(session.id, event.turn_id, tuple(map(BuiltRequest.of, results)), state, results[0].tokens.history)
 
     def _find_calls(self, case: Case, history: History) -> bool:

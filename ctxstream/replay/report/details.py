@@ -36,7 +36,6 @@ from ctxstream.streams.session import Session
 from ctxstream.streams.session.ops import Change
 from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.settings import masking_of
-from ctxstream.streams.session.step import agent_state
 
 MAX_SESSIONS = 200
 MAX_DETAIL_BYTES = 12 * 2**20  # Once compressed. This keeps the report small enough to mail.
@@ -254,7 +253,7 @@ class _Attribution:
             for one in session.history
             if one.position >= first or one.position in held or one.pinned or one.kind in _ALWAYS_SENT
         )
-        state = agent_state(view, built.settings, None)
+        state = view.agent_state(built.settings)
         result = await config.engines[built.settings.pipeline].run(state, memory, RenderCache(), explain=True)
         assert result.explanation is not None
         self.fates = [(message.purpose, message.fate) for message in result.explanation.messages]

@@ -28,11 +28,15 @@ class TurnEvent(Struct, frozen=True):
         """The sender waits on this partition of `contexts`."""
         return self.fields.get("reply_partition")
 
+    @property
+    def metadata(self) -> Any:
+        """The reply echoes it."""
+        return self.fields.get("metadata")
+
     def rejected(self, code: str, reason: str) -> "RejectedEvent":
         """Return the event that answers this turn with an error."""
-        metadata, partition = self.fields.get("metadata"), self.fields.get("reply_partition")
-        partition = partition if isinstance(partition, int) else None
-        return RejectedEvent(self.session_id, self.source, str(self.turn_id), code, reason, metadata, partition)
+        partition = self.reply_partition if isinstance(self.reply_partition, int) else None
+        return RejectedEvent(self.session_id, self.source, str(self.turn_id), code, reason, self.metadata, partition)
 
 
 class RejectedEvent(Struct, frozen=True):

@@ -9,17 +9,17 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from ctxstream.processors.errors import InvalidMessage
-from ctxstream.processors.formats.reading import check, recognized
+from ctxstream.processors.formats.reading import check
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads, nests_deeper
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.processors.settings.validation import describe
-from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id
+from ctxstream.streams.records.events import RejectedEvent, TurnEvent, default_turn_id, messages_of
 from ctxstream.streams.records.turn import MAX_NESTING, MAX_TURN_BYTES, MAX_TURN_MESSAGES, Turn, is_plain_turn
 from ctxstream.streams.records.wire import DeadLetter, Record, Refusal
 
 _FRAME_BYTES = 5
 """Schema Registry puts a zero byte and a four-byte schema id in front of the payload."""
-MAX_HEADER_BYTES = 2**20
+_MAX_ENVELOPE_BYTES = 2**20
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -34,13 +34,12 @@ def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = 
     """Check one record. `reply_partitions` is the number of partitions of `contexts`, if there is such a topic."""
     plain = unframed(record)
     try:
-        fields = _validate(plain, reply_partitions)
-        session_id = fields.get("session_id") or _key_as_id(plain.key)
-        if session_id is None:
-            raise Refusal(
-                "invalid_turn",
-                f"session_id: missing, and the record's key is not 1 to {MAX_ID_LENGTH} characters of UTF-8",
-            )
+        fields = _validate(plain)
+        if (partition := fields.get("reply_partition")) is not None and not _is_partition(partition, reply_partitions):
+            raise Refusal("invalid_turn", f"reply_partition: the contexts topic has no partition {partition}")
+        if not (session_id := fields.get("session_id") or _key_as_id(plain.key)):
+            reason = f"session_id: missing, and the record's key is not 1 to {MAX_ID_LENGTH} characters of UTF-8"
+            raise Refusal("invalid_turn", reason)
     except Refusal as refusal:
         return _reject(record, topic, refusal, reply_partitions)
     return Ingested(TurnEvent(session_id, plain, fields))
@@ -48,8 +47,7 @@ def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = 
 
 def unframed(record: Record) -> Record:
     """Remove Schema Registry's framing. No registry is asked, so only JSON can be unwrapped."""
-    payload = _payload(record.value)
-    if payload is None:
+    if (payload := _payload(record.value)) is None:
         return record
     key = record.key
     with suppress(JsonError):
@@ -62,67 +60,51 @@ def _payload(data: bytes | None) -> bytes | None:
     return data[_FRAME_BYTES:] if data and data[0] == 0 and len(data) >= _FRAME_BYTES else None
 
 
-def _validate(record: Record, reply_partitions: int | None) -> dict[str, Any]:
-    value = record.value
-    if not value:
+def _validate(record: Record) -> dict[str, Any]:
+    if not (value := record.value):
         raise Refusal("invalid_turn", "the record has no value")
     if len(value) > MAX_TURN_BYTES:
         raise Refusal("too_large", f"the turn has {len(value)} bytes; the limit is {MAX_TURN_BYTES}")
-    if _oversized_envelope(record):
-        raise Refusal("too_large", f"headers: with the key, more than {MAX_HEADER_BYTES} bytes")
-    fields = _parse(value)
-    if not is_plain_turn(fields):
-        _check_fields(fields, value)
-    _check_names(fields, value)
-    if (partition := fields.get("reply_partition")) is not None and not _is_partition(partition, reply_partitions):
-        raise Refusal("invalid_turn", f"reply_partition: the contexts topic has no partition {partition}")
-    return fields
-
-
-def _parse(value: bytes) -> dict[str, Any]:
+    if _envelope_bytes(record) > _MAX_ENVELOPE_BYTES:
+        raise Refusal("too_large", f"headers: with the key, more than {_MAX_ENVELOPE_BYTES} bytes")
     try:
-        fields = loads(value)
+        fields: dict[str, Any] = loads(value)
     except JsonError as error:
         raise _explain_bad_json(value, error) from None
-    if not isinstance(fields, dict):
-        raise Refusal("invalid_turn", "a turn must be a JSON object")
+    if not is_plain_turn(fields):
+        _check_fields(fields)
+    if "\ufffd" in f"{fields.get('session_id', '')}{fields.get('id', '')}{fields.get('owner', '')}":
+        # In text a lone surrogate becomes U+FFFD. In a name, that could make two sessions or owners one.
+        as_sent = _salvage(value)
+        for name in ("session_id", "id", "owner"):
+            if _SURROGATE.search(str(as_sent.get(name))):
+                raise Refusal("invalid_turn", f"{name}: holds a lone surrogate, which is not valid Unicode")
     return fields
 
 
-def _check_fields(fields: dict[str, Any], value: bytes) -> None:
-    if value.count(b"{") + value.count(b"[") > MAX_NESTING:
-        _check_size(fields)
-    try:
-        turn = Turn.model_validate(fields)
-    except ValidationError as error:
-        raise Refusal("invalid_turn", "; ".join(describe(error, Turn)[:3])) from None
-    messages = [turn.message] if turn.message is not None else turn.messages or []
-    try:
-        for index, (fields, format) in enumerate(recognized(messages, turn.format)):
-            check(fields, format, "message" if turn.message is not None else f"messages.{index}")
-    except InvalidMessage as error:
-        raise Refusal("invalid_turn", str(error)) from None
-
-
-def _check_names(fields: dict[str, Any], value: bytes) -> None:
-    """In text a lone surrogate becomes U+FFFD. In a name, that could make two sessions or owners one."""
-    for name in ("session_id", "id", "owner"):
-        if name in fields and "\ufffd" in (fields[name] or "") and _SURROGATE.search(str(_salvage(value).get(name))):
-            raise Refusal("invalid_turn", f"{name}: holds a lone surrogate, which is not valid Unicode")
-
-
-def _oversized_envelope(record: Record) -> bool:
-    header_bytes = sum(len(name) + len(value or b"") + 8 for name, value in record.headers) if record.headers else 0
-    return len(record.key or b"") + header_bytes > MAX_HEADER_BYTES
-
-
-def _check_size(fields: dict[str, Any]) -> None:
-    messages = fields.get("messages")
-    if isinstance(messages, list) and len(messages) > MAX_TURN_MESSAGES:
+def _check_fields(fields: Any) -> None:
+    if not isinstance(fields, dict):
+        raise Refusal("invalid_turn", "a turn must be a JSON object")
+    if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_TURN_MESSAGES:
         raise Refusal("too_large", f"messages: {len(messages)} in one turn; the limit is {MAX_TURN_MESSAGES}")
     for name, value in fields.items():
         if nests_deeper(value, MAX_NESTING - 1):
             raise Refusal("too_large", f"{name[:100]}: nested deeper than {MAX_NESTING}")
+    try:
+        turn = Turn.model_validate(fields)
+        for index, (message, format) in enumerate(messages_of(fields)):
+            check(message, format, "message" if turn.message is not None else f"messages.{index}")
+    except ValidationError as error:
+        raise Refusal("invalid_turn", "; ".join(describe(error, Turn)[:3])) from None
+    except InvalidMessage as error:
+        raise Refusal("invalid_turn", str(error)) from None
+
+
+def _envelope_bytes(record: Record) -> int:
+    size = len(record.key or b"")
+    for name, value in record.headers:
+        size += len(name) + len(value or b"") + 8
+    return size
 
 
 def _explain_bad_json(value: bytes, error: JsonError) -> Refusal:
@@ -156,7 +138,7 @@ def _reject(record: Record, topic: str, refusal: Refusal, reply_partitions: int 
     partition = fields.get("reply_partition")
     event = RejectedEvent(
         session_id,
-        replace(record, headers=()) if _oversized_envelope(record) else record,
+        replace(record, headers=()) if _envelope_bytes(record) > _MAX_ENVELOPE_BYTES else record,
         _as_id(fields.get("id")) or default_turn_id(record),
         refusal.code,
         refusal.reason,

@@ -4,6 +4,7 @@ They stay in the stored history, so that a sender can still name, delete or rese
 them. Each is also known by a hash, because a sender that keeps its own history will send it again.
 """
 
+from collections.abc import Sequence
 from itertools import islice, takewhile
 
 from ctxstream.processors.formats.reading import read
@@ -37,9 +38,9 @@ def reveal_if_asked_again(change: Change, turn: Fields) -> list[Aborted]:
     return again
 
 
-def allow(change: Change, passed: list[Aborted]) -> None:
+def allow(change: Change, again: Sequence[Aborted]) -> None:
     """The guard has let these through, so their words are no longer held against a later message."""
-    digests = {one.digest for one in passed}
+    digests = {one.digest for one in again}
     _keep(change, [one._replace(digest="") if one.digest in digests else one for one in change.aborted])
 
 

@@ -1,21 +1,23 @@
 """What one step hands back to whoever drives it: the reply, other records to write, and facts for the metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.errors import ProcessorError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.stored import StoredMessage
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.memory import Memory
 from ctxstream.processors.tokens.calibration import holds_hosted_call, is_plausible, read_usage, with_usage
-from ctxstream.streams.records.events import ForgetRequest, RejectedEvent, SummaryRequest, TurnEvent
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.events import ForgetRequest, RejectedEvent, SummaryRequest, TranscriptLine, TurnEvent
 from ctxstream.streams.records.reply import REPLY_VERSION, REQUEST_KEY
 from ctxstream.streams.records.wire import DeadLetter, Headers
 from ctxstream.streams.session.ops import Change
+from ctxstream.streams.session.settings import Variant as Variant
 
 
 class Report(NamedTuple):
@@ -25,18 +27,6 @@ class Report(NamedTuple):
     estimated: int = 0
     reported: int = 0
     cached: int = 0
-
-
-class Variant(NamedTuple):
-    """The profile and pipeline under which a turn was answered. Both are names from the configuration."""
-
-    profile: str
-    pipeline: str
-
-    @classmethod
-    def of(cls, settings: SessionConfig) -> "Variant":
-        """Settings without a profile count as `default`."""
-        return cls(settings.profile or "default", settings.pipeline)
 
 
 class OutgoingReply(Struct):
@@ -75,76 +65,76 @@ class Outputs(Struct):
     """It is `expired` or `forgotten` if this event ended the session."""
 
 
-class Recipient(Struct):
-    """A recipient holds what a reply takes over from its turn, and writes replies in the shape of `Reply`."""
+def reply(
+    event: TurnEvent | RejectedEvent,
+    change: Change,
+    config: Configuration,
+    details: dict[str, Any],
+    status: str = "stored",
+) -> OutgoingReply:
+    """Write a reply in the shape of `records.reply.Reply`. `details` are the fields that not every reply has."""
+    head = change.history.last
+    if (metadata := event.metadata) is not None:
+        details = {"metadata": metadata, **details}
+    fields = {
+        "v": REPLY_VERSION,
+        "session_id": event.session_id,
+        "turn_id": event.turn_id,
+        "status": status,
+        "seq": change.row.seq,
+        "head_id": head and head.id,
+        "config": config.digest,
+        **details,
+    }
+    return OutgoingReply(dumps(fields), event.reply_partition, event.source.headers, status)
 
-    turn_id: str
-    metadata: Any
-    partition: int | None
-    headers: Headers
-    config_digest: str
 
-    @classmethod
-    def of(cls, event: TurnEvent | RejectedEvent, config_digest: str) -> "Recipient":
-        metadata = event.fields.get("metadata") if isinstance(event, TurnEvent) else event.metadata
-        return cls(event.turn_id, metadata, event.reply_partition, event.source.headers, config_digest)
+def ok_reply(
+    event: TurnEvent, change: Change, config: Configuration, result: ContextResult, edits: dict[str, Any] | None
+) -> OutgoingReply:
+    """Write the reply that carries edits, or else the request, which goes in last and is never parsed."""
+    (context, history, budget), settings = result.tokens, result.settings
+    details: dict[str, Any] = {
+        "tokens": {"context": context, "history": history, "budget": budget},
+        "summary": result.summary and {name: value for name, value in result.summary._asdict().items() if value},
+    }
+    if settings.profile:
+        details["profile"] = settings.profile
+    if result.warnings:
+        details["warnings"] = result.warnings
+    if settings.include_context_trace:
+        details["trace"] = result.trace
+    if edits:
+        return reply(event, change, config, details | {"edits": edits}, "ok")
+    answer = reply(event, change, config, details, "ok")
+    answer.value = b"".join((answer.value[:-1], REQUEST_KEY, result.request_json, b"}"))
+    return answer
 
-    def ok(self, change: Change, result: ContextResult, edits: dict[str, Any] | None = None) -> OutgoingReply:
-        """Write the reply that carries edits, or else the request, which is spliced in as bytes and never parsed."""
-        fields = self._opening("ok", change)
-        context, history, budget = result.tokens
-        fields["tokens"] = {"context": context, "history": history, "budget": budget}
-        fields["summary"] = result.summary and {
-            name: value for name, value in result.summary._asdict().items() if value
-        }
-        if result.settings.profile:
-            fields["profile"] = result.settings.profile
-        if result.warnings:
-            fields["warnings"] = result.warnings
-        if result.settings.include_context_trace:
-            fields["trace"] = result.trace
-        if edits:
-            return OutgoingReply(dumps(fields | {"edits": edits}), self.partition, self.headers, "ok")
-        value = b"".join((dumps(fields)[:-1], REQUEST_KEY, result.request_json, b"}"))
-        return OutgoingReply(value, self.partition, self.headers, "ok")
 
-    def stored(self, change: Change, awaited: Sequence[str]) -> OutgoingReply:
-        """Write the reply to a turn that needs no request. `awaited` names the calls that still lack a result."""
-        fields = self._opening("stored", change)
-        fields["pending_tool_call_ids"] = awaited
-        return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
+def error_reply(
+    event: TurnEvent | RejectedEvent, change: Change, config: Configuration, code: str, message: str
+) -> OutgoingReply:
+    """Write an error reply. It says `applied` if the change keeps the turn."""
+    readable = message.encode(errors="replace").decode()
+    error = {"code": code, "message": readable, "applied": change.row.turn_id is not None}
+    return replace(reply(event, change, config, {"error": error}, "error"), error_code=code)
 
-    def forgotten(self, change: Change) -> OutgoingReply:
-        """Write the reply to `forget`. It tells readers of the topic that the session's earlier replies are erased."""
-        fields = self._opening("stored", change) | {"pending_tool_call_ids": (), "forgotten": True}
-        return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
 
-    def found(self, change: Change, **findings: Any) -> OutgoingReply:
-        """Write the reply to a turn that only looked: with a `history`, a `page` or an `outline`."""
-        fields = self._opening("stored", change) | findings
-        return OutgoingReply(dumps(fields), self.partition, self.headers, "stored")
-
-    def error(self, change: Change, code: str, message: str) -> OutgoingReply:
-        """Write an error reply. It says `applied` if the change keeps the turn."""
-        fields = self._opening("error", change)
-        readable = message.encode(errors="replace").decode()
-        fields["error"] = {"code": code, "message": readable, "applied": change.row.turn_id is not None}
-        return OutgoingReply(dumps(fields), self.partition, self.headers, "error", code)
-
-    def _opening(self, status: str, change: Change) -> dict[str, Any]:
-        head = change.history.last
-        fields = {
-            "v": REPLY_VERSION,
-            "session_id": change.session.id,
-            "turn_id": self.turn_id,
-            "status": status,
-            "seq": change.row.seq,
-            "head_id": head and head.id,
-            "config": self.config_digest,
-        }
-        if self.metadata is not None:
-            fields["metadata"] = self.metadata
-        return fields
+def summary_request(session_id: str, result: ContextResult) -> SummaryRequest | None:
+    """Return the work for the LLM worker, if the run asked for a summary."""
+    task, pending = result.summary_task, result.memory.pending
+    if task is None or pending is None:
+        return None
+    return SummaryRequest(
+        session_id=session_id,
+        id=task.id,
+        profile=result.settings.profile,
+        previous=task.previous,
+        transcript=[TranscriptLine(role=role, text=text) for role, text in task.transcript],
+        max_tokens=task.max_tokens,
+        requested_at=pending.requested_at,
+        deadline=pending.deadline,
+    )
 
 
 def take_reports(memory: Memory, turn: Mapping[str, Any]) -> tuple[Memory, tuple[Report, ...]]:

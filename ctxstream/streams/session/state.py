@@ -1,20 +1,22 @@
 """A session's state, and the fold that builds it from rows. No processor runs here."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import starmap
 from typing import Any, Self
 
 from msgspec import Struct
 
 from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.stored import StoredMessage
-from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
+from ctxstream.streams.records.wire import caller_of
 from ctxstream.streams.session.cost import Meter
-from ctxstream.streams.session.settings import Masks, Resolved, resolve
-from ctxstream.streams.storage.codec import decode_row, row_size
+from ctxstream.streams.session.settings import Masks, Resolved, masks_of, resolve
+from ctxstream.streams.storage.codec import decode_row
 from ctxstream.streams.storage.rows import Aborted, Base, Row, Snippets
 
 NO_SETTINGS = b"{}"
@@ -38,7 +40,7 @@ class Session:
     """One session in memory: what its rows add up to, and the engine's cache."""
 
     def __init__(self, session_id: str) -> None:
-        self.id = session_id
+        self.id, self.caller = session_id, caller_of(session_id)
         self._reset()
 
     def _reset(self) -> None:
@@ -89,17 +91,12 @@ class Session:
     def drop_caches(self) -> None:
         """Forget all that can be worked out again from the stored state."""
         self.cache = RenderCache()
-        self._resolved: tuple[Configuration, bytes, Resolved] | None = None
+        self._resolved: dict[tuple[Configuration, bytes], Resolved] = {}
         self._restart_meter()
 
     def _restart_meter(self) -> None:
         known = self.memory.calibration
         self.meter = Meter(known[0].expected if known else 0, self.active_at)
-
-    @property
-    def exists(self) -> bool:
-        """A session exists while any of its rows is stored."""
-        return bool(self.rows)
 
     @property
     def weight(self) -> int:
@@ -115,18 +112,19 @@ class Session:
             + self.cache.weight
         )
 
-    def snapshot(self) -> tuple[Any, ...]:
-        """Return all that is stored, as a comparable value."""
-        counters = (self.offset, self.seq, self.active_at, self.ended, self.owner, self.next_position, self.floor)
-        content = (tuple(self.history), self.settings, self.masks, self.snippets, self.memory)
-        marks = (self.resends, self.erased_at, self.aborted)
-        return (*counters, *content, *marks, sorted(self.sources.items()), list(self.turns.items()))
-
     def resolve(self, config: Configuration, settings: bytes) -> Resolved:
         """Resolve settings and hold on to them, since the configuration keeps them only while a session does."""
-        if self._resolved is None or self._resolved[0] is not config or self._resolved[1] != settings:
-            self._resolved = (config, settings, resolve(self.id, settings, config))
-        return self._resolved[2]
+        if (resolved := self._resolved.get((config, settings))) is None:
+            resolved = resolve(self.id, settings, config)
+            self._resolved = {(config, settings): resolved}
+        return resolved
+
+    def masked(self, config: Configuration) -> Masks:
+        """Return what the session's stored settings mask. A new session has the operator's masking."""
+        with suppress(ConfigError):  # A turn may be mending settings that today's configuration refuses.
+            if not (resolved := self.resolve(config, self.settings)).removed:
+                return masks_of(resolved.settings, config)
+        return self.masks or ()
 
     def rows_below(self, floor: int) -> tuple[int, ...]:
         """Return the offsets of the stored rows below this one."""
@@ -140,10 +138,9 @@ class Session:
         What most rows change is gathered and taken in once, because a session may have thousands of them.
         """
         appended: list[StoredMessage] = []
-        counts: list[str] = []
         memory: dict[str, Any] = {}
+        row, counts, calibration = None, "", None
         for row in rows:
-            may_pause()
             if row.source:
                 self.sources[row.source[0]] = row.source[1]
             if row.turn_id is not None:
@@ -152,61 +149,64 @@ class Session:
             if row.rewind_to is not None or row.delete is not None or row.edit:
                 self._set_history(revised(self.history.extend(appended), row))
                 appended = []
-            mark = RowMark(row.offset, row.append[0].position if row.append else self.next_position, row_size(row))
-            self.rows.append(mark)
-            self.stored_bytes += mark.size
+            self.rows.append(
+                RowMark(row.offset, row.append[0].position if row.append else self.next_position, row.size)
+            )
+            self.stored_bytes += row.size
             for message in row.append:
                 appended.append(message)
                 self.positions[message.id] = message.position
                 self.next_position = message.position + 1
             if row.base:
-                self.history = self.history.extend(appended)
-                self._rebase(row.base)
-                appended, memory, counts = [], {}, counts if self.history else []
+                self._rebase(row.base, appended)
+                appended, memory, calibration, counts = [], {}, None, counts if self.history else ""
             if row.settings is not None:
                 self.settings = row.settings
-            if row.masks is not None or row.base:
+            if row.masks is not None:
                 self.masks = row.masks
-            if row.aborted is not None or row.base:
-                self.aborted = row.aborted or ()
+            if row.aborted is not None:
+                self.aborted = row.aborted
             if row.snippets is not None:
                 self.snippets = row.snippets
             if row.memory:
                 memory |= row.memory
             if row.counts:
-                counts.append(row.counts)
+                counts += row.counts
             if row.calibration is not None:
-                memory["calibration"] = row.calibration
-            self.offset, self.seq, self.active_at, self.ended = row.offset, row.seq, row.active_at, row.ended
-            self.owner, self.resends, self.erased_at = row.owner, row.resends, row.erased_at
+                calibration = row.calibration
+        if row is not None:
+            self.offset, self.seq, self.active_at = row.offset, row.seq, row.active_at
+            self.ended, self.owner, self.resends = row.ended, row.owner, row.resends
+            self.erased_at = row.erased_at
         if appended:
             self.history = self.history.extend(appended)
         if counts:
-            self.cache.known.load("".join(counts))
-        if "calibration" in memory:
-            self.memory = self.memory.calibrated(memory.pop("calibration"))
+            self.cache.known.load(counts)
         if memory:
             self.memory = self.memory._replace(**memory)
+        if calibration is not None:
+            self.memory = self.memory.calibrated(calibration)
 
-    def _rebase(self, base: Base) -> None:
-        self._set_history([*base.kept, *(message for message in self.history if message.position >= base.first)])
+    def _rebase(self, base: Base, appended: list[StoredMessage]) -> None:
+        later = (message for message in (*self.history, *appended) if message.position >= base.first)
+        self._set_history(History([*base.kept, *later]))
         self.floor, self.next_position, self.sources = base.floor, base.next_position, dict(base.sources)
         self.turns = dict(base.turns) | {turn: at for turn, at in self.turns.items() if at >= base.floor}
         self.settings, self.snippets, self.memory = NO_SETTINGS, NO_SNIPPETS, BLANK_MEMORY
+        self.masks, self.aborted = None, ()
         self.stored_bytes = sum(mark.size for mark in self.rows if mark.offset >= base.floor)
         self.base_bytes = self.rows[-1].size
         if not self.history:
             self.drop_caches()  # An ended session leaves no text in memory either.
 
-    def _set_history(self, messages: list[StoredMessage]) -> None:
-        self.history = History(messages)
-        self.positions = {message.id: message.position for message in messages}
+    def _set_history(self, history: History) -> None:
+        self.history, self.positions = history, {message.id: message.position for message in history}
 
 
-def revised(history: History, row: Row) -> list[StoredMessage]:
-    """Return the messages as they are after a row's rewind, delete or edit."""
-    return [
+def revised(history: History, row: Row) -> History:
+    """Return the history as it is after a row's rewind, delete or edit."""
+    return History(
         row.edit if row.edit and message.position == row.edit.position else message
         for message in history
         if message.position != row.delete and (row.rewind_to is None or message.position <= row.rewind_to)
-    ]
+    )

@@ -15,12 +15,30 @@ from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import REWOUND
 from ctxstream.streams.records.events import messages_of
 from ctxstream.streams.records.wire import Refusal
-from ctxstream.streams.session.ops import Change, Fields, add_messages, clear_history, rewind
+from ctxstream.streams.session.ops import Change, Fields
 from ctxstream.streams.session.state import revised
 from ctxstream.streams.storage.rows import NOWHERE, Aborted
 
 Given = Sequence[tuple[dict[str, Any], str | None]]
 """Messages, each with its format."""
+
+_INCIDENTAL = {
+    *("cache_control", "cachePoint", "prompt_cache_breakpoint"),
+    *("annotations", "logprobs", "finish_reason", "index", "parsed", "parsed_arguments", "parsed_output"),
+    *("provider_specific_fields", "providerOptions"),
+}
+_HOLD_PARTS = ("content", "output", "parts", "tool_calls")
+"""Anything else, such as a call's arguments, is the sender's own and is compared as it is."""
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_RESULTS = ("tool", "function", "tool_result", "mcp_tool_result", "function_call_output", "custom_tool_call_output")
+"""The roles and types of results that hold either blocks of the format, or a tool's own data."""
+_BLOCK_TYPES = (
+    *(*_TEXT_TYPES, "image", "image_url", "input_image", "file", "input_file", "document", "search_result"),
+    *("tool_reference", "tool_result", "tool-result", "tool_call_response"),
+)
+_DATA_RESULTS = ("tool-return", "builtin-tool-return", "retry-prompt", "tool_call_response")
+_HOLD_DATA = ("content", "output", "response", "result")
+_OWN_DIGITS = 8
 
 
 class Mismatch(Exception):
@@ -52,7 +70,7 @@ def sync(change: Change, turn: Fields) -> None:
     if kept and len(system or ()) <= stored[0].position:  # The system messages need positions before the others'.
         added = _as_stored(change, given[matched:], ids[matched:])
         if kept < len(stored):
-            rewind(change, stored[kept - 1].position)
+            change.rewind(stored[kept - 1].position)
             if _keeps_thinking_valid(change, turn, added):
                 change.memory = change.memory._replace(sent=REWOUND)
         if system is not None:
@@ -60,9 +78,12 @@ def sync(change: Change, turn: Fields) -> None:
     elif omitted.get("through"):
         raise Mismatch
     else:
-        _start_anew(change, [(one.fields(), one.format) for one in old_system] if system is None else system)
+        if change.history:
+            change.clear_history()
+        system = [(one.fields(), one.format) for one in old_system] if system is None else system
+        change.add(_as_system(change, system, range(change.next_position, change.next_position + len(system))))
         added = _as_stored(change, given, ids)
-    add_messages(change, added)
+    change.add(added)
     change.aborted += tuple(Aborted(NOWHERE, digest, change.row.seq) for digest in turn.get("aborted") or ())
 
 
@@ -112,7 +133,7 @@ def _in_common(
     return kept, matched
 
 
-def _keeps_thinking_valid(change: Change, turn: Fields, added: list[StoredMessage]) -> bool:
+def _keeps_thinking_valid(change: Change, turn: Fields, added: Sequence[StoredMessage]) -> bool:
     """Whether the rewind only put one question in the place of another, so that all before it is sent as it was.
 
     That can be known only of the gateway's sessions, which no other turn changes between two requests. Only the gateway
@@ -131,52 +152,27 @@ def _set_system(change: Change, old: list[StoredMessage], system: Given, before:
         return
     if len(new) == len(old) and len(changed) == 1:
         change.row.edit = replace(changed[0], id=old[new.index(changed[0])].id)
-        change.history = History(revised(change.history, change.row))
+        change.history = revised(change.history, change.row)
     else:  # Only a base row can change several messages.
         change.history = History([*new, *list(change.history)[len(old) :]])
         change.base_from, change.first = change.row.offset, change.next_position
     change.memory = change.memory._replace(sent=change.session.memory.sent).after_change(change.next_position)
 
 
-def _start_anew(change: Change, system: Given) -> None:
-    if change.history:
-        clear_history(change)
-    add_messages(change, _as_system(change, system, range(change.next_position, change.next_position + len(system))))
-
-
-def _as_system(change: Change, system: Given, positions: Sequence[int]) -> list[StoredMessage]:
-    return [
+def _as_system(change: Change, system: Given, positions: Sequence[int]) -> tuple[StoredMessage, ...]:
+    return tuple(
         replace(stored_message(fields, format, position, "", change.row.active_at, True), id=f"system.{position}")
         for (fields, format), position in zip(system, positions, strict=True)
-    ]
+    )
 
 
-def _as_stored(change: Change, given: Given, ids: list[str]) -> list[StoredMessage]:
+def _as_stored(change: Change, given: Given, ids: list[str]) -> tuple[StoredMessage, ...]:
     stored: list[StoredMessage] = []
     for position, ((fields, format), its_id) in enumerate(zip(given, ids, strict=True), change.next_position):
         may_pause()
         opens = not stored and opens_with(change.history.last)
         stored.append(replace(stored_message(fields, format, position, "", change.row.active_at, opens), id=its_id))
-    return stored
-
-
-_INCIDENTAL = {
-    *("cache_control", "cachePoint", "prompt_cache_breakpoint"),
-    *("annotations", "logprobs", "finish_reason", "index", "parsed", "parsed_arguments", "parsed_output"),
-    *("provider_specific_fields", "providerOptions"),
-}
-_HOLD_PARTS = ("content", "output", "parts", "tool_calls")
-"""Anything else, such as a call's arguments, is the sender's own and is compared as it is."""
-_TEXT_TYPES = ("text", "input_text", "output_text")
-_RESULTS = ("tool", "function", "tool_result", "mcp_tool_result", "function_call_output", "custom_tool_call_output")
-"""The roles and types of results that hold either blocks of the format, or a tool's own data."""
-_BLOCK_TYPES = (
-    *(*_TEXT_TYPES, "image", "image_url", "input_image", "file", "input_file", "document", "search_result"),
-    *("tool_reference", "tool_result", "tool-result", "tool_call_response"),
-)
-_DATA_RESULTS = ("tool-return", "builtin-tool-return", "retry-prompt", "tool_call_response")
-_HOLD_DATA = ("content", "output", "response", "result")
-_OWN_DIGITS = 8
+    return tuple(stored)
 
 
 def digest(data: bytes) -> str:

@@ -3,12 +3,11 @@
 Every reader raises `NewerFormat` for a later release's record, and `MalformedRecord` for a damaged one.
 """
 
-import base64
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, get_type_hints
 
-from msgspec import Raw, Struct, convert
+from msgspec import UNSET, Raw, Struct, UnsetType, convert
 from msgspec.structs import asdict, replace
 
 from ctxstream.processors.messages.json_text import decoder, dumps, hold_text, loads
@@ -21,15 +20,17 @@ from ctxstream.streams.storage.rows import Checkpoint, CommitNote, Row, Status
 
 T = TypeVar("T")
 
+_OPENING = b'{"v":%d,' % FORMAT
 _KNOWN_OPENINGS = tuple(b'{"v":%d,' % number for number in range(FORMAT, 0, -1))
 _MEMORY_TYPES = get_type_hints(Memory)
 _COUNTS_FRAME = len(',"counts":""')
 _TURN_KEY = b',"turn":'
+_TURN_EVENT = _OPENING + b'"kind":"turn","partition":%d,"offset":%d,"at":%d%b' + _TURN_KEY + b"%b}"
 _EVENT_TYPES: dict[str, type[Event]] = {"rejected": RejectedEvent, "summary": SummaryEvent, "expire": ExpireEvent}
 _EVENT_KINDS = {event_type: kind for kind, event_type in _EVENT_TYPES.items()}
 
 
-class _MessageArray(Struct, array_like=True):
+class _MessageArray(Struct, array_like=True, gc=False):
     position: int
     id: str
     at: int | None
@@ -39,25 +40,38 @@ class _MessageArray(Struct, array_like=True):
     format: str | None = None
 
 
-_ROW = decoder(Row[_MessageArray, Raw])
+class _Logged(Struct):
+    """An event of the session log names its record on `turns`, if it has one. The key is left out if it is the id."""
+
+    kind: str
+    at: int
+    partition: int | None = None
+    offset: int | None = None
+    key: bytes | UnsetType | None = UNSET
+    turn: dict[str, Any] | None = None
+
+
+_ROW, _LOGGED = decoder(Row[_MessageArray, Raw]), decoder(_Logged)
 _STATUS, _CHECKPOINT, _NOTE = decoder(Status), decoder(Checkpoint), decoder(CommitNote)
 
 
 def encode_row(row: Row) -> bytes:
     """Return the row's value on the history topic. It is kept with the row, which must not change afterwards."""
     if row.encoded is None:
-        stored: Row[Any, Any] = replace(row, offset=0)
+        stored: Row[Any, Any] = replace(row, offset=0, size=0)
         _convert_messages(stored, _as_array)
-        stored.settings = row.settings and Raw(row.settings)
+        if row.settings:
+            stored.settings = Raw(row.settings)
         try:
-            # A live session must write the bytes that a restored one would, such as 1.0 for a weight of 1.
-            stored.memory = row.memory and _typed_memory(loads(dumps(row.memory)))
+            if row.memory:
+                # A live session must write the bytes that a restored one would, such as 1.0 for a weight of 1.
+                stored.memory = _typed_memory(loads(dumps(row.memory)))
             value = _write(stored)
             may_pause()
             _ROW(value)  # A row that could not be read back would cost the whole session.
         except ValueError as error:
             raise Refusal("internal_error", f"the session's state cannot be stored: {error}") from None
-        row.encoded = value
+        row.encoded, row.size = value, len(value) - (len(row.counts) + _COUNTS_FRAME if row.counts else 0)
     return row.encoded
 
 
@@ -66,17 +80,15 @@ def decode_row(offset: int, value: bytes) -> Row:
     row: Row[Any, Any] = _read(value, _ROW)
     try:
         _convert_messages(row, _from_array)
-        row.settings = row.settings and _current_settings(bytes(row.settings))
-        row.memory = row.memory and _typed_memory(row.memory)
+        if row.settings:
+            row.settings = _current_settings(bytes(row.settings))
+        if row.memory:
+            row.memory = _typed_memory(row.memory)
     except ValueError as error:
         raise MalformedRecord(f"not a row: {error}") from None
     row.offset, row.encoded = offset, value
+    row.size = len(value) - (len(row.counts) + _COUNTS_FRAME if row.counts else 0)
     return row
-
-
-def row_size(row: Row) -> int:
-    """Count the row's bytes without its token counts, so that the result is the same on every worker."""
-    return len(row.encoded or encode_row(row)) - (len(row.counts) + _COUNTS_FRAME if row.counts else 0)
 
 
 def peek(value: bytes) -> Status:
@@ -124,36 +136,39 @@ def decode_note(text: str | None) -> CommitNote | None:
 
 def encode_event(event: Event) -> bytes:
     """Return the value of a session log record. Its key is the session's id, and its headers are the turn's."""
-    if not isinstance(event, TurnEvent):
-        details = {name: value for name, value in asdict(event).items() if name not in ("session_id", "source")}
-        place = _place(event.source) if isinstance(event, RejectedEvent) else {}
-        return _write({"kind": _EVENT_KINDS[type(event)], **place, **details})
-    source, envelope = event.source, {"v": FORMAT, "kind": "turn", **_place(event.source)}
-    if source.key != event.session_id.encode():
-        envelope["key"] = None if source.key is None else base64.b64encode(source.key).decode()
-    # The turn goes in last and byte for byte, so that a dead letter can still carry the original.
-    return b"".join((dumps(envelope)[:-1], _TURN_KEY, source.value or b"{}", b"}"))
+    if isinstance(event, TurnEvent):
+        source = event.source
+        key = b"" if source.key == event.session_id.encode() else b',"key":' + dumps(source.key)
+        # The turn goes in last and byte for byte, so that a dead letter can still carry the original.
+        return _TURN_EVENT % (source.partition, source.offset, source.at, key, source.value or b"{}")
+    details = asdict(event)
+    del details["session_id"]
+    if source := details.pop("source", None):
+        details = {"partition": source.partition, "offset": source.offset, "at": source.at} | details
+    return _write({"kind": _EVENT_KINDS[type(event)]} | details)
 
 
 def decode_event(record: Record) -> Event:
     """Read a record of the session log."""
-    fields = load_versioned(record.value)
+    value, source = record.value or b"", None
+    logged = _read(value, _LOGGED)
+    if not record.key:
+        raise MalformedRecord("the record has no key")
     try:
-        session_id = (record.key or b"").decode()
-        if not session_id:
-            raise MalformedRecord("the record has no key")
-        if fields["kind"] == "turn":
-            value = (record.value or b"").partition(_TURN_KEY)[2][:-1]
-            return TurnEvent(session_id, _source(fields, record, value), dict(fields["turn"]))
-        if fields["kind"] == "rejected":
-            fields["source"] = _source(fields, record, None)
-        return convert(fields | {"session_id": session_id}, _EVENT_TYPES[fields["kind"]])
-    except (KeyError, TypeError, ValueError) as error:
+        session_id = record.key.decode()
+        if logged.partition is not None and logged.offset is not None:
+            key = record.key if logged.key is UNSET else logged.key
+            turn = None if logged.turn is None else value.partition(_TURN_KEY)[2][:-1]
+            source = Record(logged.partition, logged.offset, logged.at, key, turn, record.headers)
+            if logged.kind == "turn" and logged.turn is not None:
+                return TurnEvent(session_id, source, logged.turn)
+        return convert(loads(value) | {"session_id": session_id, "source": source}, _EVENT_TYPES[logged.kind])
+    except (KeyError, ValueError) as error:
         raise MalformedRecord(f"not a session log event: {type(error).__name__}: {error}") from None
 
 
 def _write(value: object) -> bytes:
-    return _KNOWN_OPENINGS[0] + dumps(value)[1:]
+    return _OPENING + dumps(value)[1:]
 
 
 def _read(value: bytes, decode: Callable[[bytes | str], T]) -> T:
@@ -167,7 +182,7 @@ def _read(value: bytes, decode: Callable[[bytes | str], T]) -> T:
 
 
 def _convert_messages(row: Row[Any, Any], converted: Callable[[Any], Any]) -> None:
-    row.append = (converted(row.append[0]),) if len(row.append) == 1 else tuple(map(converted, row.append))
+    row.append = tuple(map(converted, row.append))
     if row.edit:
         row.edit = converted(row.edit)
     if row.base:
@@ -181,6 +196,7 @@ def _as_array(one: StoredMessage) -> tuple[object, ...]:
 
 
 def _from_array(one: _MessageArray) -> StoredMessage:
+    may_pause()
     return StoredMessage(one.position, one.id, one.at, one.kind, one.pinned, hold_text(bytes(one.body)), one.format)
 
 
@@ -203,14 +219,3 @@ def _current_settings(stored: bytes) -> bytes:
     settings = loads(stored)
     settings.get("texts", {}).pop("summary_keywords", None)
     return dumps(settings)
-
-
-def _place(source: Record) -> dict[str, Any]:
-    return {"partition": source.partition, "offset": source.offset, "at": source.at}
-
-
-def _source(fields: dict[str, Any], record: Record, value: bytes | None) -> Record:
-    key = record.key
-    if "key" in fields:
-        key = None if fields["key"] is None else base64.b64decode(fields["key"])
-    return Record(int(fields["partition"]), int(fields["offset"]), int(fields["at"]), key, value, record.headers)

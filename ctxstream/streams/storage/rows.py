@@ -71,6 +71,8 @@ class Status(Struct, omit_defaults=True):
 class Row(Status, Generic[MessageT, SettingsT]):
     """A row holds what one event changed. With a base, `settings`, `snippets` and `memory` are whole."""
 
+    offset: int = 0
+    """The event's offset in the session log is stored in the row's key, not in its value."""
     source: tuple[int, int] | None = None
     """This is the turn's partition and offset on `turns`."""
     turn_id: str | None = None
@@ -93,10 +95,10 @@ class Row(Status, Generic[MessageT, SettingsT]):
     counts: str | None = None
     """New token counts only save work. Which ones are new depends on what the worker had in memory."""
 
-    offset: int = 0
-    """The event's offset in the session log is stored in the row's key, not in its value."""
     encoded: bytes | None = None
     """The codec keeps the stored value here."""
+    size: int = 0
+    """The codec notes that value's length without `counts`, so that it is the same on every worker."""
 
 
 class Checkpoint(Struct, frozen=True):
@@ -143,7 +145,7 @@ def row_prefix(session_id: str) -> bytes:
 
 def row_key(session_id: str, offset: int) -> bytes:
     """A session's keys sort by offset."""
-    return row_prefix(session_id) + b"%016d" % offset
+    return b"%b%016d" % (row_prefix(session_id), offset)
 
 
 def split_row_key(key: bytes) -> tuple[str, int]:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ctxstream.processors.testing import user, violations
 from ctxstream.streams.records.events import ExpireEvent, SummaryEvent
 from tests.support.histories import arbitrary_histories
-from tests.support.sessions import WITH_LLM, Driver, restore
+from tests.support.sessions import WITH_LLM, Driver, restore, stored_state
 
 
 def without_counts(rows):
@@ -83,7 +83,7 @@ def test_a_session_restored_after_any_event_answers_as_the_live_one(
         restored.restart()
         reply = event(live)
         assert reply == event(restored) and without_counts(live.rows) == without_counts(restored.rows)
-        assert restore(live.rows).snapshot() == live.session.snapshot()
+        assert stored_state(restore(live.rows)) == stored_state(live.session)
         if reply and reply.request:
             assert violations(reply.request, live.outputs.result.settings.target) == []
         assert not (reply and reply.error and reply.error.code == "processor_failed")
@@ -97,7 +97,7 @@ def test_a_session_restored_after_any_event_answers_as_the_live_one(
             if place % len(messages) == index:
                 play(interruption)
     half_collected = {offset: row for offset, row in every_row.items() if offset in live.rows or offset % 2}
-    assert restore(half_collected).snapshot() == live.session.snapshot()
+    assert stored_state(restore(half_collected)) == stored_state(live.session)
 
 
 def test_rows_that_a_crash_left_under_the_floor_are_collected_by_the_next_event():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ctxstream.processors.testing import assistant, call, result, system, user
 from ctxstream.streams.records.events import SummaryEvent
 from tests.support import garden
-from tests.support.sessions import WITH_LLM, Driver, restore, texts
+from tests.support.sessions import WITH_LLM, Driver, restore, stored_state, texts
 
 CHAT = list(islice(garden.chat(rows=10), 83))  # It ends with a result.
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -71,7 +71,7 @@ def test_the_summary_and_the_prefix_survive(window, resent, head, dropped, added
     reply = sync(driver, [*head, *resent])
 
     assert reply.request["messages"] == [*head, *before[1 : len(before) - dropped], *added]
-    assert restore(driver.rows).snapshot() == driver.session.snapshot()
+    assert stored_state(restore(driver.rows)) == stored_state(driver.session)
 
 
 @pytest.mark.parametrize("window", [{}, {"max_messages": 40}])
@@ -174,4 +174,4 @@ def test_after_any_revisions_the_session_holds_the_last_history_and_restores_to_
         window = [json.loads(one.body) for one in driver.session.history if one.position >= driver.session.memory.floor]
         assert stored[:prompts] == head and window == history[-len(window) :]
         assert driver.session.memory.floor or stored == history
-        assert restore(driver.rows).snapshot() == driver.session.snapshot()
+        assert stored_state(restore(driver.rows)) == stored_state(driver.session)

@@ -104,4 +104,4 @@ def test_an_ended_session_is_remembered_for_the_stated_time_and_then_purged(brie
     tick(brief, 599)
     assert brief.send(user("SECRET"), id="first").error.code == "history_gap"
     tick(brief, 1)
-    assert brief.rows == {} and not brief.session.exists
+    assert brief.rows == {} and not brief.session.rows
