@@ -5,7 +5,7 @@ from ctxstream.gateway import server
 from ctxstream.gateway.state import Gateway
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.summarizer.jobs import DRAIN_SECONDS
+from ctxstream.streams.summarizer.member import DRAIN_SECONDS
 from tests.support.manifests import IMAGE_ENVIRONMENT, kustomized, of_kind
 
 WORKERS = ("ctxstream-process", "ctxstream-summarize")

@@ -164,3 +164,9 @@ class ServiceConfig(StrictModel):
         """Return the profile's own summarizer, or else the default one."""
         chosen = self.profiles.get(profile) if profile else None
         return (chosen and chosen.summarizer) or self.summarizer
+
+    def summarizers(self) -> list[tuple[str | None, str, SummarizerConfig]]:
+        """List the summarizers' tables, each after its profile, if it has one, and its name in the file."""
+        default = (None, "summarizer", self.summarizer)
+        own = [(name, f"profiles.{name}.summarizer", profile.summarizer) for name, profile in self.profiles.items()]
+        return [(profile, place, table) for profile, place, table in (default, *own) if table]

@@ -6,7 +6,6 @@ asked, how it is shrunk and what is accepted) and `endpoint` (HTTP, and each API
 
 from ctxstream.streams.summarizer.cache import cache_directory
 from ctxstream.streams.summarizer.endpoint import check_summarizer
-from ctxstream.streams.summarizer.failure import Reason
 from ctxstream.streams.summarizer.summaries import Summaries
 
-__all__ = ["Reason", "Summaries", "cache_directory", "check_summarizer"]
+__all__ = ["Summaries", "cache_directory", "check_summarizer"]

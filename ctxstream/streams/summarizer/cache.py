@@ -121,25 +121,22 @@ class SummaryCache:
         row = self._db.execute("SELECT at FROM forgotten WHERE session = ?", (_hash(request.session_id),)).fetchone()
         return row is not None and request.requested_at <= row[0]
 
-    def drop_expired(self) -> None:
+    def drop_expired(self, until: float | None = None) -> None:
+        """Erase the answers that expire by this time, or by now."""
         with self._db:
             self._db.execute("DELETE FROM forgotten WHERE expires <= ?", (time.time(),))
-            erased = self._db.execute("DELETE FROM answers WHERE expires <= ?", (time.time(),)).rowcount
+            erased = self._db.execute("DELETE FROM answers WHERE expires <= ?", (until or time.time(),)).rowcount
         if erased:
             self._scrub()
 
-    def clear(self) -> None:
-        with self._db:
-            self._db.execute("DELETE FROM answers")
-        self._scrub()
-
-    def positions(self, topic: str) -> dict[int, int]:
+    def positions(self, topic: str) -> dict[tuple[str, int], int]:
         """Return each partition's offset below which every `ForgetRequest` has been applied to this cache."""
-        return dict(self._db.execute("SELECT partition, next FROM positions WHERE topic = ?", (topic,)))
+        rows = self._db.execute("SELECT partition, next FROM positions WHERE topic = ?", (topic,))
+        return {(topic, partition): offset for partition, offset in rows}
 
-    def save_positions(self, topic: str, positions: Mapping[int, int]) -> None:
+    def save_positions(self, positions: Mapping[tuple[str, int], int]) -> None:
         with self._db:
-            rows = [(topic, *position) for position in positions.items()]
+            rows = [(*partition, offset) for partition, offset in positions.items()]
             self._db.executemany("INSERT OR REPLACE INTO positions VALUES (?, ?, ?)", rows)
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import httpx
@@ -49,15 +48,15 @@ class Endpoint:
 
     def __init__(self, config: EndpointConfig, client: httpx.AsyncClient, place: str) -> None:
         self._config, self._client = config, client
-        self._api = _APIS[config.api]
+        default_url, route, self._read = _APIS[config.api]
         self._key = _read_key(config.api_key_env, place)
         try:
-            base = httpx.URL(config.base_url or self._api.default_url)
+            base = httpx.URL(config.base_url or default_url)
         except httpx.InvalidURL:
             raise ConfigError(f"{place}.base_url: not a valid URL") from None
-        path = base.path.rstrip("/").removesuffix(self._api.route)
-        path = path.removesuffix("/v1") if self._api.route.startswith("/v1/") else path
-        self._url = base.copy_with(path=path + self._api.route)
+        path = base.path.rstrip("/").removesuffix(route)
+        path = path.removesuffix("/v1") if route.startswith("/v1/") else path
+        self._url = base.copy_with(path=path + route)
         self.address = str(self._url.copy_with(query=None, fragment=None))
         """This is the URL without its query, where some services take a key."""
 
@@ -69,18 +68,27 @@ class Endpoint:
         except TimeoutError:
             raise ModelCallFailed(Reason.TIMEOUT, f"no answer in {seconds:.3g} s", retry=True) from None
         except httpx.HTTPError as error:
-            raise ModelCallFailed(
-                Reason.UNAVAILABLE, type(error).__name__, retry=True, said=self._mask(str(error))
-            ) from None
+            said = self._mask(str(error))
+            raise ModelCallFailed(Reason.UNAVAILABLE, type(error).__name__, retry=True, said=said) from None
         if not response.is_success or (isinstance(answer, dict) and answer.get("error")):
             failure = classify(response.status_code, response.headers, answer)
             failure.said = self._mask(failure.said)
             raise failure
         try:
-            completion = self._api.read(answer)
+            completion = self._read(answer)
         except (LookupError, TypeError, AttributeError):
             raise ModelCallFailed(Reason.BAD_RESPONSE, f"the answer is not in the {self._config.api} format") from None
         return completion._replace(text=self._mask(completion.text)), answer
+
+    async def complete(self, config: SummarizerConfig, prompt: Prompt, cap: int, seconds: float) -> Completion:
+        """Send a summarizer's prompt, allowing `cap` output tokens and `seconds` of time. Raises `ModelCallFailed`."""
+        with calling_model(config.api.removesuffix("_responses"), config.model, self._url.host):
+            completion, _ = await self.call(_summary_body(config, prompt, cap), seconds)
+            annotate({"gen_ai.usage.input_tokens": completion.input_tokens})
+            annotate({"gen_ai.usage.output_tokens": completion.output_tokens})
+            if completion.flaw:
+                fail(completion.flaw.value)
+        return completion
 
     def explain(self, failure: ModelCallFailed) -> str:
         """Describe a failed call in one line for a terminal. It quotes the server, so it is not for a log."""
@@ -115,32 +123,6 @@ class Endpoint:
         return text.replace(self._key, "[key]") if self._key and len(self._key) >= _SHORTEST_SECRET else text
 
 
-class SummaryEndpoint(Endpoint):
-    """Sends the summarizer's prompts."""
-
-    _config: SummarizerConfig
-
-    async def complete(self, prompt: Prompt, cap: int, seconds: float) -> Completion:
-        """Make one call, with at most `cap` output tokens and `seconds` of time. Raises `ModelCallFailed`."""
-        config = self._config
-        with calling_model(config.api.removesuffix("_responses"), config.model, self._url.host):
-            completion, _ = await self.call(self._params_within(cap) | self._api.body(config, prompt, cap), seconds)
-            used = {"input_tokens": completion.input_tokens, "output_tokens": completion.output_tokens}
-            annotate({f"gen_ai.usage.{name}": count for name, count in used.items()})
-            if completion.flaw:
-                fail(completion.flaw.value)
-        return completion
-
-    def _params_within(self, cap: int) -> dict[str, Any]:
-        """Anthropic refuses a thinking budget that is not below the cap."""
-        params: dict[str, Any] = dict(self._config.request_params)
-        if self._config.thinking_budget >= cap:
-            thinking = params.pop("thinking")
-            if cap // 2 >= _LEAST_THINKING_BUDGET:
-                params["thinking"] = thinking | {"budget_tokens": cap // 2}
-        return params
-
-
 def new_http_client() -> httpx.AsyncClient:
     """Make a client that follows no redirect, so a key goes only to its own URL. Raises `ConfigError`."""
     try:
@@ -150,18 +132,17 @@ def new_http_client() -> httpx.AsyncClient:
     except (ValueError, httpx.InvalidURL):  # Their text quotes the URL, which may hold a password.
         problem = "expected a proxy's URL, such as http://proxy:3128"
     names = [name for name, value in sorted(os.environ.items()) if value and name.lower() in _PROXY_VARIABLES]
-    raise ConfigError(
-        f"calls to an LLM cannot use the proxy in {' or '.join(names) or 'the system settings'}: {problem}"
-    )
+    place = " or ".join(names) or "the system settings"
+    raise ConfigError(f"calls to an LLM cannot use the proxy in {place}: {problem}")
 
 
 async def check_summarizer(config: SummarizerConfig, place: str = "summarizer") -> str:
     """Try the endpoint with a call of a few tokens. Returns a line saying what answered, or raises `ConfigError`."""
     async with new_http_client() as client:
-        endpoint = SummaryEndpoint(config, client, place)
+        endpoint = Endpoint(config, client, place)
         started = time.monotonic()
         try:
-            await endpoint.complete(_CHECK_PROMPT, _CHECK_TOKENS, config.timeout_seconds or _CHECK_SECONDS)
+            await endpoint.complete(config, _CHECK_PROMPT, _CHECK_TOKENS, config.timeout_seconds or _CHECK_SECONDS)
         except ModelCallFailed as failure:
             raise ConfigError(f"{place}: {endpoint.explain(failure)}") from None
     return f"{config.model} answered at {endpoint.address} in {time.monotonic() - started:.1f} s"
@@ -180,18 +161,21 @@ def _read_key(variable: str | None, place: str) -> str | None:
     return key
 
 
-class _ModelApi(NamedTuple):
-    """Describes a model API. `read` raises `LookupError`, `TypeError` or `AttributeError` for an unexpected body."""
-
-    default_url: str
-    route: str
-    body: Callable[[SummarizerConfig, Prompt, int], dict[str, Any]]
-    read: Callable[[Any], Completion]
-
-
-def _chat_body(config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
-    messages = [{"role": "system", "content": prompt.instructions}, {"role": "user", "content": prompt.material}]
-    return {"model": config.model, "messages": messages, config.max_tokens_field: cap}
+def _summary_body(config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
+    body: dict[str, Any] = config.request_params | {"model": config.model}
+    if config.thinking_budget >= cap:  # Anthropic refuses a thinking budget that is not below the cap.
+        thinking = body.pop("thinking")
+        if cap // 2 >= _LEAST_THINKING_BUDGET:
+            body["thinking"] = thinking | {"budget_tokens": cap // 2}
+    instructions, material = prompt
+    question = {"role": "user", "content": material}
+    if config.api == "anthropic":
+        return body | {"system": instructions, "messages": [question], "max_tokens": cap}
+    if config.api == "openai":
+        system = {"role": "system", "content": instructions}
+        return body | {"messages": [system, question], config.max_tokens_field: cap}
+    # Unless told otherwise, OpenAI would keep the conversation, out of the reach of `forget`.
+    return {"store": False} | body | {"instructions": instructions, "input": material, "max_output_tokens": cap}
 
 
 def _read_chat(body: Any) -> Completion:
@@ -203,12 +187,6 @@ def _read_chat(body: Any) -> Completion:
     return Completion(text, flaw, _count(body, "prompt_tokens"), _count(body, "completion_tokens"))
 
 
-def _responses_body(config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
-    body = {"model": config.model, "instructions": prompt.instructions, "input": prompt.material}
-    # Unless told otherwise, OpenAI would keep the conversation, out of the reach of `forget`.
-    return body | {"max_output_tokens": cap, "store": config.request_params.get("store", False)}
-
-
 def _read_responses(body: Any) -> Completion:
     parts = [part for item in body["output"] if item["type"] == "message" for part in item["content"]]
     text = "".join(part["text"] for part in parts if part["type"] == "output_text")
@@ -218,11 +196,6 @@ def _read_responses(body: Any) -> Completion:
     return Completion(text, flaw, _count(body, "input_tokens"), _count(body, "output_tokens"))
 
 
-def _anthropic_body(config: SummarizerConfig, prompt: Prompt, cap: int) -> dict[str, Any]:
-    messages = [{"role": "user", "content": prompt.material}]
-    return {"model": config.model, "system": prompt.instructions, "messages": messages, "max_tokens": cap}
-
-
 def _read_anthropic(body: Any) -> Completion:
     text, flaw = _text_of(body["content"]), _flaw_of(body.get("stop_reason"))
     input_tokens = _count(body, "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -230,10 +203,11 @@ def _read_anthropic(body: Any) -> Completion:
 
 
 _APIS = {
-    "openai": _ModelApi("https://api.openai.com/v1", "/chat/completions", _chat_body, _read_chat),
-    "openai_responses": _ModelApi("https://api.openai.com/v1", "/responses", _responses_body, _read_responses),
-    "anthropic": _ModelApi("https://api.anthropic.com", "/v1/messages", _anthropic_body, _read_anthropic),
+    "openai": ("https://api.openai.com/v1", "/chat/completions", _read_chat),
+    "openai_responses": ("https://api.openai.com/v1", "/responses", _read_responses),
+    "anthropic": ("https://api.anthropic.com", "/v1/messages", _read_anthropic),
 }
+"""Each API has a default URL, a route and a reader, which raises what Python does on a body of another shape."""
 
 
 def _text_of(content: Any) -> str:

@@ -98,42 +98,34 @@ def _without_reasoning(text: str) -> str:
     return "".join([*kept, text[start:]])
 
 
-class Shrinker:
-    """Finds prompts that fit, by shortening tool results in stages and then splitting the transcript.
+async def summarize_in_parts(
+    request: SummaryRequest, config: SummarizerConfig, ask: Callable[[Prompt], Awaitable[str]]
+) -> str:
+    """Return the transcript's summary, shortening tool results in stages and then splitting it until prompts fit.
 
-    It serves one request, and after an overflow it sends only shorter prompts.
+    After an overflow, only shorter prompts are sent. Raises `ModelCallFailed`.
     """
+    overflowing_length, parts = math.inf, 1
 
-    def __init__(
-        self, request: SummaryRequest, config: SummarizerConfig, ask: Callable[[Prompt], Awaitable[str]]
-    ) -> None:
-        self._request, self._config, self._ask = request, config, ask
-        self._overflowing_length = math.inf
-        self._parts = 1
-
-    async def summarize(self) -> str:
-        """Return the summary of the whole transcript. Raises `ModelCallFailed`."""
-        lines = [line for line in self._request.transcript if line.text.strip()]
-        if not lines:
-            raise ModelCallFailed(Reason.EMPTY_INPUT)
-        return await self._merge(self._request.previous, lines)
-
-    async def _merge(self, previous: str, lines: Lines) -> str:
-        for share in sorted({0, *self._config.overflow_stages}):
-            shortened = _shorten_results(lines, share)
-            prompt = build_prompt(self._config.prompt, previous, shortened, self._request.max_tokens)
-            if len(prompt.material) < self._overflowing_length:
+    async def merge(previous: str, lines: Lines) -> str:
+        nonlocal overflowing_length, parts
+        for share in sorted({0, *config.overflow_stages}):
+            prompt = build_prompt(config.prompt, previous, _shorten_results(lines, share), request.max_tokens)
+            if len(prompt.material) < overflowing_length:
                 try:
-                    return await self._ask(prompt)
+                    return await ask(prompt)
                 except ModelCallFailed as failure:
                     if failure.reason is not Reason.OVERFLOW:
                         raise
-                    self._overflowing_length = len(prompt.material)
-        self._parts += 1
-        if self._parts > _MAX_PARTS:
+                    overflowing_length = len(prompt.material)
+        if (parts := parts + 1) > _MAX_PARTS:
             raise ModelCallFailed(Reason.OVERFLOW, f"too long even in {_MAX_PARTS} parts")
         earlier, later = _halve(lines)
-        return await self._merge(await self._merge(previous, earlier), later)
+        return await merge(await merge(previous, earlier), later)
+
+    if not (transcript := [line for line in request.transcript if line.text.strip()]):
+        raise ModelCallFailed(Reason.EMPTY_INPUT)
+    return await merge(request.previous, transcript)
 
 
 def _shorten_results(lines: Lines, share: float) -> Lines:

@@ -15,10 +15,9 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.observability.metrics import SummaryMetrics
 from ctxstream.streams.records.events import ForgetRequest, SummaryEvent, SummaryRequest
 from ctxstream.streams.summarizer.cache import CacheKey, SummaryAnswer, SummaryCache
-from ctxstream.streams.summarizer.endpoint import SummaryEndpoint, new_http_client
+from ctxstream.streams.summarizer.endpoint import Endpoint, new_http_client
 from ctxstream.streams.summarizer.failure import UNUSABLE_ANSWERS, ModelCallFailed, Reason
-from ctxstream.streams.summarizer.limits import UsageLimits
-from ctxstream.streams.summarizer.summarizer import Summarizer
+from ctxstream.streams.summarizer.summarizer import Summarizer, UsageLimits
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +29,7 @@ _LOG_EVERY_SECONDS = 10
 class Summaries:
     """Use it in `async with`, and call `answer` for each request."""
 
-    def __init__(
-        self,
-        service: ServiceConfig,
-        directory: Path | None,
-        *,
-        models: Mapping[str, ModelEntry] = {},
-    ) -> None:
+    def __init__(self, service: ServiceConfig, directory: Path | None, models: Mapping[str, ModelEntry] = {}) -> None:
         """The cache is kept in `directory`, or in memory. Raises `CtxstreamError` for a bad key or directory."""
         self.metrics = SummaryMetrics(self._statuses, lambda: self.cache.size)
         self._client: httpx.AsyncClient | None = None
@@ -64,23 +57,21 @@ class Summaries:
 
     def configure(self, service: ServiceConfig, models: Mapping[str, ModelEntry] = {}) -> None:
         """Apply a new configuration and its `models`. Spending carries over. On `ConfigError` nothing changes."""
-        places = {DEFAULT: ("summarizer", service.summarizer)}
-        for profile, table in service.profiles.items():
-            places[f"profile:{profile}"] = (f"profiles.{profile}.summarizer", table.summarizer)
         summarizers = {}
-        for name, (place, config) in places.items():
+        for profile, place, config in service.summarizers():
+            name = DEFAULT if profile is None else f"profile:{profile}"
             if (old := self._summarizers.get(name)) and old.config == config:
                 summarizers[name] = old
-            elif config is not None:
+            else:
                 limits = old.limits if old else UsageLimits(config, self._share)
                 self._client = self._client or new_http_client()  # An idle worker needs none, nor a usable proxy.
-                endpoint = SummaryEndpoint(config, self._client, place)
+                endpoint = Endpoint(config, self._client, place)
                 summarizers[name] = Summarizer(name, config, endpoint, limits, self.metrics.of[name])
         for summarizer in summarizers.values():
             summarizer.limits.config, summarizer.models = summarizer.config, models
             served = [one for one in (None, *service.profiles) if service.summarizer_for(one) == summarizer.config]
-            self.metrics.of[summarizer.name].requests.declare(reason.value for reason in Reason)
-            self.metrics.of[summarizer.name].cost.declare(one or DEFAULT for one in served)
+            summarizer.metrics.requests.declare(reason.value for reason in Reason)
+            summarizer.metrics.cost.declare(one or DEFAULT for one in served)
         self._summarizers = summarizers
 
     async def answer(
@@ -91,19 +82,25 @@ class Summaries:
         `on_start` is called if the request gets as far as calling the LLM.
         """
         summarizer = self._summarizers.get(f"profile:{request.profile or ''}") or self._summarizers.get(DEFAULT)
-        name = summarizer.name if summarizer else DEFAULT
+        name, until_forgotten = summarizer.name if summarizer else DEFAULT, asyncio.timeout(None)
+        self._running[until_forgotten] = request
         try:
             if summarizer is None:
                 raise ModelCallFailed(Reason.NOT_CONFIGURED)
             seconds = summarizer.config.deadline_seconds
             if not from_now:
                 seconds = min(seconds, request.deadline / 1000 - time.time())
-            answer = await self._unless_forgotten(summarizer, request, time.monotonic() + seconds, on_start)
+            async with until_forgotten:
+                answer = await self._cached_or_new(summarizer, request, time.monotonic() + seconds, on_start)
+        except TimeoutError:
+            answer = SummaryAnswer(None, Reason.FORGOTTEN.value)
         except ModelCallFailed as failure:
             answer = self._fall_back(name, failure)
         except Exception:  # One request must not stop the worker, which would only meet it again.
             log.exception("a summary request failed unexpectedly")
             answer = SummaryAnswer(None, Reason.INTERNAL.value)
+        finally:
+            del self._running[until_forgotten]
         self.metrics.of[name].requests.add(answer.reason or "ok")
         return SummaryEvent(request.session_id, request.id, int(time.time() * 1000), *answer)
 
@@ -126,28 +123,15 @@ class Summaries:
         for name, summarizer in self._summarizers.items():
             summarizer.limits.set_share(share, spent_today.get(name, 0))
 
-    async def _unless_forgotten(
+    async def _cached_or_new(
         self, summarizer: Summarizer, request: SummaryRequest, deadline: float, on_start: Callable[[], None]
     ) -> SummaryAnswer:
         if self.cache.was_forgotten(request):
             raise ModelCallFailed(Reason.FORGOTTEN)
-        try:
-            async with asyncio.timeout(None) as scope:  # `forget` ends it.
-                self._running[scope] = request
-                try:
-                    return await self._cached_or_new(summarizer, request, deadline, on_start)
-                finally:
-                    del self._running[scope]
-        except TimeoutError:
-            raise ModelCallFailed(Reason.FORGOTTEN) from None
-
-    async def _cached_or_new(
-        self, summarizer: Summarizer, request: SummaryRequest, deadline: float, on_start: Callable[[], None]
-    ) -> SummaryAnswer:
         key = CacheKey.of(request, summarizer.config)
         async with self._same_content.setdefault(key, asyncio.Lock()):  # A repeat waits, then finds the cache filled.
             answer = self.cache.get(key, request.requested_at)
-            self.metrics.of[summarizer.name].lookups.add("miss" if answer is None else "hit")
+            summarizer.metrics.lookups.add("miss" if answer is None else "hit")
             if answer is not None:
                 return answer
             if time.monotonic() >= deadline:
@@ -172,7 +156,5 @@ class Summaries:
         return SummaryAnswer(None, failure.reason.value)
 
     def _statuses(self) -> dict[str, tuple[int, int, float]]:
-        return {
-            name: (each.breaker.state, each.limits.running, each.limits.daily_use)
-            for name, each in self._summarizers.items()
-        }
+        summarizers = self._summarizers.items()
+        return {name: (one.breaker_state, one.limits.running, one.limits.daily_use) for name, one in summarizers}

@@ -1,68 +1,169 @@
-"""Makes the calls for one summary, with admission, limits and retries."""
+"""Makes the calls to one LLM, within its limits and with retries. Times here are on the monotonic clock."""
 
 import asyncio
+import logging
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 from ctxstream.processors.settings.known_models import ModelEntry
 from ctxstream.processors.tokens import count_text
 from ctxstream.streams.config.llm import SummarizerConfig
+from ctxstream.streams.config.service import DAY_SECONDS
 from ctxstream.streams.observability.metrics import SummarizerMetrics
 from ctxstream.streams.records.events import SummaryRequest
 from ctxstream.streams.session.cost import summary_price
-from ctxstream.streams.summarizer.endpoint import SummaryEndpoint
+from ctxstream.streams.summarizer.endpoint import Endpoint
 from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason
-from ctxstream.streams.summarizer.limits import Breaker, BreakerState, UsageLimits
-from ctxstream.streams.summarizer.prompt import Prompt, Shrinker, extract_summary
+from ctxstream.streams.summarizer.prompt import Prompt, extract_summary, summarize_in_parts
 
+log = logging.getLogger(__name__)
+
+_MINUTE = 60
 _ROOM_FOR_REASONING = 2048
 _LONGEST_BACKOFF = 30
 _ENDPOINT_FAULTS = {Reason.UNAVAILABLE, Reason.TIMEOUT, Reason.AUTH, Reason.QUOTA, Reason.BAD_RESPONSE}
 _MAY_BE_BILLED = {Reason.TIMEOUT, Reason.BAD_RESPONSE}
+_CLOSED, _HALF_OPEN, _OPEN = range(3)
 
 
+def today() -> int:
+    """Return the UTC day, counted from 1970."""
+    return int(time.time() // DAY_SECONDS)
+
+
+@dataclass
+class _Reservation:
+    at: float
+    day: int
+    tokens: int = 0
+
+
+class UsageLimits:
+    """The configured limits are for all workers together. Each takes the share that it has of the partitions."""
+
+    def __init__(self, config: SummarizerConfig, share: float) -> None:
+        self.config, self.running = config, 0
+        self._queue = asyncio.Lock()  # Fair: the first to wait is the first to run.
+        self._slot_freed, self._tokens_freed = asyncio.Event(), asyncio.Event()
+        self._last_minute: deque[_Reservation] = deque()
+        self.set_share(share, 0)
+
+    def set_share(self, share: float, spent_today: float) -> None:
+        self._share, self._day, self._spent = share, today(), spent_today
+
+    @property
+    def spent_today(self) -> float:
+        """Return today's tokens, scaled up from this worker's share to compare with `tokens_per_day`."""
+        return self._spent if self._day == today() else 0
+
+    @property
+    def daily_use(self) -> float:
+        limit = self.config.tokens_per_day
+        return 0 if limit is None else self.spent_today / limit if limit else 1
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        """Wait until `concurrency` allows one more request, and count it as running."""
+        async with self._queue:
+            while self.running >= max(int(self.config.concurrency * self._share), 1):
+                self._slot_freed.clear()
+                await self._slot_freed.wait()
+            self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
+            self._slot_freed.set()
+
+    async def reserve(self, tokens: int, deadline: float) -> _Reservation:
+        """Wait until a call of about this size may be made, and set the tokens aside."""
+        while (room_at := self._room_at(tokens, now := time.monotonic())) > now:
+            if now >= deadline:
+                raise ModelCallFailed(Reason.RATE_LIMITED, "tokens_per_minute is used up")
+            self._tokens_freed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(room_at, deadline) - now):
+                    await self._tokens_freed.wait()
+        self._last_minute.append(reservation := _Reservation(now, today()))
+        self.settle(reservation, tokens)
+        return reservation
+
+    def settle(self, reservation: _Reservation, tokens: int) -> None:
+        """Replace the estimate with what the call took."""
+        if reservation.day == today():
+            self._day, self._spent = today(), self.spent_today + (tokens - reservation.tokens) / self._share
+        if tokens < reservation.tokens:
+            self._tokens_freed.set()
+        reservation.tokens = tokens
+
+    def _room_at(self, tokens: int, now: float) -> float:
+        """Return `now` if the limits allow the call, or else when the oldest call will be a minute old."""
+        per_day, per_minute = self.config.tokens_per_day, self.config.tokens_per_minute
+        if per_day is not None and self.spent_today + tokens / self._share > per_day:
+            raise ModelCallFailed(Reason.DAILY_LIMIT)
+        while self._last_minute and self._last_minute[0].at <= now - _MINUTE:
+            self._last_minute.popleft()
+        if per_minute is None:
+            return now
+        if tokens > per_minute:
+            raise ModelCallFailed(Reason.RATE_LIMITED, f"one call of {tokens} tokens exceeds tokens_per_minute")
+        used = sum(reservation.tokens for reservation in self._last_minute)
+        # A call larger than this worker's share is allowed when no other was made in the last minute.
+        return now if not used or used + tokens <= per_minute * self._share else self._last_minute[0].at + _MINUTE
+
+
+@dataclass
 class Summarizer:
-    """Calls one configured LLM. Deadlines here are on the monotonic clock."""
+    """Calls one LLM. While that keeps failing, a circuit breaker makes requests fall back without waiting on it."""
 
-    def __init__(
-        self,
-        name: str,
-        config: SummarizerConfig,
-        endpoint: SummaryEndpoint,
-        limits: UsageLimits,
-        metrics: SummarizerMetrics,
-    ) -> None:
-        self.name, self.config, self.limits = name, config, limits
-        self.breaker = Breaker(name, config.breaker_failures, config.breaker_seconds)
-        self.models: Mapping[str, ModelEntry] = {}
-        """These are the operator's corrections to the table of models."""
-        self._endpoint, self._metrics = endpoint, metrics
-        self._paused_until = 0.0
+    name: str
+    config: SummarizerConfig
+    endpoint: Endpoint
+    limits: UsageLimits
+    metrics: SummarizerMetrics
+    models: Mapping[str, ModelEntry] = field(default_factory=dict)
+    """These are the operator's corrections to the table of models."""
+    _failures: int = 0
+    _next_trial: float = 0
+    _paused_until: float = 0
+
+    @property
+    def breaker_state(self) -> int:
+        """Closed admits every request, half open one, and open none."""
+        if self._failures < self.config.breaker_failures:
+            return _CLOSED
+        return _HALF_OPEN if time.monotonic() >= self._next_trial else _OPEN
 
     async def summarize(self, request: SummaryRequest, deadline: float, on_start: Callable[[], None]) -> str:
         """Return the summary, or raise `ModelCallFailed`. `on_start` is called when the request leaves the queue."""
-        if self.breaker.state is BreakerState.OPEN:
+        if self.breaker_state == _OPEN:
             raise ModelCallFailed(Reason.CIRCUIT_OPEN)
         try:
             async with asyncio.timeout(deadline - time.monotonic()) as queueing, self.limits.slot():
                 queueing.reschedule(None)  # From here on each step watches the deadline, and names its own reason.
-                if not self.breaker.admit():
+                if self.breaker_state == _OPEN:
                     raise ModelCallFailed(Reason.CIRCUIT_OPEN)
+                self._next_trial = time.monotonic() + self.config.breaker_seconds
                 on_start()
-                ask = partial(self._ask, request, deadline)
-                return await Shrinker(request, self.config, ask).summarize()
+                return await summarize_in_parts(request, self.config, partial(self._ask, request, deadline))
         except TimeoutError:
             raise ModelCallFailed(Reason.OVERDUE, "it waited for a free slot") from None
 
     async def _ask(self, request: SummaryRequest, deadline: float, prompt: Prompt) -> str:
-        input_tokens = count_text(prompt.instructions) + count_text(prompt.material)
+        input_tokens = sum(map(count_text, prompt))
         if input_tokens > (self.config.max_input_tokens or input_tokens):
             raise ModelCallFailed(Reason.OVERFLOW)
         attempt = 1
         while True:
-            await self._wait_out_pause(deadline)
+            while (pause := self._paused_until - time.monotonic()) > 0:
+                if self._paused_until >= deadline:
+                    raise ModelCallFailed(Reason.RATE_LIMITED, "the provider asked for a pause")
+                await asyncio.sleep(pause)
             try:
                 return extract_summary(await self._call(prompt, input_tokens, request, deadline), request.max_tokens)
             except ModelCallFailed as failure:
@@ -73,32 +174,27 @@ class Summarizer:
             attempt += 1
 
     async def _call(self, prompt: Prompt, input_tokens: int, request: SummaryRequest, deadline: float) -> str:
-        max_tokens = request.max_tokens
+        config = self.config
         if time.monotonic() >= deadline:
             raise ModelCallFailed(Reason.OVERDUE)
-        reservation = await self.limits.reserve(input_tokens + max_tokens, deadline)
-        cap = self.config.max_output_tokens or 2 * max_tokens + max(self.config.thinking_budget, _ROOM_FOR_REASONING)
+        reservation = await self.limits.reserve(input_tokens + request.max_tokens, deadline)
+        cap = config.max_output_tokens or 2 * request.max_tokens + max(config.thinking_budget, _ROOM_FOR_REASONING)
         started = time.monotonic()
-        seconds = min(deadline - started, self.config.timeout_seconds or deadline - started)
+        seconds = min(deadline - started, config.timeout_seconds or deadline - started)
         try:
-            completion = await self._endpoint.complete(prompt, cap, seconds)
+            completion = await self.endpoint.complete(config, prompt, cap, seconds)
         except ModelCallFailed as failure:
             self.limits.settle(reservation, input_tokens if failure.reason in _MAY_BE_BILLED else 0)
-            self._metrics.calls.add(failure.reason.value)
-            if failure.reason is Reason.TIMEOUT:  # Refused connections are quick, and would flatter the figure.
-                self._metrics.latency.observe(time.monotonic() - started)
-            self._note_failure(failure)
+            self._note_call(started, failure)
             raise
         used_in = completion.input_tokens or input_tokens
         used_out = completion.output_tokens or count_text(completion.text)
         self.limits.settle(reservation, used_in + used_out)
-        cost = summary_price(self.config, self.models, used_in, used_out)
-        self._metrics.calls.add("ok")
-        self._metrics.latency.observe(time.monotonic() - started)
-        self._metrics.tokens.add("input", amount=used_in)
-        self._metrics.tokens.add("output", amount=used_out)
-        self._metrics.cost.add(request.profile or "default", amount=cost)
-        self.breaker.succeeded()
+        self._note_call(started, None)
+        self.metrics.tokens.add("input", amount=used_in)
+        self.metrics.tokens.add("output", amount=used_out)
+        dollars = summary_price(config, self.models, used_in, used_out)
+        self.metrics.cost.add(request.profile or "default", amount=dollars)
         if completion.flaw:
             raise ModelCallFailed(completion.flaw)
         return completion.text
@@ -108,16 +204,19 @@ class Summarizer:
             return failure.wait + random.uniform(0, min(failure.wait / 10, 1))
         return min(self.config.backoff_seconds * 2.0 ** (attempt - 1), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
 
-    async def _wait_out_pause(self, deadline: float) -> None:
-        while (pause := self._paused_until - time.monotonic()) > 0:
-            if self._paused_until >= deadline:
-                raise ModelCallFailed(Reason.RATE_LIMITED, "the provider asked for a pause")
-            await asyncio.sleep(pause)
-
-    def _note_failure(self, failure: ModelCallFailed) -> None:
-        if failure.reason is Reason.RATE_LIMITED and failure.wait:
-            # The limit is on the key, so other requests must wait too.
-            pause = min(failure.wait, self.config.breaker_seconds)
-            self._paused_until = max(self._paused_until, time.monotonic() + pause)
-        if failure.reason in _ENDPOINT_FAULTS:
-            self.breaker.failed(failure.reason)
+    def _note_call(self, started: float, failure: ModelCallFailed | None) -> None:
+        """Count the call, and move the breaker or pause the other requests as its outcome demands."""
+        config, now, outcome = self.config, time.monotonic(), failure.code if failure else "ok"
+        self.metrics.calls.add(outcome)
+        if outcome in ("ok", "timeout"):  # Refused connections are quick, and would flatter the figure.
+            self.metrics.latency.observe(now - started)
+        if failure is None:
+            if self.breaker_state != _CLOSED:
+                log.info("circuit breaker closed", extra={"summarizer": self.name})
+            self._failures = 0
+        elif failure.reason in _ENDPOINT_FAULTS:
+            self._failures, self._next_trial = self._failures + 1, now + config.breaker_seconds
+            if self._failures == config.breaker_failures:
+                log.error("circuit breaker opened", extra={"summarizer": self.name, "reason": outcome})
+        elif failure.reason is Reason.RATE_LIMITED and failure.wait:  # The limit is on the key, which all share.
+            self._paused_until = max(self._paused_until, now + min(failure.wait, config.breaker_seconds))

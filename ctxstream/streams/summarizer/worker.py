@@ -1,34 +1,44 @@
-"""Runs `ctxstream summarize` from start to stop."""
+"""Runs `ctxstream summarize` from start to stop.
+
+A cache keeps summaries from partitions that have since moved on, so following the group's assignment is not enough to
+erase them. Each worker also reads the whole topic by itself for `ForgetRequest`s, and keeps its offsets in the cache's
+own file: one that was stopped catches up when it starts.
+"""
 
 import asyncio
 import logging
-import signal
+import math
 import sqlite3
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Sequence
 
-from aiokafka import AIOKafkaConsumer
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import OffsetOutOfRangeError
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import watch_config
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained
-from ctxstream.streams.kafka.errors import BrokerUnreachable
+from ctxstream.streams.kafka.fetch_failures import watch_fetches
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.observability.http import Pulse, serve_http
+from ctxstream.streams.observability.http import Probe, Pulse, serve_http
+from ctxstream.streams.records.events import ForgetRequest
 from ctxstream.streams.summarizer.cache import cache_directory
-from ctxstream.streams.summarizer.forget_follower import ForgetFollower
-from ctxstream.streams.summarizer.jobs import Jobs
-from ctxstream.streams.summarizer.member import Member
+from ctxstream.streams.summarizer.member import (
+    Member,
+    decoded,
+    outlasting_outage,
+    read_checkpoints,
+    started,
+    summary_consumer,
+)
 from ctxstream.streams.summarizer.summaries import Summaries
-from ctxstream.streams.system.tasks import first_of
+from ctxstream.streams.system.tasks import first_of, stop_signal
 
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 30
-_CLOSE_SECONDS = 3
+_LARGEST_FORGET_BYTES = 8192
 
 
 async def run_worker(config: Configuration) -> None:
@@ -44,14 +54,13 @@ async def run_worker(config: Configuration) -> None:
 class _LlmWorker:
     def __init__(self, config: Configuration, summaries: Summaries) -> None:
         self._config, self._service, self._summaries = config, config.service, summaries
+        self._topic = Names.of(config.service).summary_requests
         self._member: Member | None = None
-        self._follower: ForgetFollower | None = None
-        self._stop = asyncio.Event()
+        self._follower_problem: Probe = lambda: None
+        self._stop = stop_signal()
 
     async def run(self) -> None:
         service, summaries, pulse = self._service, self._summaries, Pulse()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
         with serve_http(service.http_host, service.http_port, summaries.metrics, pulse, self._why_not_ready) as port:
             log.info("LLM worker started", extra={"summarizers": summaries.names, "http_port": port})
             if not summaries.names:
@@ -65,49 +74,63 @@ class _LlmWorker:
     def _why_not_ready(self) -> str | None:
         if self._stop.is_set():
             return "stopping"
-        if self._member is None or self._follower is None:
-            return "waiting for Kafka"
-        return self._member.why_not_ready() or self._follower.fetch_failures.lasting()
+        return self._member.why_not_ready() or self._follower_problem() if self._member else "waiting for Kafka"
 
     async def _wait_for_stop(self) -> None:
         await self._stop.wait()
         if self._member is not None:
             await self._member.retire()
 
-    async def _serve(self) -> None:
-        while True:
-            with suppress(BrokerUnreachable), explained(self._service):  # Each attempt has new connections.
-                await self._connect_and_work()
-            await asyncio.sleep(RETRY_SECONDS)
-
-    async def _connect_and_work(self) -> None:
-        service, summaries, names = self._service, self._summaries, Names.of(self._service)
-        topics = (names.summary_requests, names.session_log, names.dead_letters)
-        count = (await ensure_topics(service, wait=True, only=topics))[names.summary_requests]
-        async with AsyncExitStack() as stack:
-            session_log = await stack.enter_async_context(open_writer(service, names.session_log))
-            dead_letters = await stack.enter_async_context(open_writer(service, names.dead_letters))
-            jobs = Jobs(service, summaries, session_log, dead_letters)
-            follower = ForgetFollower(service, summaries, count)
-            await _start(follower.consumer, stack)
-            await follower.restore_positions()
-            member = Member(service, summaries, jobs, count)
-            await _start(member.consumer, stack)
-            stack.push_async_callback(jobs.cancel)
-            self._member, self._follower = member, follower
-            await first_of(member.fetch(), member.commit_regularly(), member.watch_topic(), follower.follow())
-
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             self._summaries.cache.drop_expired()
 
+    async def _serve(self) -> None:
+        service, names = self._service, Names.of(self._service)
+        while True:
+            async with outlasting_outage(service):  # Each attempt has new connections.
+                topics = (self._topic, names.session_log, names.dead_letters)
+                counts = await ensure_topics(service, wait=True, only=topics)
+                partitions = [TopicPartition(self._topic, number) for number in range(counts[self._topic])]
+                async with (
+                    open_writer(service, names.session_log) as session_log,
+                    open_writer(service, names.dead_letters) as dead_letters,
+                    started(follower := summary_consumer(service, auto_offset_reset="none")),
+                ):
+                    self._follower_problem = watch_fetches(follower, self._topic).lasting
+                    await self._resume(follower, partitions)
+                    self._member = Member(service, self._summaries, session_log, dead_letters)
+                    await first_of(self._member.run(partitions), self._follow_forgets(follower))
 
-async def _start(consumer: AIOKafkaConsumer, cleanup: AsyncExitStack) -> None:
-    async def stop() -> None:
-        with suppress(TimeoutError):  # With the brokers down, there is nobody to tell that we are leaving.
-            async with asyncio.timeout(_CLOSE_SECONDS):
-                await stop_consumer(consumer)
+    async def _resume(self, follower: AIOKafkaConsumer, partitions: Sequence[TopicPartition]) -> None:
+        """This comes before any request. A new cache starts at the group's commits, as it will hold nothing older."""
+        positions = self._summaries.cache.positions(self._topic)
+        if new := [each for each in partitions if each not in positions]:
+            committed, beginnings = await read_checkpoints(self._service, new), await follower.beginning_offsets(new)
+            positions |= {each: max(committed[each].offset, beginnings[each]) for each in new}
+            self._summaries.cache.save_positions(positions)
+        follower.assign(partitions)
+        for partition in partitions:
+            follower.seek(partition, positions[partition])
 
-    cleanup.push_async_callback(stop)
-    await consumer.start()
+    async def _follow_forgets(self, follower: AIOKafkaConsumer) -> None:
+        while True:
+            async with outlasting_outage(self._service):
+                self._summaries.cache.save_positions(await self._apply_forgets(follower))
+
+    async def _apply_forgets(self, follower: AIOKafkaConsumer) -> dict[tuple[str, int], int]:
+        """Read once, and return the positions that have moved."""
+        try:
+            fetched = await follower.getmany(timeout_ms=1000)
+        except OffsetOutOfRangeError as error:
+            log.warning("records that this worker had not read are gone; emptying the summary cache")
+            self._summaries.cache.drop_expired(until=math.inf)
+            beginnings = await follower.beginning_offsets(list(error.args[0]))
+            for partition, offset in beginnings.items():
+                follower.seek(partition, offset)
+            return dict(beginnings)
+        values = (record.value or b"" for batch in fetched.values() for record in batch)
+        contents = (decoded(value) for value in values if len(value) <= _LARGEST_FORGET_BYTES)
+        self._summaries.forget([content for content in contents if isinstance(content, ForgetRequest)])
+        return {partition: batch[-1].offset + 1 for partition, batch in fetched.items() if batch}

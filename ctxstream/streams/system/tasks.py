@@ -19,7 +19,9 @@ async def first_of(*work: asyncio.Task[Any] | Coroutine[Any, Any, Any]) -> Any:
         await stop_all(*own)
     for task in done:
         if (error := task.exception()) is not None:
-            raise _first_cause(error)
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            raise error
     return done.pop().result()
 
 
@@ -28,6 +30,14 @@ async def stop_all(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()  # Even if it is being cancelled already: that may be a time-out, which it will catch.
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def stop_signal() -> asyncio.Event:
+    """Return an event that SIGTERM and SIGINT set."""
+    event = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
 
 
 def interrupt_on_termination() -> None:
@@ -60,9 +70,3 @@ def interruptible(items: Iterator[_Item]) -> Iterator[_Item]:
             if may_swap:
                 signal.signal(signal.SIGINT, usual)
         yield item
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

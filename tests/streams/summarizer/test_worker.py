@@ -18,7 +18,7 @@ from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.records.events import ForgetRequest
 from ctxstream.streams.records.wire import DeadLetter
 from ctxstream.streams.storage.codec import decode_event
-from ctxstream.streams.summarizer.checkpoint import read_checkpoints
+from ctxstream.streams.summarizer.member import read_checkpoints
 from tests.support.commands import Commands
 from tests.support.llm_server import Failure, Text
 from tests.support.summaries import metric, now_ms, summary_request
