@@ -16,7 +16,7 @@ from ctxstream.processors.engine.surroundings import Surroundings
 from ctxstream.processors.formats import read
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.frozen import Frozen, Thaw
-from ctxstream.processors.ledger.ledger import Ledger, RenderedSurroundings
+from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.exchanges import Exchange, Grouping
 from ctxstream.processors.messages.json_text import HeldJson
 from ctxstream.processors.messages.stored import StoredMessage
@@ -57,21 +57,15 @@ class PipelineCache:
         self.surroundings_steps: dict[BaseProcessor, SurroundingsStep] = {}
         self.batch_outputs: dict[Batch, tuple[Surroundings, Surroundings]] = {}
         """Holds each batch's input and output, unless one of its steps reads the time or counts something."""
-        self.ledger = Ledger(scope.target, lambda exchange: exchange.messages, earlier, with_answers, known)
+        self.ledger = Ledger(scope.target, lambda exchange: exchange, earlier, with_answers, known)
         self._route: object = None
-        self._rendered: list[tuple[Surroundings, RenderedSurroundings]] = []
-        self._rendered_earlier: list[tuple[Surroundings, RenderedSurroundings]] = []
-
-    def begin_run(self) -> None:
-        self.history.update()
-        self._rendered_earlier, self._rendered = self._rendered, []
 
     def ledger_after(self, stage: Stage, transforms: tuple[Transform, ...]) -> Ledger:
         """Return the ledger of the stage's exchanges. It applies the transforms only to those that it needs."""
         start = stage.first_change("ledger")
         if self._route != (stage, transforms):
             self._route, start = (stage, transforms), 0
-            prepare = partial(self.transformer.messages_after, transforms)
+            prepare = partial(self.transformer.apply, transforms)
             self.ledger = Ledger(self.ledger.target, prepare, self.ledger, with_answers, self.ledger.known)
         entries = list(map(_entry, stage.stored[start:], stage.exchanges[start:]))
         if start < len(self.ledger.entries):
@@ -80,35 +74,9 @@ class PipelineCache:
         self.ledger.splice(start, entries)
         return self.ledger
 
-    def rendered(self, surroundings: Surroundings) -> RenderedSurroundings:
-        """Render the surroundings, unless this run or the last has already done so."""
-        for known, rendered in self._rendered:
-            if known == surroundings:
-                return rendered
-        for known, rendered in self._rendered_earlier:  # noqa: B007
-            if known == surroundings:
-                break
-        else:
-            rendered = surroundings.rendered(self.ledger.target, self.ledger.known)
-        self._rendered.append((surroundings, rendered))
-        return rendered
-
 
 class RenderCache:
     """Makes a run cost only what is new in the history. Keep one for each session, and pass it to every run."""
-
-    __slots__ = (
-        "_frozen",
-        "_grouping",
-        "_history",
-        "_steps",
-        "checksums",
-        "joiner",
-        "known",
-        "plan",
-        "sent",
-        "settings",
-    )
 
     def __init__(self) -> None:
         self._history = History()
@@ -180,7 +148,7 @@ class RenderCache:
             self._steps = PipelineCache(key, grouping, scope, self.ledger, self.known)
         if len(self.known) > _COUNTS_PER_MESSAGE * len(state.history) + _SPARE_COUNTS:
             self.known.start_over()
-        self._steps.begin_run()
+        self._steps.history.update()
         return self._steps
 
     def abandon_run(self) -> None:

@@ -6,6 +6,7 @@ off until something reads their output, which is usually the ledger, and then on
 
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from time import perf_counter
 
 from msgspec import Struct
@@ -23,6 +24,8 @@ from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Sequential, Transform, awaited
 from ctxstream.processors.plugin.context import MessageView, Metadata, PipelineContext, Scope, raw
 from ctxstream.processors.state.agent import AgentState
+
+_NAME = attrgetter("name")
 
 
 class Processed(Struct, frozen=True):
@@ -46,7 +49,7 @@ class Runner:
         self._stage: Stage = self._cache.history
         self._waiting: tuple[Transform, ...] = ()
         """These transforms follow `_stage`, and nothing has read their output yet."""
-        self._around = Surroundings(self._cache.history.head)
+        self._around = self._cache.history.head
         self._steps: list[Step] = []
         self._nested: list[BaseProcessor] = []
         """Groups of processors have chosen these members so far."""
@@ -59,7 +62,7 @@ class Runner:
         if self._plan.masking:
             await self._mask_last(self._plan.masking)
         ledger = self._cache.ledger_after(self._stage, self._waiting)
-        return Processed(ledger, self._cache.rendered(self._around), self._context, self._steps)
+        return Processed(ledger, self._around.rendered(ledger.target, ledger.known), self._context, self._steps)
 
     async def _mask_last(self, masking: Masking) -> None:
         """An aborted run has a request too, so an abort does not stop these steps."""
@@ -141,7 +144,7 @@ class Runner:
 
     def _transform_batch(self, batch: Batch) -> None:
         """Call `_transform` for each, unless the last turn's result for the whole batch still holds."""
-        cache, given, steps = self._cache, self._around, [Step(one.name) for one in batch]
+        cache, given, steps = self._cache, self._around, list(map(Step, map(_NAME, batch)))
         self._steps += steps
         last = cache.batch_outputs.get(batch)
         if last and last[0] == given and not self._stage.transformed:
@@ -200,7 +203,9 @@ class Runner:
             output = Surroundings.of(context.messages, given.repairs_ends or context.repairs_ends)
             # Built-in transforms read the time only to fill placeholders.
             reads_time = not text and (not is_built_in(processor) or any(map(_has_placeholder, given.messages)))
-            if last is None or last.output != output:
+            if last and last.output == output:
+                output = last.output  # It is rendered already.
+            else:
                 step.token_change += text_change(given.messages, output.messages, scope.target.counter)
             last = SurroundingsStep(given, text, reads_time, now, output, scope.counters)
             self._cache.surroundings_steps[processor] = last
@@ -224,7 +229,8 @@ class Runner:
         return self._around.around(self._catch_up().messages(), now)
 
     def _token_count(self) -> int:
-        return self._cache.rendered(self._around).tokens + self._catch_up().tokens(self._count)
+        around = self._around.rendered(self._plan.target, self._cache.ledger.known)
+        return around.tokens + self._catch_up().tokens(self._count)
 
     def _count(self, exchange: Exchange) -> int:
         if id(exchange) not in self._counted:

@@ -7,10 +7,12 @@ stages, so nothing has to be invalidated. A stage redoes only the exchanges that
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from operator import attrgetter
 from time import perf_counter
 
 from ctxstream.processors.engine.result import Step
+from ctxstream.processors.engine.surroundings import Surroundings
 from ctxstream.processors.messages.exchanges import Exchange, Grouping
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.pausing import may_pause
@@ -70,7 +72,7 @@ class StoredStage(Stage):
     def __init__(self, grouping: Grouping) -> None:
         super().__init__()
         self.grouping = grouping
-        self.head: tuple[Message, ...] = ()
+        self.head = Surroundings(())
         """The system messages that open the history. They are no part of the conversation."""
         self.revision = 0
         """It rises whenever an exchange changes, as when a late result joins it."""
@@ -79,12 +81,15 @@ class StoredStage(Stage):
 
     def update(self) -> None:
         exchanges = self.grouping.exchanges
-        while len(self.head) < len(exchanges) and exchanges[len(self.head)].messages[0].origin.kind == "head":
-            self.head += exchanges[len(self.head)].messages
-        start = max(self.grouping.unchanged - len(self.head), 0)
-        self.revision += start < len(self.exchanges)
-        self._drop_from(start)
-        added = exchanges[len(self.head) + start :]
+        if not self.exchanges:
+            opening = (exchange.messages[0] for exchange in exchanges)
+            self.head = Surroundings(tuple(takewhile(lambda message: message.origin.kind == "head", opening)))
+        first = len(self.head.messages)
+        start = max(self.grouping.unchanged - first, 0)
+        if start < len(self.exchanges):
+            self.revision += 1
+            self._drop_from(start)
+        added = exchanges[first + start :]
         self.exchanges += added
         self.stored += added
         self.grouping.unchanged = len(exchanges)
@@ -92,7 +97,7 @@ class StoredStage(Stage):
     def messages(self) -> list[Message]:
         """Return the messages in order of arrival, in which a late result does not yet stand beside its call."""
         del self._messages[-1:]  # More items of the model's output may have joined it.
-        self._messages += self.grouping.arrived[len(self.head) + len(self._messages) :]
+        self._messages += self.grouping.arrived[len(self.head.messages) + len(self._messages) :]
         return self._messages
 
     def owners(self) -> Mapping[_Key, Exchange]:
@@ -173,11 +178,9 @@ class Transformer:
 
     def apply(self, transforms: Iterable[Transform], exchange: Exchange) -> Exchange:
         may_pause()
-        scope, is_plain, started = self.scope, exchange.is_plain(), perf_counter()
+        scope, steps, is_plain, started = self.scope, self.steps, exchange.is_plain(), perf_counter()
         for transform in transforms:
-            if not exchange.messages:
-                break
-            step = self.steps[transform]
+            step = steps[transform]
             scope.counters = step.counters
             try:
                 changed = transform.transform(exchange, scope) if is_plain else _in_parts(transform, exchange, scope)
@@ -187,13 +190,9 @@ class Transformer:
                 changed = checked(changed, exchange, transform)
                 step.token_change += text_change(exchange.messages, changed.messages, scope.target.counter)
                 exchange, is_plain = changed, changed.is_plain()
-            finished = perf_counter()
-            step.seconds += finished - started
+            step.seconds += (finished := perf_counter()) - started
             started = finished
         return exchange
-
-    def messages_after(self, transforms: Iterable[Transform], exchange: Exchange) -> Sequence[Message]:
-        return self.apply(transforms, exchange).messages
 
     def apply_one(self, transform: Transform, exchange: Exchange) -> tuple[Exchange, Counters]:
         """Return the transform's output, and what it counted on this exchange alone."""
@@ -244,5 +243,7 @@ def _group(
 
 def _in_parts(transform: Transform, exchange: Exchange, scope: Scope) -> Exchange:
     """What an earlier processor added travels with the exchange, but a transform expects one exchange at a time."""
+    if not exchange.messages:
+        return exchange
     parts = [exchange] if isinstance(transform, MessageTransform) else exchange.split()
     return exchange.with_messages([message for part in parts for message in transform.transform(part, scope).messages])

@@ -6,6 +6,7 @@ from itertools import takewhile
 from msgspec import Struct
 
 from ctxstream.processors.formats.base import Format
+from ctxstream.processors.ledger.entry import NOTHING
 from ctxstream.processors.ledger.ledger import RenderedSurroundings
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.plugin.base import opens_request
@@ -15,7 +16,7 @@ from ctxstream.processors.tokens.known import KnownCounts
 _PLACES = ("head", "preface", "tail")
 
 
-class Surroundings(Struct, frozen=True):
+class Surroundings(Struct, frozen=True, dict=True):
     """What providers wrote is held without the turn's time, so that it compares equal from turn to turn."""
 
     messages: tuple[Message, ...]
@@ -39,9 +40,14 @@ class Surroundings(Struct, frozen=True):
         return messages
 
     def rendered(self, target: Format, known: KnownCounts | None) -> RenderedSurroundings:
-        head = tuple(takewhile(opens_request, self.messages))
-        preface, tail = (target.rendered(tuple(part), known) for part in _without_tail(self.messages[len(head) :]))
-        return RenderedSurroundings(target.rendered(head, known, head=True), preface, tail, self.repairs_ends)
+        """Render the three places, once: surroundings do not outlast a change of target."""
+        kept: dict[str, RenderedSurroundings] = self.__dict__
+        if not kept:
+            head = tuple(takewhile(opens_request, self.messages))
+            places = _without_tail(self.messages[len(head) :])
+            preface, tail = (target.rendered(tuple(one), known) if one else NOTHING for one in places)
+            kept["places"] = RenderedSurroundings(self.repairs_ends, target.rendered(head, known, True), preface, tail)
+        return kept["places"]
 
 
 def split(messages: list[Message], earlier: list[Message]) -> tuple[list[Message], list[Message]]:
@@ -62,6 +68,6 @@ def _without_tail(messages: Iterable[Message]) -> tuple[list[Message], list[Mess
 
 def _dated(messages: Iterable[Message], at: int | None) -> list[Message]:
     return [
-        one.replace(origin=one.origin._replace(at=at)) if one.origin.id in _PLACES and one.origin.position < 0 else one
+        one.replace(origin=one.origin.replace(at=at)) if one.origin.id in _PLACES and one.origin.position < 0 else one
         for one in messages
     ]

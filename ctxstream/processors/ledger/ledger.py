@@ -23,7 +23,7 @@ from ctxstream.processors.state.memory import Memory, SummaryTask
 from ctxstream.processors.tokens.calibration import Room
 from ctxstream.processors.tokens.known import KnownCounts
 
-Prepare = Callable[[Exchange], Sequence[Message]]
+Prepare = Callable[[Exchange], Exchange]
 Answer = Callable[["Ledger", Entry, Sequence[Message], int | None], Sequence[Message]]
 """Adds the results that ctxstream gives itself to an entry's messages, each within that many tokens if given."""
 
@@ -31,12 +31,12 @@ _IS_QUESTION = attrgetter("is_question")
 
 
 class RenderedSurroundings(Struct, frozen=True):
-    """What surrounds the conversation."""
+    """The messages around the conversation, as they are sent."""
 
+    repairs_ends: bool = False
     head: Rendered = NOTHING
     preface: Rendered = NOTHING
     tail: Rendered = NOTHING
-    repairs_ends: bool = False
 
     @property
     def tokens(self) -> int:
@@ -224,6 +224,8 @@ class Ledger:
     @property
     def insertions(self) -> list[tuple[int, Rendered]]:
         """ctxstream's own messages in order, each with the index in `shown` before which it goes."""
+        if self.surroundings.preface is self.opening is self.summary is self.quotation is self.tail is self.closing:
+            return []
         places = (
             (0, self.surroundings.preface),
             (0, self.opening),
@@ -242,7 +244,7 @@ class Ledger:
     def messages(self, entry: Entry) -> Sequence[Message]:
         """An entry's messages after the transforms, before compaction."""
         if entry.prepared is None:
-            entry.prepared = self._prepare(entry.source)
+            entry.prepared = self._prepare(entry.source).messages
         return entry.prepared
 
     def shows(self, entry: Entry) -> bool:
