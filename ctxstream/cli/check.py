@@ -1,9 +1,8 @@
 """`ctxstream check` validates the configuration and tries its connections."""
 
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import date
-from typing import Any, Literal
 
 import click
 from pydantic import ValidationError
@@ -18,82 +17,60 @@ from ctxstream.streams.kafka.connection import check_connection
 from ctxstream.streams.summarizer import check_summarizer
 from ctxstream.streams.system.terminal import printable
 
-Finding = tuple[Literal["ok", "note", "warning", "error"], str]
-
 
 @command(*KAFKA, validate=False)
 @click.option("--offline", is_flag=True, help="try no connection")
 async def check(sources: ConfigSources, offline: bool) -> int:
     """Report every problem with the configuration and its connections at once."""
-    failed = False
-    async for level, text in _findings(sources, offline):
-        print(f"{level}: {printable(text)}", flush=True)
-        failed = failed or level == "error"
-    return int(failed)
-
-
-async def _findings(sources: ConfigSources, offline: bool) -> AsyncIterator[Finding]:
-    values = sources.read()
-    config = None
-    problems: list[str] = []
-    try:
+    values, config, problems = sources.read(), None, list[str]()
+    with _reporting(problems):
         config = Configuration(values, sources)
-    except ConfigError as error:
-        problems += error.problems
-    problems += _pipeline_problems(values)
-    try:
-        if config is not None:
-            config.load_tokenizers()
-    except ConfigError as error:
-        problems += error.problems
-    for problem in problems:
-        yield "error", problem
+    # Plugins are tried even if other parts of the file are wrong. A malformed section has been reported above.
+    with _reporting(problems), suppress(ValidationError):
+        build_engines(ServiceConfig.model_validate({"pipelines": values.get("pipelines", {})}).pipelines)
     if config is None:
-        return
+        return 1
+    with _reporting(problems):
+        config.load_tokenizers()
     if not problems:
-        yield "ok", f"the configuration is valid; its digest is {config.digest}"
-        for warning in _warnings(config):
-            yield "warning", warning
-    if not offline:
-        async for finding in _connections(config.service):
-            yield finding
+        _say("ok", f"the configuration is valid; its digest is {config.digest}")
+        _warn(config)
+    if offline:
+        return int(bool(problems))
+    if "brokers" in config.service.model_fields_set:
+        with _reporting(problems):
+            await check_connection(config.service)
+            _say("ok", f"Kafka answers at {config.service.brokers}")
+    else:
+        _say("note", "no brokers are configured, so Kafka was not tried")
+    for _, place, summarizer in config.service.summarizers():
+        with _reporting(problems):
+            await check_summarizer(summarizer, place)
+            _say("ok", f"{place} answers")
+    return int(bool(problems))
 
 
-def _pipeline_problems(values: dict[str, Any]) -> tuple[str, ...]:
-    """Plugins are tried even if other parts of the file are wrong."""
+@contextmanager
+def _reporting(problems: list[str]) -> Iterator[None]:
+    """If the block fails, print its problems and add them to the list."""
     try:
-        with suppress(ValidationError):  # `Configuration` reports a malformed section.
-            build_engines(ServiceConfig.model_validate({"pipelines": values.get("pipelines", {})}).pipelines)
-    except ConfigError as error:
-        return error.problems
-    return ()
+        yield
+    except CtxstreamError as error:
+        for problem in error.problems if isinstance(error, ConfigError) else [str(error)]:
+            problems.append(problem)
+            _say("error", problem)
 
 
-def _warnings(config: Configuration) -> Iterator[str]:
-    seen = set()
-    yield from sorted({shutdown_warning(one, date.today()) or "" for one in configured_models(config)} - {""})
+def _warn(config: Configuration) -> None:
+    for warning in sorted({shutdown_warning(one, date.today()) or "" for one in configured_models(config)} - {""}):
+        _say("warning", warning)
+    first_profile: dict[str, str | None] = {}
     for profile, settings in config.profiles().items():
         for warning in config.engines[settings.pipeline].validate(settings).warnings:
-            if warning not in seen:
-                seen.add(warning)
-                yield f"profiles.{profile}: {warning}" if profile else warning
+            first_profile.setdefault(warning, profile)
+    for warning, profile in first_profile.items():
+        _say("warning", f"profiles.{profile}: {warning}" if profile else warning)
 
 
-async def _connections(service: ServiceConfig) -> AsyncIterator[Finding]:
-    if "brokers" in service.model_fields_set:
-        yield await _attempt(check_connection(service), f"Kafka answers at {service.brokers}")
-    else:
-        yield "note", "no brokers are configured, so Kafka was not tried"
-    summarizers = {"summarizer": service.summarizer}
-    summarizers |= {f"profiles.{name}.summarizer": profile.summarizer for name, profile in service.profiles.items()}
-    for place, summarizer in summarizers.items():
-        if summarizer:
-            yield await _attempt(check_summarizer(summarizer, place=place), f"{place} answers")
-
-
-async def _attempt(connection: Awaitable[object], success: str) -> Finding:
-    try:
-        await connection
-    except CtxstreamError as error:
-        return "error", str(error)
-    return "ok", success
+def _say(level: str, text: str) -> None:
+    print(f"{level}: {printable(text)}", flush=True)

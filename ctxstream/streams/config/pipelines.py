@@ -1,4 +1,4 @@
-"""Build the pipelines that the configuration names, loading plugins by entry point or import path."""
+"""Builds the pipelines that the configuration names, loading plugins by entry point or import path."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -26,8 +26,13 @@ def build_engines(pipelines: Mapping[str, PipelineConfig]) -> dict[str, ContextE
     engines = {name: build() for name, build in PIPELINES.items()}
     problems = []
     for name, pipeline in pipelines.items():
-        engines[name], found = _build(pipeline)
-        problems += [f"pipelines.{name}: {problem}" for problem in found]
+        engines[name], found = ContextEngine(), list[str]()
+        for step in pipeline.processors:
+            try:
+                _add(engines[name], step)
+            except ConfigError as error:
+                found += error.problems
+        problems += [f"pipelines.{name}: {problem}" for problem in found or engines[name].validate().errors]
     if problems:
         raise ConfigError(*problems)
     return engines
@@ -39,24 +44,13 @@ def names_plugins(pipelines: Mapping[str, PipelineConfig]) -> bool:
     return any(step.use not in _BUILT_IN and step.use not in PIPELINES for step in steps)
 
 
-def _build(pipeline: PipelineConfig) -> tuple[ContextEngine, list[str]]:
-    engine = ContextEngine()
-    problems: list[str] = []
-    for step in pipeline.processors:
-        try:
-            if step.use in PIPELINES:
-                preset = PIPELINES[step.use]()
-                engine.incremental = engine.incremental and preset.incremental
-                for processor in preset.processors:
-                    engine.add(processor)
-            else:
-                engine.add(_make(step), before=step.before)
-        except ConfigError as error:
-            problems += error.problems
-    return engine, problems or engine.validate().errors
-
-
-def _make(step: ProcessorRef) -> BaseProcessor:
+def _add(engine: ContextEngine, step: ProcessorRef) -> None:
+    if step.use in PIPELINES:
+        preset = PIPELINES[step.use]()
+        engine.incremental = engine.incremental and preset.incremental
+        for processor in preset.processors:
+            engine.add(processor)
+        return
     try:
         processor = _factory(step.use)(**step.options)
     except ConfigError:
@@ -65,7 +59,7 @@ def _make(step: ProcessorRef) -> BaseProcessor:
         raise ConfigError(f"{step.use} cannot be loaded: {type(error).__name__}: {error}") from None
     if not isinstance(processor, BaseProcessor):
         raise ConfigError(f"{step.use} is not a processor: it made a {type(processor).__name__}")
-    return processor.configured(name=step.name, on_error=step.on_error, timeout=step.timeout)
+    engine.add(processor.configured(name=step.name, on_error=step.on_error, timeout=step.timeout), before=step.before)
 
 
 def _factory(reference: str) -> Any:

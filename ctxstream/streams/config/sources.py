@@ -5,7 +5,8 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -43,39 +44,33 @@ class ConfigSources:
     def read(self, content: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the merged values, unvalidated, in the shape of the TOML file. `content` stands in for a file."""
         values = _read_toml(self.file) if self.file else dict(content or {})
-        named = _own_variables(self.environ).items()
-        variables = [(path, text) for name, text in named if (path := _path_of_variable(_setting_in(name)))]
+        variables = [(path, self.environ[name]) for name, path in self._variables().items() if path]
         for path, text in (*variables, *map(_split_assignment, self.assignments)):
             _assign(values, path, _parse_value(path, text))
         return values
 
-    def misspellings(self, values: Mapping[str, Any], sections: Iterable[str] = ("",)) -> list[str]:
+    def misspellings(self, values: Mapping[str, Any], sections: Sequence[str] = ("",)) -> list[str]:
         """Report each variable that sets nothing, but is close to one that sets something in these sections.
 
-        A setting such as `redact` must not be ignored unseen.
+        A setting such as `redact` must not be ignored unseen. A variable that `values` names holds a secret.
         """
-        unknown = [name for name in _own_variables(self.environ) if not _path_of_variable(_setting_in(name))]
-        starts = tuple(_ENV_PREFIX + section.upper() for section in sections)
-        return [
-            f"{name}: unknown variable (did you mean {meant}?)"
-            for name, meant in _near_misses(unknown, values)
-            if meant.startswith(starts)
-        ]
+        unknown = {name for name, path in self._variables().items() if not path}
+        problems = []
+        for name in sorted(unknown - {_CONFIG_VARIABLE, *_secret_variables(values)}):
+            real = ["CONFIG", *_names_in(ServiceConfig), *_names_in(SessionConfig)]
+            given = name.removeprefix(_ENV_PREFIX).replace("__", "_").upper()
+            meant = difflib.get_close_matches(given, real, 1, _CLOSE) or list(filter(given.startswith, real))
+            if meant and meant[0].lower().startswith(tuple(sections)):
+                problems.append(f"{name}: unknown variable (did you mean {_ENV_PREFIX}{meant[0]}?)")
+        return problems
 
-
-def _own_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables with our prefix, except those that Kubernetes adds for a Service named `ctxstream-*`."""
-    ours = sorted(item for item in environ.items() if item[0].startswith(_ENV_PREFIX))
-    return {name: text for name, text in ours if not _FROM_KUBERNETES.match(f"{name}={text}")}
-
-
-def _near_misses(unknown: Collection[str], values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Pair each unknown variable with a real one that it resembles. Those that `values` names hold secrets."""
-    for name in sorted(set(unknown) - {_CONFIG_VARIABLE, *_secret_variables(values)}):
-        real = ["CONFIG", *_names_in(ServiceConfig), *_names_in(SessionConfig)]
-        given = name.removeprefix(_ENV_PREFIX).replace("__", "_").upper()
-        if meant := difflib.get_close_matches(given, real, 1, _CLOSE) or list(filter(given.startswith, real)):
-            yield name, _ENV_PREFIX + meant[0]
+    def _variables(self) -> dict[str, list[str] | None]:
+        """Map our variables to what each sets, leaving out those that Kubernetes adds for a Service `ctxstream-*`."""
+        return {
+            name: _path_of_variable(name.removeprefix(_ENV_PREFIX).lower())
+            for name, text in sorted(self.environ.items())
+            if name.startswith(_ENV_PREFIX) and not _FROM_KUBERNETES.match(f"{name}={text}")
+        }
 
 
 def _names_in(model: type[BaseModel]) -> Iterator[str]:
@@ -115,10 +110,6 @@ def _split_assignment(assignment: str) -> tuple[list[str], str]:
     return [key.strip('"') for key in keys], text
 
 
-def _setting_in(variable: str) -> str:
-    return variable.removeprefix(_ENV_PREFIX).lower()
-
-
 def _path_of_variable(name: str, under: tuple[str, ...] = ()) -> list[str] | None:
     """`summarizer_base_url` and `summarizer__base_url` both mean `summarizer.base_url`."""
     if "__" in name:
@@ -142,14 +133,11 @@ def _parse_value(path: list[str], text: str) -> Any:
     annotation = _annotation(path)
     if text != "null" and {annotation, *get_args(annotation)} & {str, Path} and not hasattr(annotation, "__origin__"):
         return text
-    try:
+    with suppress(ValueError):
         return json.loads(text)
-    except ValueError:
-        pass
-    try:
+    with suppress(ValueError):
         return tomllib.loads(f"value = {text}")["value"] if text.startswith(("{", "[")) else text
-    except ValueError:
-        return text
+    return text
 
 
 def _assign(values: dict[str, Any], path: list[str], value: Any) -> None:

@@ -9,6 +9,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -48,23 +49,17 @@ class RecordedFailure(ProcessorError):
         """Record the failure, with the exception that the processor raised as its cause."""
         if isinstance(failure, RecordedFailure):
             return failure
-        error = _cause(failure)
+        error: BaseException = failure
+        while isinstance(error, ProcessorError) and error.__cause__:
+            error = error.__cause__
         return RecordedFailure(failure.processor, failure.reason, type(error).__name__, stack_of(error))
 
 
 def log_failure(failure: ProcessorError) -> None:
     """Log the processor's name, and the stack of the exception that it raised."""
-    log, about = logging.getLogger(__name__), {"processor": failure.processor}
-    if isinstance(failure, RecordedFailure):
-        log.error("a processor failed", extra={**about, "error": failure.error, "stack": failure.stack})
-    else:
-        log.error("a processor failed", exc_info=_cause(failure), extra=about)
-
-
-def _cause(error: BaseException) -> BaseException:
-    while isinstance(error, ProcessorError) and error.__cause__:
-        error = error.__cause__
-    return error
+    recorded = RecordedFailure.of(failure)
+    about = {"processor": recorded.processor, "error": recorded.error, "stack": recorded.stack}
+    logging.getLogger(__name__).error("a processor failed", extra=about)
 
 
 def stack_of(error: BaseException) -> list[str]:
@@ -97,12 +92,10 @@ def _message(record: logging.LogRecord) -> str:
     """Show the objects among a library's arguments by type alone, since Faust and aiokafka pass whole records."""
     if record.name.startswith(_OWN) or not record.args:
         return record.getMessage()
-    if not isinstance(record.args, tuple):
-        return str(record.msg)
-    try:
-        return str(record.msg) % tuple(map(_without_content, record.args))
-    except (TypeError, ValueError):
-        return str(record.msg)
+    if isinstance(record.args, tuple):
+        with suppress(TypeError, ValueError):
+            return str(record.msg) % tuple(map(_without_content, record.args))
+    return str(record.msg)
 
 
 def _without_content(argument: object) -> object:

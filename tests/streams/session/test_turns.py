@@ -191,7 +191,8 @@ def test_a_failing_plugins_stack_is_logged(caplog):
     driver = touchy_driver()
     driver.send(user("boom"))
     log_failure(driver.outputs.failure)
-    assert caplog.records[-1].processor == "Touchy" and 'raise RuntimeError("exploded")' in caplog.text
+    logged = caplog.records[-1]
+    assert (logged.processor, logged.error) == ("Touchy", "RuntimeError") and "test_turns.py:" in logged.stack[-1]
 
 
 @pytest.mark.parametrize("field", ["settings", "overrides"])
