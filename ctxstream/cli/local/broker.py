@@ -1,6 +1,5 @@
 """Run a single-node Apache Kafka on loopback, with no Docker and no system Java."""
 
-import asyncio
 import base64
 import errno
 import fcntl
@@ -8,8 +7,7 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Self
@@ -17,9 +15,6 @@ from typing import IO, Self
 from ctxstream.cli.local.child import LOOPBACK, Child, free_port
 from ctxstream.cli.local.distribution import java_command
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import check_connection
-from ctxstream.streams.kafka.errors import BrokerUnreachable
 
 START_TIMEOUT_SECONDS = 180
 _LOGGING = """\
@@ -61,8 +56,8 @@ class LocalBroker:
         port: int | None = None,
         *,
         quick_start: bool = True,
-        properties: Mapping[str, str] | None = None,
-        listeners: Mapping[str, tuple[str, int]] | None = None,
+        properties: Mapping[str, str] = {},
+        listeners: Mapping[str, tuple[str, int]] = {},
         format_arguments: Sequence[str] = (),
         plugins: Sequence[Path] = (),
     ) -> None:
@@ -75,10 +70,8 @@ class LocalBroker:
         self.port = port or free_port()
         self.address = f"{LOOPBACK}:{self.port}"
         self._jvm_options = ["-Xmx1g", "-XX:+UseSerialGC", *(["-XX:TieredStopAtLevel=1"] if quick_start else [])]
-        self._properties = dict(properties or {})
-        self._listeners = {"PLAINTEXT": ("PLAINTEXT", self.port), **(listeners or {})}
-        self._format_arguments = format_arguments
-        self._plugins = plugins
+        self._properties, self._format_arguments, self._plugins = properties, format_arguments, plugins
+        self._listeners = {"PLAINTEXT": ("PLAINTEXT", self.port), **listeners}
         self._child: Child | None = None
         self._lock: IO[str] | None = None
 
@@ -97,37 +90,37 @@ class LocalBroker:
     def pid(self) -> int | None:
         return self._child.pid if self._child else None
 
-    @property
-    def log_file(self) -> Path:
-        return self.data_dir / "kafka.log"
-
-    def prepare(self) -> None:
-        """Check the port, and download Kafka if that is still to do. `start` does this too."""
-        _require_free(self.port)
-        java_command()
+    def prepare(self) -> list[str]:
+        """Check the port, and download Kafka if that is still to do. Returns the `java` command for it."""
+        try:
+            socket.create_server((LOOPBACK, self.port)).close()
+        except (OSError, OverflowError) as error:
+            reason = "is taken" if getattr(error, "errno", 0) == errno.EADDRINUSE else f"cannot be used ({error})"
+            raise CtxstreamError(f"port {self.port} {reason}: choose another with --port") from None
+        logging = f"-Dlog4j2.configurationFile={self.data_dir / 'log4j2.properties'}"
+        return [*java_command(*self._plugins), *self._jvm_options, logging]
 
     def start(self) -> None:
-        """Returns once the broker answers."""
-        self.prepare()
-        java = [
-            *java_command(*self._plugins),
-            *self._jvm_options,
-            f"-Dlog4j2.configurationFile={self.data_dir / 'log4j2.properties'}",
-        ]
+        """Return once the broker answers."""
+        java, log_file = self.prepare(), self.data_dir / "kafka.log"
         try:
             properties = self._prepare_folder()
             if not (self.data_dir / "log/meta.properties").exists():
-                self._format(java, properties)
-            self._child = Child([*java, "kafka.Kafka", str(properties)], self.log_file)
-            self._await_answer(self._child)
+                cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+                arguments = ["format", f"--cluster-id={cluster_id}", f"--config={properties}", *self._format_arguments]
+                self._child = Child([*java, "kafka.tools.StorageTool", *arguments], log_file)
+                if self._child.wait() != 0:
+                    raise _failure(self._child, "did not start")
+            self._child = Child([*java, "kafka.Kafka", str(properties)], log_file)
+            self._await_port(self._child)
         except BaseException:
             self.kill()
             raise
 
     def check(self) -> None:
-        """Raises if the broker has died."""
+        """Raise if the broker has died."""
         if self._child and not self._child.running:
-            raise self._failure(self._child, "has stopped")
+            raise _failure(self._child, "has stopped")
 
     def stop(self) -> None:
         """Shut down cleanly, and release the data folder."""
@@ -169,34 +162,14 @@ class LocalBroker:
             **self._properties,
         }
 
-    def _format(self, java: list[str], properties: Path) -> None:
-        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        arguments = ["format", f"--cluster-id={cluster_id}", f"--config={properties}", *self._format_arguments]
-        self._child = Child([*java, "kafka.tools.StorageTool", *arguments], self.log_file)
-        if self._child.wait() != 0:
-            raise self._failure(self._child)
-
-    def _await_answer(self, child: Child) -> None:
+    def _await_port(self, child: Child) -> None:
+        """Kafka opens its port only once it is ready for requests."""
         deadline = time.monotonic() + START_TIMEOUT_SECONDS
         while child.running and time.monotonic() < deadline:
-            if self._answers():
+            with suppress(OSError), socket.create_connection((LOOPBACK, self.port), timeout=5):
                 return
             time.sleep(0.1)
-        raise self._failure(child)
-
-    def _answers(self) -> bool:
-        # On a thread, since the caller may be inside an event loop.
-        with ThreadPoolExecutor(1) as thread:
-            try:
-                thread.submit(asyncio.run, check_connection(ServiceConfig(brokers=self.address))).result()
-            except BrokerUnreachable:
-                return False
-        return True
-
-    def _failure(self, child: Child, event: str = "did not start") -> CtxstreamError:
-        causes = [line.strip() for line in child.output().splitlines() if "Exception" in line or "Error" in line]
-        cause = causes[-1][:300] if causes else f"exit status {child.kill()}"
-        return CtxstreamError(f"the local Kafka {event}: {cause}")
+        raise _failure(child, "did not start")
 
 
 @contextmanager
@@ -206,15 +179,11 @@ def data_folder(chosen: Path | None) -> Iterator[Path]:
         yield Path(name)
 
 
-def _require_free(port: int) -> None:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((LOOPBACK, port))
-        except (OSError, OverflowError) as error:
-            taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
-            reason = "is taken" if taken else f"cannot be used ({error})"
-            raise CtxstreamError(f"port {port} {reason}: choose another with --port") from None
+def _failure(child: Child, event: str) -> CtxstreamError:
+    child.kill()
+    causes = [line.strip() for line in child.output().splitlines() if "Exception" in line or "Error" in line]
+    cause = causes[-1][:300] if causes else f"exit status {child.returncode}"
+    return CtxstreamError(f"the local Kafka {event}: {cause}")
 
 
 def _escape(value: str) -> str:

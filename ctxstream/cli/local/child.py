@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 LOOPBACK = "127.0.0.1"
 
@@ -12,78 +13,56 @@ LOOPBACK = "127.0.0.1"
 _WATCHDOG = 'read -r released || kill -KILL "$1"'
 
 
-class Child:
+class Child(subprocess.Popen[bytes]):
     """A child has a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order."""
 
     def __init__(self, command: Sequence[str], log_file: Path, env: Mapping[str, str] | None = None) -> None:
-        self.log_file = log_file
         with log_file.open("ab") as log:
-            self._log_start = log.tell()
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True
-            )
-        self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(self.pid)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
+            self.log_file, self._log_start = log_file, log.tell()
+            super().__init__(command, stdin=DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True)
+        watch = ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(self.pid)]
+        self._watchdog = subprocess.Popen(watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
 
     @property
     def running(self) -> bool:
-        if self._process.poll() is not None:
-            self._release_watchdog()
-        return self._process.returncode is None
+        if self.poll() is not None:
+            self.wait()
+        return self.returncode is None
 
     def output(self) -> str:
         return self.log_file.read_bytes()[self._log_start :].decode(errors="replace")
 
-    def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
-
     def wait(self, timeout: float | None = None) -> int:
-        """Wait for its exit status. Raises `subprocess.TimeoutExpired`."""
-        status = self._process.wait(timeout)
-        self._release_watchdog()
+        """Also release the watchdog, since the system may now give the child's id to another process."""
+        status = super().wait(timeout)
+        if self._watchdog.returncode is None:
+            self._watchdog.communicate(b"\n")
         return status
 
     def stop(self, grace: float = 30) -> int:
         """Send SIGTERM, then SIGKILL after `grace` seconds or an interruption. Return the exit status."""
         try:
-            self._process.terminate()
+            self.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.wait(grace)
         finally:
-            status = self.kill()
-        return status
-
-    def kill(self) -> int:
-        self._process.kill()
+            self.kill()
         return self.wait()
 
-    def _release_watchdog(self) -> None:
-        if self._watchdog.returncode is None:
-            self._watchdog.communicate(b"\n")
+    def kill(self) -> None:
+        super().kill()
+        self.wait()
 
 
 def free_port(preferred: int = 0) -> int:
-    """Find a loopback port that nothing listens on just now."""
-    with suppress(OSError), socket.create_server((LOOPBACK, preferred)) as probe:
-        return _reserve(probe)
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        return _reserve(probe)
-
-
-def _reserve(probe: socket.socket) -> int:
-    """Leave the probe's port in TIME_WAIT, since a child takes seconds to listen on it.
+    """Find a loopback port that nothing listens on, and leave it in TIME_WAIT, since a child takes seconds to listen.
 
     The system then gives the port to no one who asks for any free one, while a server that names it still gets it.
     """
-    with socket.create_connection(probe.getsockname()):
+    try:
+        probe = socket.create_server((LOOPBACK, preferred))
+    except OSError:
+        probe = socket.create_server((LOOPBACK, 0))
+    with probe, socket.create_connection(address := probe.getsockname()):
         probe.accept()[0].close()
-    return int(probe.getsockname()[1])
+    return int(address[1])

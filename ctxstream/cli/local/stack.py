@@ -4,7 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -30,28 +30,17 @@ class LocalWorker(Child):
     """This runs `ctxstream NAME` as a child process, with its data and log in `folder`."""
 
     def __init__(self, name: str, sources: ConfigSources, folder: Path, http_port: int | None = None) -> None:
-        self.name = name
-        self.http_port = http_port or free_port()
+        self.name, self.http_port = name, http_port or free_port()
         options = [f"--config={sources.file}"] if sources.file else []
         options += [f"--set={assignment}" for assignment in sources.assignments]
         options += [f"--set=data_dir={folder / name}", f"--http-port={self.http_port}"]
         super().__init__([sys.executable, "-m", "ctxstream", name, *options], folder / f"{name}.log", sources.environ)
 
-    def check(self) -> None:
-        """Raises, with the last line of its log, if it has exited."""
-        if not self.running:
-            last_line = (self.output().strip().splitlines() or [f"exit status {self.wait()}"])[-1]
-            raise CtxstreamError(f"`{self.name}` has stopped: {last_line.removeprefix('ctxstream: ')}")
-
     def is_ready(self) -> bool:
-        connection = HTTPConnection(LOOPBACK, self.http_port, timeout=5)
-        try:
-            connection.request("GET", "/readyz")
-            return connection.getresponse().status == 200
-        except (OSError, HTTPException):
-            return False
-        finally:
-            connection.close()
+        with suppress(OSError, HTTPException), closing(HTTPConnection(LOOPBACK, self.http_port, timeout=5)) as link:
+            link.request("GET", "/readyz")
+            return link.getresponse().status == 200
+        return False
 
 
 @dataclass
@@ -62,25 +51,18 @@ class Stack:
     workers: list[LocalWorker]
 
     def check(self) -> None:
-        """Raises if a part has died."""
+        """Raise, with the cause that its log gives, if a part has died."""
         self.broker.check()
         for worker in self.workers:
-            worker.check()
+            if not worker.running:
+                last_line = (worker.output().strip().splitlines() or [f"exit status {worker.returncode}"])[-1]
+                raise CtxstreamError(f"`{worker.name}` has stopped: {last_line.removeprefix('ctxstream: ')}")
 
     async def watch(self) -> None:
         """Run until a part dies, and then raise."""
         while True:
             self.check()
             await asyncio.sleep(0.5)
-
-    def wait_until_ready(self) -> None:
-        """Raises if a part dies or a worker takes too long."""
-        deadline = time.monotonic() + READY_TIMEOUT_SECONDS
-        while unready := [worker.name for worker in self.workers if not worker.is_ready()]:
-            self.check()
-            if time.monotonic() > deadline:
-                raise CtxstreamError(f"`{unready[0]}` was not ready within {READY_TIMEOUT_SECONDS} s")
-            time.sleep(0.1)
 
 
 @contextmanager
@@ -104,5 +86,10 @@ def local_stack(
         for name, http_port in {"process": config.service.http_port, "summarize": None, **servers}.items():
             stack.workers.append(worker := LocalWorker(name, sources, folder, http_port))
             running.callback(worker.stop if chosen_folder else worker.kill)
-        stack.wait_until_ready()
+        deadline = time.monotonic() + READY_TIMEOUT_SECONDS
+        while unready := [worker.name for worker in stack.workers if not worker.is_ready()]:
+            stack.check()
+            if time.monotonic() > deadline:
+                raise CtxstreamError(f"`{unready[0]}` was not ready within {READY_TIMEOUT_SECONDS} s")
+            time.sleep(0.1)
         yield stack

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.processors.messages.json_text import canonical, dumps, loads
+from ctxstream.processors.formats.reading.fields import lookup
+from ctxstream.processors.messages.json_text import canonical, decoder, dumps, loads
 from ctxstream.processors.messages.message import arguments_text
 from ctxstream.processors.settings.known_models import ModelFacts
 from ctxstream.replay.money_text import dollars
@@ -21,7 +22,6 @@ from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason
 from ctxstream.streams.system.tasks import stop_all
 from ctxstream.streams.system.terminal import counted, note, progress
 
-FILE_NAME = "probe-v1.sqlite3"
 _KEPT_SECONDS = 30 * 24 * 3600
 _NOT_SENT = {
     *("extra_body", "extra_headers", "extra_query", "timeout", "betas"),  # Arguments of the SDKs, and not of the APIs.
@@ -31,13 +31,7 @@ _NOT_SENT = {
 _FAULTS_OF_THE_REQUEST = (Reason.OVERFLOW, Reason.BAD_REQUEST)
 _LONGEST_WAIT = 60
 _CAP_FIELDS = {"anthropic": "max_tokens", "openai_responses": "max_output_tokens"}
-
-
-class Rejection(NamedTuple):
-    """The endpoint would not take one request."""
-
-    cause: str
-    too_long: bool
+_read_answer = decoder(ProbeAnswer)
 
 
 class Body(NamedTuple):
@@ -57,55 +51,47 @@ def body_of(request: BuiltRequest, probe: ProbeConfig, suffix: str = "") -> Body
         fields["store"] = False  # Unless told otherwise, OpenAI would keep the conversation.
     fields |= probe.request_params
     if suffix:
-        _append(fields, suffix, probe.api)
-    cap = probe.max_output_tokens + _thinking_budget(fields)  # Anthropic refuses a cap that is not above it.
+        last = fields["input" if probe.api == "openai_responses" else "messages"][-1]
+        part = {"type": "input_text" if probe.api == "openai_responses" else "text", "text": suffix}
+        last["content"] += f"\n\n{suffix}" if isinstance(last["content"], str) else [part]
+    thinking = lookup(fields, "thinking.budget_tokens")  # Anthropic refuses a cap that is not above this.
+    cap = probe.max_output_tokens + (thinking if isinstance(thinking, int) else 0)
     cap_field = _CAP_FIELDS.get(probe.api, probe.max_tokens_field)
     return Body(fields | {"model": probe.model, cap_field: cap}, request.tokens, cap)
 
 
-class AnswerCache:
-    """This keeps answers by a hash of what was asked. It holds no request."""
-
-    def __init__(self, directory: Path) -> None:
-        file = directory / FILE_NAME
-        try:
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            file.touch(0o600)
-            self._db = sqlite3.connect(file, isolation_level=None)
-            self._db.execute("PRAGMA secure_delete = ON")
-            self._db.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, at REAL, answer BLOB)")
-            self._db.execute("DELETE FROM answers WHERE at < ?", (time.time() - _KEPT_SECONDS,))
-        except (OSError, sqlite3.Error) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise CtxstreamError(f"cannot keep the probe's answers in {file}: {cause}") from None
-
-    def get(self, key: bytes) -> ProbeAnswer | None:
-        if row := self._db.execute("SELECT answer FROM answers WHERE key = ?", (key,)).fetchone():
-            text, calls, cut_off = loads(row[0])
-            return ProbeAnswer(text, tuple(ToolUse(*call) for call in calls), cut_off)
-        return None
-
-    def put(self, key: bytes, answer: ProbeAnswer) -> None:
-        """Store an answer at once, so that an interrupted probe keeps what it paid for."""
-        self._db.execute("REPLACE INTO answers VALUES (?, ?, ?)", (key, time.time(), dumps(answer)))
-
-    def close(self) -> None:
-        self._db.close()
+def open_cache(directory: Path) -> sqlite3.Connection:
+    """The cache keeps answers by a hash of what was asked, and holds no request. Each write is committed at once."""
+    file = directory / "probe-v1.sqlite3"
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.touch(0o600)
+        cache = sqlite3.connect(file, isolation_level=None)
+        cache.execute("PRAGMA secure_delete = ON")
+        cache.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, at REAL, answer BLOB)")
+        cache.execute("DELETE FROM answers WHERE at < ?", (time.time() - _KEPT_SECONDS,))
+    except (OSError, sqlite3.Error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise CtxstreamError(f"cannot keep the probe's answers in {file}: {cause}") from None
+    return cache
 
 
 class Asker:
-    """Asks one model. `spent` counts its `calls`, `cached` answers, `input_tokens` and `output_tokens`."""
+    """This asks one model. `spent` counts its `calls`, `cached` answers, `input_tokens` and `output_tokens`."""
 
-    def __init__(self, probe: ProbeConfig, model: ModelFacts, endpoint: Endpoint, cache: AnswerCache) -> None:
-        self.spent = Counter[str]()
-        self._probe, self._model, self._endpoint, self._cache = probe, model, endpoint, cache
+    def __init__(self, probe: ProbeConfig, model: ModelFacts, endpoint: Endpoint, cache: sqlite3.Connection) -> None:
+        self.spent = Counter(calls=0, cached=0, input_tokens=0, output_tokens=0)
+        self.endpoint, self._probe, self._model, self._cache = endpoint, probe, model, cache
         self._committed = 0
-        """Tokens that were spent, or may be by the calls under way."""
+        """These tokens were spent, or may be by the calls under way."""
 
-    async def ask(self, bodies: Sequence[Body]) -> list[ProbeAnswer | Rejection]:
-        """Says what it will spend before it sends anything. Equal requests are sent once."""
-        keys = [self._key(body) for body in bodies]
-        known: dict[bytes, ProbeAnswer | Rejection] = {key: answer for key in keys if (answer := self._cache.get(key))}
+    async def ask(self, bodies: Sequence[Body]) -> list[ProbeAnswer | ModelCallFailed]:
+        """Say what it will cost, and then get each body's answer or its rejection. Equal requests are sent once."""
+        keys = [hashlib.sha256(canonical([self.endpoint.address, body.fields])).digest() for body in bodies]
+        known: dict[bytes, ProbeAnswer | ModelCallFailed] = {}
+        for key in keys:
+            if row := self._cache.execute("SELECT answer FROM answers WHERE key = ?", (key,)).fetchone():
+                known[key] = loads(row[0], _read_answer)
         missing = {key: body for key, body in zip(keys, bodies, strict=True) if key not in known}
         self.spent["cached"] = len(known)
         self._announce(list(missing.values()))
@@ -115,7 +101,7 @@ class Asker:
             for key, body in waiting:
                 known[key] = answer = await self._answer(body)
                 if isinstance(answer, ProbeAnswer):
-                    self._cache.put(key, answer)
+                    self._cache.execute("REPLACE INTO answers VALUES (?, ?, ?)", (key, time.time(), dumps(answer)))
                 advance()
 
         with progress("answers", len(missing)) as advance:
@@ -132,9 +118,6 @@ class Asker:
             return None
         return (input_tokens * self._model.input_price + output_tokens * self._model.output_price) / 1e6
 
-    def _key(self, body: Body) -> bytes:
-        return hashlib.sha256(canonical([self._endpoint.address, body.fields])).digest()
-
     def _announce(self, bodies: Sequence[Body]) -> None:
         if not bodies:
             note(f"Probe: all {counted(self.spent['cached'], 'answer')} came from the cache.")
@@ -142,7 +125,7 @@ class Asker:
         sent, allowed = sum(body.input_tokens for body in bodies), sum(body.output_tokens for body in bodies)
         price = "" if (cost := self.cost(sent, allowed)) is None else f", at most {dollars(cost)}"
         note(
-            f"Probe: {counted(len(bodies), 'call')} to {self._probe.model} at {self._endpoint.address}, with about "
+            f"Probe: {counted(len(bodies), 'call')} to {self._probe.model} at {self.endpoint.address}, with about "
             f"{sent:,} tokens in and up to {allowed:,} out{price}. Already cached: {self.spent['cached']:,}."
         )
         if sent + allowed > self._probe.max_total_tokens:
@@ -151,18 +134,18 @@ class Asker:
                 f"{self._probe.max_total_tokens:,}, so it sent nothing; raise that, or lower --probe"
             )
 
-    async def _answer(self, body: Body) -> ProbeAnswer | Rejection:
-        attempt = 1
+    async def _answer(self, body: Body) -> ProbeAnswer | ModelCallFailed:
+        attempt = 0
         while True:
             try:
                 return await self._call(body)
             except ModelCallFailed as failure:
-                wait = 2 ** (attempt - 1) if failure.wait is None else failure.wait
-                if not failure.retry or attempt == self._probe.max_attempts:
-                    if failure.reason in _FAULTS_OF_THE_REQUEST:
-                        return Rejection(self._endpoint.explain(failure), failure.reason is Reason.OVERFLOW)
-                    raise _stopped(self._endpoint.explain(failure)) from None
-            await asyncio.sleep(min(wait, _LONGEST_WAIT))
+                if failure.retry and attempt + 1 < self._probe.max_attempts:
+                    await asyncio.sleep(min(2**attempt if failure.wait is None else failure.wait, _LONGEST_WAIT))
+                elif failure.reason in _FAULTS_OF_THE_REQUEST:
+                    return failure
+                else:
+                    raise _stopped(self.endpoint.explain(failure)) from None
             attempt += 1
 
     async def _call(self, body: Body) -> ProbeAnswer:
@@ -172,7 +155,7 @@ class Asker:
             raise _stopped(f"the next call could exceed probe.max_total_tokens ({self._probe.max_total_tokens:,})")
         self._committed += most
         try:
-            completion, whole = await self._endpoint.call(body.fields, self._probe.timeout_seconds)
+            completion, whole = await self.endpoint.call(body.fields, self._probe.timeout_seconds)
         except ModelCallFailed as failure:
             self._committed -= 0 if failure.reason is Reason.TIMEOUT else most  # That one may still be billed.
             raise
@@ -195,22 +178,6 @@ def _calls_in(body: Any, api: str) -> tuple[ToolUse, ...]:
         functions = [call["function"] for call in body["choices"][0]["message"].get("tool_calls") or ()]
         calls = [(function["name"], function.get("arguments")) for function in functions]
     return tuple(ToolUse(str(name), arguments_text(arguments)) for name, arguments in calls)
-
-
-def _append(fields: dict[str, Any], text: str, api: str) -> None:
-    messages, text_type = ("input", "input_text") if api == "openai_responses" else ("messages", "text")
-    last = fields[messages][-1]
-    if isinstance(last["content"], str):
-        last["content"] += f"\n\n{text}"
-    else:
-        last["content"].append({"type": text_type, "text": text})
-
-
-def _thinking_budget(fields: dict[str, Any]) -> int:
-    match fields:
-        case {"thinking": {"budget_tokens": int(budget)}}:
-            return budget
-    return 0
 
 
 def _stopped(cause: str) -> CtxstreamError:

@@ -5,35 +5,22 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.engine.result import ContextResult
-from ctxstream.processors.errors import CannotFit
 from ctxstream.processors.formats import read
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.settings.models import input_budget
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.history import History
-from ctxstream.processors.state.memory import Memory
 from ctxstream.replay.plan import Plan
 from ctxstream.replay.player import Player
-from ctxstream.streams.config import Configuration
-from ctxstream.streams.config.llm import ProbeConfig
 from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.session import Session
 from ctxstream.streams.session.ops import Change
 from ctxstream.streams.session.outputs import Outputs
 
-_UNLIMITED = {"max_context_tokens": 2**31, "context_compression_threshold": 1, "max_turns": None, "history_count": None}
-
 
 class BuiltRequest(NamedTuple):
     body: bytes
     tokens: int
-
-    @classmethod
-    def of(cls, result: ContextResult) -> "BuiltRequest":
-        return cls(result.request_json, result.tokens.context)
 
 
 class ToolUse(NamedTuple):
@@ -111,7 +98,7 @@ class Sample:
             self.add(case)
 
 
-def _is_compacted(result: ContextResult) -> bool:
+def is_compacted(result: ContextResult) -> bool:
     return result.summary is not None or result.tokens.context < result.tokens.history
 
 
@@ -120,7 +107,7 @@ def _rank(session_id: str, turn_id: str) -> bytes:
 
 
 class Sampler:
-    """Fills one shard's sample."""
+    """A sampler fills one shard's sample."""
 
     def __init__(self, plan: Plan, sample: Sample) -> None:
         self._sides, self._sample = plan.sides, sample
@@ -149,18 +136,17 @@ class Sampler:
 
     def _case(self, event: TurnEvent, session: Session, outputs: Sequence[Outputs]) -> Case | None:
         results = [one.result for one in outputs if one.result]
-        if not any(map(_is_compacted, results)):
+        if not any(map(is_compacted, results)):
             return None
         if len(results) < len(outputs):
             self._sample.left_out.add("turns that only one side answered with a request")
             return None
         if others := {result.settings.target for result in results} - {self._api}:
-            self._sample.left_out.update(
-                f"requests for the target {name}, as probe.api is {self._api}" for name in others
-            )
+            self._sample.left_out |= {f"requests for the target {name}, as probe.api is {self._api}" for name in others}
             return None
         state = Change(session, session.offset).agent_state(results[0].settings)
-        return Case(session.id, event.turn_id, tuple(map(BuiltRequest.of, results)), state, results[0].tokens.history)
+        requests = tuple(BuiltRequest(result.request_json, result.tokens.context) for result in results)
+        return Case(session.id, event.turn_id, requests, state, results[0].tokens.history)
 
     def _find_calls(self, case: Case, history: History) -> bool:
         """Returns whether the recorded answer may go on: in some formats it is several messages."""
@@ -174,21 +160,3 @@ class Sampler:
         elif calls:
             self._sample.left_out.add("requests that define no tools, though a call was recorded after them")
         return len(answer) == len(messages)
-
-
-def model_settings(config: Configuration, probe: ProbeConfig) -> SessionConfig:
-    """Return settings by which to look up the probe's model in the table of models."""
-    own = {"model": probe.model, "max_output_tokens": probe.max_output_tokens, "request_params": {}}
-    return config.settings().model_copy(update=_UNLIMITED | own)
-
-
-async def whole_history(case: Case, config: Configuration, probe: ProbeConfig) -> BuiltRequest | None:
-    """Build the request with masking but no compaction. Return None unless it fits this model and the session's."""
-    if case.history_tokens > input_budget(model_settings(config, probe), probe.context_window):
-        return None
-    state = case.state._replace(settings=case.state.settings.model_copy(update=_UNLIMITED))
-    try:
-        result = await config.engines[state.settings.pipeline].run(state, Memory(), RenderCache())
-    except CannotFit:
-        return None
-    return None if _is_compacted(result) or result.abort_reason is not None else BuiltRequest.of(result)

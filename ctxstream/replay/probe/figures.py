@@ -1,20 +1,12 @@
-"""Compute and show the probe's figures: each side's scores, and the differences between sides."""
+"""Name and show the probe's figures, which a replay's summary holds under `probe`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from math import sqrt
-from statistics import NormalDist, fmean, pstdev
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from ctxstream.replay.money_text import dollars
 from ctxstream.streams.system.terminal import counted, table
 
-_Z = NormalDist().inv_cdf(0.975)
-SCORES = {
-    "next_call_agreement": "Same next call",
-    "next_tool_agreement": "Same next tool",
-    "answer_f1": "Answer F1",
-}
-
+SCORES = {"next_call_agreement": "Same next call", "next_tool_agreement": "Same next tool", "answer_f1": "Answer F1"}
 SIDES = ("new", "against", "whole")
 _CHANGES = {"_change": "change", "_change_low": "low", "_change_high": "high"}
 NAMES = (
@@ -24,53 +16,6 @@ NAMES = (
 """`--fail-if` may name these."""
 
 HEADS = ("", "side", "score", "baseline", "score", "requests", "change", "95% interval", "")
-Marked = Mapping[str, Mapping[str, float]]
-"""For one case, this gives the scores by name of each of the `SIDES` that answered it."""
-
-_PAIRS = (("new", "against"), ("new", "whole"), ("against", "whole"))
-
-
-class Difference(NamedTuple):
-    """`low` and `high` bound the 95% confidence interval of the mean `change`."""
-
-    change: float
-    low: float
-    high: float
-
-    @property
-    def verdict(self) -> str | None:
-        """The verdict is None if the interval includes no change."""
-        return "better" if self.low > 0 else "worse" if self.high < 0 else None
-
-
-def paired_difference(scores: Sequence[float], baseline: Sequence[float]) -> Difference:
-    """Compare two sides' scores, from 0 to 1, on the same cases.
-
-    The interval is the normal one, after one win and one loss are added to the differences. Without those, a few
-    cases that all fall alike would give an interval of no width.
-    """
-    differences = [score - base for score, base in zip(scores, baseline, strict=True)]
-    padded = [*differences, 1.0, -1.0]
-    change, centre, margin = fmean(differences), fmean(padded), _Z * pstdev(padded) / sqrt(len(padded))
-    return Difference(change, max(min(centre - margin, change), -1), min(max(centre + margin, change), 1))
-
-
-def means(cases: Sequence[Marked], side: str) -> dict[str, float | None]:
-    """Return a side's mean of each score, or None where no case has it."""
-    marks = {name: [case[side][name] for case in cases if name in case.get(side, ())] for name in SCORES}
-    return {name: fmean(values) if values else None for name, values in marks.items()}
-
-
-def comparisons(cases: Sequence[Marked]) -> Iterator[dict[str, Any]]:
-    """Compare each score of each two sides, on the cases that both answered."""
-    for name in SCORES:
-        for side, baseline in _PAIRS:
-            if shared := [case for case in cases if name in case.get(side, ()) and baseline in case]:
-                scores, bases = ([case[each][name] for case in shared] for each in (side, baseline))
-                difference = paired_difference(scores, bases)
-                what = {"name": name, "side": side, "baseline": baseline, "requests": len(shared)}
-                both = {"score": fmean(scores), "baseline_score": fmean(bases)}
-                yield what | both | difference._asdict() | {"verdict": difference.verdict}
 
 
 def by_name(summary: dict[str, Any]) -> dict[str, float | None]:

@@ -1,31 +1,74 @@
-"""Mark a model's answers against what was recorded, from 0 to 1."""
+"""Mark a model's answers against what was recorded, from 0 to 1, and compare the marks of two sides."""
 
 import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations, product
+from math import sqrt
+from statistics import NormalDist, fmean, pstdev
+from typing import Any, NamedTuple
 
-from ctxstream.replay.probe.cases import Case, Judged, ProbeAnswer, ToolUse
+from ctxstream.replay.probe.cases import Case, ProbeAnswer, ToolUse
+from ctxstream.replay.probe.figures import SCORES, SIDES
 
+Marked = Mapping[str, Mapping[str, float]]
+"""For one case, this gives the scores by name of each of the `SIDES` that answered it."""
+_Z = NormalDist().inv_cdf(0.975)
 _ARTICLES = {"a", "an", "the"}
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese.
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
-def judge(case: Case, answers: Mapping[str, ProbeAnswer]) -> Judged:
-    """Give each side's answer the scores that apply to this case."""
-    return Judged(case, answers, {side: _marks(case, answer) for side, answer in answers.items()})
+class Difference(NamedTuple):
+    """`low` and `high` bound the 95% confidence interval of the mean `change`."""
+
+    change: float
+    low: float
+    high: float
 
 
-def _marks(case: Case, answer: ProbeAnswer) -> dict[str, float]:
+def marks_of(case: Case, answer: ProbeAnswer) -> dict[str, float]:
+    """Give an answer the scores that apply to its case."""
     if not case.calls:
         said = answer.text.rpartition("</think>")[2]  # Some servers leave a model's reasoning in its text.
-        return {"answer_f1": _f1(_words(case.answer), _words(said))}
+        wanted, given = _words(case.answer), _words(said)
+        return {"answer_f1": 2 * (wanted & given).total() / (wanted + given).total() if wanted else float(not given)}
     return {
         "next_call_agreement": _agreement(map(_canonical, case.calls), map(_canonical, answer.calls)),
         "next_tool_agreement": _agreement((call.name for call in case.calls), (call.name for call in answer.calls)),
     }
+
+
+def means(cases: Sequence[Marked], side: str) -> dict[str, float | None]:
+    """Return a side's mean of each score, or None where no case has it."""
+    marks = {name: [case[side][name] for case in cases if name in case.get(side, ())] for name in SCORES}
+    return {name: fmean(values) if values else None for name, values in marks.items()}
+
+
+def comparisons(cases: Sequence[Marked]) -> Iterator[dict[str, Any]]:
+    """Compare each score of each two sides, on the cases that both answered."""
+    for name, (side, baseline) in product(SCORES, combinations(SIDES, 2)):
+        if shared := [case for case in cases if name in case.get(side, ()) and baseline in case]:
+            scores, bases = ([case[each][name] for case in shared] for each in (side, baseline))
+            difference = paired_difference(scores, bases)
+            verdict = "better" if difference.low > 0 else "worse" if difference.high < 0 else None
+            what = {"name": name, "side": side, "baseline": baseline, "requests": len(shared)}
+            both = {"score": fmean(scores), "baseline_score": fmean(bases)}
+            yield what | both | difference._asdict() | {"verdict": verdict}
+
+
+def paired_difference(scores: Sequence[float], baseline: Sequence[float]) -> Difference:
+    """Compare two sides' scores, from 0 to 1, on the same cases.
+
+    The interval is the normal one, after one win and one loss are added to the differences. Without those, a few
+    cases that all fall alike would give an interval of no width.
+    """
+    differences = [score - base for score, base in zip(scores, baseline, strict=True)]
+    padded = [*differences, 1.0, -1.0]
+    change, centre, margin = fmean(differences), fmean(padded), _Z * pstdev(padded) / sqrt(len(padded))
+    return Difference(change, max(min(centre - margin, change), -1), min(max(centre + margin, change), 1))
 
 
 def _agreement(recorded: Iterable[Hashable], answered: Iterable[Hashable]) -> float:
@@ -45,10 +88,6 @@ def _canonical(call: ToolUse) -> ToolUse:
 
 def _number(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() else number
-
-
-def _f1(wanted: Counter[str], given: Counter[str]) -> float:
-    return 2 * (wanted & given).total() / (wanted.total() + given.total()) if wanted else float(not given)
 
 
 def _words(text: str) -> Counter[str]:

@@ -1,8 +1,8 @@
-"""Define a source of recorded traffic, which session a record belongs to, and which sessions are played."""
+"""Recorded traffic comes from a file or a topic, and may be narrowed to some sessions and a range."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ctxstream.processors.messages.json_text import JsonError, loads
@@ -15,17 +15,16 @@ from ctxstream.streams.records.wire import Record
 class TrafficSource(ABC):
     """A source yields recorded traffic, and knows which part of it is missing."""
 
-    def __init__(self, name: str, is_log: bool) -> None:
-        self.name = name
-        self.is_log = is_log
-        """Only a session log holds recorded summaries."""
-        self.advance: Callable[[], None] = lambda: None
-        """This is called for each record that is read."""
-        self.total: int | None = None
-        """There are this many records to read, if that is known."""
-        self.began_before: list[str] = []
-        """These are the first of the sessions that have records before the range."""
-        self.began_before_count = 0
+    name: str
+    is_log: bool
+    """Only a session log holds recorded summaries."""
+    advance: Callable[[], object] = staticmethod(lambda: None)
+    """This is called for each record that is read."""
+    total: int | None = None
+    """There are this many records to read, if that is known."""
+    began_before: Sequence[str] = ()
+    """These are the first of the sessions that have records before the range."""
+    began_before_count = 0
 
     @abstractmethod
     def items(self) -> AsyncIterator[ReplayItem]:
@@ -33,8 +32,7 @@ class TrafficSource(ABC):
 
     async def later_items(self) -> AsyncIterator[ReplayItem]:
         """Yield what was recorded after `items`, or beside them in other partitions. A file has nothing more."""
-        nothing: tuple[ReplayItem, ...] = ()
-        for item in nothing:
+        for item in list[ReplayItem]():
             yield item
 
     def notes(self) -> Iterable[str]:
@@ -63,14 +61,10 @@ def parse_share(text: str) -> float:
     return share
 
 
-def session_of_key(key: bytes | None) -> str:
-    return (key or b"").decode(errors="replace")
-
-
 def session_of(record: Record, from_log: bool) -> str:
     """Find the session as ingest would, without validating a sound turn twice. It is empty if the record names none."""
     if from_log:
-        return session_of_key(record.key)
+        return (record.key or b"").decode(errors="replace")
     try:
         named = loads(record.value or b"").get("session_id")
     except (JsonError, AttributeError):

@@ -15,7 +15,7 @@ from ctxstream.replay.files.readers.shapes import milliseconds
 from ctxstream.replay.files.recorded import SESSION_LOG
 from ctxstream.replay.plan import Purpose, ReplayItem
 from ctxstream.replay.scores.text import content_texts
-from ctxstream.replay.sources import SessionFilter, TrafficSource, session_of, session_of_key
+from ctxstream.replay.sources import SessionFilter, TrafficSource, session_of
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.system.terminal import note
 
@@ -31,7 +31,7 @@ _QUESTION_PARTITION = 2**31 - 1
 
 
 class FileSource(TrafficSource):
-    """Reads files once.
+    """This reads files once.
 
     With `ask_questions`, some questions from its `qa` follow each conversation. With `ask_for_probe`, all of them do.
     """
@@ -51,7 +51,7 @@ class FileSource(TrafficSource):
         self._offsets, self._question_offsets = count(), count()
         self._traffic = read_traffic(paths, format=format, tell=note)
         self._first = next(self._traffic, None)
-        super().__init__(name_of(paths), isinstance(self._first, Recorded) and self._first.topic == SESSION_LOG)
+        self.name, self.is_log = name_of(paths), isinstance(self._first, Recorded) and self._first.topic == SESSION_LOG
 
     async def items(self) -> AsyncIterator[ReplayItem]:
         for entry in chain(filter(None, [self._first]), self._traffic):
@@ -72,37 +72,32 @@ class FileSource(TrafficSource):
                 entry = entry._replace(settings={name: v for name, v in entry.settings.items() if name != "tools"})
                 entry = entry._replace(turn_fields={})  # The recorded usage counts the tools.
             yield from map(self._item, entry.turns(), _arrivals(entry))
-            if self._ask_for_probe:
-                yield from self._probe_questions(entry)
-            if self._ask_questions:
-                yield from self._evidence_questions(entry)
+            yield from self._questions(entry)
 
     def _item(self, turn: FileTurn, at: int = FILE_TIME) -> ReplayItem:
         record = Record(0, next(self._offsets), at, turn.key, turn.value)
-        return ReplayItem(session_of_key(turn.key), record, line=turn.line)
+        return ReplayItem((turn.key or b"").decode(errors="replace"), record, line=turn.line)
 
-    def _probe_questions(self, chat: Conversation) -> Iterator[ReplayItem]:
-        for index, item in _answerable(chat):
-            given = item["answer"]
-            answer = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-            asked = self._added(chat, f"qa-{index}", {"role": "user", "content": item["question"]})
-            yield asked._replace(purpose=Purpose.PROBE, answer=answer)
+    def _questions(self, chat: Conversation) -> Iterator[ReplayItem]:
+        with_evidence = []
+        for index, item in enumerate(chat.qa if isinstance(chat.qa, list) else ()):
+            if not isinstance(item, dict) or not isinstance(item.get("question"), str) or item.get("answer") is None:
+                continue
+            question, answer = {"role": "user", "content": item["question"]}, item["answer"]
+            if self._ask_for_probe:
+                answer = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+                yield self._added(chat, f"qa-{index}", question, purpose=Purpose.PROBE, answer=answer)
+            if self._ask_questions and (evidence := _evidence(item.get("evidence"), chat.messages)):
+                with_evidence.append((question, evidence))
+        for index, (question, evidence) in enumerate(with_evidence[::_QUESTION_STRIDE], 1):
+            yield self._added(chat, f"question-{index}", question, purpose=Purpose.QUESTION, evidence=evidence)
+            yield self._added(chat, f"answer-{index}", _SHORT_REPLY, purpose=Purpose.QUESTION)
 
-    def _evidence_questions(self, chat: Conversation) -> Iterator[ReplayItem]:
-        usable = [
-            (item["question"], found) for _, item in _answerable(chat) if (found := _evidence(item, chat.messages))
-        ]
-        for index, (question, evidence) in enumerate(usable[::_QUESTION_STRIDE], 1):
-            yield self._added(chat, f"question-{index}", {"role": "user", "content": question}, evidence)
-            yield self._added(chat, f"answer-{index}", _SHORT_REPLY)
-
-    def _added(
-        self, chat: Conversation, turn_id: str, message: dict[str, str], evidence: tuple[str, ...] = ()
-    ) -> ReplayItem:
+    def _added(self, chat: Conversation, turn_id: str, message: dict[str, str], **about: Any) -> ReplayItem:
         # Questions have positions of their own, so that asking them changes no other turn's default id.
         value = to_json({"session_id": chat.session_id, "id": turn_id, "message": message})
         record = Record(_QUESTION_PARTITION, next(self._question_offsets), FILE_TIME, chat.session_id.encode(), value)
-        return ReplayItem(chat.session_id, record, False, Purpose.QUESTION, evidence)
+        return ReplayItem(chat.session_id, record, **about)
 
 
 def _arrivals(chat: Conversation) -> Iterator[int]:
@@ -116,15 +111,8 @@ def _arrivals(chat: Conversation) -> Iterator[int]:
         yield at
 
 
-def _answerable(chat: Conversation) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield the items of `qa` that have a question and an answer, each with its index."""
-    for index, item in enumerate(chat.qa if isinstance(chat.qa, list) else ()):
-        if isinstance(item, dict) and isinstance(item.get("question"), str) and item.get("answer") is not None:
-            yield index, item
-
-
-def _evidence(item: dict[str, Any], messages: list[Any]) -> tuple[str, ...]:
-    indexes = item["evidence"] if isinstance(item.get("evidence"), list) else ()
+def _evidence(indexes: Any, messages: list[Any]) -> tuple[str, ...]:
+    indexes = indexes if isinstance(indexes, list) else ()
     known = [messages[index] for index in indexes if type(index) is int and 0 <= index < len(messages)]
     try:
         evidence = [message for stored in History.of(known) for message in read(stored)]

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
-from sqlite3 import Connection
+from dataclasses import dataclass
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.replay.files.recorded import SESSION_LOG, TURNS
@@ -19,44 +19,36 @@ _MAX_NAMED_SESSIONS = 10_000
 _NAMED_IN_A_NOTE = 10
 
 
+@dataclass
 class TopicSource(TrafficSource):
-    """Reads ranges of a topic, without what was forgotten, and finds the sessions that began before them."""
+    """This reads `ranges` of a topic's `extent`, without what was erased, and finds the sessions that began earlier."""
 
-    def __init__(
-        self,
-        name: str,
-        is_log: bool,
-        reader: TopicReader,
-        extent: Ranges,
-        ranges: Ranges,
-        selection: SessionFilter,
-        erased: Erased,
-        warm_up: bool,
-    ) -> None:
-        super().__init__(name, is_log)
-        self._reader, self._ranges, self._selection = reader, ranges, selection
-        self._erased, self._warms_up = erased, warm_up
-        self._earlier = {partition: range(extent[partition].start, part.start) for partition, part in ranges.items()}
-        self._later = {
-            partition: range(ranges[partition].stop, whole.stop) if partition in ranges else whole
-            for partition, whole in extent.items()
-        }
-        self._left_out = False
-        self.start_is_gone = any(extent[partition].start for partition in ranges)
-        self.total = _size(ranges) * (2 if _size(self._earlier) else 1) + _size(self._earlier)
+    name: str
+    is_log: bool
+    reader: TopicReader
+    extent: Ranges
+    ranges: Ranges
+    selection: SessionFilter
+    erased: Erased
+    warm_up: bool
+    left_out: bool = False
+
+    def __post_init__(self) -> None:
+        self._earlier = {number: range(self.extent[number].start, part.start) for number, part in self.ranges.items()}
+        self.start_is_gone = any(part.start for part in self._earlier.values())
+        self.total = _size(self.ranges) * (2 if _size(self._earlier) else 1) + _size(self._earlier)
 
     async def items(self) -> AsyncIterator[ReplayItem]:
         if _size(self._earlier):
-            with closing(scratch_database("sessions (id TEXT PRIMARY KEY, began_before) WITHOUT ROWID")) as sessions:
-                async for item in self._earlier_items(sessions):
-                    if self._warms_up:
-                        yield item._replace(purpose=Purpose.WARM_UP)
-        async for item in self._read(self._ranges):
+            async for item in self._earlier_items():
+                if self.warm_up:
+                    yield item._replace(purpose=Purpose.WARM_UP)
+        async for item in self._read(self.ranges):
             yield item
 
-    async def later_items(self) -> AsyncIterator[ReplayItem]:
-        async for item in self._read(self._later):
-            yield item
+    def later_items(self) -> AsyncIterator[ReplayItem]:
+        rest = {number: range(part.stop, self.extent[number].stop) for number, part in self.ranges.items()}
+        return self._read({**self.extent, **rest})
 
     def notes(self) -> Iterator[str]:
         if count := self.began_before_count:
@@ -64,37 +56,36 @@ class TopicSource(TrafficSource):
             rest = f" and {count - _NAMED_IN_A_NOTE:,} more" if count > _NAMED_IN_A_NOTE else ""
             effect = (
                 "Their earlier records were played first, unscored."
-                if self._warms_up
+                if self.warm_up
                 else "They lack their earlier messages and settings; `--warm-up` plays those first."
             )
             yield f"Sessions that began before the range: {named}{rest}. {effect}"
         if self.start_is_gone:
             yield f"Kafka has deleted the oldest records of {self.name}. Sessions that began in them lack their start."
-        if self._left_out:
+        if self.left_out:
             yield "Records of sessions that were forgotten are left out."
 
-    async def _earlier_items(self, sessions: Connection) -> AsyncIterator[ReplayItem]:
+    async def _earlier_items(self) -> AsyncIterator[ReplayItem]:
         """Yield what the range's sessions did before it. Finding those sessions takes one more pass over the range."""
-        async for item in self._read(self._ranges):
-            if item.session_id:
-                sessions.execute("INSERT OR IGNORE INTO sessions VALUES (?, 0)", (item.session_id,))
-        async for item in self._read(self._earlier):
-            if found := sessions.execute("SELECT began_before FROM sessions WHERE id = ?", item[:1]).fetchone():
-                if not found[0]:
-                    sessions.execute("UPDATE sessions SET began_before = 1 WHERE id = ?", item[:1])
-                    self.began_before_count += 1
-                    if len(self.began_before) < _MAX_NAMED_SESSIONS:
-                        self.began_before.append(item.session_id)
-                yield item
+        with closing(scratch_database("sessions (id TEXT UNIQUE)", "earlier (id TEXT UNIQUE)")) as db:
+            async for item in self._read(self.ranges):
+                db.execute("INSERT OR IGNORE INTO sessions VALUES (?)", (item.session_id,))
+            async for item in self._read(self._earlier):
+                if item.session_id and db.execute("SELECT 1 FROM sessions WHERE id = ?", (item.session_id,)).fetchone():
+                    added = db.execute("INSERT OR IGNORE INTO earlier VALUES (?)", (item.session_id,))
+                    self.began_before_count += added.rowcount
+                    yield item
+            first = db.execute("SELECT id FROM earlier ORDER BY rowid LIMIT ?", (_MAX_NAMED_SESSIONS,))
+            self.began_before = [session_id for (session_id,) in first]
 
     async def _read(self, ranges: Ranges) -> AsyncIterator[ReplayItem]:
-        async for record in self._reader.read(ranges):
+        async for record in self.reader.read(ranges):
             self.advance()
             session_id = session_of(record, self.is_log)
-            if not self._selection.keeps(session_id):
+            if not self.selection.keeps(session_id):
                 continue
-            if self._erased.holds(session_id, record, self.is_log):
-                self._left_out = True
+            if self.erased.holds(session_id, record, self.is_log):
+                self.left_out = True
             else:
                 yield ReplayItem(session_id, record, self.is_log)
 

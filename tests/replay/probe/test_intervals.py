@@ -2,7 +2,7 @@ from math import comb
 
 import pytest
 
-from ctxstream.replay.probe.figures import paired_difference
+from ctxstream.replay.probe.marks import paired_difference
 
 
 @pytest.mark.parametrize("pairs", [10, 40])
