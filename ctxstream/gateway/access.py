@@ -38,6 +38,7 @@ STATUSES = {
     "overloaded": 503,
     "timeout": 504,
 }
+INTERNAL_ERROR = "internal_error", "the ctxstream gateway failed; its log has the stack"
 _HEADERS = {"unauthorized": {"www-authenticate": "Bearer"}, "overloaded": {"retry-after": "1"}}
 
 

@@ -18,10 +18,8 @@ from cachetools import LRUCache, TTLCache
 
 from ctxstream.gateway.access import Problem
 from ctxstream.gateway.memory import Share
-from ctxstream.gateway.policy import Policy
 from ctxstream.gateway.resent import Resent
-from ctxstream.gateway.stand_in import StandIn
-from ctxstream.gateway.workers import Workers, as_problems
+from ctxstream.gateway.workers import StandIn, Workers, as_problems
 from ctxstream.processors.ledger.purposes import may_point_back
 from ctxstream.processors.tokens.calibration import confirms
 from ctxstream.streams.client.sync import Held, WholeHistory, sync
@@ -62,8 +60,6 @@ class Visit:
     """It is a guess until the reply has come."""
     hashes: Held
     labels: dict[str, Any]
-    config: str
-    """The digest of the gateway's configuration when the call came."""
     decision: Decision | None
     """This call's own once the reply has come, and until then an earlier call's."""
     previous: "Visit | None"
@@ -99,7 +95,7 @@ class Conversations:
         self.workers_config: str | None = None
         """The digest of the workers' configuration. While it is None, theirs is taken to be the gateway's own."""
 
-    def arrive(self, resent: Resent, policy: Policy) -> Visit:
+    def arrive(self, resent: Resent) -> Visit:
         """Return a visit that follows the latest call whose history this one starts with."""
         family, history, hashes = resent.family, resent.history, resent.history.hashes
         previous = next(filter(None, (self._visits.get((family, one)) for one in reversed(history.ids))), None)
@@ -107,11 +103,11 @@ class Conversations:
         if previous and decision and previous.hashes[1:] != hashes[1:]:  # The prompt or the settings have changed.
             decision = _expired(decision) if decision.edits.digest else None
         session_id = previous.session_id if previous else _session_id(resent, self._fork(resent))
-        return Visit(session_id, hashes, resent.labels, policy.digest, decision, previous, _estimate(resent, decision))
+        return Visit(session_id, hashes, resent.labels, decision, previous, _estimate(resent, decision))
 
-    def sure_edits(self, resent: Resent, visit: Visit, policy: Policy) -> Edits | None:
+    def sure_edits(self, resent: Resent, visit: Visit) -> Edits | None:
         """Return the edits that the workers would answer with, if the call surely needs no new decision."""
-        if not policy.passes_new_messages:
+        if not (policy := resent.policy).passes_new_messages:
             return None
         new: Sequence[Any]
         if visit.decision:
@@ -239,7 +235,7 @@ class Conversations:
         edits = known.model_copy(update={"room": reply.edits.room}) if is_known else reply.edits
         if transport is self._workers.transport:
             self.workers_config = reply.config
-        visit.decision = Decision(edits, len(ids), reply.tokens, (visit.config, self.workers_config))
+        visit.decision = Decision(edits, len(ids), reply.tokens, (resent.policy.digest, self.workers_config))
         visit.session_id, visit.tokens, visit.warnings = session_id, reply.tokens, reply.warnings
         visit.had_old_edits = forwarded is not None and not is_known
         if not is_dry:

@@ -9,6 +9,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from ctxstream.gateway.access import Problem
+from ctxstream.gateway.memory import Share
 from ctxstream.gateway.state import Gateway
 from ctxstream.processors.settings.tools import HISTORY_TOOL
 
@@ -37,7 +38,7 @@ async def answer(gateway: Gateway, request: web.Request) -> web.Response:
             return types.CallToolResult(content=[types.TextContent(text=problem.message)], is_error=True)
         return types.CallToolResult(content=[types.TextContent(text=text)])
 
-    with gateway.memory.share() as share:
+    with Share(gateway.memory.bodies) as share:
         body = await gateway.memory.read_body(request, share, _LARGEST_BODY)
     server = Server("ctxstream", on_list_tools=list_tools, on_call_tool=call_tool)
     manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)

@@ -24,6 +24,7 @@ _SLOWEST_BYTES_PER_SECOND = 2**13
 _SLICE_BYTES = 2**16
 # These cover the parsed value and the copies that are made to hash it and to write it out.
 _PER_CONTAINER, _PER_ITEM, _PER_ASCII_BYTE, _PER_WIDE_BYTE = 320, 80, 4, 7
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[{,:"))
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -66,33 +67,18 @@ class MemoryBound:
     """The gateway's allowances."""
 
     def __init__(self) -> None:
-        self._bodies, self._parsed, self._unsent = Allowance(), Allowance(), Allowance()
+        self.bodies, self.parsed, self.unsent = Allowance(), Allowance(), Allowance()
 
     def configure(self, settings: GatewayConfig) -> None:
         """Calls under way keep what they have taken."""
-        self._bodies.size = settings.max_memory_bytes // 3
-        self._parsed.size, self._unsent.size = settings.max_memory_bytes // 2, settings.max_memory_bytes // 6
-        self._largest_body = min(settings.max_body_bytes, self._bodies.size)
-
-    def share(self) -> Share:
-        """Return an empty share of the allowance for bodies."""
-        return Share(self._bodies)
-
-    def edited_share(self) -> Share:
-        """Return an empty share for an edited request, which takes the room in which its body was parsed."""
-        return Share(self._parsed)
-
-    def unsent_share(self, size: int) -> Share | None:
-        """Return a share for a turn that is to be sent later, if there is room."""
-        if not (share := Share(self._unsent)).has_room_for(size):
-            return None
-        share.take(size)
-        return share
+        self.bodies.size = settings.max_memory_bytes // 3
+        self.parsed.size, self.unsent.size = settings.max_memory_bytes // 2, settings.max_memory_bytes // 6
+        self._largest_body = min(settings.max_body_bytes, self.bodies.size)
 
     def require_room_for_text(self, size: int) -> None:
         """Raises `Problem` unless JSON of this length can be parsed now. Let go of the value before any `await`."""
-        if size > _SLICE_BYTES and not Share(self._parsed).has_room_for(size * _PER_ASCII_BYTE):
-            raise _too_heavy() if size * (_PER_ASCII_BYTE + 2) > self._parsed.size else _overloaded()
+        if size > _SLICE_BYTES and not Share(self.parsed).has_room_for(size * _PER_ASCII_BYTE):
+            raise _too_heavy() if size * (_PER_ASCII_BYTE + 2) > self.parsed.size else _overloaded()
 
     async def read_body(self, request: web.Request, share: Share, limit: int | None = None) -> bytes:
         """Return the body, decompressed. Only bytes that have arrived are taken, so a promise of more holds nothing."""
@@ -123,7 +109,7 @@ class MemoryBound:
 
         With `by_message`, the body's text is only copied, and `require_room_for_text` covers each part that is parsed.
         """
-        allowance, now = self._parsed, asyncio.get_running_loop().time
+        allowance, now = self.parsed, asyncio.get_running_loop().time
         due, weight = now() + seconds, _split_weight(body, allowance.size) if by_message else parsed_weight(body)
         if weight > allowance.size:
             raise _too_heavy()
@@ -153,7 +139,8 @@ def _split_weight(text: bytes, most: int) -> int:
 
 
 def _punctuation_weight(text: bytes) -> int:
-    return _PER_CONTAINER * sum(map(text.count, b"[{")) + _PER_ITEM * sum(map(text.count, b",:"))
+    marks = text.translate(None, _NOT_PUNCTUATION)
+    return _PER_CONTAINER * sum(map(marks.count, b"[{")) + _PER_ITEM * sum(map(marks.count, b",:"))
 
 
 def _structure_weight(text: bytes) -> int:

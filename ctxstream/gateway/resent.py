@@ -3,9 +3,8 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from aiohttp import web
 from msgspec import Raw
@@ -36,17 +35,15 @@ _HINT_HEADERS = (
 _FIELDS, _ITEMS = decoder(dict[str, Raw]), decoder(list[Raw])
 _LARGEST_MESSAGE, _SHORTEST_SAMPLE, _MOST_SEEN = MAX_TURN_BYTES * 7 // 8, 2**13, 100_000
 _LISTS_TOOLS = re.compile(rb'"additional_tools"')
-_CACHE_MARK = re.compile(rb'"cache_control"\s*:')
+_BYTES_PER_TURN, _BYTES_PER_MESSAGE = 8192, 200
 
 _seen: dict[bytes, tuple[str, str | None]] = {}
 """The id and role of each recent message, by a hash of its bytes and of the id before it."""
 
 
-class Resent(NamedTuple):
-    """A call as it came. Each `Raw` is a part of `body`."""
+class Resent:
+    """A call as it came. Each `Raw` is a part of `body`. Raises `Problem` if the body cannot be managed."""
 
-    api: ModelApi
-    body: bytes
     outer: dict[str, Raw]
     """The body's own fields, if the request is within one of them."""
     fields: dict[str, Raw]
@@ -54,81 +51,69 @@ class Resent(NamedTuple):
     """The system prompt's messages, where they stand in the same list as the others."""
     own: list[Raw]
     """The messages after them. `history` has an id for each."""
-    model: str
-    caller: str | None
-    family: str
-    """Calls may share a session only if this is equal. It covers caller, owner, profile, key, hints, API and model."""
-    history: WholeHistory
-    labels: Json
-    """The fields that every turn of this call has."""
 
-    @property
-    def offers_history(self) -> bool:
-        return "history_tool_name" in self.history.settings
-
-    @property
-    def has_cache_mark(self) -> bool:
-        return bool(_CACHE_MARK.search(self.body))
-
-
-class CallReader:
-    """It reads the body of one call. Its methods raise `Problem`."""
-
-    def __init__(self, api: ModelApi, policy: Policy, memory: MemoryBound) -> None:
-        self._api, self._policy, self._memory = api, policy, memory
-
-    def read(
-        self, body: bytes, request: web.Request, caller: str | None, owner: str | None, in_path: dict[str, Any]
-    ) -> Resent:
+    def __init__(self, api: ModelApi, body: bytes, in_path: Json, policy: Policy, memory: MemoryBound) -> None:
         """`in_path` has the `model` or the `deployment`, if the path names one."""
-        api = self._api
-        outer, fields, given = self._split(body)
-        others = {name: self._parsed(value) for name, value in fields.items() if name != api.history}
-        model = in_path.get("model") or others.get("model") or in_path.get("deployment")
-        if name := next((name for name in api.refers_back if others.get(name)), None):
+        self.api, self.body, self.policy, self._memory = api, body, policy, memory
+        self.outer, self.fields, given = self._split()
+        others = {name: self._parsed(value) for name, value in self.fields.items() if name != api.history}
+        if name := next(filter(others.get, api.refers_back), None):
             raise Problem(name, f"with {name}, the provider holds the history")
-        system = api.system(others)
-        length = _system_length([*system, *takewhile(_is_system, map(self._message, given))], api.target)
-        opening, own = given[: max(length - len(system), 0)], given[max(length - len(system), 0) :]
-        if not (isinstance(model, str) and own and length >= len(system)):
+        apart = api.system(others)
+        system = [*apart, *takewhile(lambda one: one.get("role") in SYSTEM_ROLES, map(self._message, given))]
+        length = _system_length(system, api.target)
+        self.opening, self.own = given[: length - len(apart)], given[length - len(apart) :]
+        model = in_path.get("model") or others.get("model") or in_path.get("deployment")
+        if not (isinstance(model, str) and self.own and length >= len(apart)):
             raise Problem("invalid_turn", "the request needs a model and messages")
         params = {name: others[name] for name in api.params if others.get(name) is not None}
-        settings = self._policy.settings(api.target, model=model, tools=api.tools(others), request_params=params)
-        if name := history_tool_in([others.get("tools"), *self._added_tools(body, given)]):
+        settings = policy.settings(api.target, model=model, tools=api.tools(others), request_params=params)
+        may_offer = HISTORY_TOOL_NAME.encode() in body
+        if may_offer and (name := history_tool_in([others.get("tools"), *self._added_tools(given)])):
             settings["history_tool_name"] = name
+        self.model, self.offers_history = model, "history_tool_name" in settings
         # All is held as text, which weighs little while the turn waits to be sent.
         settings = {name: Raw(dumps(value)) for name, value in sorted(settings.items())}
-        head: list[Any] = [Raw(dumps(one)) for one in (*system, *map(self._message, opening))]
-        messages: list[Any] = [self._lightened(one) if len(one) > _LARGEST_MESSAGE else one for one in own]
+        head: list[Any] = [Raw(dumps(one)) for one in system[:length]]
+        messages: list[Any] = [self._lightened(one) if len(one) > _LARGEST_MESSAGE else one for one in self.own]
         ids, roles = zip(*self._identified(messages), strict=True)
         sizes = list(map(len, messages))
-        history = WholeHistory(api.target, settings, head, messages, roles, ids, digest(dumps(settings)), sizes)
-        tenancy = [owner, self._policy.profile] if owner or self._policy.profile else []
-        family = digest(ascii([_who(request, caller), api.target, model, *tenancy]).encode())
-        client = request.headers.get("user-agent", "").partition("/")[0][:64]
-        labels: Json = {"metadata": {"client": client}} if client.isprintable() and client else {}
-        labels |= {"owner": owner} if owner else {}
-        return Resent(api, body, outer, fields, opening, own, model, caller, family, history, labels)
+        self.history = WholeHistory(api.target, settings, head, messages, roles, ids, digest(dumps(settings)), sizes)
+        copies = sum(map(len, (*settings.values(), *head)))
+        self.weight = _BYTES_PER_TURN + len(body) + copies + _BYTES_PER_MESSAGE * len(ids)
 
-    def _split(self, body: bytes) -> tuple[dict[str, Raw], dict[str, Raw], list[Raw]]:
+    def identify(self, request: web.Request, caller: str | None, owner: str | None) -> None:
+        """Note who is calling. Keys and headers are only ever stored as a part of a hash."""
+        headers, profile, self.caller = request.headers, self.policy.profile, caller
+        # A client that echoes our own header would otherwise name a new family with every call.
+        hints = [hint for hint in map(headers.get, _HINT_HEADERS) if hint and not hint.startswith(SCOPED)]
+        who = [caller, keys_in(request), list(map(headers.get, _ACCOUNT_HEADERS)), hints]
+        tenancy = [owner, profile] if owner or profile else []
+        self.family = digest(ascii([who, self.api.target, self.model, *tenancy]).encode())
+        """Calls may share a session only if this is equal."""
+        client = headers.get("user-agent", "").partition("/")[0][:64]
+        self.labels: Json = {"metadata": {"client": client}} if client.isprintable() and client else {}
+        """The fields that every turn of this call has."""
+        self.labels |= {"owner": owner} if owner else {}
+
+    def _split(self) -> tuple[dict[str, Raw], dict[str, Raw], list[Raw]]:
         try:
-            outer, fields = {}, loads(body, _FIELDS)
-            if self._api.wrapper and self._api.wrapper in fields:
-                outer, fields = fields, loads(bytes(fields[self._api.wrapper]), _FIELDS)
-            history = fields.get(self._api.history, Raw(b"[]"))
+            outer, fields = {}, loads(self.body, _FIELDS)
+            if self.api.wrapper and self.api.wrapper in fields:
+                outer, fields = fields, loads(bytes(fields[self.api.wrapper]), _FIELDS)
+            history = fields.get(self.api.history, Raw(b"[]"))
             if memoryview(history)[0] == ord("["):
                 return outer, fields, _ITEMS(history)
         except (JsonError, RecursionError):
             raise Problem("invalid_turn", "the body is not a JSON object") from None
         only = self._parsed(history)  # Responses takes a text for a list of one message, and Gemini an object.
-        is_text = isinstance(only, str) and self._api.history == "input"
+        is_text = isinstance(only, str) and self.api.history == "input"
         return outer, fields, [Raw(dumps({"role": "user", "content": only})) if is_text else history]
 
-    def _added_tools(self, body: bytes, items: list[Raw]) -> list[Any]:
+    def _added_tools(self, items: list[Raw]) -> list[Any]:
         """Codex lists its tools in the history, and adds an item when an MCP server connects late."""
-        if self._api.history != "input" or HISTORY_TOOL_NAME.encode() not in body:
-            return []
-        return [self._message(one).get("tools") for one in items if _LISTS_TOOLS.search(one, 0, 256)]
+        is_responses = self.api.history == "input"
+        return [self._message(one).get("tools") for one in items if is_responses and _LISTS_TOOLS.search(one, 0, 256)]
 
     def _identified(self, messages: list[Raw]) -> Iterator[tuple[str, str | None]]:
         if len(_seen) > _MOST_SEEN:
@@ -147,7 +132,7 @@ class CallReader:
         """The workers get only the ends of what no turn could carry. That is enough to size a picture."""
         fields, most = self._message(message), _LARGEST_MESSAGE
         while len(message) > _LARGEST_MESSAGE and (most := most // 2) >= _SHORTEST_SAMPLE:
-            message = Raw(dumps(_sampled(fields, most, cuts_text=not self._policy.why_closed)))
+            message = Raw(dumps(_sampled(fields, most, cuts_text=not self.policy.why_closed)))
         return message
 
     def _message(self, text: Raw) -> Json:
@@ -157,16 +142,10 @@ class CallReader:
 
     def _parsed(self, text: Raw) -> Any:
         self._memory.require_room_for_text(len(text))
-        with suppress(JsonError):
+        try:
             return loads(bytes(text))
-        raise Problem("invalid_turn", "the body is not valid JSON")
-
-
-def _who(request: web.Request, caller: str | None) -> list[Any]:
-    """Say who is calling. That is only ever stored as a part of a hash."""
-    # A client that echoes our own header would otherwise name a new family with every call.
-    hints = [hint for name in _HINT_HEADERS if not (hint := request.headers.get(name, "")).startswith(SCOPED) and hint]
-    return [caller, keys_in(request), [request.headers.get(name) for name in _ACCOUNT_HEADERS], hints]
+        except JsonError:
+            raise Problem("invalid_turn", "the body is not valid JSON") from None
 
 
 def _sampled(value: Any, most: int, cuts_text: bool) -> Any:
@@ -177,10 +156,6 @@ def _sampled(value: Any, most: int, cuts_text: bool) -> Any:
     if isinstance(value, str) and len(value) > most and (cuts_text or Media.at(value[:256]).kind == "image"):
         return value[: most // 2] + value[-most // 2 :]
     return value
-
-
-def _is_system(message: Json) -> bool:
-    return message.get("role") in SYSTEM_ROLES
 
 
 def _system_length(opening: list[Json], format: str) -> int:

@@ -8,16 +8,17 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp import ClientSession, web
+from aiohttp.typedefs import Handler
+from opentelemetry.context import Context
+from opentelemetry.trace import SpanKind
 
-from ctxstream.gateway.access import Problem, json_response
+from ctxstream.gateway.access import INTERNAL_ERROR, Problem, json_response
 from ctxstream.gateway.destination import API_PATHS, is_for_turns_api
 from ctxstream.gateway.memory import return_large_blocks
 from ctxstream.gateway.openapi import document
-from ctxstream.gateway.proxy import Proxy
+from ctxstream.gateway.proxy import ProxiedCall
 from ctxstream.gateway.state import Gateway
-from ctxstream.gateway.tracing import traced
 from ctxstream.gateway.turns import TurnsApi
 from ctxstream.gateway.upstream import LONGEST_HEADER, open_session
 from ctxstream.streams.config import Configuration
@@ -25,11 +26,17 @@ from ctxstream.streams.config.reload import watch_config
 from ctxstream.streams.config.service import DEFAULT_PORT
 from ctxstream.streams.in_process import InProcess
 from ctxstream.streams.observability.http import METRICS_TYPE, cannot_listen
+from ctxstream.streams.observability.tracing import annotate, fail, span, trace_in
 from ctxstream.streams.system.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 30
+_TRACED_HEADERS = {
+    "x-ctxstream-outcome": "ctxstream.outcome",
+    "x-ctxstream-reason": "ctxstream.reason",
+    "x-ctxstream-session": "gen_ai.conversation.id",
+}
 
 
 async def run_gateway(config: Configuration, in_process: bool) -> None:
@@ -62,15 +69,14 @@ async def serve(gateway: Gateway, host: str, port: int | socket.socket) -> Async
     async with AsyncExitStack() as stack:
         stack.push_async_callback(gateway.workers.close)
         stack.push_async_callback(stop_all, asyncio.create_task(gateway.workers.connect()))
-        proxy = Proxy(gateway, await stack.enter_async_context(open_session()))
-        app = web.Application(middlewares=[traced, _answering(gateway, proxy)])
-        app.add_routes([*_own_routes(gateway), *TurnsApi(gateway).routes(), *proxy.routes()])
+        app = _application(gateway, await stack.enter_async_context(open_session()))
+        (logger := logging.getLogger("aiohttp.server")).disabled = True
         runner = web.AppRunner(
             app,
             handler_cancellation=True,  # A caller that hangs up ends its call.
             # Both would log URLs or headers, which may hold keys.
             access_log=None,
-            logger=_silent_logger(),
+            logger=logger,
             shutdown_timeout=DRAIN_SECONDS / 2,  # aiohttp waits this long twice before it cancels a call.
             read_bufsize=2**16,  # What a connection buffers is outside the bound on memory.
             max_field_size=LONGEST_HEADER,
@@ -87,7 +93,10 @@ async def serve(gateway: Gateway, host: str, port: int | socket.socket) -> Async
         yield runner.addresses[0][1]
 
 
-def _own_routes(gateway: Gateway) -> list[web.RouteDef]:
+def _application(gateway: Gateway, session: ClientSession) -> web.Application:
+    async def proxy(request: web.Request) -> web.StreamResponse:
+        return await ProxiedCall(gateway, request).answer(session)
+
     async def metrics(_: web.Request) -> web.Response:
         body = gateway.metrics.render(ready=gateway.workers.why_not_ready is None)
         return web.Response(body=body, headers={"content-type": METRICS_TYPE})
@@ -109,33 +118,38 @@ def _own_routes(gateway: Gateway) -> list[web.RouteDef]:
             raise Problem("not_found", "/mcp needs an extra: in a clone of ctxstream, pip install '.[mcp]'") from None
         return await answer(gateway, request)
 
-    routes = {"/metrics": metrics, "/healthz": healthz, "/readyz": readyz, "/openapi.json": openapi}
-    return [*(web.get(path, handler) for path, handler in routes.items()), web.route("*", "/mcp", mcp)]
-
-
-def _answering(gateway: Gateway, proxy: Proxy) -> Middleware:
-    """Give the proxy what only shares a path with the turns API, turn errors into responses, and count them all."""
-
     @web.middleware
     async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
-        is_turn, is_api = is_for_turns_api(request), request.path.startswith(API_PATHS)
-        try:
-            response = await (proxy.handle if is_api and not is_turn else handler)(request)
-        except Problem as problem:
-            response = problem.response()
-        except web.HTTPException:
-            raise
-        except Exception:
-            log.exception("a call failed")
-            response = Problem("internal_error", "the ctxstream gateway failed; its log has the stack").response()
-        if is_api:
-            gateway.metrics.responses.add("turns" if is_turn else "proxy", str(response.status))
-        return response
+        """Count and trace each call but probes and scrapes. A span names the route, since the URL may hold a key."""
+        resource = request.match_info.route.resource
+        if resource is None or not request.path.startswith(API_PATHS):
+            return await _response_of(handler, request)
+        is_turn = is_for_turns_api(request)  # Anthropic's own API shares a path with it.
+        attributes = {"http.request.method": request.method, "http.route": resource.canonical}
+        parent = trace_in([(name.decode("latin-1"), value) for name, value in request.raw_headers], Context())
+        with span(f"{request.method} {resource.canonical}", SpanKind.SERVER, attributes, parent):
+            response = await _response_of(handler if is_turn else proxy, request)
+            gateway.metrics.answered("turns" if is_turn else "proxy", response.status)
+            told = {name: response.headers.get(header) for header, name in _TRACED_HEADERS.items()}
+            annotate({"http.response.status_code": response.status, **told})
+            if response.status >= 500:
+                fail(str(response.status))
+            return response
 
-    return answer
+    app = web.Application(middlewares=[answer])
+    own = {"/metrics": metrics, "/healthz": healthz, "/readyz": readyz, "/openapi.json": openapi}
+    app.add_routes(web.get(path, handler) for path, handler in own.items())
+    app.add_routes([web.route("*", "/mcp", mcp), *TurnsApi(gateway).routes(), web.route("*", "/{path:.*}", proxy)])
+    return app
 
 
-def _silent_logger() -> logging.Logger:
-    logger = logging.getLogger("aiohttp.server")
-    logger.disabled = True
-    return logger
+async def _response_of(handler: Handler, request: web.Request) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Problem as problem:
+        return problem.response()
+    except web.HTTPException:
+        raise
+    except Exception:
+        log.exception("a call failed")
+        return Problem(*INTERNAL_ERROR).response()

@@ -5,8 +5,7 @@ from ctxstream.gateway.conversations import Conversations
 from ctxstream.gateway.memory import MemoryBound
 from ctxstream.gateway.policy import Policy
 from ctxstream.gateway.read_back import ReadBack
-from ctxstream.gateway.stand_in import StandIn
-from ctxstream.gateway.workers import Workers
+from ctxstream.gateway.workers import StandIn, Workers
 from ctxstream.streams.client.transport import KafkaTransport, Transport
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.metrics import GatewayMetrics

@@ -5,12 +5,13 @@ from typing import Any
 from aiohttp import web
 
 from ctxstream.gateway.access import Problem, json_response
-from ctxstream.gateway.profiles import confined
+from ctxstream.gateway.memory import Share
 from ctxstream.gateway.state import Gateway
 from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.client.client import read_history
 from ctxstream.streams.client.errors import TurnError, raise_for_error
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
 from ctxstream.streams.records.wire import SCOPED, caller_of, scope_of
@@ -38,7 +39,7 @@ class TurnsApi:
 
     async def _post(self, request: web.Request) -> web.Response:
         session_id, memory = self._session_id(request), self._gateway.memory
-        with memory.share() as share:
+        with Share(memory.bodies) as share:
             body = await memory.read_body(request, share, MAX_TURN_BYTES)
             async with memory.room_to_parse(body, self._gateway.settings.deadline_seconds):
                 return await self._apply(request, session_id, body)
@@ -52,7 +53,7 @@ class TurnsApi:
             raise Problem("invalid_turn", "a turn must be a JSON object")
         if turn.get("session_id") not in (None, request.match_info["id"]):
             raise Problem("invalid_turn", "session_id: differs from the one in the path")
-        turn = confined(turn, caller_of(session_id), self._gateway.config)
+        turn = _confined(turn, caller_of(session_id), self._gateway.config)
         return _response(await self._ask(request, session_id, turn))
 
     async def _get(self, request: web.Request) -> web.Response:
@@ -64,7 +65,7 @@ class TurnsApi:
             return raise_for_error(reply)
 
         try:
-            with self._gateway.memory.share() as share:
+            with Share(self._gateway.memory.bodies) as share:
                 history = await read_history(page, turn.get("limit"), turn.get("before"))
         except TurnError as error:
             assert error.reply is not None
@@ -110,3 +111,28 @@ def _options(request: web.Request, op: str, *others: str) -> dict[str, Any]:
 
 def _response(reply: Reply) -> web.Response:
     return json_response(reply.model_dump_json(exclude_unset=True).encode(), reply.error.code if reply.error else None)
+
+
+def _confined(turn: dict[str, Any], caller: str | None, config: Configuration) -> dict[str, Any]:
+    """Return the turn with its caller's profile. Raises `Problem` if it chooses another caller's."""
+    assigned = config.service.gateway.profiles
+    own = assigned.get(caller or "")
+    closed = [name for name in assigned.values() if name != own]
+    for field in ("settings", "overrides"):
+        chosen = turn[field] if isinstance(turn.get(field), dict) else {}
+        if chosen.get("profile") in closed or (own and chosen.get("profile") not in (None, own)):
+            raise Problem("forbidden", f"{field}.profile: this caller may not choose that profile")
+        if "pipeline" in chosen and _is_only_of(closed, chosen["pipeline"], config):
+            raise Problem("forbidden", f"{field}.pipeline: this caller may not choose that pipeline")
+        # The workers' file may lack `gateway.profiles`, so every turn names the profile, and no override resets it.
+        is_due = "profile" in chosen or (field == "settings" and turn.get("op") not in ("read", "forget"))
+        if own and is_due and turn.get(field) in (None, chosen):
+            turn = turn | {field: chosen | {"profile": own}}
+    return turn
+
+
+def _is_only_of(profiles: list[str], pipeline: object, config: Configuration) -> bool:
+    """Tell whether this is a pipeline of the operator's that these profiles use, and no others do."""
+    users = [name for name, profile in config.service.profiles.items() if profile.settings.get("pipeline") == pipeline]
+    is_open = pipeline == config.settings().pipeline or pipeline not in list(config.service.pipelines)
+    return bool(users) and not is_open and all(name in profiles for name in users)

@@ -3,6 +3,8 @@
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 from urllib.request import getproxies_environment, proxy_bypass
 
 import aiohttp
@@ -11,9 +13,10 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from ctxstream.gateway.access import Problem
-from ctxstream.gateway.apis import Json, ModelApi
+from ctxstream.gateway.apis import Json
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
+from ctxstream.processors.tokens.calibration import holds_hosted_call
 
 LONGEST_HEADER = 2**15
 """Some bearer tokens are longer than aiohttp's 8 KB."""
@@ -24,20 +27,25 @@ _OF_ONE_HOP = {
     *("te", "trailer", "transfer-encoding", "upgrade", "host", "expect", "accept-encoding", "content-length"),
 }
 _DECODED = ("gzip", "deflate", "br", "zstd")  # By aiohttp, on the way in.
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 _CUT_OFF = b'\n\nevent: error\ndata: {"type":"error","error":{"type":"api_error","message":"the stream broke off"}}\n\n'
 
 
 class ModelAnswer:
     """It reads an answer as it passes, for its usage, its error, and whether a stream came to its end.
 
-    Give it the body's bytes with `add`, and then call `end`. With no API, they are not read.
+    Give it the body's bytes with `add`, and then call `end`. `watch` is given each event before the caller is.
     """
 
-    def __init__(self, api: ModelApi | None, content_type: str, at_end: Callable[["ModelAnswer"], None]) -> None:
-        self._api, self.is_stream = api, content_type == "text/event-stream"
+    def __init__(
+        self,
+        is_read: bool,
+        content_type: str,
+        at_end: Callable[["ModelAnswer"], None],
+        watch: Callable[[Json], None] | None = None,
+    ) -> None:
+        self._is_read, self._watch, self.is_stream = is_read, watch, content_type == "text/event-stream"
         self._at_end: Callable[[ModelAnswer], None] | None = at_end
-        self.watch: Callable[[Json], None] | None = None
-        """If set, it is given each event before the caller is."""
         self._unread = bytearray()
         self._data: list[bytes] = []
         self.usage: Json = {}
@@ -50,8 +58,8 @@ class ModelAnswer:
     def add(self, chunk: bytes) -> None:
         """Of a stream, only the unfinished event is held."""
         if len(self._unread) > _MOST_HELD_BYTES:
-            self._api, self._unread = None, bytearray()
-        if self._api is None:
+            self._is_read, self._unread = False, bytearray()
+        if not self._is_read:
             return
         self._unread += chunk
         if self.is_stream and b"\n" in chunk:
@@ -67,9 +75,9 @@ class ModelAnswer:
         """The body has ended. A stream may do so cleanly and still too early."""
         if self.is_stream:
             self.add(b"\n\n")
-        else:
+        elif self._is_read:
             self._read(bytes(self._unread))
-        self.broke_off = not cleanly or (self.is_stream and self._api is not None and not self._is_complete)
+        self.broke_off = not cleanly or (self.is_stream and self._is_read and not self._is_complete)
         self.close()
 
     def close(self) -> None:
@@ -79,19 +87,33 @@ class ModelAnswer:
             at_end(self)
 
     def _read(self, data: bytes) -> None:
-        if self._api is None:
-            return
         self._is_complete |= data.strip() == b"[DONE]"
         with suppress(JsonError):
             value = loads(data)
             for event in objects_in(value if isinstance(value, list) else [value]):
-                if self.watch:
-                    self.watch(event)
-                if isinstance(usage := self._api.usage(event), dict):
+                if self._watch:
+                    self._watch(event)
+                if isinstance(usage := _usage_in(event), dict):
                     self.usage |= {name: figure for name, figure in usage.items() if figure}
                 error = event if event.get("type") == "error" else event.get("error") or lookup(event, "response.error")
                 self.error = dumps(error).decode() if error else self.error
-                self._is_complete |= bool(error) or self._api.ends(event)
+                self._is_complete |= bool(error) or _is_last(event)
+
+
+def _usage_in(event: Json) -> Any:
+    """Return the usage that a whole response or an event reports. Each API has it under one of these names."""
+    holder = event if event.get("usage") else event.get("response") or event.get("message")
+    usage = lookup(holder, "usage") or event.get("usageMetadata")
+    # Anthropic's counter is the sign by which a session knows that the input of several passes was added up.
+    is_summed = isinstance(usage, dict) and holds_hosted_call(lookup(holder, "output"))
+    return usage | {"server_tool_use": {"hosted_calls": 1}} if is_summed else usage
+
+
+def _is_last(event: Json) -> bool:
+    """Tell whether a stream is complete with this event."""
+    answers = objects_in(event.get("choices") or event.get("candidates"))
+    is_finished = any(one.get("finish_reason") or one.get("finishReason") for one in answers)
+    return is_finished or event.get("type") in _LAST_EVENTS or bool(lookup(event, "promptFeedback.blockReason"))
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -116,9 +138,10 @@ async def forward(
     if body:
         headers["content-length"] = str(len(body))
     data = _slices(body) if len(body) > _SLICE_BYTES else body or None
+    proxy = _https_proxy(f"{url.host}:{url.port}") if url.scheme == "https" else None
     try:
         return await session.request(
-            request.method, url, data=data, headers=headers, allow_redirects=False, proxy=_proxy_for(url)
+            request.method, url, data=data, headers=headers, allow_redirects=False, proxy=proxy
         )
     except (aiohttp.ClientError, TimeoutError) as error:
         # Not the error's text, which may hold the URL and so a key.
@@ -176,10 +199,11 @@ def _socket_kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
     return opened
 
 
-def _proxy_for(url: URL) -> str | None:
+@lru_cache
+def _https_proxy(address: str) -> str | None:
     """aiohttp's `trust_env` would also add the operator's logins from `.netrc` to the callers' requests."""
-    proxy = getproxies_environment().get("https") if url.scheme == "https" else None
-    if not proxy or proxy_bypass(f"{url.host}:{url.port}"):
+    proxy = getproxies_environment().get("https")
+    if not proxy or proxy_bypass(address):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
 

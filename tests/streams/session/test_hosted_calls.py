@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from ctxstream.gateway.apis import Responses
 from ctxstream.gateway.upstream import ModelAnswer
 from ctxstream.processors import build_context
 from ctxstream.processors.testing import user
@@ -41,7 +40,7 @@ def test_through_the_proxy(output, learns, streams):
     first = driver.send(QUESTION).tokens.context
     response = {"output": output, "usage": {"input_tokens": 3 * first}}
     event = f"data: {json.dumps({'type': 'response.completed', 'response': response})}\n\n"
-    answer = ModelAnswer(Responses(), "text/event-stream" if streams else "application/json", lambda _: None)
+    answer = ModelAnswer(True, "text/event-stream" if streams else "application/json", lambda _: None)
     answer.add((event if streams else json.dumps(response)).encode())
     answer.end(cleanly=True)
     assert (driver.send(user("Why?"), usage=answer.usage).tokens.context > 2 * first) is learns

@@ -1,26 +1,28 @@
 """Apply the workers' edits to the caller's own request. What no edit names is copied as it came, unparsed."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
+from ctxstream.gateway.apis import as_list
 from ctxstream.gateway.resent import Resent
 from ctxstream.processors.formats.claude import without_thinking
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.streams.records.reply import Edits
 
+_CACHE_MARK = re.compile(rb'"cache_control"\s*:')
 
-def edited(resent: Resent, edits: Edits, marks_cache: bool) -> bytes | None:
-    """Return the request to forward, or None if that is the caller's own."""
-    marks_cache = marks_cache and resent.api.takes_cache_mark and not resent.has_cache_mark
-    if not (edits.digest or marks_cache):
-        return None
+
+def edited(resent: Resent, edits: Edits) -> bytes:
+    """Return the request to forward, which is the caller's own body if nothing is to change."""
     api, fields = resent.api, dict[str, Any](resent.fields)
+    marks_cache = resent.policy.marks_cache and api.target == "anthropic" and not _CACHE_MARK.search(resent.body)
+    if not (edits.digest or marks_cache):
+        return resent.body
+    opening = resent.opening if edits.system is None else api.put_system(fields, edits.system)
     messages = resent.own if edits.messages is None else _in_place(resent, _messages(resent, edits))
-    if edits.system is None:
-        fields[api.history] = [*resent.opening, *messages]
-    else:
-        fields = api.with_system(fields, edits.system, messages)
+    fields[api.history] = [*opening, *messages]
     if edits.stops_thinking:
         fields |= without_thinking(
             {name: loads(bytes(fields[name])) for name in {"context_management"} & fields.keys()}
@@ -61,12 +63,8 @@ def _with_answers_joined(messages: Iterable[tuple[str | None, Any]]) -> Iterator
     for is_answer, group in groupby(messages, lambda one: one[0] in ("assistant", "model")):
         if len(run := [message for _, message in group]) > 1 and is_answer:
             answers = loads(dumps(run))
-            run = [answers[-1] | {"parts": [part for one in answers for part in _listed(one.get("parts") or [])]}]
+            run = [answers[-1] | {"parts": [part for one in answers for part in as_list(one.get("parts"))]}]
         yield from run
-
-
-def _listed(parts: Any) -> list[Any]:
-    return parts if isinstance(parts, list) else [parts]
 
 
 def _with_system_placed(messages: Iterable[tuple[str | None, Any]]) -> list[Any]:
