@@ -23,7 +23,7 @@ from ctxstream.gateway.state import Gateway
 from ctxstream.gateway.upstream import ModelAnswer, forward, read_start, relay
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.tokens.calibration import is_overflow, read_usage
-from ctxstream.streams.observability.tracing import annotate, calling_model, fail
+from ctxstream.streams.observability.tracing import annotate, calling_model, fail, may_trace
 from ctxstream.streams.records.reply import Edits
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class ProxiedCall:
         try:
             prepared = await self._prepared(body)
             for_edited.take(0 if prepared is body else len(prepared))
-            if self._wants_answer:
+            if self._wants_answer and may_trace(()):
                 spans.enter_context(calling_model(provider, self._model, url.host))
             upstream = await forward(session, self._request, url, prepared)
             for _ in range(_MOST_RETRIES):
@@ -116,7 +116,7 @@ class ProxiedCall:
             failure = Problem(*INTERNAL_ERROR)
         finally:
             if self._api:
-                self._gateway.metrics.waited(time.monotonic() - started)
+                self._gateway.metrics.wait.observe(time.monotonic() - started)
         self._reason = failure.code
         if failure.code in _NEVER_FORWARDED and not self._observes:
             self._outcome = "refused"
@@ -131,7 +131,7 @@ class ProxiedCall:
     async def _smaller(self, body: bytes, error: str) -> bytes | None:
         """Return another request, if the model API's error says that the first was too long."""
         if self._outcome == "managed" and self._wants_answer and is_overflow(error):
-            self._gateway.metrics.upstream_fault("overflow")
+            self._gateway.metrics.upstream_faults.add("overflow")
             with suppress(Problem):
                 return await self._built(body, overflow=self._without_keys(error))
         return None
@@ -186,7 +186,7 @@ class ProxiedCall:
     def _count(self) -> None:
         metrics, visit, outcome = self._gateway.metrics, self._visit, self._outcome
         if self._api and self._wants_answer:
-            metrics.proxied(self._api.target, outcome, self._reason)
+            metrics.calls.add(self._api.target, outcome, self._reason)
             if visit:
                 visit.when_answered(lambda: metrics.sized(outcome, visit.tokens))
 
@@ -211,7 +211,7 @@ class ProxiedCall:
         if answer.broke_off or answer.error:
             fail("broken_answer" if answer.broke_off else "model_error")
         if answer.broke_off:
-            self._gateway.metrics.upstream_fault("broken_answer")
+            self._gateway.metrics.upstream_faults.add("broken_answer")
         if self._visit is None or not self._wants_answer:
             return
         conversations, seconds = self._gateway.conversations, self._settings.deadline_seconds

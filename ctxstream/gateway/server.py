@@ -26,7 +26,7 @@ from ctxstream.streams.config.reload import watch_config
 from ctxstream.streams.config.service import DEFAULT_PORT
 from ctxstream.streams.in_process import InProcess
 from ctxstream.streams.observability.http import METRICS_TYPE, cannot_listen
-from ctxstream.streams.observability.tracing import annotate, fail, span, trace_in
+from ctxstream.streams.observability.tracing import annotate, fail, may_trace, span, trace_in
 from ctxstream.streams.system.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
@@ -120,27 +120,35 @@ def _application(gateway: Gateway, session: ClientSession) -> web.Application:
 
     @web.middleware
     async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Count and trace each call but probes and scrapes. A span names the route, since the URL may hold a key."""
-        resource = request.match_info.route.resource
-        if resource is None or not request.path.startswith(API_PATHS):
+        """Count and trace each call but probes and scrapes."""
+        if not request.path.startswith(API_PATHS):
             return await _response_of(handler, request)
         is_turn = is_for_turns_api(request)  # Anthropic's own API shares a path with it.
-        attributes = {"http.request.method": request.method, "http.route": resource.canonical}
-        parent = trace_in([(name.decode("latin-1"), value) for name, value in request.raw_headers], Context())
-        with span(f"{request.method} {resource.canonical}", SpanKind.SERVER, attributes, parent):
-            response = await _response_of(handler if is_turn else proxy, request)
-            gateway.metrics.answered("turns" if is_turn else "proxy", response.status)
-            told = {name: response.headers.get(header) for header, name in _TRACED_HEADERS.items()}
-            annotate({"http.response.status_code": response.status, **told})
-            if response.status >= 500:
-                fail(str(response.status))
-            return response
+        response = await _traced(handler if is_turn else proxy, request)
+        gateway.metrics.responses.add("turns" if is_turn else "proxy", str(response.status))
+        return response
 
     app = web.Application(middlewares=[answer])
     own = {"/metrics": metrics, "/healthz": healthz, "/readyz": readyz, "/openapi.json": openapi}
     app.add_routes(web.get(path, handler) for path, handler in own.items())
     app.add_routes([web.route("*", "/mcp", mcp), *TurnsApi(gateway).routes(), web.route("*", "/{path:.*}", proxy)])
     return app
+
+
+async def _traced(handler: Handler, request: web.Request) -> web.StreamResponse:
+    """The span names the route, since the URL may hold a key."""
+    headers = [(name.decode("latin-1"), value) for name, value in request.raw_headers]
+    route = request.match_info.route.resource
+    if route is None or not may_trace(headers):
+        return await _response_of(handler, request)
+    attributes = {"http.request.method": request.method, "http.route": route.canonical}
+    with span(f"{request.method} {route.canonical}", SpanKind.SERVER, attributes, trace_in(headers, Context())):
+        response = await _response_of(handler, request)
+        told = {attribute: response.headers.get(header) for header, attribute in _TRACED_HEADERS.items()}
+        annotate({"http.response.status_code": response.status, **told})
+        if response.status >= 500:
+            fail(str(response.status))
+        return response
 
 
 async def _response_of(handler: Handler, request: web.Request) -> web.StreamResponse:
