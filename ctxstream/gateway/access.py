@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import os
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -116,15 +117,16 @@ def owner_of(request: web.Request) -> str | None:
 def is_local(request: web.Request) -> bool:
     """A browser lets any site post to loopback, and read from it too once the site's name resolves there."""
     origin = request.headers.get("origin", "")
-    is_site = origin == "null" or (origin.startswith(("http:", "https:")) and not _is_loopback(_host_of(origin)))
-    return not is_site and _is_loopback(_host_of(f"//{request.headers.get('host', 'localhost')}"))
+    is_site = origin == "null" or (origin.startswith(("http:", "https:")) and not _leads_to_loopback(origin))
+    return not is_site and _leads_to_loopback(f"//{request.headers.get('host', 'localhost')}")
 
 
-def _host_of(url: str) -> str:
+@lru_cache(maxsize=16)
+def _leads_to_loopback(url: str) -> bool:
     try:
-        return urlsplit(url).hostname or ""
+        return _is_loopback(urlsplit(url).hostname or "")
     except ValueError:
-        return ""
+        return False
 
 
 def _is_loopback(host: str) -> bool:

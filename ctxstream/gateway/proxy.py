@@ -65,7 +65,8 @@ class ProxiedCall:
                 annotate({"http.response.status_code": upstream.status})
                 if upstream.status >= 400:
                     fail(str(upstream.status))
-            is_read, watch = self._api is not None and upstream.status == 200, self._offer and self._offer.watch
+            is_read = self._api is not None and upstream.status == 200
+            watch = self._offer.watch if self._offer else None
             # Leaving the block closes an unfinished response, so the model stops when its caller hangs up.
             async with upstream:
                 with closing(ModelAnswer(is_read, upstream.content_type, self._learn_from, watch)) as answer:

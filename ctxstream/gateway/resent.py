@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from aiohttp import web
+from cachetools import LRUCache, cached
 from msgspec import Raw
 
 from ctxstream.gateway.access import Problem
@@ -158,7 +159,9 @@ def _sampled(value: Any, most: int, cuts_text: bool) -> Any:
     return value
 
 
+@cached(LRUCache(1024), key=lambda *arguments: digest(dumps(arguments)))
 def _system_length(opening: list[Json], format: str) -> int:
+    """Count the messages that make up the system prompt, which most calls repeat."""
     try:
         for index, message in enumerate(opening):
             check(message, format, f"system.{index}")

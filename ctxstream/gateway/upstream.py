@@ -105,8 +105,9 @@ def _usage_in(event: Json) -> Any:
     holder = event if event.get("usage") else event.get("response") or event.get("message")
     usage = lookup(holder, "usage") or event.get("usageMetadata")
     # Anthropic's counter is the sign by which a session knows that the input of several passes was added up.
-    is_summed = isinstance(usage, dict) and holds_hosted_call(lookup(holder, "output"))
-    return usage | {"server_tool_use": {"hosted_calls": 1}} if is_summed else usage
+    if isinstance(usage, dict) and holds_hosted_call(lookup(holder, "output")):
+        return usage | {"server_tool_use": {"hosted_calls": 1}}
+    return usage
 
 
 def _is_last(event: Json) -> bool:
