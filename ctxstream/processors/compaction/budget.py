@@ -1,15 +1,16 @@
 """The compactors: when a request is compacted, and by which steps."""
 
 from ctxstream.processors.compaction.oversized import cut_hopeless, restore_cut_text, squeeze, use_free_room
-from ctxstream.processors.compaction.protection import pointed_to
-from ctxstream.processors.compaction.selection import Selection, essentials, headroom, select
+from ctxstream.processors.compaction.selection import Selection, essentials, headroom, pointed_to
 from ctxstream.processors.compaction.summaries import apply, ask, can_ask, take_answer
+from ctxstream.processors.compaction.working_set import select
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.purposes import may_point_back
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.settings.models import CACHE_LIFE_MS
 from ctxstream.processors.settings.session import DEFAULT_THRESHOLD, SessionConfig
 from ctxstream.processors.state.memory import Memory
+from ctxstream.processors.tokens.counter import remembering_counts
 
 _LEAST_GAIN = 0.15
 """Of the threshold. Where less could be freed, compaction waits for the limit."""
@@ -36,20 +37,19 @@ class TokenBudget(Compactor):
             take_answer(ledger, select)
         if ledger.memory.held != ledger.question_position and 0 <= ledger.question_position < ledger.memory.cut:
             ledger.adopt(ledger.memory._replace(held=ledger.question_position))
-        was_over = ledger.tokens > ledger.limit
-        if was_over or _is_due(ledger) or _lacks_what_is_pointed_to(ledger):
+        if ledger.tokens > ledger.limit or _is_due(ledger) or _lacks_what_is_pointed_to(ledger):
             _bring_down(ledger)
         elif _is_idle(ledger):
             apply(select(ledger, ledger.memory.cut, is_idle=True))
-        if ledger.tokens > ledger.limit:
             squeeze(ledger)
-        if was_over:
-            use_free_room(ledger)
-        return _with_time(ledger)
+        # The time is stored only if the next request could be compacted for coming late.
+        memory, now = ledger.memory, ledger.state.now or 0
+        now = now if now and ledger.tool_uses and _may_compact_when_idle(ledger) else 0
+        return memory if 0 <= now - memory.active_at < _CLOCK_STEP_MS else memory._replace(active_at=now)
 
 
 def _is_due(ledger: Ledger) -> bool:
-    """Whether to compact before the limit. With no budget or threshold set, a history is sent whole while it fits."""
+    """Say whether to compact before the limit. With no budget or threshold set, a history goes whole while it fits."""
     memory, settings = ledger.memory, ledger.state.settings
     if ledger.tokens < ledger.threshold or memory.pending or headroom(ledger) <= 0:
         return False
@@ -64,11 +64,9 @@ def _lacks_what_is_pointed_to(ledger: Ledger) -> bool:
     if not (ledger.shown and ledger.shown[-1].is_tool_use and ledger.memory.compacted_below):
         return False
     newest = ledger.shown[-1]
-    if not any(may_point_back(result.text) for result in newest.exchange.messages[1:]):
-        return False
-    return any(
-        not ledger.shows(entry) or index in ledger.cleared_calls(entry)
-        for entry, index in pointed_to(ledger, ledger.entries, newest.end)
+    return any(may_point_back(result.text) for result in newest.exchange.messages[1:]) and any(
+        not ledger.shows(entry) or reading.index in ledger.cleared_calls(entry)
+        for entry, reading in pointed_to(ledger, ledger.entries, newest.end)
     )
 
 
@@ -82,28 +80,26 @@ def _is_idle(ledger: Ledger) -> bool:
     return 0 < last < now - CACHE_LIFE_MS - _CLOCK_STEP_MS and _may_compact_when_idle(ledger)
 
 
-def _with_time(ledger: Ledger) -> Memory:
-    """The memory with the time of this request, if the next one could be compacted for coming late."""
-    memory, now = ledger.memory, ledger.state.now or 0
-    now = now if now and ledger.tool_uses and _may_compact_when_idle(ledger) else 0
-    return memory if 0 <= now - memory.active_at < _CLOCK_STEP_MS else memory._replace(active_at=now)
-
-
+@remembering_counts()
 def _bring_down(ledger: Ledger) -> None:
     before, was_over, lacks_result = ledger.memory, ledger.tokens > ledger.limit, _lacks_what_is_pointed_to(ledger)
     restore_cut_text(ledger)
+    needs_selection = True
     if ledger.tokens > ledger.limit:
         cut_hopeless(ledger)
-        if was_over and ledger.tokens <= ledger.limit and not (lacks_result or _is_due(ledger)):
-            return
-    chosen = select(ledger)
-    summarizes = any(entry not in chosen.staying for entry in ledger.shown if entry.end < chosen.cut)
-    if was_over or lacks_result or not (summarizes and can_ask(ledger)):
-        apply(chosen)
-    else:
-        ledger.adopt(before)
-    if summarizes and can_ask(ledger):
-        ask(chosen)
+        needs_selection = not was_over or ledger.tokens > ledger.limit or lacks_result or _is_due(ledger)
+    if needs_selection:
+        chosen = select(ledger)
+        asks = can_ask(ledger) and any(entry not in chosen.staying for entry in ledger.shown if entry.end < chosen.cut)
+        if was_over or lacks_result or not asks:
+            apply(chosen)
+        else:
+            ledger.adopt(before)
+        if asks:
+            ask(chosen)
+    squeeze(ledger)
+    if was_over:
+        use_free_room(ledger)
 
 
 class HistoryLimit(Compactor):
@@ -118,7 +114,7 @@ class HistoryLimit(Compactor):
             return ledger.memory
         apply(chosen := _within_limit(ledger, cut))
         # The cut moves with every turn. An LLM is worth paying only once a good stretch has gathered.
-        if can_ask(ledger) and _tokens_not_asked_about(ledger) > 2 * sum(chosen.summary):
+        if can_ask(ledger) and _tokens_not_asked_about(ledger) > 2 * (chosen.words + chosen.record):
             ask(chosen)
         return ledger.memory
 

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import filterfalse
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, filterfalse
+from operator import attrgetter
 
-from ctxstream.processors.compaction import protection
-from ctxstream.processors.compaction.words import fingerprint, identifiers, plain_text, words
+from ctxstream.processors.compaction.selection import readings
+from ctxstream.processors.compaction.words import fingerprint, identifiers, plain_text, without_middle, words
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.purposes import Reading, argument_values, typed_text
@@ -18,9 +19,6 @@ from ctxstream.processors.pausing import may_pause, with_pauses
 from ctxstream.processors.settings.texts import fill
 from ctxstream.processors.state.memory import Item, Summary
 
-Mention = tuple[str, int, float]
-"""A text, its position, and the weight that it gives to each identifier in it."""
-
 # An identifier that someone chose to use is likelier to be needed again than one that a tool happened to print.
 _USER_WEIGHT, _CALL_WEIGHT, _ASSISTANT_WEIGHT, _RESULT_WEIGHT = 4.0, 3.0, 2.0, 1.0
 _MOST_WEIGHT = 8.0
@@ -30,7 +28,6 @@ _FIELD_NAME_OR_TIME = re.compile(r'"(?:[A-Za-z_]++":(?! ?\d)|[\d-]*+T?\d*+:[\d:.
 """Neither says anything without its record. The key of a number may be a name, as in a table of prices."""
 _JSON_VALUE = re.compile(r': ?"([^"\\]{3,32})"')
 _LINE_OF_FILE = re.compile(r"\.\w+-\d+-")
-_SOME_LINES = re.compile(r"(?s:.{1,65536}).*")
 
 _DISTINCT, _ROUTINE_SHARE, _COMPARED_CHARACTERS = 2.0, 0.7, 400
 _FINDING_WEIGHT, _FAILURE_WEIGHT, _CHANGE_WEIGHT = 4.0, 3.0, 0.5
@@ -47,78 +44,106 @@ class SummaryWriter:
         self._for_words, self._for_record = for_words, for_record
         self._said, self._notes, self._files = list(earlier.said), list(earlier.notes), list(earlier.files)
         self._calls = {call.subject or call.text: call for call in earlier.calls}
-        self._mentions: list[Mention] = []
+        self._index = {item.text: item for item in earlier.identifiers}
 
     def add_exchange(self, entry: Entry, cleared_before: Collection[int]) -> None:
         """Record an exchange that is no longer shown. Its results that were cleared earlier are in the index."""
-        may_pause()
-        readings, messages = protection.readings(self._ledger, entry), self._ledger.messages(entry)
+        own, messages = readings(self._ledger, entry), self._ledger.messages(entry)
+        found, own[0].identifiers = own[0].identifiers, {}
         for message in messages:
             if message.origin.kind not in ("tool", "added"):
-                self._add_message(message, readings[0], protection.is_typed(self._ledger, entry))
-                self._mentions += _mentions_in(message, entry.end)
+                self._add_message(message, own[0])
+                self._add_identifiers(_texts_in(message), entry.end, found)
         for result in results_in(messages, entry.exchange) if entry.is_tool_use else ():
-            self._add_call(result, readings[min(result.place + 1, len(readings) - 1)], entry.end)
+            self._add_call(result, own[min(result.place + 1, len(own) - 1)], entry.end)
             if result.place not in cleared_before:
-                self._mentions += _mentions_in(result.message, entry.end)
+                self._add_identifiers(_texts_in(result.message), entry.end, found)
 
     def add_results(self, entry: Entry, calls: Collection[int]) -> None:
         """Index the results of these calls, which are now placeholders."""
+        found = readings(self._ledger, entry)[0].identifiers
         for result in results_in(self._ledger.messages(entry), entry.exchange):
-            self._mentions += _mentions_in(result.message, entry.end) if result.place in calls else []
+            if result.place in calls:
+                self._add_identifiers(_texts_in(result.message), entry.end, found)
 
     def add_changed_files(self, entry: Entry) -> None:
         """Readings are of the stored messages, so a name is listed only if no transform has masked it."""
-        if files := [
-            file for one in protection.readings(self._ledger, entry) if one.purpose == "change" for file in one.files
-        ]:
+        if files := [file for one in readings(self._ledger, entry) if one.purpose == "change" for file in one.files]:
             calls = [call for message in self._ledger.messages(entry) for call in message.tool_calls]
             text = "\n".join(value for call in calls for _, value in argument_values(call))
             self._files += [Item(file, entry.end, 1.0) for file in files if file in text]
 
     def summary(self) -> Summary:
-        """The summary, cut to its size. It leaves out what the request shows elsewhere."""
+        """Return the summary, cut to its size. It leaves out what the request shows elsewhere."""
         ledger, earlier = self._ledger, self._earlier
-        shown = [message for entry in ledger.shown for message in entry.shown.messages]
-        repeated = {fingerprint(message.text) for message in with_pauses(shown) if message.origin.kind != "tool"}
-        positions = {message.origin.position for message in shown if message.origin.kind != "tool"}
-        positions |= {entry.end for entry in ledger.shown}
+        shown = [message for entry in ledger.shown for message in entry.shown.messages if message.origin.kind != "tool"]
+        repeated = {fingerprint(message.text) for message in with_pauses(shown)}
+        positions = {message.origin.position for message in shown} | {entry.end for entry in ledger.shown}
 
         def once(items: Iterable[Item]) -> tuple[Item, ...]:
-            gone = (item for item in items if item.subject not in repeated and item.position not in positions)
-            return tuple(
-                {item.subject or item.text: item for item in sorted(gone, key=lambda one: one.position)}.values()
-            )
+            gone = [item for item in items if item.subject not in repeated and item.position not in positions]
+            gone.sort(key=attrgetter("position"))
+            return tuple({item.subject or item.text: item for item in gone}.values())
 
-        known = _indexed(earlier.identifiers, self._mentions)
-        whole = Summary(
-            earlier.prose,
-            earlier.prose_through,
+        whole = earlier._replace(
             notes=once(self._notes),
             calls=once(self._calls.values()),
-            identifiers=known,
+            identifiers=tuple(self._index.values()),
             said=_weighed(once(self._said)),
             files=tuple({item.text: item for item in reversed(self._files)}.values()),
             lost=tuple(item for item in earlier.lost if item.position not in positions),
         )
+        return fitted(whole, self._for_words, self._for_record, ledger.target, self._missing_identifiers)
 
-        def index(sections: Summary) -> Iterable[Item]:
-            visible = [text for message in with_pauses(shown) for text, _, _ in _mentions_in(message, 0)]
-            candidates = by_worth(_indexed(known, _mentions_dropped(earlier, sections)))
-            return missing_from("\n".join([summary_body(sections, self._texts), *visible]), candidates)
+    def _missing_identifiers(self, sections: Summary) -> Iterator[Item]:
+        """Rank the identifiers that neither the summary's other sections nor the rest of the request show."""
+        earlier, kept = self._earlier, {*sections.said, *sections.notes, *sections.calls}
+        # Those of an item that the summary held whole have needed no place in the index until now.
+        for items, weight in (
+            (earlier.said, _USER_WEIGHT),
+            (earlier.notes, _ASSISTANT_WEIGHT),
+            (earlier.calls, _CALL_WEIGHT),
+            (earlier.results, _RESULT_WEIGHT),
+        ):
+            for item in filterfalse(kept.__contains__, items):
+                self._add_identifiers([(_SPEAKER_OR_TOOL.sub("", item.text, 1), weight)], item.position, {})
+        texts = [summary_body(sections, self._texts)]
+        names = identifiers(texts[0])
+        for entry in with_pauses(self._ledger.shown):
+            own = readings(self._ledger, entry)[0]
+            shown = [text for message in entry.shown.messages for text, _ in _texts_in(message)]
+            own.identifiers = {text: _identifiers_in(text, own.identifiers) for text in shown}
+            texts += shown
+            names += own.identifiers.values()
+        return missing_from("\n".join(texts), set(" ".join(names).split()), by_worth(self._index.values()))
 
-        return fitted(whole, self._for_words, self._for_record, ledger.target, index)
+    def _add_identifiers(self, texts: Iterable[tuple[str, float]], position: int, found: Mapping[str, str]) -> None:
+        """Index the identifiers in these texts, and the short string values of any JSON in them."""
+        for text, own in texts:
+            may_pause()
+            weights: dict[str, float] = {}
+            if '":' in text:
+                text = _FIELD_NAME_OR_TIME.sub(":", text)
+                weights = {f'"{one}"' if " " in one else one: own * _VALUE_SHARE for one in _JSON_VALUE.findall(text)}
+            weights |= dict.fromkeys(_identifiers_in(text, found).split(), own)
+            for name, weight in weights.items():
+                if item := self._index.get(name):
+                    self._index[name] = Item(
+                        name, max(position, item.position), min(item.weight + weight, _MOST_WEIGHT)
+                    )
+                elif not _LINE_OF_FILE.search(name):
+                    self._index[name] = Item(name, position, weight)
 
-    def _add_message(self, message: Message, reading: Reading, is_typed: bool) -> None:
-        position, speaker = message.origin.position, message.name or message.role
-        text = plain_text(message._replace(tool_calls=())).strip()
-        if is_typed or reading.purpose == "instructions":
+    def _add_message(self, message: Message, reading: Reading) -> None:
+        position, text = message.origin.position, plain_text(message.replace(tool_calls=())).strip()
+        heading = f"#{position} {message.name or message.role}: "
+        if reading.is_typed or reading.purpose == "instructions":
             if reading.purpose == "words" and isinstance(message.content, str):
                 text = typed_text(message, self._ledger.state.settings.conventions).strip() or text
-            self._add_words(f"#{position} {speaker}: ", text, position)
+            self._add_words(heading, text, position)
         elif text and not (message.tool_calls and len(text) < _SHORTEST_REMARK):
             is_finding = reading.purpose in ("answer", "delegation") and not message.tool_calls
-            self._add_note(f"#{position} {speaker}: ", text, position, _FINDING_WEIGHT if is_finding else 1.0)
+            self._add_note(heading, text, position, _FINDING_WEIGHT if is_finding else 1.0)
 
     def _add_call(self, result: Result, reading: Reading, position: int) -> None:
         call, text = result.call, result.message.text.strip()
@@ -136,11 +161,8 @@ class SummaryWriter:
             self._calls[subject] = Item(heading + outcome, position, weight, subject)
 
     def _add_words(self, heading: str, text: str, position: int) -> None:
-        subject = fingerprint(text)
-        if (excess := len(text) - _LONGEST_MESSAGE) > 0:
-            half = _LONGEST_MESSAGE // 2
-            text = text[:half] + fill(self._texts.cut_mark, characters=excess) + text[-half:]
-        self._said.append(Item(heading + text, position, _DISTINCT, subject))
+        ends = without_middle(text, _LONGEST_MESSAGE, self._texts.cut_mark)
+        self._said.append(Item(heading + ends, position, _DISTINCT, fingerprint(text)))
 
     def _add_note(self, heading: str, text: str, position: int, weight: float) -> None:
         tokens = max(int(self._for_record * _NOTE_SHARE * weight / _FINDING_WEIGHT), _SHORTEST_NOTE_TOKENS)
@@ -148,7 +170,7 @@ class SummaryWriter:
         self._notes.append(Item(heading + ends, position, weight, fingerprint(text)))
 
     def _outcome(self, text: str) -> str:
-        """Never "done", which no output proves. The model gets a short output itself, and a long one's size."""
+        """The model gets a short output itself, and a long one's size. It is never told "done", which none proves."""
         if len(text) < 4 * _LONGEST_OUTCOME:
             lines = output_lines(text)
             if (output := "\n".join(lines)) in text and len(output) <= _LONGEST_OUTCOME:
@@ -166,7 +188,7 @@ def _arguments(call: ToolCall, reading: Reading) -> str:
 
 
 def _ends(text: str, characters: int) -> str:
-    """The text on one line, without its middle if it is long, since a path is best known by its end."""
+    """Put the text on one line. A long one loses its middle, since a path is best known by its end."""
     line = text.partition("\n")[0]
     line += "…" if line != text else ""
     return line if len(line) <= characters else f"{line[: characters // 2]}…{line[-characters // 2 :]}"
@@ -174,61 +196,37 @@ def _ends(text: str, characters: int) -> str:
 
 def _weighed(said: Sequence[Item]) -> tuple[Item, ...]:
     """A message is routine if nearly all of its words are in several others too. That needs no list of cue words."""
-    vocabularies = []
-    for item in said:
-        may_pause()
-        vocabularies.append(set(words(item.text[:_COMPARED_CHARACTERS].partition(": ")[2])))
-    uses = Counter(word for vocabulary in vocabularies for word in vocabulary)
-    common = [
-        sum(uses[word] > 2 for word in vocabulary) > _ROUTINE_SHARE * len(vocabulary) for vocabulary in vocabularies
-    ]
-    return tuple(item._replace(weight=ROUTINE if one else _DISTINCT) for item, one in zip(said, common, strict=True))
+    starts = (item.text[:_COMPARED_CHARACTERS].partition(": ")[2] for item in with_pauses(said))
+    vocabularies = [set(words(start)) for start in starts]
+    common = {word for word, uses in Counter(chain.from_iterable(vocabularies)).items() if uses > 2}
+    return tuple(
+        Item(
+            item.text,
+            item.position,
+            ROUTINE if len(own & common) > _ROUTINE_SHARE * len(own) else _DISTINCT,
+            item.subject,
+        )
+        for item, own in zip(said, vocabularies, strict=True)
+    )
 
 
-def _indexed(index: Iterable[Item], mentions: Iterable[Mention]) -> tuple[Item, ...]:
-    """`index` with the identifiers of these texts, and the short string values of any JSON in them."""
-    known = {item.text: item for item in index}
-    for text, position, own in mentions:
-        may_pause()
-        values = []
-        if '":' in text:
-            text = _FIELD_NAME_OR_TIME.sub(":", text)
-            values = [f'"{one}"' if " " in one else one for one in _JSON_VALUE.findall(text)]
-        weights = dict.fromkeys(values, own * _VALUE_SHARE) | dict.fromkeys(identifiers(text), own)
-        for name in filterfalse(_LINE_OF_FILE.search, weights):
-            _, last, total, _ = known.get(name, (name, 0, 0.0, ""))
-            known[name] = Item(name, max(position, last), min(total + weights[name], _MOST_WEIGHT))
-    return tuple(known.values())
-
-
-def _mentions_in(message: Message, position: int) -> list[Mention]:
-    """The message's text, and the values of its calls."""
+def _texts_in(message: Message) -> list[tuple[str, float]]:
+    """Return the message's text and the values of its calls, each with the weight that it gives an identifier."""
     weight = {"user": _USER_WEIGHT, "assistant": _ASSISTANT_WEIGHT}.get(message.origin.kind, _RESULT_WEIGHT)
     values = "\n".join([value for call in message.tool_calls for _, value in argument_values(call)])
-    return [(text, position, own) for text, own in ((message.text, weight), (values, _CALL_WEIGHT)) if text]
+    return [(text, own) for text, own in ((message.text, weight), (values, _CALL_WEIGHT)) if text]
 
 
-def _mentions_dropped(before: Summary, after: Summary) -> list[Mention]:
-    """The items that a summary no longer holds whole. Their identifiers needed no place in the index until now."""
-    kept = {*after.said, *after.notes, *after.calls, *after.results}
-    weighted = (
-        (before.said, _USER_WEIGHT),
-        (before.notes, _ASSISTANT_WEIGHT),
-        (before.calls, _CALL_WEIGHT),
-        (before.results, _RESULT_WEIGHT),
-    )
-    dropped = [(item, weight) for items, weight in weighted for item in items if item not in kept]
-    return [(_SPEAKER_OR_TOOL.sub("", item.text, 1), item.position, weight) for item, weight in dropped]
+def _identifiers_in(text: str, found: Mapping[str, str]) -> str:
+    return found[text] if text in found else " ".join(identifiers(text))
 
 
-def missing_from(text: str, index: Iterable[Item]) -> Iterator[Item]:
-    """An identifier counts as present only whole, so that JOB-10 is not taken for the start of JOB-101.
+def missing_from(text: str, names: set[str], index: Iterable[Item]) -> Iterator[Item]:
+    """An identifier is present only among the text's `names`, so that JOB-10 is not taken for the start of JOB-101.
 
     Any other value needs a search of the text, which is made only when the reader gets as far as that item.
     """
-    present = {name for lines in with_pauses(_SOME_LINES.finditer(text)) for name in identifiers(lines[0])}
-    missing = [item for item in index if item.text not in present]
-    names = set(identifiers(" ".join([item.text for item in missing])))
-    present.update(_JSON_VALUE.findall(text))
+    missing = [item for item in index if item.text not in names]
+    are_names, values = set(identifiers(" ".join([item.text for item in missing]))), set(_JSON_VALUE.findall(text))
     unquoted = ((item, item.text.strip('"')) for item in missing)
-    return (item for item, value in unquoted if item.text in names or not (value in present or value in text))
+    return (item for item, value in unquoted if item.text in are_names or not (value in values or value in text))

@@ -1,16 +1,14 @@
-"""What to do when the newest messages alone are too much. The user's own words are the last to be cut."""
+"""Cut the newest messages when they alone are too much. The user's own words are the last to be cut."""
 
 import math
 from collections.abc import Callable
 
-from ctxstream.processors.compaction.protection import unanswered, unseen
-from ctxstream.processors.compaction.selection import history_share
+from ctxstream.processors.compaction.selection import history_share, unanswered, unseen
 from ctxstream.processors.compaction.summaries import release_before
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.summary import essential_sizes
 from ctxstream.processors.state.memory import Memory
-from ctxstream.processors.tokens.counter import remembering_counts
 
 _Candidate = Callable[[int], Memory]
 """Gives the memory in which something is cut to that many tokens."""
@@ -30,7 +28,7 @@ def cut_hopeless(ledger: Ledger) -> None:
     if ledger.tail.tokens > room:
         _cut_tail(ledger, ledger.tokens - ledger.tail.tokens + room // 2, _WORTHWHILE_CLIP)
     room -= ledger.tail.tokens
-    newest = _new_results(ledger)
+    newest = _cuttable(unseen(ledger))
     if (size := sum(entry.shown.tokens for entry in newest)) > room:
         goal = ledger.tokens - size + room - _history_share(ledger, room)
         _cut_entries(ledger, newest, goal, _WORTHWHILE_CLIP)
@@ -48,23 +46,21 @@ def restore_cut_text(ledger: Ledger) -> None:
 
 def squeeze(ledger: Ledger) -> None:
     """Get under the limit, if anything can, once all that may be summarized has been."""
-    newest = _new_results(ledger)
+    if ledger.tokens <= ledger.limit:
+        return
+    newest = _cuttable(unseen(ledger))
     if _is_cut(newest) or ledger.tokens - ledger.limit > ledger.summary.tokens:
         _shrink_summary(ledger, _history_share(ledger, ledger.room))
     elif newest:
         _shrink_summary(ledger)
-    if ledger.tokens > ledger.limit:
-        _cut_entries(ledger, newest, ledger.limit, _WORTHWHILE_CLIP)
-    requests = _cuttable(ledger, instructing=True)
+    _cut_entries(ledger, newest, ledger.limit, _WORTHWHILE_CLIP)
+    requests = _cuttable(ledger.shown, instructing=True)
     if any(entry.shown.tokens > ledger.room for entry in requests):
         _cut_longest(ledger, requests)
     for shortest in (_WORTHWHILE_CLIP, _SHORTEST_CLIP):
-        if ledger.tokens > ledger.limit:
-            _cut_entries(ledger, _cuttable(ledger, instructing=False), ledger.limit, shortest)
-        if ledger.tokens > ledger.limit:
-            _cut_tail(ledger, ledger.limit, shortest)
-        if ledger.tokens > ledger.limit:
-            _shrink_summary(ledger)
+        _cut_entries(ledger, _cuttable(ledger.shown), ledger.limit, shortest)
+        _cut_tail(ledger, ledger.limit, shortest)
+        _shrink_summary(ledger)
     if ledger.tokens > ledger.limit and requests:
         _cut_longest(ledger, requests)
     if ledger.tokens > ledger.limit:
@@ -74,7 +70,7 @@ def squeeze(ledger: Ledger) -> None:
 
 def use_free_room(ledger: Ledger) -> None:
     """Give the room that later steps have freed back to the newest results and knowledge, if they were cut."""
-    newest, clips = _new_results(ledger), dict(ledger.memory.clips)
+    newest, clips = _cuttable(unseen(ledger)), dict(ledger.memory.clips)
     if _is_cut(newest):
         present = min(clips.get(entry.position, ledger.limit) for entry in newest)
         _grow(ledger, _with_clip(ledger, newest), ledger.limit, present, ledger.limit)
@@ -88,33 +84,22 @@ def _cut_longest(ledger: Ledger, requests: list[Entry]) -> None:
     ledger.adopt(ledger.memory._replace(summary_room=_history_share(ledger, ledger.room) or None))
     *others, longest = sorted(requests, key=lambda entry: entry.shown.tokens)
     # Once the model has seen it, it leaves room for the tool results to come, so that it is not cut again each time.
-    first_goal = ledger.limit if longest.position > ledger.answer_position else ledger.threshold
-    for entries, goal, shortest in (
-        ([longest], first_goal, max([_WORTHWHILE_CLIP, *(entry.shown.tokens // 2 for entry in others)])),
-        (requests, ledger.limit, _SHORTEST_CLIP),
-    ):
-        if ledger.tokens > ledger.limit:
-            _cut_entries(ledger, entries, goal, shortest)
-        if ledger.tokens > ledger.limit:
-            _shrink_summary(ledger)
+    leaves_room = longest.position <= ledger.answer_position and ledger.tokens > ledger.limit
+    shortest = max([_WORTHWHILE_CLIP, *(entry.shown.tokens // 2 for entry in others)])
+    _cut_entries(ledger, [longest], ledger.threshold if leaves_room else ledger.limit, shortest)
+    _shrink_summary(ledger)
+    _cut_entries(ledger, requests, ledger.limit, _SHORTEST_CLIP)
+    _shrink_summary(ledger)
 
 
 def _history_share(ledger: Ledger, room: int) -> int:
-    """The tokens that earlier messages or their summary keep when the newest would not fit even without them."""
+    """Return the tokens that earlier messages or their summary keep when the newest would not fit even alone."""
     words = min(sum(essential_sizes(ledger.memory.summary, ledger.target)), int(room * _MOST_SHARE_OF_WORDS))
     return max(history_share(room), words)
 
 
-def _instructs(entry: Entry) -> bool:
-    return entry.is_question or entry.is_note
-
-
-def _cuttable(ledger: Ledger, instructing: bool) -> list[Entry]:
-    return [entry for entry in ledger.shown if not entry.permanent and _instructs(entry) == instructing]
-
-
-def _new_results(ledger: Ledger) -> list[Entry]:
-    return [entry for entry in unseen(ledger) if not entry.permanent and not _instructs(entry)]
+def _cuttable(entries: list[Entry], instructing: bool = False) -> list[Entry]:
+    return [entry for entry in entries if not entry.permanent and (entry.is_question or entry.is_note) == instructing]
 
 
 def _is_cut(entries: list[Entry]) -> bool:
@@ -122,13 +107,8 @@ def _is_cut(entries: list[Entry]) -> bool:
 
 
 def _with_clip(ledger: Ledger, entries: list[Entry]) -> _Candidate:
-    before = ledger.memory
-
-    def candidate(tokens: int) -> Memory:
-        clips = dict(before.clips) | {entry.position: tokens for entry in entries}
-        return before._replace(clips=tuple(sorted(clips.items())))
-
-    return candidate
+    before, clips, positions = ledger.memory, dict(ledger.memory.clips), [entry.position for entry in entries]
+    return lambda tokens: before._replace(clips=tuple(sorted((clips | dict.fromkeys(positions, tokens)).items())))
 
 
 def _with_tail_clip(ledger: Ledger) -> _Candidate:
@@ -157,12 +137,12 @@ def _shrink_summary(ledger: Ledger, least: int = 0) -> None:
 def _search(ledger: Ledger, candidate: _Candidate, goal: int, low: int, high: int) -> None:
     """Adopt about the largest size from `low` to `high` that meets `goal`, or else `low`, if that is any gain."""
     before, tokens_before = ledger.memory, ledger.tokens
-    _grow(ledger, candidate, goal, low, min(high, ledger.limit))
-    if ledger.tokens >= tokens_before:
-        ledger.adopt(before)
+    if tokens_before > goal:
+        _grow(ledger, candidate, goal, low, min(high, ledger.limit))
+        if ledger.tokens >= tokens_before:
+            ledger.adopt(before)
 
 
-@remembering_counts()
 def _grow(ledger: Ledger, candidate: _Candidate, goal: int, low: int, high: int) -> None:
     """Adopt `low`, or the largest size up to `high` that meets `goal`."""
     ledger.adopt(candidate(low))

@@ -1,78 +1,69 @@
-"""Choose what a compacted request holds: first what must stay, then the newest exchanges and the files in hand."""
+"""Select what a compacted request must hold, word for word and in place, however old it is."""
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
-from ctxstream.processors.compaction import protection
-from ctxstream.processors.compaction.protection import Part
-from ctxstream.processors.compaction.working_set import WorkingSet
-from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger import purposes
+from ctxstream.processors.ledger.entry import Entry, Shortening
 from ctxstream.processors.ledger.ledger import Ledger
+from ctxstream.processors.ledger.purposes import Reading, instructions_in
 from ctxstream.processors.ledger.summary import PASTE_TOKENS, PROSE_SHARE, essential_sizes
+from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.session import DEFAULT_THRESHOLD
+
+Part = tuple[Entry, Reading]
+"""An exchange, with its first message or with one of its calls."""
 
 # Shares of the room.
 _WORDS_SHARE, _OVERFLOWING_WORDS_SHARE = 0.5, 0.2
 _SUMMARY_SHARE, _ESSENTIAL_SHARE = 0.56, 0.85
 _REQUEST_SHARE, _REPORTS_SHARE, _NOTES_SHARE = 0.4, 0.15, 0.15
-_RECORD_SHARE, _SMALL_RECORD_SHARE, _SMALL_RECORD_TOKENS = 0.05, 0.18, 900
+_RECORD_SHARE, _SMALL_RECORD_SHARE, SMALL_RECORD_TOKENS = 0.05, 0.18, 900
 _RECORD_SHARE_WITH_PROSE = 0.15
-_SHARE_WITH_BEST = 0.85
+_SHARE_WORTH_CUTTING = 0.1
 _HISTORY_SHARE, _LEAST_HISTORY_TOKENS = 0.1, 200
 
-# Shares of the room that is free to choose.
-_SMALL_ROOM, _LARGE_ROOM = 2000, 100_000
-_KEPT_IN_SMALL_ROOM, _KEPT_IN_LARGE_ROOM = 0.28, 0.78
-"""Every compaction forfeits the prompt cache. In a larger room that happens more rarely, so it can free less."""
-_LEAST_KEPT = 0.04
-
-# A pause keeps 60% to 90% of the exchanges that need not stay: as near as it can to 78% of what a full budget would.
-_LEAST_KEPT_WHEN_IDLE, _MOST_KEPT_WHEN_IDLE, _AIM_WHEN_IDLE = 0.6, 0.9, 0.78
-
-# Shares of what is kept.
-_NEWEST_SHARE, _CALLS_SHARE = 0.07, 0.02
-_FILES_IN_HAND, _MOST_MISSES = 2, 50
-_CHARACTERS_PER_TOKEN_OF_PATH = 2
-
-
-class SummarySize(NamedTuple):
-    """The most tokens for what people said and the changed files, and for the rest of the summary."""
-
-    words: int
-    record: int
+_MOST_AMENDED_REQUESTS = 4
+_CHARACTERS_PER_TOKEN_OF_PATH, _CHARACTERS_PER_MEDIUM, _CHARACTERS_WORTH_CLEARING = 2, 4000, 120
 
 
 class Selection:
     """The exchanges that a request would show, each with the calls whose results are whole, and what they all take."""
 
     def __init__(self, ledger: Ledger, entries: Iterable[Entry]) -> None:
-        self.ledger, self.entries = ledger, list(entries)
+        self.ledger, settings = ledger, ledger.state.settings
+        self.entries = {entry: entry.readings or readings(ledger, entry) for entry in entries}
         self.staying: dict[Entry, set[int]] = {}
         self.tokens = 0
         self.cut = ledger.memory.cut
         """Exchanges that end below this are shown only if they are in `staying`."""
         self.room = max(ledger.room - min(ledger.tail.tokens, ledger.room // 2), 0)
-        earliest = ledger.state.settings.compact_from_tokens or self.room
-        self.usable = max(self.room - headroom(ledger), min(self.room, earliest) // 4)
+        self.usable = max(self.room - headroom(ledger), min(self.room, settings.compact_from_tokens or self.room) // 4)
         """The room without what is kept free for recall, or for an LLM to work."""
-        record = max(self.usable * _RECORD_SHARE, min(self.usable * _SMALL_RECORD_SHARE, _SMALL_RECORD_TOKENS))
+        record = max(self.usable * _RECORD_SHARE, min(self.usable * _SMALL_RECORD_SHARE, SMALL_RECORD_TOKENS))
         for_prose = 0.0
-        if ledger.state.summary_wait_ms is not None and ledger.state.settings.enable_ai_summary:
+        if has_llm(ledger):
             record = max(record, self.usable * _RECORD_SHARE_WITH_PROSE)
             for_prose = record * PROSE_SHARE  # The most that an LLM is asked for. People's words leave it that.
-        words = _room_for_words(ledger, self.usable)
-        self.summary = SummarySize(words, int(max(min(record, _SUMMARY_SHARE * self.usable - words), for_prose)))
-        if most := ledger.state.settings.summary_max_tokens:
-            self.limit_summary(most)
-        strategy = ledger.state.settings.tool_response_retention_strategy.type
-        self._spared_from = {"keep_all": 0, "progressive": math.inf}.get(strategy, _first_uncleared(ledger))
+        self.words = _room_for_words(ledger, self.usable)
+        """The summary's tokens for what people said and the changed files. `record` has those for the rest."""
+        self.record = int(max(min(record, _SUMMARY_SHARE * self.usable - self.words), for_prose))
+        if settings.summary_max_tokens:
+            self.limit_summary(settings.summary_max_tokens)
+        strategy, self.since = settings.tool_response_retention_strategy, ledger.memory.cleared
+        """Below this position the retention strategy, or a plugin, has all results cleared."""
+        if strategy.type == "remove_after_turns":
+            questions = [entry.position for entry in ledger.entries if entry.is_question]
+            self.since = max(questions[-strategy.turns] if len(questions) >= strategy.turns else 0, self.since)
+        self._spared_from = {"keep_all": 0, "progressive": math.inf}.get(strategy.type, self.since)
 
     def limit_summary(self, tokens: int) -> None:
         """Keep the summary within that many tokens. Its words and its record can each count on half."""
-        words, record = self.summary
-        words = min(words, max(tokens - record, tokens // 2))
-        self.summary = SummarySize(words, min(record, tokens - words))
+        self.words = min(self.words, max(tokens - self.record, tokens // 2))
+        self.record = min(self.record, tokens - self.words)
 
     def require(self, entries: Iterable[Entry]) -> None:
         """Take these whatever their size. One that will have to be cut counts as half of the room."""
@@ -81,19 +72,16 @@ class Selection:
             self.staying[entry] = set(self.clearable(entry))
             self.tokens += size if size <= self.room else self.room // 2
 
-    def take(self, parts: Iterable[Part], limit: float) -> bool:
-        """Take all of these if `tokens` then stays within the limit, and otherwise none."""
-        wanted: dict[Entry, set[int]] = {}
-        for entry, index in parts:
-            calls = wanted.setdefault(entry, set())
-            if index is not None and index in self.clearable(entry) and index not in self.staying.get(entry, ()):
-                calls.add(index)
-        price = sum(self.price_of_call(entry) for entry in wanted)
-        price += sum(self.clearable(entry)[index] for entry, calls in wanted.items() for index in calls)
+    def take(self, limit: float, entry: Entry, calls: Iterable[int] = (), others: Iterable[Entry] = ()) -> bool:
+        """Take the entry with the results of these calls, and the others without theirs, if all fits in the limit."""
+        clearable, entries = self.clearable(entry), {entry, *others}.difference(self.staying)
+        results = (clearable.keys() & calls).difference(self.staying.get(entry, set()))
+        price = sum(map(self.price_when_cleared, entries)) + sum(map(clearable.__getitem__, results))
         if price and self.tokens + price > limit:
             return False
-        for entry, calls in wanted.items():
-            self.staying.setdefault(entry, set()).update(calls)
+        for one in entries:
+            self.staying[one] = set()
+        self.staying[entry] |= results
         self.tokens += price
         return True
 
@@ -104,86 +92,67 @@ class Selection:
             if entry.end >= self.cut:
                 self.staying[entry] = self.clearable(entry).keys() - self.ledger.cleared_calls(entry)
 
-    def price_of_call(self, entry: Entry) -> int:
-        """Return what the entry adds with placeholders for its results."""
-        return 0 if entry in self.staying else self.ledger.size(entry) - sum(self.clearable(entry).values())
+    def price_when_cleared(self, entry: Entry) -> int:
+        return self.ledger.size(entry) - sum(self.clearable(entry).values())
 
     def clearable(self, entry: Entry) -> dict[int, int]:
-        """Return the tokens that clearing each result would free, by the index of its call."""
-        return {} if entry.end >= self._spared_from or entry.permanent else protection.clearable(self.ledger, entry)
+        """Return the `savings` of those results that the retention strategy lets go."""
+        return {} if entry.end >= self._spared_from or entry.permanent else savings(self.ledger, entry)
 
 
 def essentials(ledger: Ledger, entries: Iterable[Entry], with_answer: bool = True) -> Selection:
     """Select what stays however old it is. Each kind has a share of the room, which its newest fill first."""
     chosen = Selection(ledger, entries)
-    entries, room = chosen.entries, chosen.room
+    room, by_purpose = chosen.room, defaultdict[str, list[Part]](list)
+    for entry, own in chosen.entries.items():
+        for reading in own:
+            by_purpose[reading.purpose].append((entry, reading))
+    opening = [(entry, readings(ledger, entry)[0]) for entry in reversed(ledger.first_entries)]
+    instructions = [(entry, chosen.entries[entry][0]) for entry, _ in _distinct(by_purpose["instructions"])]
     # New results are counted last, because they are cut before instructions are given up for them.
-    new_results = {entry for entry in protection.unseen(ledger) if entry.is_tool_use}
-    chosen.require(protection.requests(ledger, entries) - new_results)
-    limit = chosen.tokens + _ESSENTIAL_SHARE * (room - chosen.tokens - min(chosen.summary.words, room // 4))
+    new_results = {entry for entry in unseen(ledger) if entry.is_tool_use}
+    chosen.require(_requests(chosen, opening[::-1]) - new_results)
+    limit = chosen.tokens + _ESSENTIAL_SHARE * (room - chosen.tokens - min(chosen.words, room // 4))
     for parts, share in (
-        (protection.replied_to(ledger, entries) if with_answer else (), _REQUEST_SHARE),
-        (protection.open_plan(ledger, entries), _REQUEST_SHARE),
-        (protection.instructions(ledger, entries), 1),
-        (protection.pointed_to(ledger, entries, ledger.memory.cut), 1),
-        (protection.exempt(ledger, entries), _REQUEST_SHARE),
-        (protection.with_purpose(ledger, entries, "delegation"), _REPORTS_SHARE),
-        (protection.notes(ledger, entries), _NOTES_SHARE),
+        (_replied_to(chosen) if with_answer else (), _REQUEST_SHARE),
+        (_open_plan(by_purpose["plan"]), _REQUEST_SHARE),
+        (opening + instructions, 1),
+        (pointed_to(ledger, list(chosen.entries), ledger.memory.cut), 1),
+        (_exempt(chosen), _REQUEST_SHARE),
+        (reversed(by_purpose["delegation"]), _REPORTS_SHARE),
+        (_distinct([part for part in by_purpose["notice"] if part[0].is_note]), _NOTES_SHARE),
     ):
         own_limit = min(chosen.tokens + share * room, limit)
-        for part in parts:
-            if part[0] not in new_results:
-                chosen.take([part], own_limit)
-    words = min(chosen.summary.words, max(int(limit) + room // 4 - chosen.tokens, 0))
-    chosen.summary = chosen.summary._replace(words=words)
+        for entry, reading in parts:
+            if entry not in new_results:
+                chosen.take(own_limit, entry, [reading.index])
+    chosen.words = min(chosen.words, max(int(limit) + room // 4 - chosen.tokens, 0))
     chosen.require(new_results)
     return chosen
 
 
-def select(ledger: Ledger, cut: int | None = None, is_idle: bool = False) -> Selection:
-    """Select what to show after a compaction. Unless `cut` is given, it moves as little as will free enough.
+def readings(ledger: Ledger, entry: Entry) -> tuple[Reading, ...]:
+    """Say what the entry's first message is for, and then each of its calls."""
+    if entry.readings is None:
+        may_pause()
+        entry.readings = purposes.readings(entry.exchange, ledger.state.settings.conventions)
+    return entry.readings
 
-    Anything in the window may be chosen, so a view that was given up comes back when the work returns to its file.
-    """
-    settings = ledger.state.settings
-    has_history_limit = settings.max_turns is not None or settings.message_limit is not None
-    chosen = essentials(ledger, ledger.shown if has_history_limit else ledger.entries)
-    chosen.cut = max(cut or 0, chosen.cut)
-    allowance = _allowance(chosen)
-    if is_idle:
-        shown = ledger.tokens - ledger.fixed_tokens - ledger.summary.tokens - chosen.tokens
-        allowance = max(_LEAST_KEPT_WHEN_IDLE * shown, min(_MOST_KEPT_WHEN_IDLE * shown, _AIM_WHEN_IDLE * allowance))
-    goal, since = chosen.tokens + allowance, _first_uncleared(ledger)
-    newest = sorted((entry for entry in ledger.shown if entry.end >= chosen.cut), key=lambda entry: -entry.end)
 
-    limit = chosen.tokens + _NEWEST_SHARE * allowance
-    for entry in newest:
-        calls = chosen.clearable(entry) if entry.end >= since else ()
-        if not chosen.take([(entry, None), *((entry, index) for index in calls)], limit):
-            break
-    if cut is not None:
-        chosen.take([(entry, None) for entry in newest], math.inf)
-    for_calls = min(sum(map(chosen.price_of_call, newest)), _CALLS_SHARE * allowance)
-    _take_working_set(chosen, since, goal - for_calls)
-    for entry in newest:
-        if not chosen.take([(entry, None)], goal):
-            chosen.cut = entry.end + 1
-            break
-    return chosen
+def has_llm(ledger: Ledger) -> bool:
+    return ledger.state.summary_wait_ms is not None and ledger.state.settings.enable_ai_summary
 
 
 def headroom(ledger: Ledger) -> int:
-    """The tokens under the limit that are kept free: for requests to grow while an LLM works, and for recall.
+    """Return the tokens under the limit that are kept free: for requests to grow while an LLM works, and for recall.
 
     With neither, there are none, unless the threshold was lowered on purpose. Files in hand come before recall.
     """
     settings = ledger.state.settings
-    has_llm = ledger.state.summary_wait_ms is not None and settings.enable_ai_summary
-    calls = [entry for entry in ledger.shown if entry.is_tool_use]
-    purposes = (one.purpose for entry in calls for one in protection.readings(ledger, entry))
-    may_quote = settings.recall and not (ledger.tool_uses and any(one in ("view", "change") for one in purposes))
-    is_needed = has_llm or may_quote or settings.context_compression_threshold < DEFAULT_THRESHOLD
-    return ledger.limit - ledger.threshold if is_needed or settings.compact_from_tokens else 0
+    calls = (one for entry in ledger.shown if entry.is_tool_use for one in readings(ledger, entry))
+    may_quote = settings.recall and not (ledger.tool_uses and any(one.purpose in ("view", "change") for one in calls))
+    is_lowered = settings.context_compression_threshold < DEFAULT_THRESHOLD or settings.compact_from_tokens
+    return ledger.limit - ledger.threshold if has_llm(ledger) or may_quote or is_lowered else 0
 
 
 def history_share(room: int) -> int:
@@ -191,37 +160,117 @@ def history_share(room: int) -> int:
     return max(int(room * _HISTORY_SHARE), min(_LEAST_HISTORY_TOKENS, room // 3), 0)
 
 
-def _allowance(chosen: Selection) -> float:
-    """The tokens for exchanges that need not stay."""
-    size = math.log(max(chosen.room, _SMALL_ROOM) / _SMALL_ROOM, _LARGE_ROOM / _SMALL_ROOM)
-    kept = _KEPT_IN_SMALL_ROOM + min(size, 1) * (_KEPT_IN_LARGE_ROOM - _KEPT_IN_SMALL_ROOM)
-    free = chosen.usable - chosen.tokens
-    least = _LEAST_KEPT * chosen.usable
-    if 2 * free < chosen.usable:
-        least = min(history_share(chosen.usable), free - max(chosen.summary.words, chosen.ledger.summary.tokens))
-    return max(kept * free - sum(chosen.summary), least)
+def required(ledger: Ledger) -> set[Entry]:
+    """Find what is cut rather than left out: pinned messages, the current request, and what the model has not seen."""
+    return {*unseen(ledger), *filter(None, [ledger.question]), *(entry for entry in ledger.shown if entry.permanent)}
 
 
-def _take_working_set(chosen: Selection, since: int, limit: float) -> None:
-    """Take the results that are worth most, each with the later changes to what it shows."""
-    working_set, misses = WorkingSet(chosen.ledger, [one for one in chosen.entries if one.end >= since]), 0
-    for entry, calls in chosen.staying.items():
-        for index in calls if entry.end >= since else ():
-            working_set.note_shown(entry, index)
-    # The file in hand may be larger than what a compaction keeps. It stays all the same, if it leaves room to work.
-    limit_of_best = max(limit, _SHARE_WITH_BEST * chosen.usable - sum(chosen.summary))
-    # It may have been read in pages. They get back half of the summary's record, and in a small room all of it.
-    for_pages = max(chosen.summary.record / 2, min(chosen.summary.record, _SMALL_RECORD_TOKENS))
-    limit_of_pages, in_hand = min(limit + for_pages, limit_of_best), set[tuple[str, ...]]()
-    for rank, (entry, index) in enumerate(working_set.best_first()):
-        reading, own_limit = protection.readings(chosen.ledger, entry)[index + 1], limit
-        if reading.purpose == "view" and (reading.files in in_hand or len(in_hand) < _FILES_IN_HAND):
-            in_hand.add(reading.files)
-            own_limit = limit_of_best if rank < _FILES_IN_HAND else limit_of_pages
-        if chosen.take([(entry, index), *working_set.later_changes(entry, index)], own_limit):
-            working_set.note_shown(entry, index)
-        elif (misses := misses + 1) > _MOST_MISSES:
-            break
+def unseen(ledger: Ledger) -> list[Entry]:
+    """Find the newest exchange, and any other with a result that came after the model last spoke."""
+    last, spoke = max([entry.end for entry in ledger.shown], default=-1), ledger.answer_position
+    return [entry for entry in ledger.shown if entry.end == last or (entry.end > spoke and entry.is_tool_use)]
+
+
+def unanswered(ledger: Ledger) -> list[Entry]:
+    """Find the user's messages since the model last spoke. A run of them that was compacted before is history."""
+    spoke = ledger.answer_position
+    is_new = ledger.memory.cut <= spoke + 1
+    return [entry for entry in ledger.shown if entry.is_question and entry.position > spoke] if is_new else []
+
+
+def pointed_to(ledger: Ledger, entries: Sequence[Entry], since: int) -> Iterator[Part]:
+    """Yield the results that those from the position `since` on refer to, by saying that nothing has changed."""
+    sought: set[object] = set()
+    for entry in reversed(entries):
+        if entry.end < since and not sought:
+            return
+        for reading in readings(ledger, entry)[1:]:
+            subject = reading.call.name, reading.names or reading.call.arguments
+            if reading.points_back and entry.end >= since:
+                sought.add(subject)
+            elif subject in sought and not reading.points_back:
+                sought.remove(subject)
+                yield entry, reading
+
+
+def _requests(chosen: Selection, opening: Sequence[Part]) -> set[Entry]:
+    """Add to `required` a person's first and last messages, and as many of the unanswered ones as fit."""
+    ledger = chosen.ledger
+    first = [entry for entry, reading in opening if reading.is_typed] or [entry for entry, _ in opening]
+    last = (entry for entry, own in reversed(chosen.entries.items()) if own[0].is_typed)
+    staying = {*required(ledger), *first[:1], *islice(last, 1)}
+    room = ledger.room - ledger.tail.tokens - sum(map(ledger.size, staying))
+    for entry in reversed(unanswered(ledger)):
+        if entry not in staying:
+            # One more stays if a fair part of it would fit.
+            if entry.shown.tokens > room and room < ledger.room * _SHARE_WORTH_CUTTING:
+                break
+            staying.add(entry)
+            room -= entry.shown.tokens
+    return staying
+
+
+def _replied_to(chosen: Selection) -> Iterator[Part]:
+    """Yield the current request and the answer before it. After an interruption or a command, go further back."""
+    conventions = chosen.ledger.state.settings.conventions
+    amended, awaits_answer, is_last = 0, False, False
+    for entry, own in reversed(chosen.entries.items()):
+        if entry.kind == "assistant" and (awaits_answer or is_last) and chosen.ledger.whole(entry).json:
+            if awaits_answer and not entry.is_tool_use:
+                yield entry, own[0]
+            if is_last:
+                return
+            awaits_answer = False
+        elif own[0].is_typed and not is_last:
+            message, awaits_answer, amended = entry.exchange.messages[0], True, amended + 1
+            is_plain = message.text.strip() == purposes.typed_text(message, conventions).strip()
+            is_last = is_plain or amended == _MOST_AMENDED_REQUESTS
+            yield entry, own[0]
+
+
+def _open_plan(plans: Sequence[Part]) -> Iterator[Part]:
+    """Yield the newest whole plan if any of it is open, and the calls that added or updated each open step."""
+    is_open: dict[str, bool] = {}
+    for entry, reading in reversed(plans):
+        is_replaced = not reading.step and "" in is_open
+        if is_open.setdefault(reading.step, reading.is_open) and not is_replaced:
+            yield entry, reading
+
+
+def _exempt(chosen: Selection) -> Iterable[Part]:
+    """Find the newest result of each call to an exempt tool."""
+    names, newest = chosen.ledger.state.settings.tool_response_retention_strategy.exempt_tools, dict[object, Part]()
+    for entry, own in reversed(chosen.entries.items()) if names else ():
+        for reading in own[1:]:
+            if reading.call.name in names:
+                newest.setdefault((reading.call.name, reading.call.arguments), (entry, reading))
+    return newest.values()
+
+
+def _distinct(parts: Sequence[Part]) -> Iterable[Part]:
+    """Put the newest first, and leave out those that a newer one repeats."""
+    newest: dict[bytes, Part] = {}
+    for entry, reading in reversed(parts):
+        newest.setdefault(dumps([message.content for message in reading.messages]), (entry, reading))
+    return newest.values()
+
+
+def savings(ledger: Ledger, entry: Entry) -> dict[int, int]:
+    """Estimate the tokens that a placeholder saves for each result that may have one, by the index of its call."""
+    if entry.clearable is None:
+        settings, sizes = ledger.state.settings, {}
+        for reading in readings(ledger, entry)[1:]:
+            text = "\n".join([result.text for result in reading.messages])
+            media = [part for result in reading.messages for part in result.parts if part["type"] != "text"]
+            size = len(text) + _CHARACTERS_PER_MEDIUM * len(media)
+            is_exempt = reading.call.name in settings.tool_response_retention_strategy.exempt_tools
+            stays = reading.purpose in ("words", "instructions") and not instructions_in(text, settings.conventions)
+            if size > _CHARACTERS_WORTH_CLEARING and not stays and not is_exempt:
+                sizes[reading.index] = size
+        saved = ledger.whole(entry).tokens - ledger.rendered(entry, Shortening(frozenset(sizes))).tokens if sizes else 0
+        total = sum(sizes.values())
+        entry.clearable = {index: saved * size // total for index, size in sizes.items() if saved > 0}
+    return entry.clearable
 
 
 def _room_for_words(ledger: Ledger, room: int) -> int:
@@ -229,24 +278,12 @@ def _room_for_words(ledger: Ledger, room: int) -> int:
 
     Long pastes, and a conversation that has outgrown its share, get less, since nothing could keep them whole.
     """
-    sizes, files = essential_sizes(ledger.memory.summary, ledger.target), set[str]()
-    in_place = {ledger.question, *ledger.first_entries[:1]}
-    for entry in ledger.shown:
-        readings = protection.readings(ledger, entry)
-        if entry not in in_place and (
-            protection.is_typed(ledger, entry) or any(one.purpose == "words" for one in readings)
-        ):
-            sizes.append(ledger.whole(entry).tokens + 4)
-        files.update(file for one in readings if one.purpose == "change" for file in one.files)
+    shown = [(entry, reading) for entry in ledger.shown for reading in readings(ledger, entry)]
+    with_words = {entry for entry, reading in shown if reading.is_typed or reading.purpose == "words"}
+    files = {file for _, reading in shown if reading.purpose == "change" for file in reading.files}
+    sizes = essential_sizes(ledger.memory.summary, ledger.target)
+    sizes += [ledger.whole(entry).tokens + 4 for entry in with_words - {ledger.question, *ledger.first_entries[:1]}]
     sizes += [len(file) // _CHARACTERS_PER_TOKEN_OF_PATH + 2 for file in files]
     without_pastes = sum(min(size, PASTE_TOKENS) for size in sizes)
     is_outgrown = without_pastes > room * _WORDS_SHARE
     return int(max(0 if is_outgrown else without_pastes, min(sum(sizes), room * _OVERFLOWING_WORDS_SHARE)))
-
-
-def _first_uncleared(ledger: Ledger) -> int:
-    """The position below which the retention strategy, or a plugin, has all results cleared."""
-    strategy = ledger.state.settings.tool_response_retention_strategy
-    questions = [entry.position for entry in ledger.entries if entry.is_question]
-    is_due = strategy.type == "remove_after_turns" and len(questions) >= strategy.turns
-    return max(questions[-strategy.turns] if is_due else 0, ledger.memory.cleared)

@@ -3,15 +3,12 @@
 import hashlib
 from collections.abc import Callable
 
-from ctxstream.processors.compaction import protection
 from ctxstream.processors.compaction.local_summary import SummaryWriter
-from ctxstream.processors.compaction.protection import required
-from ctxstream.processors.compaction.selection import Selection, essentials
-from ctxstream.processors.compaction.words import plain_text
+from ctxstream.processors.compaction.selection import Selection, essentials, has_llm, readings, required
+from ctxstream.processors.compaction.words import plain_text, without_middle
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.summary import PROSE_SHARE, summary_body
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.settings.texts import fill
 from ctxstream.processors.state.memory import Pending, Summary, SummaryTask
 
 _LONGEST_LINE = 24_000
@@ -32,14 +29,14 @@ def apply(chosen: Selection, prose: Summary | None = None) -> None:
     if ledger.memory.view == before.view and prose is None:
         return
     earlier = before.summary._replace(prose=prose.prose, prose_through=prose.prose_through) if prose else before.summary
-    words, record = (int(tokens / ledger.target.counter.safety_factor) for tokens in chosen.summary)
+    words, record = (int(tokens / ledger.target.counter.safety_factor) for tokens in (chosen.words, chosen.record))
     if prose is None:
         record = min(record, summary_tokens + int(max(tokens_before - ledger.tokens, 0) * _MOST_SHARE_OF_REMOVED))
     writer = SummaryWriter(ledger, earlier, words, record)
     for entry in leaving:
         writer.add_exchange(entry, was_shown[entry])
     for entry in ledger.shown:
-        if newly_cleared := ledger.cleared_calls(entry) - was_shown.get(entry, ledger.cleared_calls(entry)):
+        if entry in was_shown and (newly_cleared := ledger.cleared_calls(entry) - was_shown[entry]):
             writer.add_results(entry, newly_cleared)
             ledger.count("cleared", len(newly_cleared))
     for entry in was_shown:
@@ -92,8 +89,7 @@ def _move_cut(chosen: Selection) -> None:
 
 
 def can_ask(ledger: Ledger) -> bool:
-    state = ledger.state
-    return state.summary_wait_ms is not None and state.settings.enable_ai_summary and ledger.memory.pending is None
+    return has_llm(ledger) and ledger.memory.pending is None
 
 
 def ask(chosen: Selection) -> None:
@@ -104,7 +100,7 @@ def ask(chosen: Selection) -> None:
     if not lines:
         return
     previous = summary_body(_known_before(memory.summary, start), state.settings.texts)
-    max_tokens = int(chosen.summary.record * PROSE_SHARE / ledger.target.counter.safety_factor)
+    max_tokens = int(chosen.record * PROSE_SHARE / ledger.target.counter.safety_factor)
     max_tokens = min(max(max_tokens, 1), _MOST_PROSE_TOKENS)
     request_id = hashlib.sha256(dumps([previous, lines, max_tokens])).hexdigest()[:32]
     ledger.summary_task = SummaryTask(request_id, previous, tuple(lines), max_tokens)
@@ -131,7 +127,7 @@ def take_answer(ledger: Ledger, choose: Callable[[Ledger, int], Selection]) -> N
 
 
 def _known_before(summary: Summary, start: int) -> Summary:
-    """The prose, and local items for messages that have left the window or that the transcript has no room for."""
+    """Keep the prose, and the items for messages that have left the window or that the transcript has no room for."""
     summary = summary.before(start)
     said, calls = (
         [one for one in items if one.position >= summary.prose_through] for items in (summary.said, summary.calls)
@@ -140,21 +136,17 @@ def _known_before(summary: Summary, start: int) -> Summary:
 
 
 def _transcript(chosen: Selection) -> tuple[list[tuple[str, str]], int]:
-    """The newest messages below the cut that no prose covers, and the position at which they start."""
+    """Return the newest messages below the cut that no prose covers, and the position at which they start."""
     ledger, through = chosen.ledger, chosen.cut
     mark = ledger.state.settings.texts.cut_mark
     room = min(max(8 * ledger.limit, _SHORTEST_TRANSCRIPT), _LONGEST_TRANSCRIPT)
     first, start = max(ledger.memory.summary.prose_through, ledger.memory.floor), through
     lines: list[tuple[str, str]] = []
-    standing = {
-        one for one in chosen.staying if one.is_note or protection.readings(ledger, one)[0].purpose == "instructions"
-    }
+    standing = {one for one in chosen.staying if one.is_note or readings(ledger, one)[0].purpose == "instructions"}
     for entry in reversed(ledger.entries):
         if first <= entry.end < through and not entry.permanent and entry not in standing and room > 0:
             for message in reversed(ledger.messages(entry)):
-                text = plain_text(message)
-                if (excess := len(text) - _LONGEST_LINE) > 0:
-                    text = text[: _LONGEST_LINE // 2] + fill(mark, characters=excess) + text[-_LONGEST_LINE // 2 :]
+                text = without_middle(plain_text(message), _LONGEST_LINE, mark)
                 if text.strip() and message.origin.kind != "added":
                     speaker = f"{message.name}: " if message.name and message.role != "tool" else ""
                     lines.append(("tool" if message.origin.kind == "tool" else message.role, speaker + text))

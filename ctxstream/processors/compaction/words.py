@@ -6,6 +6,7 @@ import zlib
 from itertools import filterfalse
 
 from ctxstream.processors.messages.message import Message
+from ctxstream.processors.settings.texts import fill
 
 _CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _WORD = re.compile(rf"[^\W_{_CJK}]+")
@@ -42,7 +43,7 @@ def sentences(text: str) -> list[str]:
 
 
 def words(text: str) -> list[str]:
-    """Lower-case words that carry meaning. Scripts without spaces yield overlapping pairs of characters."""
+    """Find the meaningful words, in lower case. Scripts without spaces yield overlapping pairs of characters."""
     if text.isascii():
         return list(filterfalse(COMMON_WORDS.__contains__, text.lower().translate(_SPACE_OUT_SIGNS).split()))
     found = list(filterfalse(COMMON_WORDS.__contains__, _WORD.findall(text.lower())))
@@ -52,25 +53,26 @@ def words(text: str) -> list[str]:
 
 
 def identifiers(text: str) -> list[str]:
-    """File names, order numbers and symbols: five or more characters with a letter, and a digit, `_` or `/`."""
+    """Find file names, order numbers and symbols: over four characters, with a letter and a digit, `_` or `/`."""
     # Splitting bytes is several times quicker than a pattern, which then sees each distinct run only once.
     runs = dict.fromkeys(filterfalse(bytes.isalpha, text.encode().translate(_SPACE_OUT_THE_REST).split()))
     return _IDENTIFIER.findall(f" {b' '.join(runs).decode()} ")
 
 
 def fingerprint(text: str) -> str:
-    """Equal for texts that differ only in spacing."""
+    """Hash a text so that its spacing makes no difference."""
     return f"{zlib.crc32(text.encode().translate(None, string.whitespace.encode())):x}"
 
 
-def one_line(text: str, characters: int) -> str:
-    """The start of `text`, on one line."""
-    line = " ".join(text[: characters * 4].split())
-    return line if len(line) <= characters else line[: characters - 1] + "…"
+def without_middle(text: str, characters: int, mark: str) -> str:
+    """Keep that many characters of a longer text, and put `mark` between its two ends."""
+    if len(text) <= characters:
+        return text
+    return text[: characters // 2] + fill(mark, characters=len(text) - characters) + text[-characters // 2 :]
 
 
 def plain_text(message: Message) -> str:
-    """A message for a reader: calls spelled out, media named, reasoning left out."""
+    """Write a message for a reader, with its calls spelled out, its media named and its reasoning left out."""
     if not message.tool_calls and not isinstance(message.content, list):
         return message.content or ""
     media = [f"({part['type'].removesuffix('_url')})" for part in message.parts if part["type"].endswith("_url")]

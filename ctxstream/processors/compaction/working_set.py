@@ -1,18 +1,39 @@
-"""Rank old tool results by how likely the agent is to need them again."""
+"""Fill the room that the essentials leave: with the newest exchanges, and the results likeliest to be needed again."""
 
 import heapq
+import math
 import re
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import filterfalse
+from operator import countOf
 
-from ctxstream.processors.compaction import protection
-from ctxstream.processors.compaction.protection import Part
+from ctxstream.processors.compaction.selection import (
+    SMALL_RECORD_TOKENS,
+    Part,
+    Selection,
+    essentials,
+    history_share,
+    savings,
+)
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
-from ctxstream.processors.ledger.purposes import Reading, argument_values, base_name, calls_of
+from ctxstream.processors.ledger.purposes import Reading, argument_values
 from ctxstream.processors.pausing import may_pause
 
+# Shares of the room that is free to choose.
+_SMALL_ROOM, _LARGE_ROOM = 2000, 100_000
+_KEPT_IN_SMALL_ROOM, _KEPT_IN_LARGE_ROOM = 0.28, 0.78
+"""Every compaction forfeits the prompt cache. In a larger room that happens more rarely, so it can free less."""
+_LEAST_KEPT = 0.04
+
+# A pause keeps 60% to 90% of the exchanges that need not stay: as near as it can to 78% of what a full budget would.
+_LEAST_KEPT_WHEN_IDLE, _MOST_KEPT_WHEN_IDLE, _AIM_WHEN_IDLE = 0.6, 0.9, 0.78
+
+# Shares of what is kept.
+_NEWEST_SHARE, _CALLS_SHARE = 0.07, 0.02
+
+_FILES_IN_HAND, _SHARE_WITH_BEST, _MOST_MISSES = 2, 0.85, 50
 _HALF_LIFE = 9
 """After this many messages, the naming of a file counts half as much."""
 _OTHER_OUTPUT_ATTENTION = 0.02
@@ -24,90 +45,146 @@ _LINE = re.compile(r"\n[ \t0-9:|→+-]*+(.{11,}\S)")
 """It finds the lines of 12 characters or more, without line numbers, indentation and the signs of a diff."""
 
 
-class WorkingSet:
+def select(ledger: Ledger, cut: int | None = None, is_idle: bool = False) -> Selection:
+    """Select what to show after a compaction. Unless `cut` is given, it moves as little as will free enough.
+
+    Anything in the window may be chosen, so a view that was given up comes back when the work returns to its file.
+    """
+    settings = ledger.state.settings
+    has_history_limit = settings.max_turns is not None or settings.message_limit is not None
+    chosen = essentials(ledger, ledger.shown if has_history_limit else ledger.entries)
+    chosen.cut = max(cut or 0, chosen.cut)
+    allowance = _allowance(chosen)
+    if is_idle:
+        shown = ledger.tokens - ledger.fixed_tokens - ledger.summary.tokens - chosen.tokens
+        allowance = max(_LEAST_KEPT_WHEN_IDLE * shown, min(_MOST_KEPT_WHEN_IDLE * shown, _AIM_WHEN_IDLE * allowance))
+    goal, for_newest = chosen.tokens + allowance, chosen.tokens + _NEWEST_SHARE * allowance
+    newest = sorted([entry for entry in ledger.shown if entry.end >= chosen.cut], key=lambda entry: -entry.end)
+    for entry in newest:
+        if not chosen.take(for_newest, entry, chosen.clearable(entry) if entry.end >= chosen.since else ()):
+            break
+    for entry in newest if cut is not None else ():
+        chosen.take(math.inf, entry)
+    for_calls = sum(chosen.price_when_cleared(entry) for entry in newest if entry not in chosen.staying)
+    _WorkingSet(chosen).fill(goal - min(for_calls, _CALLS_SHARE * allowance))
+    for entry in newest:
+        if not chosen.take(goal, entry):
+            chosen.cut = entry.end + 1
+            break
+    return chosen
+
+
+def _allowance(chosen: Selection) -> float:
+    """Return the tokens for exchanges that need not stay."""
+    size = math.log(max(chosen.room, _SMALL_ROOM) / _SMALL_ROOM, _LARGE_ROOM / _SMALL_ROOM)
+    kept = _KEPT_IN_SMALL_ROOM + min(size, 1) * (_KEPT_IN_LARGE_ROOM - _KEPT_IN_SMALL_ROOM)
+    free = chosen.usable - chosen.tokens
+    least = _LEAST_KEPT * chosen.usable
+    if 2 * free < chosen.usable:
+        least = min(history_share(chosen.usable), free - max(chosen.words, chosen.ledger.summary.tokens))
+    return max(kept * free - (chosen.words + chosen.record), least)
+
+
+class _WorkingSet:
     """The calls in a window, with the lines that each shows or changes. Lines tell a repeat whatever tool made it."""
 
-    def __init__(self, ledger: Ledger, entries: Sequence[Entry]) -> None:
-        self._ledger, self._entries = ledger, entries
-        self._calls = {(entry, index): call for entry in entries for index, call in enumerate(calls_of(entry.exchange))}
-        self._lines: dict[tuple[Entry, int], Counter[str]] = {}
-        self._shown: dict[str, int] = {}
+    def __init__(self, chosen: Selection) -> None:
+        window = [entry for entry in chosen.entries if entry.end >= chosen.since]
+        self._chosen, self._newest = chosen, max([entry.end for entry in window], default=0)
+        self._calls: list[Part] = []
+        """The newest comes first."""
+        self._attention: dict[str, float] = defaultdict(float)
+        """How often and how lately each file was named. The names in the current request do not age."""
+        self._changes: dict[str, list[Part]] = defaultdict(list)
+        self._shown: dict[int, int] = {}
         """For each line of the views that stay, the position of the newest that has it."""
-        self._changes: dict[str, list[tuple[Entry, int]]] = defaultdict(list)
-        for call in self._calls:
-            for file in self._reading(*call).files if self._reading(*call).purpose == "change" else ():
-                self._changes[base_name(file)].append(call)
+        is_current = True
+        for entry in reversed(window):
+            age, readings = _HALF_LIFE + self._newest - entry.end, chosen.entries[entry]
+            if is_current and readings[0].is_typed:
+                age, is_current = min(age, 2 * _HALF_LIFE), False
+            for reading in readings:
+                for name in reading.names:
+                    self._attention[name] += 1 / age / len(reading.names) ** 0.5
+                    if reading.purpose == "change" and reading.index >= 0:
+                        self._changes[name].append((entry, reading))
+            for reading in readings[:0:-1]:
+                self._calls.append((entry, reading))
+                if reading.index in chosen.staying.get(entry, ()):
+                    self._note_shown(entry, reading)
 
-    def best_first(self) -> Iterator[tuple[Entry, int]]:
-        """Yield the calls by their worth, which falls as `note_shown` learns of newer views with the same lines."""
-        queue = [(-worth, number, worth, call) for number, (worth, call) in enumerate(self._worths())]
-        heapq.heapify(queue)
+    def fill(self, limit: float) -> None:
+        """Take the results that are worth most, each with the later changes to what it shows."""
+        chosen, misses = self._chosen, 0
+        # The file in hand may be larger than what a compaction keeps. It stays all the same, if it leaves room to work.
+        limit_of_best = max(limit, _SHARE_WITH_BEST * chosen.usable - (chosen.words + chosen.record))
+        # It may have been read in pages. They get back half of the summary's record, and in a small room all of it.
+        for_pages = max(chosen.record / 2, min(chosen.record, SMALL_RECORD_TOKENS))
+        limit_of_pages, in_hand = min(limit + for_pages, limit_of_best), set[tuple[str, ...]]()
+        for rank, (entry, reading) in enumerate(self._best_first()):
+            own_limit = limit
+            if reading.purpose == "view" and (reading.files in in_hand or len(in_hand) < _FILES_IN_HAND):
+                in_hand.add(reading.files)
+                own_limit = limit_of_best if rank < _FILES_IN_HAND else limit_of_pages
+            if chosen.take(own_limit, entry, [reading.index], self._later_changes(entry, reading)):
+                self._note_shown(entry, reading)
+            elif (misses := misses + 1) > _MOST_MISSES:
+                break
+
+    def _best_first(self) -> Iterator[Part]:
+        """Yield the calls by their worth, which falls as newer views with the same lines are taken."""
+        queue = sorted(self._ranked())
         while queue:
-            rank, number, worth, call = heapq.heappop(queue)
-            lines = self._lines_of(*call)
-            positions = map(self._shown.__getitem__, self._shown.keys() & lines.keys())
-            repeated = sum(position >= call[0].end for position in positions) / max(len(lines), 1)
+            rank, number, worth = heapq.heappop(queue)
+            entry, reading = self._calls[number]
+            repeated = len(self._repeated(entry, reading)) / max(len(_lines(reading)), 1)
             if (lowered := -worth * (1 - repeated) ** 2) == rank:
-                if self._reading(*call).purpose == "change" or call[1] in protection.clearable(self._ledger, call[0]):
-                    yield call
+                if reading.purpose == "change" or reading.index in savings(self._chosen.ledger, entry):
+                    yield entry, reading
             elif lowered:
-                heapq.heappush(queue, (lowered, number, worth, call))
+                heapq.heappush(queue, (lowered, number, worth))
 
-    def note_shown(self, entry: Entry, index: int) -> None:
-        """Take note that this call's result stays whole."""
-        if self._reading(entry, index).purpose == "view":
-            self._shown |= {line: max(self._shown.get(line, 0), entry.end) for line in self._lines_of(entry, index)}
+    def _note_shown(self, entry: Entry, reading: Reading) -> None:
+        if reading.purpose == "view":
+            self._shown |= dict.fromkeys(set(_lines(reading)).difference(self._repeated(entry, reading)), entry.end)
 
-    def later_changes(self, entry: Entry, index: int) -> Iterator[Part]:
-        """Yield the later changes to what this call shows. Without them it would mislead."""
-        lines = self._lines_of(entry, index)
-        for file in self._reading(entry, index).files:
-            for later, place in self._changes[base_name(file)]:
-                shared = lines.keys() & self._lines_of(later, place).keys() if later.end > entry.end else ()
-                # A line that recurs, such as the end of a block, does not tell where a change was made.
-                if any(lines[line] == 1 for line in shared):
-                    yield later, None
+    def _later_changes(self, entry: Entry, reading: Reading) -> list[Entry]:
+        """Find the later changes to what this call shows. Without them it would mislead."""
+        later = [part for name in reading.names for part in self._changes[name] if part[0].end > entry.end]
+        # A line that recurs, such as the end of a block, does not tell where a change was made.
+        unique = set(_lines(reading)[: reading.unique_lines] if later else ())
+        return [entry for entry, change in later if not unique.isdisjoint(_lines(change))]
 
-    def _worths(self) -> Iterator[tuple[float, tuple[Entry, int]]]:
+    def _repeated(self, entry: Entry, reading: Reading) -> list[int]:
+        return [line for line in self._shown.keys() & _lines(reading) if self._shown[line] >= entry.end]
+
+    def _ranked(self) -> Iterator[tuple[float, int, float]]:
         """A result is worth the attention that its files get. One that a later run of its call replaces has none."""
-        newest = max((entry.end for entry in self._entries), default=0)
-        ages = {entry: _HALF_LIFE + newest - entry.end for entry in reversed(self._entries)}
-        attention, made_again = self._attention(ages), set()
-        for (entry, index), (call, _) in reversed(self._calls.items()):
-            reading = self._reading(entry, index)
+        made_again = set()
+        for number, (entry, reading) in enumerate(self._calls):
+            call, age = reading.call, _HALF_LIFE + self._newest - entry.end
             if (call.name, call.arguments) in made_again:
                 continue
             if not reading.points_back:
                 made_again.add((call.name, call.arguments))
-            worth = _OTHER_OUTPUT_ATTENTION / ages[entry]
-            if reading.files and reading.purpose != "output":
-                worth = sum(attention[base_name(file)] for file in reading.files) / len(reading.files)
+            worth = _OTHER_OUTPUT_ATTENTION / age
+            if reading.names and reading.purpose != "output":
+                worth = sum(map(self._attention.__getitem__, reading.names)) / len(reading.names)
             if reading.purpose == "change":
                 worth *= _PATCH_WORTH if "\\n+" in call.arguments or "\n+" in call.arguments else _EDIT_WORTH
-            yield worth**_DAMPING / ages[entry] ** _AGING, (entry, index)
+            worth = worth**_DAMPING / age**_AGING
+            yield -worth, number, worth
 
-    def _attention(self, ages: dict[Entry, int]) -> dict[str, float]:
-        """How often and how lately each file was named. The names in the current request do not age."""
-        attention: dict[str, float] = defaultdict(float)
-        is_current = True
-        for entry, age in ages.items():
-            if is_current and protection.is_typed(self._ledger, entry):
-                age, is_current = min(age, 2 * _HALF_LIFE), False
-            for reading in protection.readings(self._ledger, entry):
-                for file in reading.files:
-                    attention[base_name(file)] += 1 / age / len(reading.files) ** 0.5
-        return attention
 
-    def _reading(self, entry: Entry, index: int) -> Reading:
-        return protection.readings(self._ledger, entry)[index + 1]
-
-    def _lines_of(self, entry: Entry, index: int) -> Counter[str]:
-        """Count the lines of a change, or else of a result, except those that only name one of its files."""
-        if (entry, index) not in self._lines:
-            may_pause()
-            call, results = self._calls[entry, index]
-            is_change = self._reading(entry, index).purpose == "change"
-            texts = [value for _, value in argument_values(call)] if is_change else [one.text for one in results]
-            lines = _LINE.findall("\n".join(["", *texts]))
-            self._lines[entry, index] = Counter(filterfalse(set(self._reading(entry, index).files).__contains__, lines))
-        return self._lines[entry, index]
+def _lines(reading: Reading) -> Sequence[int]:
+    """Hash the lines of a change, or else of a result, except those that only name one of its files."""
+    if reading.lines is None:
+        may_pause()
+        is_change = reading.purpose == "change"
+        texts = [text for _, text in argument_values(reading.call)] if is_change else [m.text for m in reading.messages]
+        counts = Counter(_LINE.findall("\n".join(["", *texts])))
+        for file in reading.files:
+            counts.pop(file, None)
+        reading.lines = array("q", map(hash, sorted(counts, key=counts.__getitem__)))
+        reading.unique_lines = countOf(counts.values(), 1)
+    return reading.lines

@@ -1,9 +1,12 @@
 """Tell what each message is for: by its structure and content, and by the table of conventions."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import takewhile
+from operator import eq
+
+from msgspec import Struct
 
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.failures import failure_in
@@ -37,18 +40,31 @@ _POINTS_BACK = re.compile(r"(?i)\b(?:unchanged|not (?:been )?(?:changed|modified
 _NOT_PROSE = re.compile(r"[\W\d_](?<! )| (?= )")
 
 
-class Reading(NamedTuple):
-    """What a message is for, or a call together with its result."""
+class Reading(Struct):
+    """What a message is for, or a call together with its results."""
 
     purpose: Purpose
     files: tuple[str, ...] = ()
-    """The files that the call changes, or else those that it names."""
+    """The files that the call changes, or else those that it names. `names` has them without their folders."""
+    names: tuple[str, ...] = ()
+    index: int = -1
+    """The place of the call among those of its exchange. It is -1 for a message, whose `call` is blank."""
+    call: ToolCall = ToolCall("", "", "{}")
+    messages: Sequence[Message] = ()
+    """The call's results, or for a message all of its exchange."""
+    is_typed: bool = False
+    """Whether the message holds a person's words, which may follow instructions that a harness has added."""
     step: str = ""
     """The number of the one step of a plan that the call adds or updates. It is empty for a whole plan."""
     is_open: bool = False
     """Whether that step, or any step of the whole plan, is still to do."""
     points_back: bool = False
     """Whether the result only refers the model to an earlier one."""
+    lines: Sequence[int] | None = None
+    """The working set keeps here a hash of each line. The first `unique_lines` of them occur only once."""
+    unique_lines: int = 0
+    identifiers: dict[str, str] = {}
+    """The local summary keeps here, while the exchange is shown, the identifiers in each of its texts."""
 
 
 def purposes(exchanges: Iterable[Exchange], conventions: Conventions) -> dict[int, Purpose]:
@@ -57,23 +73,33 @@ def purposes(exchanges: Iterable[Exchange], conventions: Conventions) -> dict[in
     is_opening = True
     for exchange in exchanges:
         first = exchange.messages[0]
-        own, *of_calls = (reading.purpose for reading in readings(exchange, conventions))
+        own, *of_calls = readings(exchange, conventions)
         is_opening = is_opening and first.role != "assistant"
-        own = "instructions" if is_opening and own == "notice" else own
-        found |= dict.fromkeys(first.origin.positions, of_calls[-1] if of_calls and own == "answer" else own)
-        for purpose, (_, results) in zip(of_calls, calls_of(exchange), strict=True):
-            found |= {result.origin.position: purpose for result in results}
+        purpose = "instructions" if is_opening and own.purpose == "notice" else own.purpose
+        found |= dict.fromkeys(
+            first.origin.positions, of_calls[-1].purpose if of_calls and purpose == "answer" else purpose
+        )
+        found |= {result.origin.position: call.purpose for call in of_calls for result in call.messages}
     return found
 
 
 def readings(exchange: Exchange, conventions: Conventions) -> tuple[Reading, ...]:
-    """A reading of the exchange's first message, and then one of each of `calls_of` it."""
-    of_calls = (_read_call(call, results, conventions) for call, results in calls_of(exchange))
+    """Read the exchange's first message, and then each of `calls_of` it."""
     first = exchange.messages[0]
-    named = (
-        () if first.role == "tool" else tuple(dict.fromkeys(_named_files(first.text[:_LONGEST_SCANNED].split("\n"))))
-    )
-    return Reading(_purpose_of(first, conventions), named), *of_calls
+    own = Reading(_purpose_of(first, conventions), messages=exchange.messages)
+    if first.role != "tool":
+        own.files = _named_files(first.text[:_LONGEST_SCANNED].split("\n"))
+    if first.origin.kind == "user":
+        own.is_typed = own.purpose == "words" or (
+            own.purpose == "instructions" and bool(typed_text(first, conventions))
+        )
+    found = [own]
+    for index, (call, results) in enumerate(calls_of(exchange)):
+        found.append(reading := _read_call(call, results, conventions))
+        reading.index, reading.call, reading.messages = index, call, results
+    for reading in found:
+        reading.names = tuple(map(_base_name, reading.files))
+    return tuple(found)
 
 
 def calls_of(exchange: Exchange) -> list[tuple[ToolCall, Sequence[Message]]]:
@@ -92,8 +118,9 @@ def typed_text(message: Message, conventions: Conventions) -> str:
 
 def instructions_in(text: str, conventions: Conventions) -> int | None:
     """The offset at which a skill or a rule file starts in the text, if it holds one."""
-    found = _instructions_pattern(tuple(conventions.marks.items()), conventions.instruction_files).search("\n" + text)
-    return found.start(1) - 1 if found else None
+    patterns = _instruction_patterns(tuple(conventions.marks.items()), conventions.instruction_files)
+    text = "\n" + text
+    return min([found.start(1) - 1 for pattern in patterns if (found := pattern.search(text))], default=None)
 
 
 def argument_values(call: ToolCall) -> list[tuple[str, str]]:
@@ -112,17 +139,25 @@ def argument_values(call: ToolCall) -> list[tuple[str, str]]:
 
 
 @lru_cache(maxsize=16)
-def _instructions_pattern(more_marks: tuple[tuple[str, Purpose], ...], more_files: tuple[str, ...]) -> re.Pattern[str]:
-    """It finds a line that starts with a mark, or a header that names a rule file. The text may be within JSON."""
-    marks = [mark for mark, purpose in (BUILT_IN.marks | dict(more_marks)).items() if purpose == "instructions"]
+def _instruction_patterns(
+    more_marks: tuple[tuple[str, str], ...], more_files: tuple[str, ...]
+) -> list[re.Pattern[str]]:
+    """They find a line that starts with a mark, or a header that names a rule file: in plain text, and within JSON."""
+    marks = [
+        re.escape(mark) for mark, purpose in (BUILT_IN.marks | dict(more_marks)).items() if purpose == "instructions"
+    ]
     files = "|".join(map(re.escape, BUILT_IN.instruction_files + more_files))
     headers = rf"<[a-z]+[-_][\w-]+>\n.{{0,300}}[ /\\](?:{files})\b|--- [^\n\\]{{0,40}}: \S{{0,300}}(?:{files}) ---"
-    return re.compile(rf"(?:\n|\\n)({'|'.join([*map(re.escape, marks), headers])}|---\nname: .*\ndescription: )")
+    starts = "|".join([*marks, headers, r"---\nname: .*\ndescription: "])
+    # A pattern that opens with a fixed character scans several times as fast as one that opens with a choice.
+    return [re.compile(rf"{line_break}({starts})") for line_break in (r"\n", r"\\n")]
 
 
 def _marked(text: str, conventions: Conventions) -> Purpose | None:
-    marks = (*conventions.marks.items(), *BUILT_IN.marks.items())
-    return next((purpose for mark, purpose in marks if text.startswith(mark)), None)
+    for marks in (conventions.marks, BUILT_IN.marks):
+        for mark in filter(text.startswith, marks):
+            return marks[mark]
+    return None
 
 
 def _after_notices(text: str, conventions: Conventions) -> str:
@@ -163,7 +198,7 @@ def _read_call(call: ToolCall, results: Sequence[Message], conventions: Conventi
     values = [value for _, value in argument_values(call)]
     output = "\n".join([result.text for result in results])
     failed = failure_in(output[:_SHORT_TEXT], any(result.failed for result in results)) is not None
-    changed, named = _changed_files(values, output), tuple(dict.fromkeys(_named_files(values)))
+    changed, named = _changed_files(values, output), _named_files(values)
     marked = _marked(output, conventions)
     marked = None if marked == "plan" and len(output) >= _SHORT_TEXT else marked  # A long result adds no step.
     purpose = conventions.tools.get(call.name) or BUILT_IN.tools.get(call.name) or marked
@@ -176,7 +211,7 @@ def _read_call(call: ToolCall, results: Sequence[Message], conventions: Conventi
     if changed:
         return Reading("output" if failed else "change", changed)
     rule_files = BUILT_IN.instruction_files + conventions.instruction_files
-    reads_rules = len(named) == 1 and base_name(named[0]) in rule_files and not failed
+    reads_rules = len(named) == 1 and _base_name(named[0]) in rule_files and not failed
     if reads_rules or instructions_in(output, conventions) is not None:
         return Reading("instructions", named)
     if len(output) < _LONGEST_REPLY and any(_is_answered(value, output) for value in values[:_SHORTEST_TASK]):
@@ -191,16 +226,16 @@ def may_point_back(output: str) -> bool:
     return len(output) < _SHORT_TEXT and bool(_POINTS_BACK.search(output))
 
 
-def base_name(path: str) -> str:
-    """The last part of a path, whichever system it is from."""
+def _base_name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2]
 
 
-def _named_files(values: Iterable[str]) -> Iterator[str]:
-    for value in filter(_DOT_AND_LETTER.search, values):
-        for word in _WORD_WITH_DOT.findall(value[:_LONGEST_REPLY]):
-            if _EXTENSION.search(word) and "://" not in word:
-                yield word
+def _named_files(values: Iterable[str]) -> tuple[str, ...]:
+    texts = filter(_DOT_AND_LETTER.search, values)
+    words = _WORD_WITH_DOT.findall(
+        " ".join([one for text in texts for one in text[:_LONGEST_REPLY].split() if "." in one])
+    )
+    return tuple(dict.fromkeys([word for word in words if _EXTENSION.search(word) and "://" not in word]))
 
 
 def _changed_files(values: Sequence[str], output: str) -> tuple[str, ...]:
@@ -220,13 +255,10 @@ def _changed_files(values: Sequence[str], output: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(patched or written))
     path = max(paths, key=lambda one: one.count("/"))
     *_, shorter, longer = sorted(["", "", *(value for value in values if value != path)], key=len)
-    shared = _common_start(shorter, longer) + _common_start(shorter[::-1], longer[::-1]) if "\n" not in longer else 0
-    is_change = (confirmed and longer) or "\n" in longer or shared >= max(len(shorter) // 2, 8)
-    return (path,) if is_change else tuple(written)
-
-
-def _common_start(one: str, other: str) -> int:
-    return next((at for at, (own, others) in enumerate(zip(one, other, strict=False)) if own != others), len(one))
+    if (confirmed and longer) or "\n" in longer:
+        return (path,)
+    shared = [same for way in (1, -1) for same in takewhile(bool, map(eq, shorter[::way], longer[::way]))]
+    return (path,) if len(shared) >= max(len(shorter) // 2, 8) else tuple(written)
 
 
 def _is_plan(call: ToolCall, values: Sequence[str], output: str) -> bool:

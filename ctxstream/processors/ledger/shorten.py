@@ -1,10 +1,11 @@
 """The ways in which a shown exchange can be smaller than the stored one. Each leaves a visible mark."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ctxstream.processors.formats.base import Format
 from ctxstream.processors.formats.convert import all_omitted, left_out, names_of, readable_text
@@ -30,7 +31,7 @@ Prices = Sequence[tuple[int, int, int]]
 _WORTH_A_NOTE = 32
 
 
-class Result(NamedTuple):
+class Result(Struct):
     """`call` is None where the call is not sent as one, as for a model without tools."""
 
     id: str
@@ -50,16 +51,17 @@ def results_in(messages: Sequence[Message], stored: Exchange) -> list[Result]:
     answers = [message for message in messages if message.origin.kind == "tool"]
     calls = {call.id: (index, call) for message in messages for index, call in enumerate(message.tool_calls)}
     originals = stored.results_by_call() if any(message.failed for message in stored.messages) else []
-    totals = Counter(answer.origin.position for answer in answers)
-    seen: Counter[int] = Counter()
-    results = []
+    totals: dict[int, int] = defaultdict(int)
+    for answer in answers:
+        totals[answer.origin.position] += 1
+    results, seen = [], defaultdict[int, int](int)
     for number, answer in enumerate(answers):
         position = answer.origin.position
         seen[position] += 1
         index, call = calls.get(answer.tool_call_id or "", (number, None))
         is_flagged = answer.failed or any(one.failed for group in originals[index : index + 1] for one in group)
-        part = f".{seen[position]}" if totals[position] > 1 else ""
-        results.append(Result(f"#{position}{part}", index, call, answer, is_flagged))
+        id = f"#{position}.{seen[position]}" if totals[position] > 1 else f"#{position}"
+        results.append(Result(id, index, call, answer, is_flagged))
     return results
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from ctxstream.processors.compaction.words import one_line, plain_text
+from ctxstream.processors.compaction.words import plain_text
 from ctxstream.processors.formats.base import Format
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
@@ -133,7 +133,7 @@ def _sources(ledger: Ledger, entry: Entry, before: float) -> Iterator[EarlierMes
         origin, call = result.message.origin, result.call
         if origin.position < before and not (call and call.name in own):
             aliases = (f"#{origin.position}", origin.id, *([call.id] if call else []))
-            author = f"{call.name}({one_line(_arguments(call), _LONGEST_ARGUMENTS)})" if call else "tool"
+            author = f"{call.name}({_one_line(_arguments(call))})" if call else "tool"
             yield EarlierMessage(result.id, aliases, author, plain_text(result.message))
 
 
@@ -146,6 +146,11 @@ def _with_calls(message: Message, skipped: Container[str | None]) -> str:
 def _arguments(call: ToolCall) -> str:
     values = argument_values(call)
     return "\n".join([value if len(values) == 1 or "\n" in value else f"{name}={value}" for name, value in values])
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(text[: _LONGEST_ARGUMENTS * 4].split())
+    return line if len(line) <= _LONGEST_ARGUMENTS else line[: _LONGEST_ARGUMENTS - 1] + "…"
 
 
 def search(sources: Sequence[EarlierMessage], query: str) -> list[Hit]:
@@ -216,7 +221,7 @@ def _page_of_text(text: str, id: str, offset: int, tokens: int, target: Format) 
     def footer(end: int) -> str:
         return fill(texts.history_more_text, id=id, offset=end, characters=len(text) - end)
 
-    page = target.counter.start_of(rest, tokens - target.counter.count(footer(len(text) // 2))) or rest[:1]
+    page = target.counter.edge(rest, tokens - target.counter.count(footer(len(text) // 2))) or rest[:1]
     if (whole_lines := page.rfind("\n") + 1) > len(page) // 2:
         page = page[:whole_lines]
     return page + footer(offset + len(page))
@@ -267,7 +272,7 @@ def _size(source: EarlierMessage, line: Line, at_most: int, target: Format) -> i
 
 def _excerpt(source: EarlierMessage, hit: Hit, tokens: int, target: Format) -> tuple[Line, int]:
     start = max(hit.line.start, hit.at - max(tokens, 0) // 2)
-    text = target.counter.start_of(source.text[start : hit.line.end], tokens)
+    text = target.counter.edge(source.text[start : hit.line.end], tokens)
     return Line(hit.line.source, start, start + len(text)), tokens
 
 

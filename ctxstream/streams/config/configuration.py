@@ -61,7 +61,7 @@ class Configuration:
 
     def load_tokenizers(self) -> None:
         """Raises `ConfigError` now for a tokenizer that a turn would fail to load."""
-        from ctxstream.processors.tokens.tokenizer import load_tokenizer
+        from ctxstream.processors.tokens.counter import load_tokenizer
 
         for settings in self.profiles().values():
             for name in {settings.tokenizer, *(entry.tokenizer for entry in settings.models.values())}:

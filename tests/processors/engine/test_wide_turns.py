@@ -40,7 +40,7 @@ def test_the_request_is_searched_only_for_values_that_the_summary_has_room_for(m
             return super().__contains__(value)
 
     missing_from = local_summary.missing_from
-    monkeypatch.setattr(local_summary, "missing_from", lambda text, index: missing_from(Searched(text), index))
+    monkeypatch.setattr(local_summary, "missing_from", lambda text, *rest: missing_from(Searched(text), *rest))
     offline, turn = prepared("JSON results", "openai", 1000)
     offline.play(turn)
     assert 0 < len(searches) < 1000  # The results hold 8,000 values.

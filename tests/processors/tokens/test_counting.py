@@ -53,7 +53,7 @@ def test_any_text_is_counted_and_cut_as_by_tiktoken(name):
         text = "".join(chance.sample([*chance.choices(common, k=20), *chance.choices(rare, k=2)], 20))
         expected = theirs.encode(text)
         assert ours.count(text) == len(expected)
-        assert ours.start_of(text, 9) == theirs.decode(expected[:9], errors="ignore")
+        assert ours.edge(text, 9) == theirs.decode(expected[:9], errors="ignore")
 
 
 def test_half_of_a_surrogate_pair_counts_as_the_character_that_replaces_it():
