@@ -1,4 +1,8 @@
-"""The session log: a session's turns, finished summaries and expiry ticks in one order, keyed by session."""
+"""The internal topics' records, all keyed by session.
+
+The session log has a session's turns, finished summaries and expiry ticks in one order. `summary-requests` has work for
+the LLM worker, whose answers come back through the log.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -20,17 +24,14 @@ class TurnEvent(Struct, frozen=True):
 
     @property
     def turn_id(self) -> str:
-        """A turn without an id of its own gets the default."""
         return self.fields.get("id") or default_turn_id(self.source)
 
     @property
     def reply_partition(self) -> int | None:
-        """The sender waits on this partition of `contexts`."""
         return self.fields.get("reply_partition")
 
     @property
     def metadata(self) -> Any:
-        """The reply echoes it."""
         return self.fields.get("metadata")
 
     def rejected(self, code: str, reason: str) -> "RejectedEvent":
@@ -95,7 +96,6 @@ class _SummaryRecord(BaseModel):
     session_id: str
 
     def encode(self) -> bytes:
-        """Return the value for the summary request topic."""
         return self.model_dump_json().encode()
 
 

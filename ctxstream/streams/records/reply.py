@@ -101,14 +101,14 @@ class Delta(_Tolerant):
     append: str
     """The rest of it."""
     sha256: str
-    """Of all its bytes."""
+    """The checksum of all its bytes."""
 
 
 class Outline(_Tolerant):
     """What a session holds, by hashes. It answers a `sync` whose omitted part does not match."""
 
     ids: list[str]
-    """Of the messages in the window, after the system prompt."""
+    """The ids of the messages in the window, after the system prompt."""
     compacted: int
     """How many of those, from the oldest, cannot be dropped without undoing compaction."""
     system: str
@@ -131,7 +131,7 @@ class Edits(_Tolerant):
     messages: list[tuple[str | None, str | None] | dict[str, Any]] | None = None
     """Messages of ours, and runs of the sender's by their first and last ids. Null is the history's start or end."""
     changes: dict[str, list[list[Any]]] = {}
-    """By a message's id, as `session.changes` describes them."""
+    """The changes to each message by its id, as `session.changes` describes them."""
     stops_thinking: bool = False
 
     @cached_property

@@ -13,6 +13,7 @@ MAX_TURN_BYTES = 8 * 2**20
 MAX_TURN_MESSAGES = 10_000
 MAX_NESTING = 64
 _READ_FIELDS = {"session_id", "id", "op", "owner", "limit", "before", "lookup", "metadata", "reply_partition"}
+_ONLY_FOR = {"read": ("limit", "before"), "replace": ("if_absent",), "sync": ("dry_run", "omitted", "edits", "aborted")}
 
 _OTHER_SHAPES = {
     "type": "object",
@@ -107,17 +108,14 @@ class Turn(StrictModel):
     reply_partition: int | None = Field(None, ge=0)
 
     @model_validator(mode="after")
-    def _a_read_changes_nothing(self) -> Self:
-        if self.op != "read":
-            if self.limit is not None or self.before is not None:
-                raise ValueError("op: limit and before apply to read only")
-        elif extra := sorted(name for name in self.model_fields_set - _READ_FIELDS if getattr(self, name)):
-            raise ValueError(f"{extra[0]}: read takes none")
-        return self
-
-    @model_validator(mode="after")
     def _fields_suit_the_op(self) -> Self:
         op, has_messages = self.op, self.message is not None or self.messages is not None
+        given = {name for name in self.model_fields_set if getattr(self, name)}
+        if op == "read" and (extra := given - _READ_FIELDS):
+            raise ValueError(f"{min(extra)}: read takes none")
+        for only, names in _ONLY_FOR.items():
+            if op != only and (extra := given.intersection(names)):
+                raise ValueError(f"{min(extra)}: applies to {only} only")
         if self.message is not None and self.messages is not None:
             raise ValueError("message: give message or messages, not both")
         if (op in ("edit", "delete")) != (self.message_id is not None):
@@ -126,23 +124,17 @@ class Turn(StrictModel):
             raise ValueError("message: edit needs the new message")
         if op in ("replace", "sync") and not has_messages:
             raise ValueError(f"messages: {op} needs the whole history")
-        if op != "sync" and (
-            given := [name for name in ("dry_run", "omitted", "edits", "aborted") if getattr(self, name)]
-        ):
-            raise ValueError(f"{given[0]}: applies to sync only")
         if op == "sync" and self.parent_id is not None:
             raise ValueError("parent_id: sync takes none")
         if op in ("delete", "forget") and has_messages:
             raise ValueError(f"message: {op} takes none")
-        if op == "forget" and (self.settings or self.knowledge or self.memories or self.emit):
+        if op == "forget" and given & {"settings", "knowledge", "memories", "emit"}:
             raise ValueError("op: forget takes no settings, knowledge, memories or emit")
-        if self.if_absent and op != "replace":
-            raise ValueError("if_absent: applies to replace only")
         if self.rewind and not self.omitted and (self.parent_id is None or op != "append"):
             raise ValueError("rewind: needs op append and a parent_id")
         if self.overflow and (op == "forget" or self.emit is False):
             raise ValueError("overflow: asks for a request, which this turn rules out")
-        has_work = self.message or self.messages or self.rewind or self.emit or self.settings or self.overflow
+        has_work = given & {"message", "messages", "rewind", "emit", "settings", "overflow"}
         if op == "append" and not has_work and (self.knowledge, self.memories, self.usage, self.owner) == (None,) * 4:
             raise ValueError("message: the turn has no message, and nothing else to do")
         return self

@@ -1,4 +1,4 @@
-"""The parts that all records share: the format number, the shape of a Kafka record, and the errors."""
+"""What all topics share: the format number, a Kafka record, its dead letter, the errors, and whose a key is."""
 
 import base64
 from collections.abc import Sequence
@@ -19,6 +19,11 @@ Headers = Sequence[tuple[str, bytes | None]]
 DEAD_LETTERED = ("invalid_turn", "too_large", "processor_failed", "internal_error")
 """Turns with these errors are dead-lettered. A backend is expected to meet the other codes and carry on."""
 ERROR_CODES = (*DEAD_LETTERED, "history_gap", "conflict", "superseded", "cannot_fit", "aborted")
+MALFORMED = "malformed_record"
+"""This code marks a record on an internal topic that ctxstream did not write."""
+SCOPED = "gateway:"
+"""This starts the id of every session that the gateway names. No caller can name such an id."""
+_MAX_KEPT_BYTES = MAX_RECORD_BYTES // 2  # Base64 adds a third.
 
 
 class Record(Struct, frozen=True):
@@ -32,11 +37,9 @@ class Record(Struct, frozen=True):
     headers: Headers = ()
 
     @classmethod
-    def of(cls, consumed: Any) -> "Record":
+    def of(cls, read: Any) -> Self:
         """Convert aiokafka's `ConsumerRecord`."""
-        return cls(
-            consumed.partition, consumed.offset, consumed.timestamp, consumed.key, consumed.value, consumed.headers
-        )
+        return cls(read.partition, read.offset, read.timestamp, read.key, read.value, read.headers)
 
 
 class MalformedRecord(CtxstreamError):
@@ -68,13 +71,8 @@ def load_versioned(value: bytes | None) -> dict[str, Any]:
     return fields
 
 
-MALFORMED = "malformed_record"
-"""This code marks a record on an internal topic that ctxstream did not write."""
-_MAX_KEPT_BYTES = MAX_RECORD_BYTES // 2  # Base64 adds a third.
-
-
 class DeadLetter(BaseModel):
-    """`key`, `value` and header values are the original bytes in base64."""
+    """A record that could not be used, with the reason. `key`, `value` and header values are in base64."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
 
@@ -118,7 +116,6 @@ class DeadLetter(BaseModel):
         return Record(self.partition, self.offset, self.at, _decode(self.key), _decode(self.value), headers)
 
     def encode(self) -> bytes:
-        """Return the value for the dead-letter topic."""
         return self.model_dump_json().encode()
 
 
@@ -128,10 +125,6 @@ def _encode(data: bytes | None) -> str | None:
 
 def _decode(text: str | None) -> bytes | None:
     return None if text is None else base64.b64decode(text)
-
-
-SCOPED = "gateway:"
-"""This starts the id of every session that the gateway names. No caller can name such an id."""
 
 
 def scope_of(caller: str | None) -> str:

@@ -39,8 +39,8 @@ def edits_for(change: Change, held: Fields, warnings: Sequence[str], window: Win
     if editor.drops_thinking and THINKING_IS_OFF in warnings:
         edits["stops_thinking"], room = True, 0  # The next question turns it on again.
     if (checksum := digest(dumps(edits)) if edits else "") == held["digest"]:
-        return {"digest": checksum, "room": room, "fixed_tokens": editor.fixed_tokens}
-    if held["forwarded"]:
+        edits = {}
+    elif held["forwarded"]:
         # The model was sent another request than this one, so the thinking in its answer will not fit the next.
         change.memory, room = change.memory._replace(sent=change.memory.sent and (0, -1)), 0
     return {"digest": checksum, "room": room, "fixed_tokens": editor.fixed_tokens, **edits}
@@ -107,7 +107,7 @@ class _Editor:
     def _own_messages(self) -> tuple[set[int], Changes, dict[Entry | None, list[Any]]]:
         """Return the positions that stay, their changes, and the exchanges that the target must write itself."""
         ledger, own, kept = self._ledger, set[int](), set[int]()
-        changes: Changes = {}
+        finder = ChangeFinder(self._stored, ledger.target.name)
         written: dict[Entry | None, list[Any]] = {}
         earlier, known = ledger.derived.get("changes", {}), dict[Any, Changes | None]()
         for entry in filter(ledger.shows, ledger.entries):
@@ -124,9 +124,8 @@ class _Editor:
             for message in entry.exchange.messages:
                 own.update(message.origin.positions)
             for position, its_changes in found.items():
-                changes[position] = changes.get(position, []) + its_changes
+                finder.changes[position] += its_changes
         ledger.derived["changes"] = known
-        finder = ChangeFinder(self._stored, ledger.target.name)
         for exchange in (one for one in self._exchanges if id(one) not in kept):
             for message in (one for one in exchange.messages if one.origin.position in own):
                 # Blocks of unknown types may belong to the results that they came with, so they stay with them.
@@ -134,7 +133,7 @@ class _Editor:
                     finder.remove(message, exchange.messages)
         if ledger.target.name == "anthropic" and self._shortens:
             self._remove_halves(finder)
-        return own, changes | {at: changes.get(at, []) + more for at, more in finder.changes.items()}, written
+        return own, finder.changes, written
 
     def _remove_halves(self, finder: ChangeFinder) -> None:
         """A server tool's result may come in the model's next message, and the API refuses either without the other."""

@@ -72,10 +72,7 @@ async def explain(session: Session, config: Configuration) -> Explanation:
     """Tell what a request built now would show of each message. The session is left as it is."""
     if not session.history:
         raise CtxstreamError(f"the session is {session.ended or 'empty'}, so it has no messages")
-    change = Change(session, session.offset)
-    in_force = change.settle(config)
-    state = change.agent_state(in_force.settings, in_force.summary_wait_ms)
-    result = await config.engines[in_force.settings.pipeline].run(state, session.memory, RenderCache(), explain=True)
+    result = await _preview(Change(session, session.offset), config, RenderCache(), explain=True)
     assert result.explanation is not None
     return result.explanation
 
@@ -200,11 +197,17 @@ async def _request(
     change: Change, event: TurnEvent, in_force: Resolved, config: Configuration, explain: bool
 ) -> Outputs:
     """The errors answered here leave the turn applied: the message is sound, though no request can be made of it."""
-    turn = event.fields
+    turn, engine = event.fields, config.engines[in_force.settings.pipeline]
+    state = change.agent_state(in_force.settings, in_force.summary_wait_ms, turn.get("metadata"))
+    overflow = turn.get("overflow") if change.row.turn_id else None  # A retry must not shrink the request again.
     try:
-        result = await _run_pipeline(change, turn, in_force, config, explain)
+        result = await engine.run(state, change.memory, change.session.cache, explain, overflow)
     except CannotFit as error:
         return Outputs(error_reply(event, change, config, "cannot_fit", str(error)))
+    if in_force.overrides_compaction:
+        change.memory = change.memory._replace(**{name: getattr(result.memory, name) for name in _ABOUT_LAST_REQUEST})
+    elif result.abort_reason is None:
+        change.memory = result.memory
     if result.abort_reason is not None:
         if turn.get("op") == "edit":
             raise Refusal("aborted", str(result.abort_reason))  # The message keeps the words that it had.
@@ -219,19 +222,11 @@ async def _request(
     return Outputs(answer, request, result=result)
 
 
-async def _run_pipeline(
-    change: Change, turn: Fields, in_force: Resolved, config: Configuration, explain: bool = False
-) -> ContextResult:
-    """Run the session's pipeline, and note in the change what compaction decided."""
-    state = change.agent_state(in_force.settings, in_force.summary_wait_ms, turn.get("metadata"))
-    overflow = turn.get("overflow") if change.row.turn_id else None  # A retry must not shrink the request again.
-    engine = config.engines[in_force.settings.pipeline]
-    result = await engine.run(state, change.memory, change.session.cache, explain, overflow)
-    if in_force.overrides_compaction:
-        change.memory = change.memory._replace(**{name: getattr(result.memory, name) for name in _ABOUT_LAST_REQUEST})
-    elif result.abort_reason is None:
-        change.memory = result.memory
-    return result
+async def _preview(change: Change, config: Configuration, cache: RenderCache, explain: bool = False) -> ContextResult:
+    """Build a request that no model will get, so what compaction decides for it is not kept."""
+    in_force = change.settle(config)
+    state = change.agent_state(in_force.settings, in_force.summary_wait_ms)
+    return await config.engines[in_force.settings.pipeline].run(state, change.memory, cache, explain)
 
 
 async def _read(change: Change, event: TurnEvent, config: Configuration) -> Outputs:
@@ -251,7 +246,7 @@ async def _look_up(change: Change, arguments: Fields, config: Configuration) -> 
     if not change.shown_history:
         raise Refusal("history_gap", "the conversation is no longer kept")
     try:
-        result = await _run_pipeline(change, {}, change.settle(config), config)
+        result = await _preview(change, config, change.session.cache)
     except (CannotFit, ConfigError, ProcessorError) as error:
         raise Refusal("processor_failed", str(error)) from None
     if result.abort_reason is not None:

@@ -1,4 +1,7 @@
-"""The op `sync`: make the history equal to the turn's messages, and keep all that the two have in common."""
+"""The op `sync`: make the history equal to the turn's messages, and keep all that the two have in common.
+
+A message that is sent again is recognized by its content. The senders of `sync` use the same hashes.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -20,7 +23,7 @@ from ctxstream.streams.session.state import revised
 from ctxstream.streams.storage.rows import NOWHERE, Aborted
 
 Given = Sequence[tuple[dict[str, Any], str | None]]
-"""Messages, each with its format."""
+"""These are valid messages, each with its format."""
 
 _INCIDENTAL = {
     *("cache_control", "cachePoint", "prompt_cache_breakpoint"),
@@ -31,7 +34,7 @@ _HOLD_PARTS = ("content", "output", "parts", "tool_calls")
 """Anything else, such as a call's arguments, is the sender's own and is compared as it is."""
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _RESULTS = ("tool", "function", "tool_result", "mcp_tool_result", "function_call_output", "custom_tool_call_output")
-"""The roles and types of results that hold either blocks of the format, or a tool's own data."""
+"""Results with these roles or types hold either blocks of the format, or a tool's own data."""
 _BLOCK_TYPES = (
     *(*_TEXT_TYPES, "image", "image_url", "input_image", "file", "input_file", "document", "search_result"),
     *("tool_reference", "tool_result", "tool-result", "tool_call_response"),
@@ -88,7 +91,7 @@ def sync(change: Change, turn: Fields) -> None:
 
 
 def outline(change: Change) -> dict[str, Any]:
-    """What the session holds, in the shape of `records.reply.Outline`."""
+    """Describe what the session holds, in the shape of `records.reply.Outline`."""
     (system, stored), memory = _split(change.history), change.memory
     in_window = [one for one in stored if one.position >= memory.floor]
     return {
@@ -109,7 +112,7 @@ def _split(history: History) -> tuple[list[StoredMessage], list[StoredMessage]]:
 def _in_common(
     stored: list[StoredMessage], given: Given, ids: list[str], through: str | None, floor: int
 ) -> tuple[int, int]:
-    """How many of the stored messages stay, and how many of the given ones they account for.
+    """Count the stored messages that stay, and the given ones that they account for.
 
     What has left the window is known only by the id of the first message after it, and cannot be taken out of the
     summary again. So either all of that stays, or nothing does.
@@ -134,7 +137,7 @@ def _in_common(
 
 
 def _keeps_thinking_valid(change: Change, turn: Fields, added: Sequence[StoredMessage]) -> bool:
-    """Whether the rewind only put one question in the place of another, so that all before it is sent as it was.
+    """Tell whether the rewind only put one question in the place of another, so all before it is sent as it was.
 
     That can be known only of the gateway's sessions, which no other turn changes between two requests. Only the gateway
     omits its settings.
@@ -176,12 +179,12 @@ def _as_stored(change: Change, given: Given, ids: list[str]) -> tuple[StoredMess
 
 
 def digest(data: bytes) -> str:
-    """96 bits of SHA-256, in hexadecimal."""
+    """Return 96 bits of SHA-256, in hexadecimal."""
     return hashlib.sha256(data).hexdigest()[:24]
 
 
 def message_digest(fields: dict[str, Any]) -> str:
-    """Equal for messages that differ only in cache marks, annotations, empty fields, or text as a string or a block."""
+    """Hash a message, ignoring cache marks, annotations, empty fields, and whether text is a string or a block."""
     essence = _essence(fields)
     if "role" in essence and essence.pop("type", None) is None:
         essence.pop("id", None)  # An application's own, which the model API never sees.
@@ -189,7 +192,7 @@ def message_digest(fields: dict[str, Any]) -> str:
 
 
 def chained_ids(messages: Iterable[dict[str, Any]], after: str = "") -> list[str]:
-    """For each message, a hash of it and all before it. `after` is the id of the one that precedes them."""
+    """Hash each message together with all before it. `after` is the id of the one that precedes them."""
     ids = []
     for fields in messages:
         may_pause()
@@ -199,18 +202,18 @@ def chained_ids(messages: Iterable[dict[str, Any]], after: str = "") -> list[str
 
 
 def same_message(one_id: str, other_id: str) -> bool:
-    """Whether two ids are of the same message, whatever came before it."""
+    """Tell whether two ids are of the same message, whatever came before it."""
     return one_id[-_OWN_DIGITS:] == other_id[-_OWN_DIGITS:]
 
 
-def system_length(messages: Sequence[tuple[dict[str, Any], str | None]]) -> int:
-    """How many of these valid messages, each with its format, make up the system prompt that opens them."""
+def system_length(messages: Given) -> int:
+    """Count the messages that make up the opening system prompt."""
     opens = (opens_with(stored_message(fields, format, 0, "", None, True)) for fields, format in messages)
     return next((index for index, does in enumerate(opens) if not does), len(messages))
 
 
 def system_digest(bodies: Iterable[bytes]) -> str:
-    """Of the system messages as JSON. They must agree byte for byte, since a change costs the session nothing."""
+    """Hash the system messages' JSON. They must agree byte for byte, since a change costs the session nothing."""
     return digest(b",".join(bodies))
 
 

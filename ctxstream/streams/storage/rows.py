@@ -54,7 +54,7 @@ class Base(Struct, Generic[MessageT], frozen=True):
     """These are the latest turn ids from below the floor, with their offsets."""
 
 
-class Status(Struct, omit_defaults=True):
+class Status(Struct, omit_defaults=True, gc=False):
     """Every row repeats these fields, so that the newest row alone tells the state of its session."""
 
     active_at: int

@@ -83,7 +83,7 @@ def test_it_says_when_the_window_has_dropped_messages():
         ({"op": "read", "message": user("Hello")}, "message: read takes none"),
         ({"op": "read", "settings": {"model": "x"}}, "settings: read takes none"),
         ({"op": "read", "limit": 0}, "limit"),
-        ({"message": user("Hello"), "limit": 1}, "apply to read only"),
+        ({"message": user("Hello"), "limit": 1}, "limit: applies to read only"),
     ],
 )
 def test_fields_that_do_not_suit_are_refused(turn, reason):
