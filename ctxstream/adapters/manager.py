@@ -1,5 +1,6 @@
 """What all adapters share: from one model call, as a framework is about to make it, to ctxstream's request for it."""
 
+import asyncio
 import logging
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,8 +25,8 @@ from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import HISTORY_TOOL
 from ctxstream.streams.client import BlockingClient, Client, Reply
-from ctxstream.streams.client.loop_thread import LoopThread
-from ctxstream.streams.client.messages import plain_reports
+from ctxstream.streams.client.blocking import run_blocking, submit
+from ctxstream.streams.client.client import plain_reports
 from ctxstream.streams.client.sync import WholeHistory, sync
 from ctxstream.streams.client.transport import Transport
 from ctxstream.streams.config import ConfigSources, Configuration
@@ -43,8 +44,8 @@ READ_HISTORY = itemgetter("name", "description", "parameters")(HISTORY_TOOL["fun
 
 _FROM_THE_AGENT = ("system_prompt", "tools")
 _TRANSCRIPT_BYTES = 256 * 2**20
-_LOOP = LoopThread("ctxstream-adapters")
-"""All adapters work on one loop, so that any number of threads and loops can share an adapter."""
+_THREAD = "ctxstream-adapters"
+"""All adapters work on this thread's loop, so that any number of threads and loops can share an adapter."""
 
 
 class ModelCall(NamedTuple):
@@ -113,11 +114,11 @@ class ContextManager:
 
     async def manage(self, call: ModelCall) -> Managed:
         """Return the call's request. It raises as the client does, so no call goes out unmanaged."""
-        return await _LOOP.run(self._manage(call))
+        return await asyncio.wrap_future(submit(_THREAD, self._manage(call)))
 
     def manage_blocking(self, call: ModelCall) -> Managed:
         """Do what `manage` does, for code without an event loop."""
-        return _LOOP.run_blocking(self._manage(call))
+        return run_blocking(_THREAD, self._manage(call))
 
     async def _manage(self, call: ModelCall) -> Managed:
         session_id, model = call.session_id or self._session_id(call), self._settings.get("model") or call.model

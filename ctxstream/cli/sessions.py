@@ -12,7 +12,7 @@ from ctxstream.replay.sources.bounds import Bounds
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.admin.erasure import choose, erase
 from ctxstream.streams.admin.listing import NO_CALLER, is_of_caller, stored_sessions
-from ctxstream.streams.client.link import open_link
+from ctxstream.streams.client.transport import KafkaTransport
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.wire import caller_of, scope_of
 from ctxstream.streams.storage.rows import Status
@@ -101,13 +101,17 @@ async def forget(
     named = {name if is_of_caller(name, caller) else scope + name for name in sessions}
     chosen, doubts = await choose(config.service, named, owner, caller, timeout, partial(progress, "records"))
     done, verb = 0, "would erase" if dry_run else "erased"
-    async with open_link(config.service, reply_partition=None) as link:
-        async for session_id, problem in erase(_pretend if dry_run else partial(link.ask, headers=()), chosen, timeout):
+    transport = KafkaTransport(config.service, reply_partition=None, delta_bytes=0, timeout=timeout)
+    try:
+        await transport.connect()
+        async for session_id, problem in erase(_pretend if dry_run else transport.ask, chosen, timeout):
             if problem:
                 doubts.append(problem)
             else:
                 print(printable(f"{verb} {session_id}"), flush=True)
                 done += 1
+    finally:
+        await transport.close()
     whose = f" of owner {owner}" if owner else ""
     print(printable(f"{verb.capitalize()} {counted(done, 'session')}{whose}."), flush=True)
     if done and not dry_run:

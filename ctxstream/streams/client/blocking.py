@@ -1,16 +1,47 @@
-"""The same client for code without an event loop."""
+"""The same client for code without an event loop, and the loops on threads of their own that make it possible."""
 
+import asyncio
 import functools
+import os
+import threading
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ctxstream.streams.client.client import Client
 from ctxstream.streams.client.errors import ClientClosed
-from ctxstream.streams.client.loop_thread import LoopThread
+from ctxstream.streams.client.transport import KafkaTransport
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_loops: dict[tuple[str, int], asyncio.AbstractEventLoop] = {}
+_open: set[Client] = set()
+
+
+def submit(thread: str, work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start the work on the event loop of the thread with this name. A forked process starts threads of its own."""
+    if (key := (thread, os.getpid())) not in _loops:
+        # No lock guards this, since a thread that a forked process lacks may have held it.
+        if _loops.setdefault(key, loop := asyncio.new_event_loop()) is loop:
+            threading.Thread(target=_serve, args=[loop, _open], name=thread, daemon=True).start()
+        else:
+            loop.close()
+    return asyncio.run_coroutine_threadsafe(work, _loops[key])
+
+
+def run_blocking(thread: str, work: Coroutine[Any, Any, T]) -> T:
+    """Do the work as `submit` does, and block until it is done."""
+    result = submit(thread, work)
+    try:
+        return result.result()
+    finally:
+        result.cancel()  # Ctrl-C must end the work too.
+
+
+def _serve(loop: asyncio.AbstractEventLoop, _kept_alive: set[Client]) -> None:
+    """A loop holds its tasks only weakly, so the thread keeps their clients from being collected, even at exit."""
+    loop.run_forever()
 
 
 def _blocking(
@@ -18,20 +49,26 @@ def _blocking(
 ) -> Callable[Concatenate["BlockingClient", P], T]:
     @functools.wraps(method)
     def call(self: "BlockingClient", /, *arguments: P.args, **options: P.kwargs) -> T:
-        return self._loop.run_blocking(method(self._client, *arguments, **options))
+        if self._client not in _open:
+            raise ClientClosed("the client is closed")
+        return run_blocking("ctxstream-client", method(self._client, *arguments, **options))
 
     return call
 
 
 def _constructor(like: Callable[P, Client]) -> Callable[Concatenate["BlockingClient", P], None]:
     def initialize(self: "BlockingClient", /, *arguments: P.args, **options: P.kwargs) -> None:
-        self._set_up(like(*arguments, **options))
+        _open.add(client := like(*arguments, **options))
+        self._client, self.transport = client, client.transport
 
     return functools.wraps(Client.__init__)(initialize)
 
 
 class BlockingClient:
-    """It runs a `Client` on a thread. Threads may share one, and a forked process gets its own connection."""
+    """It runs a `Client` on another thread. Threads may share one, and a forked process gets its own connection."""
+
+    _client: Client
+    transport: KafkaTransport
 
     __init__ = _constructor(Client)
     connect = _blocking(Client.connect)
@@ -57,11 +94,6 @@ class BlockingClient:
         self.close()
 
     def close(self) -> None:
-        """Disconnect for good, and end the thread. Calls that are waiting raise `ClientClosed`."""
-        with suppress(ClientClosed):
-            self._loop.run_blocking(self._client.close())
-        self._loop.stop()
-
-    def _set_up(self, client: Client) -> None:
-        self._client, self.transport = client, client.transport
-        self._loop = LoopThread("ctxstream-client", keeps_alive=client)
+        """Disconnect for good. Calls that are waiting raise `ClientClosed`."""
+        run_blocking("ctxstream-client", self._client.close())
+        _open.discard(self._client)

@@ -1,4 +1,4 @@
-"""The client for asyncio."""
+"""The client for asyncio. It recognises the objects of SDKs by their shape, and never imports them."""
 
 import asyncio
 import inspect
@@ -6,21 +6,24 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from ctxstream.processors.errors import ConfigError, CtxstreamError
 from ctxstream.processors.messages.schema import FormatName
+from ctxstream.processors.messages.sdk_objects import message_in, plain
 from ctxstream.processors.settings.validation import describe
 from ctxstream.streams.client.errors import Conflict, HistoryGap
-from ctxstream.streams.client.link import DEFAULT_DELTA_BYTES
-from ctxstream.streams.client.messages import MessageLike, is_one_message, plain_message, plain_reports, usage_in
 from ctxstream.streams.client.transport import KafkaTransport
 from ctxstream.streams.config import ConfigSources, ServiceConfig
 from ctxstream.streams.records.reply import Reply, StoredHistory
+
+MessageLike = str | Mapping[str, Any] | BaseModel | Any
+"""A user's text, a dict, an SDK's or a framework's message, or a model API's whole response."""
 
 
 class TurnOptions(TypedDict, total=False):
@@ -74,7 +77,7 @@ class Client:
         reply_partition: int | None = None,
         load_history: HistoryLoader | None = None,
         timeout: float = 30,
-        delta_bytes: int = DEFAULT_DELTA_BYTES,
+        delta_bytes: int = 128 * 2**20,
     ) -> None:
         """`brokers`, `prefix` and `kafka` default to the `CTXSTREAM_*` variables, and then to the file `config`.
 
@@ -83,9 +86,9 @@ class Client:
         `timeout` is the seconds that a call may take to connect and get its reply.
         `delta_bytes` is the memory for sessions' last requests, so that Kafka carries only what changed. 0 is off.
         """
-        self._service = _service_config(config, {"brokers": brokers, "prefix": prefix, "kafka": kafka})
+        service = _service_config(config, {"brokers": brokers, "prefix": prefix, "kafka": kafka})
         self._load_history = load_history
-        self.transport = KafkaTransport(self._service, reply_partition, delta_bytes, timeout)
+        self.transport = KafkaTransport(service, reply_partition, delta_bytes, timeout)
 
     async def __aenter__(self) -> Self:
         try:
@@ -113,11 +116,11 @@ class Client:
         **options: Unpack[TurnOptions],
     ) -> Reply:
         """Append a message, or a list of them. With none, the options alone are sent: `emit`, `settings`, `rewind`."""
-        if message is None or is_one_message(message):
+        if message is None or _is_one_message(message):
             options.setdefault("usage", usage_in([message]))
             return await self._turn(session_id, options, message=plain_message(message))
         options.setdefault("usage", usage_in(messages := list(message)))
-        return await self._turn(session_id, options, messages=list(map(plain_message, messages)))
+        return await self._turn(session_id, options, messages=_plain_messages(messages))
 
     async def replace(
         self,
@@ -128,8 +131,9 @@ class Client:
         **options: Unpack[TurnOptions],
     ) -> Reply:
         """Set the whole history. With `if_absent`, an existing one is left alone."""
-        plain = list(map(plain_message, [messages] if is_one_message(messages) else messages))
-        return await self._turn(session_id, options, op="replace", messages=plain, if_absent=if_absent)
+        return await self._turn(
+            session_id, options, op="replace", messages=_plain_messages(messages), if_absent=if_absent
+        )
 
     async def sync(
         self, session_id: str, messages: Iterable[MessageLike], *, dry_run: bool = False, **options: Unpack[TurnOptions]
@@ -138,8 +142,7 @@ class Client:
 
         With `dry_run`, the reply is the same and the session stays as it was.
         """
-        plain = list(map(plain_message, [messages] if is_one_message(messages) else messages))
-        return await self._turn(session_id, options, op="sync", messages=plain, dry_run=dry_run)
+        return await self._turn(session_id, options, op="sync", messages=_plain_messages(messages), dry_run=dry_run)
 
     async def edit(
         self, session_id: str, message_id: str, message: MessageLike, **options: Unpack[TurnOptions]
@@ -185,7 +188,7 @@ class Client:
         """
         from ctxstream.streams.admin import cluster, listing  # Most backends never read stored rows.
 
-        async with cluster.open_cluster(self._service) as opened:
+        async with cluster.open_cluster(self.transport.service) as opened:
             found = [one async for one in listing.stored_sessions(opened) if listing.is_of_caller(one[0], caller)]
         active_at = {session_id: status.active_at for session_id, status in found if status and status.owner == owner}
         return sorted(active_at, key=lambda session_id: -active_at[session_id])
@@ -197,7 +200,7 @@ class Client:
         """
         from ctxstream.streams.admin.erasure import choose, erase
 
-        chosen, doubts = await choose(self._service, set(), owner, caller, timeout)
+        chosen, doubts = await choose(self.transport.service, set(), owner, caller, timeout)
         doubts += [problem async for _, problem in erase(self.transport.ask, chosen, timeout) if problem]
         if doubts:
             raise CtxstreamError("; ".join(doubts))
@@ -206,7 +209,8 @@ class Client:
     async def _turn(self, session_id: str, options: TurnOptions, **content: Any) -> Reply:
         fields: dict[str, Any] = {name: value for name, value in {**options, **content}.items() if value is not None}
         timeout = fields.pop("timeout", self.transport.timeout)
-        headers = [(name, _as_bytes(value)) for name, value in fields.pop("headers", {}).items()]
+        given = fields.pop("headers", {})
+        headers = [(name, value.encode() if isinstance(value, str) else value) for name, value in given.items()]
         turn = {"session_id": session_id, "id": uuid.uuid4().hex, **fields, **plain_reports(fields)}
         try:
             return await self.transport.ask(turn, timeout, headers=headers)
@@ -230,7 +234,7 @@ class Client:
         with suppress(Conflict):
             await self.replace(
                 turn["session_id"],
-                _before(turn, list(map(plain_message, backfill.messages))),
+                _before(turn, _plain_messages(backfill.messages)),
                 # If another backend fills an empty session first, its later turns must not be overwritten.
                 if_absent=gap.reply is not None and gap.reply.head_id is None,
                 settings=backfill.settings,
@@ -246,21 +250,60 @@ async def read_history(ask: ReadPage, limit: int | None, before: str | None) -> 
 
     Turns that arrive meanwhile add nothing to the result. If one removes what was read, reading starts over.
     """
-    found = await _page(ask, limit, before)
+
+    async def page(limit: int | None, before: str | None) -> StoredHistory:
+        history = (await ask(limit, before)).history
+        assert history is not None
+        return history
+
+    found = await page(limit, before)
     while found.more and len(found.messages) != limit:
         try:
-            older = await _page(ask, limit and limit - len(found.messages), found.messages[0]["id"])
+            older = await page(limit and limit - len(found.messages), found.messages[0]["id"])
         except HistoryGap:
-            found = await _page(ask, limit, before)
+            found = await page(limit, before)
         else:
             found = found.model_copy(update={"messages": older.messages + found.messages, "more": older.more})
     return found
 
 
-async def _page(ask: ReadPage, limit: int | None, before: str | None) -> StoredHistory:
-    page = (await ask(limit, before)).history
-    assert page is not None
-    return page
+def plain_message(message: Any) -> Any:
+    """Turn a message into JSON. Anything unrecognised is passed on, for the worker to say what is wrong with it."""
+    if isinstance(message, str):
+        return {"role": "user", "content": message}
+    match fields := message_in(plain(message)):
+        case {"type": "message", "usage": _, "role": role, "content": content}:
+            paused = {"stop_reason": "pause_turn"} if fields.get("stop_reason") == "pause_turn" else {}
+            return {"role": role, "content": content, **paused}
+    return fields
+
+
+def usage_in(messages: Sequence[object]) -> Any:
+    """Return the usage of the last model response among the messages, or None."""
+    for message in reversed(messages):
+        for name in ("usage", "usage_metadata", "usageMetadata"):
+            usage = message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
+            if isinstance(usage, Mapping | BaseModel) or is_dataclass(usage):
+                return usage
+    return None
+
+
+def plain_reports(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a turn's `usage` and `overflow` as JSON values, since SDKs give an object and an exception."""
+    reports = {}
+    if fields.get("usage") is not None:
+        reports["usage"] = to_jsonable_python(fields["usage"], exclude_none=True, serialize_unknown=True)
+    if "overflow" in fields:
+        reports["overflow"] = str(fields["overflow"])
+    return reports
+
+
+def _plain_messages(given: MessageLike | Iterable[MessageLike]) -> list[Any]:
+    return list(map(plain_message, [given] if _is_one_message(given) else given))
+
+
+def _is_one_message(value: MessageLike | Iterable[MessageLike]) -> bool:
+    return isinstance(value, str | Mapping | BaseModel) or not isinstance(value, Iterable)
 
 
 def _service_config(file: str | Path | None, given: Mapping[str, Any]) -> ServiceConfig:
@@ -289,7 +332,3 @@ def _before(turn: dict[str, Any], history: list[Any]) -> list[Any]:
     ids = {turn["id"], f"{turn['id']}.0", *(message.get("id") for message in sent)} - {None}
     stored = (index for index, message in enumerate(history) if isinstance(message, dict) and message.get("id") in ids)
     return history[: next(stored, None)]
-
-
-def _as_bytes(value: str | bytes) -> bytes:
-    return value.encode() if isinstance(value, str) else value

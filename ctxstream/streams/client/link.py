@@ -1,101 +1,27 @@
-"""One event loop's connections to Kafka, which write turns to `turns` and pick their replies out of `contexts`."""
+"""What travels between a client and the workers: a turn as JSON, and its reply, whole or as a delta."""
 
 import asyncio
-import secrets
 import uuid
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from cachetools import LRUCache
 
 from ctxstream.processors.messages.json_text import JsonError, checked_dumps, dumps, loads
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
-from ctxstream.processors.messages.sdk_objects import for_sdk
-from ctxstream.streams.client.errors import ClientClosed, InvalidTurn, ReplyTimeout, TooLarge, raise_for_error
+from ctxstream.streams.client.errors import ClientClosed, InvalidTurn, TooLarge
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
-from ctxstream.streams.kafka.errors import BrokerUnreachable, RecordTooLarge
+from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.kafka.producer import TopicWriter, open_writer
 from ctxstream.streams.kafka.reader import TopicReader, open_reader
-from ctxstream.streams.kafka.topics import partition_counts
-from ctxstream.streams.observability.tracing import sending, with_trace
-from ctxstream.streams.records.reply import HOLDS_HEADER, REQUEST_KEY, HeldRequest, Reply
+from ctxstream.streams.records.reply import REQUEST_KEY, HeldRequest
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
 from ctxstream.streams.records.wire import Headers
 
-DEFAULT_DELTA_BYTES = 128 * 2**20
 CALL_HEADER = "ctxstream-call"
 _WORTH_HOLDING = 16 * 2**10
-
-
-@dataclass
-class Link:
-    """`open_link` makes one."""
-
-    service: ServiceConfig
-    writer: TopicWriter
-    inbox: "Inbox"
-    reply_partition: int
-    held: "HeldRequests"
-
-    async def ask(self, turn: Mapping[str, Any], headers: Headers, timeout: float, spent: float = 0) -> Reply:
-        """Send the turn and wait for its reply, as `Transport.ask` describes."""
-        turn = with_id({**turn, "reply_partition": self.reply_partition})
-        value = encode_turn(turn)
-        with sending(self.writer.topic, turn["session_id"], str(turn["id"]), headers):
-            return await self._exchange(turn, value, with_trace(headers), timeout, spent)
-
-    async def _exchange(
-        self, turn: Mapping[str, Any], value: bytes, headers: Headers, timeout: float, spent: float
-    ) -> Reply:
-        call_headers, reply = self.inbox.expect()
-        if turn.get("op") == "forget":
-            self.held.drop(turn["session_id"])
-        if named := self.held.get(turn["session_id"]):
-            call_headers = [*call_headers, (HOLDS_HEADER, named.header)]
-        writing = asyncio.create_task(self._write(turn["session_id"].encode(), value, [*headers, *call_headers], reply))
-        try:
-            async with asyncio.timeout(timeout and timeout - spent):
-                fields = self.held.read(await reply, named)
-                for_sdk(fields.get("request") or {})
-                return raise_for_error(Reply.model_validate(fields))
-        except TimeoutError:
-            raise self._timeout(turn, timeout, written=writing.done()) from None
-        finally:
-            writing.cancel()
-
-    async def _write(self, key: bytes, value: bytes, headers: Headers, reply: asyncio.Future[bytes]) -> None:
-        """Writing again is safe, because the turn has an id."""
-        try:
-            await self.writer.deliver(key, value, headers)
-        except Exception as error:
-            if not reply.done():
-                reply.set_exception(TooLarge(str(error)) if isinstance(error, RecordTooLarge) else error)
-
-    def _timeout(self, turn: Mapping[str, Any], seconds: float, written: bool) -> ReplyTimeout:
-        cause = (
-            f"it is on {Names.of(self.service).turns}; is `ctxstream process` running?"
-            if written
-            else f"Kafka at {self.service.brokers} has not acknowledged it"
-        )
-        return ReplyTimeout(f"no reply to turn {turn['id']} in {seconds:g} s: {cause}", turn["session_id"], turn["id"])
-
-
-@asynccontextmanager
-async def open_link(
-    service: ServiceConfig, reply_partition: int | None, delta_bytes: int = DEFAULT_DELTA_BYTES
-) -> AsyncIterator[Link]:
-    """Connect. Replies come on `reply_partition`, by default one at random."""
-    names = Names.of(service)
-    counts = await partition_counts(service, names.turns, names.contexts)
-    if reply_partition is None:
-        # Not `random`: forked or seeded backends would all choose alike.
-        reply_partition = secrets.randbelow(counts[names.contexts])
-    async with open_writer(service, names.turns) as writer, open_inbox(service, [reply_partition]) as inbox:
-        yield Link(service, writer, inbox, reply_partition, HeldRequests(delta_bytes))
 
 
 def with_id(turn: Mapping[str, Any]) -> Mapping[str, Any]:

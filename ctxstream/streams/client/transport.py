@@ -1,18 +1,26 @@
-"""The way to the sessions: send a turn and get its reply. `streams.in_process` does the same without Kafka."""
+"""The way to the sessions: write a turn to `turns`, and pick its reply out of `contexts`.
+
+`streams.in_process` does the same without Kafka.
+"""
 
 import asyncio
-import functools
 import os
+import secrets
 import time
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Protocol
 
-from ctxstream.streams.client.errors import ClientClosed
-from ctxstream.streams.client.link import Link, open_link
+from ctxstream.processors.messages.sdk_objects import for_sdk
+from ctxstream.streams.client.errors import ClientClosed, ReplyTimeout, TooLarge, raise_for_error
+from ctxstream.streams.client.link import HeldRequests, encode_turn, open_inbox, with_id
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.errors import BrokerUnreachable
-from ctxstream.streams.records.reply import Reply
+from ctxstream.streams.kafka.errors import BrokerUnreachable, RecordTooLarge
+from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.kafka.producer import open_writer
+from ctxstream.streams.kafka.topics import partition_counts
+from ctxstream.streams.observability.tracing import may_trace, sending, with_trace
+from ctxstream.streams.records.reply import HOLDS_HEADER, Reply
 from ctxstream.streams.records.wire import Headers
 
 
@@ -36,13 +44,14 @@ class KafkaTransport:
     """Each event loop that uses it gets a link of its own, since a connection cannot move between loops.
 
     Callers share one attempt to connect, and each may stop waiting for it without disturbing the others.
+    Replies come on `reply_partition`, by default one at random.
     """
 
     def __init__(self, service: ServiceConfig, reply_partition: int | None, delta_bytes: int, timeout: float) -> None:
-        self.timeout, self._brokers = timeout, service.brokers
-        self._open_link = functools.partial(open_link, service, reply_partition, delta_bytes)
+        self.service, self.timeout = service, timeout
+        self._reply_partition, self._delta_bytes = reply_partition, delta_bytes
         # A forked child keeps its parent's entries and never touches them: their sockets are the parent's.
-        self._holders: dict[tuple[int, asyncio.AbstractEventLoop], _Holder] = {}
+        self._links: dict[tuple[int, asyncio.AbstractEventLoop], _Link] = {}
         self._closed = False
 
     async def ask(
@@ -51,66 +60,96 @@ class KafkaTransport:
         """Connect if need be, and send the turn with these Kafka headers."""
         timeout, started = self.timeout if timeout is None else timeout, time.monotonic() - spent
         link = await self.connect(timeout, spent)
-        return await link.ask(turn, headers, timeout, time.monotonic() - started)
+        turn = with_id({**turn, "reply_partition": link.reply_partition})
+        value, session_id, topic = encode_turn(turn), turn["session_id"], link.writer.topic
+        if turn.get("op") == "forget":
+            link.held.drop(session_id)
+        with sending(topic, session_id, str(turn["id"]), headers) if may_trace(headers) else nullcontext():
+            (call_headers, reply), named = link.inbox.expect(), link.held.get(session_id)
+            headers = [*with_trace(headers), *call_headers, *([(HOLDS_HEADER, named.header)] if named else ())]
+            writing = asyncio.create_task(link.write(session_id.encode(), value, headers, reply))
+            try:
+                async with asyncio.timeout(timeout and started + timeout - time.monotonic()):
+                    fields = link.held.read(await reply, named)
+            except TimeoutError:
+                cause = f"Kafka at {self.service.brokers} has not acknowledged it"
+                cause = f"it is on {topic}; is `ctxstream process` running?" if writing.done() else cause
+                message = f"no reply to turn {turn['id']} in {timeout:g} s: {cause}"
+                raise ReplyTimeout(message, session_id, turn["id"]) from None
+            finally:
+                writing.cancel()
+            for_sdk(fields.get("request") or {})
+            return raise_for_error(Reply.model_validate(fields))
 
-    async def connect(self, timeout: float | None = None, spent: float = 0) -> Link:
+    async def connect(self, timeout: float | None = None, spent: float = 0) -> "_Link":
         """Return the running loop's link. If the last attempt to connect failed, this makes a new one."""
         if self._closed:
             raise ClientClosed("the client is closed")
-        key = os.getpid(), asyncio.get_running_loop()
-        holder = self._holders.get(key)
-        if holder is None or holder.task.done():
-            self._drop_closed_loops()
-            holder = self._holders[key] = _Holder(self._open_link())
-        if holder.link.done():
-            return holder.link.result()
+        link = self._links.get(key := (os.getpid(), asyncio.get_running_loop()))
+        if link is None or link.task.done():
+            for pid, loop in self._links.copy():
+                if pid == os.getpid() and loop.is_closed():
+                    self._links.pop((pid, loop), None)
+            link = self._links[key] = _Link(self.service, self._reply_partition, self._delta_bytes)
+        if link.opened.done():
+            return link.opened.result()
         try:
             async with asyncio.timeout(timeout and timeout - spent):
-                return await asyncio.shield(holder.link)
+                return await asyncio.shield(link.opened)
         except TimeoutError:
             cause = f"no answer in {timeout or 0:g} s, and nothing was sent"
-            raise BrokerUnreachable(f"cannot reach Kafka at {self._brokers}: {cause}") from None
+            raise BrokerUnreachable(f"cannot reach Kafka at {self.service.brokers}: {cause}") from None
 
     async def disconnect(self) -> None:
         """Close the running loop's link, or give up its attempt to connect. A later call connects again."""
-        if holder := self._holders.get((os.getpid(), asyncio.get_running_loop())):
-            holder.stop()
-            await asyncio.wait([holder.task])
+        if link := self._links.get((os.getpid(), asyncio.get_running_loop())):
+            link.stop()
+            await asyncio.wait([link.task])
 
     async def close(self) -> None:
         """Wait for the running loop's link to close, and tell those of other threads' loops to."""
         self._closed = True
-        for (pid, loop), holder in self._holders.copy().items():
+        for (pid, loop), link in self._links.copy().items():
             if pid == os.getpid():
                 with suppress(RuntimeError):  # That loop has closed.
-                    loop.call_soon_threadsafe(holder.stop)
+                    loop.call_soon_threadsafe(link.stop)
         await self.disconnect()
 
-    def _drop_closed_loops(self) -> None:
-        for pid, loop in self._holders.copy():
-            if pid == os.getpid() and loop.is_closed():
-                self._holders.pop((pid, loop), None)
 
+class _Link:
+    """A task keeps one loop's connections open. `asyncio.run` cancels it as it ends, which closes them in order."""
 
-class _Holder:
-    """A task keeps the link open. `asyncio.run` cancels that as it ends, which closes the link in good order."""
-
-    def __init__(self, opening: AbstractAsyncContextManager[Link]) -> None:
-        self.link: asyncio.Future[Link] = asyncio.get_running_loop().create_future()
-        self.task = asyncio.create_task(self._hold(opening))
+    def __init__(self, service: ServiceConfig, reply_partition: int | None, delta_bytes: int) -> None:
+        self.reply_partition, self.held = reply_partition, HeldRequests(delta_bytes)
+        self.opened: asyncio.Future[_Link] = asyncio.get_running_loop().create_future()
+        self.task = asyncio.create_task(self._keep_open(service))
         self.task.add_done_callback(self._fail_callers)
+
+    async def write(self, key: bytes, value: bytes, headers: Headers, reply: asyncio.Future[bytes]) -> None:
+        """Write a turn until Kafka has it, which its id makes safe. A failure takes the place of the reply."""
+        try:
+            await self.writer.deliver(key, value, headers)
+        except Exception as error:
+            if not reply.done():
+                reply.set_exception(TooLarge(str(error)) if isinstance(error, RecordTooLarge) else error)
 
     def stop(self) -> None:
         if not self.task.cancelling():  # A second cancellation would interrupt the closing.
             self.task.cancel()
 
-    async def _hold(self, opening: AbstractAsyncContextManager[Link]) -> None:
-        async with opening as link:
-            self.link.set_result(link)
+    async def _keep_open(self, service: ServiceConfig) -> None:
+        names = Names.of(service)
+        counts = await partition_counts(service, names.turns, names.contexts)
+        if self.reply_partition is None:
+            # With `random`, forked or seeded backends would all choose alike.
+            self.reply_partition = secrets.randbelow(counts[names.contexts])
+        async with open_writer(service, names.turns) as writer, open_inbox(service, [self.reply_partition]) as inbox:
+            self.writer, self.inbox = writer, inbox
+            self.opened.set_result(self)
             await asyncio.Event().wait()
 
     def _fail_callers(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
-        if not self.link.done():
-            self.link.set_exception(error or ClientClosed("the client was closed before it had connected"))
-            self.link.exception()  # Every caller may have timed out; asyncio need not log this one.
+        if not self.opened.done():
+            self.opened.set_exception(error or ClientClosed("the client was closed before it had connected"))
+            self.opened.exception()  # Every caller may have timed out; asyncio need not log this one.

@@ -5,7 +5,7 @@ from anthropic.types import Message
 from openai.types.chat import ChatCompletion, ParsedChatCompletionMessage
 
 from ctxstream.streams.client import Client
-from ctxstream.streams.client.messages import plain_message
+from ctxstream.streams.client.client import plain_message
 from tests.support.waiting import TIMEOUT
 
 CALL = {"id": "call_1", "type": "function", "function": {"name": "look_up", "arguments": '{"city":"Oslo"}'}}

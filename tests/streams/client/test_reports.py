@@ -7,7 +7,7 @@ from openai.types.chat import ChatCompletion
 
 from ctxstream.processors.tokens.calibration import read_usage
 from ctxstream.streams.client import Client
-from ctxstream.streams.client.messages import plain_reports, usage_in
+from ctxstream.streams.client.client import plain_reports, usage_in
 from tests.support.counting import tokens_of_request
 from tests.support.histories import chat
 from tests.support.waiting import TIMEOUT
