@@ -14,8 +14,7 @@ from ctxstream.processors.messages.json_text import loads
 from ctxstream.streams.client.errors import InvalidTurn, ProcessorFailed, raise_for_error
 from ctxstream.streams.client.link import encode_turn, with_id
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.observability.step_tracing import annotate_step
-from ctxstream.streams.observability.tracing import stepping_in_process
+from ctxstream.streams.observability.tracing import annotate_step, stepping_in_process
 from ctxstream.streams.records.events import Event, SummaryRequest
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import Reply

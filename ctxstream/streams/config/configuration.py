@@ -12,7 +12,6 @@ from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.json_text import JsonError, canonical, checked_dumps, dumps, loads
 from ctxstream.processors.settings.session import SessionConfig, read_only
 from ctxstream.processors.settings.validation import describe, did_you_mean
-from ctxstream.streams.config.canaries import canary_of, share_problems, shares_of
 from ctxstream.streams.config.service import Profile, ServiceConfig
 from ctxstream.streams.config.sources import ConfigSources
 from ctxstream.streams.records.wire import caller_of
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 BUILT_IN_PIPELINES = ("default", "lobechat")
 OPERATOR_ONLY = {*ServiceConfig.model_fields, "redact_patterns", "tokenizer", "models"}
 _NO_PROFILE = Profile()
+_ROUNDING = 1e-9
 
 
 class Configuration:
@@ -38,6 +38,9 @@ class Configuration:
         self._resolved: WeakValueDictionary[tuple[bytes, bytes, str | None], SessionConfig] = WeakValueDictionary()
         """The cache is weak, so that a session's prompt leaves memory with the session."""
         self.service, problems = _sound_sections(operator)
+        by_name = sorted(self.service.profiles.items())
+        self._shares = {name: profile.share for name, profile in by_name if "share" in profile.model_fields_set}
+        """These are the canaries. One whose share is given as 0 keeps its place among them."""
         problems += sources.misspellings(self.values) if sources else ()
         if problems := problems + self._problems():
             raise ConfigError(*problems)
@@ -86,8 +89,8 @@ class Configuration:
                 if (summarizer := service.summarizer_for(name))
             },
         }
-        if shares := shares_of(service.profiles):
-            shaping["shares"] = shares
+        if self._shares:
+            shaping["shares"] = self._shares
         if service.gateway.profiles:
             shaping["callers"] = service.gateway.profiles
         return hashlib.sha256(canonical(shaping)).hexdigest()[:8]
@@ -103,7 +106,7 @@ class Configuration:
         if unless_chosen:
             overrides = {**(overrides or {}), "profile": None}
         elif session_id:
-            unless_chosen = canary_of(session_id, self.service.profiles)
+            unless_chosen = _canary_of(session_id, self._shares)
         return self._resolve(session, dumps(overrides) if overrides else b"{}", unless_chosen)
 
     def assigned_profile(self, session_id: str) -> str | None:
@@ -133,7 +136,7 @@ class Configuration:
             old_profile = new_profile = assigned
         stays = str(old_profile or self._defaults.get("profile")) == str(new_profile or self._defaults.get("profile"))
         locked = {*self.service.locked, *self._locked_by(old_profile), *self._locked_by(new_profile)}
-        if new_profile is None and (canary := canary_of(session_id, self.service.profiles)):
+        if new_profile is None and (canary := _canary_of(session_id, self._shares)):
             locked.update(self._locked_by(canary))
         # A profile that locks `profile` can be entered, and not left.
         if stays or "profile" not in (*self.service.locked, *self._locked_by(old_profile)):
@@ -143,9 +146,8 @@ class Configuration:
             if name.partition(".")[0] in OPERATOR_ONLY:
                 problems.append(f"{field}.{name[:100]}: only the operator may set this")
             elif name not in SessionConfig.model_fields:
-                problems.append(
-                    f"{field}.{name[:100]}: unknown setting{did_you_mean(name, SessionConfig.model_fields)}"
-                )
+                hint = did_you_mean(name, SessionConfig.model_fields)
+                problems.append(f"{field}.{name[:100]}: unknown setting{hint}")
             elif name in locked:
                 problems.append(f"{field}.{name}: locked by the configuration")
             if len(problems) == 3:
@@ -189,7 +191,9 @@ class Configuration:
 
     def _problems(self) -> list[str]:
         shared = _problems_in(self._defaults)
-        problems = shared + share_problems(self.service.profiles)
+        problems = list(shared)
+        if (total := sum(self._shares.values())) > 1 + _ROUNDING:
+            problems.append(f"profiles: their shares add up to {total:g}, which is more than 1")
         for name in (None, *self.service.profiles):
             place = f"profiles.{name}." if name else ""
             for setting in self._profile(name).locked if name else self.service.locked:
@@ -205,12 +209,42 @@ class Configuration:
             problems += [place + problem for problem in own]
         for caller, name in self.service.gateway.profiles.items():
             if name not in self.service.profiles:
-                problems.append(
-                    f"gateway.profiles.{caller}: no such profile{did_you_mean(name, self.service.profiles)}"
-                )
+                hint = did_you_mean(name, self.service.profiles)
+                problems.append(f"gateway.profiles.{caller}: no such profile{hint}")
             elif self._profile(name).share or name == self._defaults.get("profile"):
                 problems.append(f"gateway.profiles.{caller}: others get {name} too, as the default or as a canary")
         return problems
+
+
+def _canary_of(session_id: str, shares: Mapping[str, float]) -> str | None:
+    """Choose by the id alone, so that every worker and every replay agrees.
+
+    A session is a point between 0 and 1, and each canary covers the stretch around an anchor of its own. Anchors do not
+    depend on shares, so a stretch grows without moving the others. Where two would overlap, the smaller is cut out of
+    the line first, and the larger continues beyond it. No rule avoids every such move: it would have to give each of
+    three canaries a half that overlaps neither of the others'.
+    """
+    if not shares:
+        return None
+    point = int.from_bytes(hashlib.sha256(f"{min(shares)}\0{session_id}".encode()).digest()[:8]) / 2**64
+    anchors, length = {name: _anchor(index) for index, name in enumerate(shares)}, 1.0
+    for name, share in sorted(shares.items(), key=lambda item: item[1]):
+        length -= share
+        start = max(min(anchors[name] - share / 2, length), 0)
+        if start <= point < start + share:
+            return name
+        point = _after_cut(point, start, share)
+        anchors = {other: _after_cut(anchor, start, share) for other, anchor in anchors.items()}
+    return None
+
+
+def _anchor(index: int) -> float:
+    """The anchors are the two ends of the line, and then 1/2, 1/4, 3/4, 1/8 and so on."""
+    return index if index < 2 else (2 * index - 1) / (1 << (index - 1).bit_length()) - 1
+
+
+def _after_cut(position: float, start: float, width: float) -> float:
+    return position if position < start else max(start, position - width)
 
 
 def _split(table: Mapping[str, Any], reserved: Container[str]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -36,6 +36,7 @@ def test_each_canary_gets_its_share(shares):
         ({"a": 0.1, "b": 0.1}, {"c": 0.2}),
         *(({"a": 0.1, "b": 0.1, "c": 0.1}, {name: 0.8}) for name in "abc"),
         ({"a": 0.2, "b": 0.2, "c": 0.05}, {"c": 0.15}),
+        *((dict.fromkeys("abc", 1 / 3) | {name: 0.01}, {name: 1 / 3}) for name in "abc"),
     ],
 )
 def test_raising_a_share_takes_sessions_only_from_the_default(shares, raised):
