@@ -114,9 +114,11 @@ class RenderCache:
         return self._grouping
 
     def freeze(self, history: History, view: object) -> Stretches | None:
-        """Return what `start_from` takes, if the last request was built from this history and `Memory.view`."""
-        ledger, digest = self.ledger, self.plan and self.plan.digest()
-        if not (ledger and digest and history.added_since(ledger.state.history) == [] and ledger.memory.view == view):
+        """Return what `start_from` takes, if the history continues the last request's, under this `Memory.view`."""
+        if not (self._steps and self._steps.key and self.plan and (digest := self.plan.digest())):
+            return None
+        ledger = self._steps.ledger
+        if history.added_since(ledger.state.history) is None or ledger.memory.view != view:
             return None
         stretches = freeze(ledger, self.joiner)
         return Stretches(digest, stretches, sum(len(one.body) for one in stretches))

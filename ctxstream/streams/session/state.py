@@ -71,6 +71,8 @@ class Session:
         self.stored_bytes = 0
         """The rows from the floor on take this many bytes."""
         self.base_bytes = 0
+        self.snapshot_mark: tuple[int, object] = (0, None)
+        """The last snapshot's `next_position`, and what would outdate that snapshot if it changed."""
         self.drop_caches()
 
     def apply(self, row: Row | None, obsolete: Sequence[int] = ()) -> None:
@@ -93,6 +95,12 @@ class Session:
         self.cache = RenderCache()
         self._resolved: dict[tuple[Configuration, bytes], Resolved] = {}
         self._restart_meter()
+
+    def thaw(self) -> None:
+        """Give up the frozen exchanges of a snapshot, so that the next run reads the whole history."""
+        known = self.cache.known
+        self.drop_caches()
+        self.cache.known = known
 
     def _restart_meter(self) -> None:
         known = self.memory.calibration

@@ -3,6 +3,7 @@
 from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.engine.result import ContextResult, Explanation
 from ctxstream.processors.errors import CannotFit, ConfigError, CtxstreamError, InvalidMessage, ProcessorError
+from ctxstream.processors.ledger.frozen import Thaw
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.recall.read_history import look_up
 from ctxstream.processors.tokens.calibration import read_cache_use
@@ -47,7 +48,11 @@ async def step(session: Session, offset: int, event: Event, config: Configuratio
         row, outputs = None, Outputs()  # Ingest repeated itself after a crash.
     else:
         change = _on_arrival(session, offset, event, config)
-        row, outputs = await _take_turn(change, event, config, explain)
+        try:
+            row, outputs = await _take_turn(change, event, config, explain)
+        except Thaw:
+            session.thaw()
+            return await step(session, offset, event, config, explain=explain)
         outputs.variant = change.in_force.variant if change.in_force else _stored_variant(session, config)
     if (floor := row.base.floor if row and row.base else session.floor) and not outputs.obsolete:
         outputs.obsolete = session.rows_below(floor)

@@ -1,0 +1,90 @@
+"""A snapshot lets a worker load a long session without folding every row and rendering every message.
+
+It is only a cache on the worker's disk. One that other code wrote, or that cannot be read, is passed over.
+"""
+
+import hashlib
+from contextlib import suppress
+from itertools import starmap
+from pathlib import Path
+
+from msgspec import DecodeError, Struct, msgpack
+from msgspec.structs import astuple
+
+import ctxstream
+from ctxstream.processors.engine.freezer import Stretches
+from ctxstream.processors.ledger.frozen import Thaw
+from ctxstream.streams.records.wire import MalformedRecord
+from ctxstream.streams.session.state import RowMark, Session
+from ctxstream.streams.storage.codec import encode_row
+from ctxstream.streams.storage.rows import Base, Row
+
+_INTERVAL, _INTERVAL_IF_OUTDATED = 256, 32
+"""A snapshot is taken after this many new messages, or sooner once a compaction or a trim has outdated the last."""
+_MOST_BYTES = 4 * 2**20
+"""A larger history would be copied too often for what that saves."""
+_SOURCES = ("processors/**/*.py", "processors/**/*.csv", "streams/session/*.py", "streams/storage/*.py")
+_FILES = sorted(file for pattern in _SOURCES for file in Path(ctxstream.__file__).parent.glob(pattern))
+_CODE = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).digest()
+"""A hash of all that decides what a session holds and shows. It is taken at the start, before any upgrade."""
+
+
+class _Snapshot(Struct, frozen=True):
+    code: bytes
+    offset: int
+    row: bytes
+    """A base row that holds the whole session."""
+    marks: list[tuple[int, int, int]]
+    stored_bytes: int
+    base_bytes: int
+    frozen: Stretches | None
+
+
+def is_due(session: Session) -> bool:
+    """Say whether the session has grown enough since its last snapshot."""
+    position, shape = session.snapshot_mark
+    added = session.next_position - position
+    if added < _INTERVAL_IF_OUTDATED or len(session.history) < _INTERVAL or session.history.size > _MOST_BYTES:
+        return False
+    # Until it has built a request, a session has nothing to freeze.
+    return session.cache.ledger is not None and (added >= _INTERVAL or shape != _shape(session))
+
+
+def take(session: Session) -> bytes:
+    """Return the session as `restore` takes it."""
+    sources, turns = tuple(session.sources.items()), tuple(session.turns.items())
+    row = Row(session.active_at, session.seq, session.ended, session.owner, session.resends, session.erased_at)
+    row.base = Base(session.floor, session.next_position, tuple(session.history), session.next_position, sources, turns)
+    row.settings, row.snippets, row.memory = session.settings, session.snippets, session.memory._asdict()
+    row.masks, row.aborted, row.counts = session.masks, session.aborted, session.cache.known.all_saved()
+    frozen = None
+    with suppress(Thaw):
+        frozen = session.cache.freeze(session.history, session.memory.view)
+    session.snapshot_mark = (session.next_position, _shape(session))
+    sizes = session.stored_bytes, session.base_bytes
+    marks = list(map(astuple, session.rows))
+    return msgpack.encode(_Snapshot(_CODE, session.offset, encode_row(row), marks, *sizes, frozen))
+
+
+def restore(session_id: str, value: bytes | None) -> Session:
+    """Return the session as the snapshot has it, or else an empty one. Either needs the rows after its `offset`."""
+    try:
+        snapshot = msgpack.decode(value, type=_Snapshot) if value else None
+        if snapshot is None or snapshot.code != _CODE:
+            return Session(session_id)
+        session = Session(session_id).load([(snapshot.offset, snapshot.row)])
+    except (DecodeError, MalformedRecord):
+        return Session(session_id)
+    session.rows = list(starmap(RowMark, snapshot.marks))
+    session.stored_bytes, session.base_bytes = snapshot.stored_bytes, snapshot.base_bytes
+    session.snapshot_mark = (session.next_position, _shape(session))
+    try:
+        if snapshot.frozen:
+            session.cache.start_from(snapshot.frozen, session.history, session.memory.view)
+    except Thaw:
+        session.thaw()
+    return session
+
+
+def _shape(session: Session) -> object:
+    return session.floor, session.memory.view
