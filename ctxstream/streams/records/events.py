@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from ctxstream.processors.formats.reading import recognized
 from ctxstream.processors.settings.validation import describe
-from ctxstream.streams.records.wire import FORMAT, MalformedRecord, Record, load_versioned
+from ctxstream.streams.records.wire import MalformedRecord, Record, Versioned, load_versioned
 
 
 class TurnEvent(Struct, frozen=True):
@@ -89,16 +89,6 @@ def default_turn_id(source: Record) -> str:
     return f"{source.partition}-{source.offset}"
 
 
-class _SummaryRecord(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
-
-    v: int = FORMAT
-    session_id: str
-
-    def encode(self) -> bytes:
-        return self.model_dump_json().encode()
-
-
 class TranscriptLine(BaseModel):
     """One message as plain text, already redacted. Calls are spelled out in it, and media are left out."""
 
@@ -106,9 +96,10 @@ class TranscriptLine(BaseModel):
     text: str
 
 
-class SummaryRequest(_SummaryRecord):
+class SummaryRequest(Versioned):
     """Ask the LLM worker to merge a transcript into the previous summary."""
 
+    session_id: str
     kind: Literal["summarize"] = "summarize"
     id: str
     """A hash of `previous`, `transcript` and `max_tokens`."""
@@ -124,23 +115,23 @@ class SummaryRequest(_SummaryRecord):
     """Epoch milliseconds after which the session stops waiting."""
 
 
-class ForgetRequest(_SummaryRecord):
+class ForgetRequest(Versioned):
     """Erase what is cached for a session."""
 
+    session_id: str
     kind: Literal["forget"] = "forget"
     at: int
     source: tuple[int, int] | None = None
     """The partition and offset of the `forget` on `turns`."""
 
 
-_ANY: TypeAdapter[SummaryRequest | ForgetRequest] = TypeAdapter(
-    Annotated[SummaryRequest | ForgetRequest, Field(discriminator="kind")]
-)
+SummaryRecord = SummaryRequest | ForgetRequest
+_SUMMARY_RECORD = TypeAdapter[SummaryRecord](Annotated[SummaryRecord, Field(discriminator="kind")])
 
 
-def decode_summary_record(value: bytes | None) -> SummaryRequest | ForgetRequest:
+def decode_summary_record(value: bytes | None) -> SummaryRecord:
     """Read a record of `summary-requests`. Raises `MalformedRecord` or `NewerFormat`."""
     try:
-        return _ANY.validate_python(load_versioned(value))
+        return _SUMMARY_RECORD.validate_python(load_versioned(value))
     except ValidationError as error:
         raise MalformedRecord("; ".join(describe(error)[:3])) from None

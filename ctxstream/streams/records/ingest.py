@@ -47,17 +47,13 @@ def ingest(record: Record, topic: str = "turns", reply_partitions: int | None = 
 
 def unframed(record: Record) -> Record:
     """Remove Schema Registry's framing. No registry is asked, so only JSON can be unwrapped."""
-    if (payload := _payload(record.value)) is None:
+    if not (value := record.value) or value[0]:
         return record
-    key = record.key
+    key, payload = record.key, value[_FRAME_BYTES:]
     with suppress(JsonError):
-        if (framed_key := _payload(key)) and isinstance(text := loads(framed_key), str):
+        if key and not key[0] and isinstance(text := loads(key[_FRAME_BYTES:]), str):
             key = text.encode()
-    return replace(record, key=key, value=payload if payload.lstrip().startswith(b"{") else record.value)
-
-
-def _payload(data: bytes | None) -> bytes | None:
-    return data[_FRAME_BYTES:] if data and data[0] == 0 and len(data) >= _FRAME_BYTES else None
+    return replace(record, key=key, value=payload if payload.lstrip().startswith(b"{") else value)
 
 
 def _validate(record: Record) -> dict[str, Any]:
@@ -108,7 +104,7 @@ def _envelope_bytes(record: Record) -> int:
 
 
 def _explain_bad_json(value: bytes, error: JsonError) -> Refusal:
-    if _payload(value) is not None:
+    if not value[0] and len(value) >= _FRAME_BYTES:
         return Refusal(
             "invalid_turn",
             f"the value has Schema Registry's framing (schema id {int.from_bytes(value[1:_FRAME_BYTES])}), but no JSON "

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, field_serializer
+from pydantic import field_serializer
 from pydantic.json_schema import SkipJsonSchema
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.sdk_objects import plain
+from ctxstream.streams.records.wire import Tolerant
 
 REPLY_VERSION = 1
 HOLDS_HEADER = "ctxstream-holds"
@@ -27,13 +28,7 @@ _MOST_PREFIXES = 64
 _SHORTEST_CHANGE = 16
 
 
-class _Tolerant(BaseModel):
-    """Later releases add fields, so unknown ones are ignored."""
-
-    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
-
-
-class Tokens(_Tolerant):
+class Tokens(Tolerant):
     """The size of the request, in tokens."""
 
     context: int
@@ -43,7 +38,7 @@ class Tokens(_Tolerant):
     budget: int
 
 
-class SummaryInfo(_Tolerant):
+class SummaryInfo(Tolerant):
     """Who wrote the latest part of the request's summary."""
 
     source: Literal["llm", "local"]
@@ -51,7 +46,7 @@ class SummaryInfo(_Tolerant):
     """Why the LLM's summary is missing or incomplete, if one was wanted."""
 
 
-class ErrorInfo(_Tolerant):
+class ErrorInfo(Tolerant):
     """Why the turn got no request."""
 
     code: str
@@ -62,7 +57,7 @@ class ErrorInfo(_Tolerant):
     """Whether the history changed."""
 
 
-class TraceEntry(_Tolerant):
+class TraceEntry(Tolerant):
     """What one processor did, if `include_context_trace` is on."""
 
     processor: str
@@ -75,7 +70,7 @@ class TraceEntry(_Tolerant):
     """Why it was skipped, under the `skip` error policy."""
 
 
-class StoredHistory(_Tolerant):
+class StoredHistory(Tolerant):
     """What a session holds, or the newest part of it."""
 
     state: Literal["active", "expired", "forgotten", "unknown"]
@@ -93,7 +88,7 @@ class StoredHistory(_Tolerant):
     """When it last applied a turn, or ended, in epoch milliseconds."""
 
 
-class Delta(_Tolerant):
+class Delta(Tolerant):
     """A request's JSON, as a change to the one that the turn's sender holds."""
 
     keep: int
@@ -104,7 +99,7 @@ class Delta(_Tolerant):
     """The checksum of all its bytes."""
 
 
-class Outline(_Tolerant):
+class Outline(Tolerant):
     """What a session holds, by hashes. It answers a `sync` whose omitted part does not match."""
 
     ids: list[str]
@@ -117,7 +112,7 @@ class Outline(_Tolerant):
     """The hashes of the messages that a guard has aborted."""
 
 
-class Edits(_Tolerant):
+class Edits(Tolerant):
     """A request, as edits of the messages that the turn's sender holds. Only the gateway asks for it."""
 
     digest: str
@@ -139,7 +134,7 @@ class Edits(_Tolerant):
         return len(self.model_dump_json())
 
 
-class Reply(_Tolerant):
+class Reply(Tolerant):
     """The answer to one turn: a request for the model (`ok`), an acknowledgement (`stored`), or an `error`."""
 
     v: int = REPLY_VERSION

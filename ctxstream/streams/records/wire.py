@@ -71,12 +71,24 @@ def load_versioned(value: bytes | None) -> dict[str, Any]:
     return fields
 
 
-class DeadLetter(BaseModel):
-    """A record that could not be used, with the reason. `key`, `value` and header values are in base64."""
+class Tolerant(BaseModel):
+    """Later releases add fields, so unknown ones are ignored."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True)
 
+
+class Versioned(Tolerant):
+    """The value of a record on an internal topic."""
+
     v: int = FORMAT
+
+    def encode(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+class DeadLetter(Versioned):
+    """A record that could not be used, with the reason. `key`, `value` and header values are in base64."""
+
     code: str
     reason: str
     session_id: str | None
@@ -114,9 +126,6 @@ class DeadLetter(BaseModel):
         """Return the record as it was read."""
         headers = [(name, _decode(value)) for name, value in self.headers]
         return Record(self.partition, self.offset, self.at, _decode(self.key), _decode(self.value), headers)
-
-    def encode(self) -> bytes:
-        return self.model_dump_json().encode()
 
 
 def _encode(data: bytes | None) -> str | None:

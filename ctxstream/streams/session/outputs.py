@@ -13,7 +13,7 @@ from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.state.memory import Memory
 from ctxstream.processors.tokens.calibration import holds_hosted_call, is_plausible, read_usage, with_usage
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.events import ForgetRequest, RejectedEvent, SummaryRequest, TranscriptLine, TurnEvent
+from ctxstream.streams.records.events import RejectedEvent, SummaryRecord, SummaryRequest, TranscriptLine, TurnEvent
 from ctxstream.streams.records.reply import REPLY_VERSION, REQUEST_KEY
 from ctxstream.streams.records.wire import DeadLetter, Headers
 from ctxstream.streams.session.ops import Change
@@ -43,7 +43,7 @@ class Outputs(Struct):
     """The records to write for one event, and what to report about it."""
 
     reply: OutgoingReply | None = None
-    summary_request: SummaryRequest | ForgetRequest | None = None
+    summary_request: SummaryRecord | None = None
     dead_letter: DeadLetter | None = None
     obsolete: tuple[int, ...] = ()
     """The session's rows at these offsets are to be deleted after the new row is written."""
