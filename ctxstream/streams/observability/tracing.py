@@ -15,10 +15,10 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.util.types import AttributeValue
 
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Headers, Record
 
 if TYPE_CHECKING:  # The client traces too, and needs no engine.
+    from ctxstream.streams.records.events import Event
     from ctxstream.streams.session.outputs import Outputs
 
 Attributes = Mapping[str, AttributeValue | None]
@@ -65,9 +65,9 @@ def processing(
     return span(f"process {topic}", SpanKind.CONSUMER, attributes, trace_in(record.headers, Context()))
 
 
-def stepping(names: Names, record: Record, event: Event) -> AbstractContextManager[Span]:
+def stepping(names: Names, record: Record, event: "Event") -> AbstractContextManager[Span]:
     """A turn's span describes its record on `turns`, which its sender knows, and not the copy in the session log."""
-    if isinstance(event, TurnEvent | RejectedEvent):
+    if hasattr(event, "source") and hasattr(event, "turn_id"):
         return processing(names.turns, names.process_group, event.source, event.session_id, event.turn_id)
     return processing(names.session_log, names.process_group, record, event.session_id)
 
