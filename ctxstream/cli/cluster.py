@@ -48,10 +48,10 @@ async def _survey(service: ServiceConfig, create: bool) -> int:
         for topic, count in report.partitions.items()
     ):
         print(line)
-    failures = [*report.findings.problems, *report.findings.risks]
-    for problem in (*(f"warning: {warning}" for warning in report.findings.warnings), *failures):
+    failures = [*report.problems, *report.risks]
+    for problem in (*(f"warning: {warning}" for warning in report.warnings), *failures):
         warn(problem)
-    if report.findings.warnings or service.kafka.model_fields_set & {"max_message_bytes", "topic_settings"}:
+    if report.warnings or service.kafka.model_fields_set & {"max_message_bytes", "topic_settings"}:
         for line in describe_limits(Names.of(service), report.configs):
             note(line)
     return 1 if failures else 0

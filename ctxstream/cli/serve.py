@@ -20,7 +20,7 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import share_compressor
 from ctxstream.streams.observability.logs import configure_logging
 from ctxstream.streams.system.tasks import interrupt_on_termination
-from ctxstream.streams.worker.versions import require_proven_versions
+from ctxstream.streams.worker import require_proven_versions
 
 
 @command(*WORKER)

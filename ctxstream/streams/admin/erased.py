@@ -1,12 +1,13 @@
-"""Tells which records are erased. Kafka keeps a forgotten session's text for days, so readers ask here first."""
+"""These tell which records are erased. Kafka keeps a forgotten session's text for days, so readers ask first."""
 
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.errors import TopicError
@@ -21,11 +22,12 @@ from ctxstream.streams.records.events import (
     decode_summary_record,
     may_forget,
 )
-from ctxstream.streams.records.ingest import ingest
+from ctxstream.streams.records.ingest import ingest, unframed
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.wire import DeadLetter, MalformedRecord, Record
 from ctxstream.streams.storage.codec import decode_event, peek
 from ctxstream.streams.storage.rows import Status, parse_row_key
+from ctxstream.streams.system.terminal import warn
 
 _CLOCK_SKEW_MS = HOUR_MS
 
@@ -33,7 +35,7 @@ _CLOCK_SKEW_MS = HOUR_MS
 class _Forget(NamedTuple):
     at: int
     place: tuple[int, int] | None = None
-    """Orders the records of one millisecond: the partition and offset of a turn, or 0 and the `seq` of a reply."""
+    """This orders the records of one millisecond. It is a turn's partition and offset, or 0 and a reply's `seq`."""
 
     def follows(self, at: int, place: tuple[int, int]) -> bool:
         if at == self.at and self.place and self.place[0] == place[0]:
@@ -42,14 +44,14 @@ class _Forget(NamedTuple):
 
 
 class Erased:
-    """Tells which records of `turns`, the session log and `dead-letters` a `forget` has followed."""
+    """This tells which records of `turns`, the session log and `dead-letters` a `forget` has followed."""
 
     def __init__(self) -> None:
         self._latest: dict[str, _Forget] = {}
 
     @classmethod
     async def read(cls, service: ServiceConfig, since: int | None = None) -> "Erased":
-        """Needs the operator's rights. The result holds for the records from the time `since` on."""
+        """This needs the operator's rights. The result holds for the records from the time `since` on."""
         erased = cls()
         for source in (_confirmed, _marked, _queued):
             with suppress(TopicError):  # No worker has run under this prefix yet.
@@ -78,12 +80,9 @@ class Erased:
             record = event.source
         return forget.follows(record.at, (record.partition, record.offset))
 
-    def holds_letter(self, letter: DeadLetter, names: Names) -> bool:
-        return self.holds(letter.session_id or "", letter.original(), from_log=letter.topic != names.turns)
-
 
 class ErasedReplies:
-    """Tells which replies are erased. It reads only `contexts`, so a backend's rights are enough."""
+    """This tells which replies are erased. It reads only `contexts`, so a backend's rights are enough."""
 
     def __init__(self, latest: dict[str, _Forget], oldest: int) -> None:
         self._latest, self._oldest = latest, oldest
@@ -103,6 +102,32 @@ class ErasedReplies:
             return True
         forget = self._latest.get((record.key or b"").decode(errors="replace"))
         return forget is not None and forget.follows(record.at, (0, reply.seq if (reply := _reply_in(record)) else 0))
+
+
+async def read_letters(service: ServiceConfig) -> AsyncIterator[DeadLetter]:
+    """Yield the dead letters that are not erased. Each comes once, although a crash may have written it twice."""
+    names, seen, erased = Names.of(service), set(), None
+    async for record in read_topic(service, names.dead_letters):
+        try:
+            letter = DeadLetter.model_validate_json(record.value or b"")
+        except ValidationError:
+            warn(f"record {record.partition}:{record.offset} is not a dead letter")
+            continue
+        erased = erased or await Erased.read(service)
+        place = (letter.topic, letter.partition, letter.offset, letter.at)
+        from_log = letter.topic != names.turns
+        if place not in seen and not erased.holds(letter.session_id or "", letter.original(), from_log):
+            seen.add(place)
+            yield letter
+
+
+def turn_in(letter: DeadLetter) -> dict[str, Any]:
+    """Return the fields of the letter's turn, or none if it is not a JSON object."""
+    try:
+        fields = loads(unframed(letter.original()).value or b"")
+    except JsonError:
+        return {}
+    return fields if isinstance(fields, dict) else {}
 
 
 async def being_forgotten(service: ServiceConfig) -> set[str]:
@@ -135,14 +160,11 @@ async def _queued(service: ServiceConfig, since: int | None) -> AsyncIterator[tu
     """A `forget` that no worker has taken yet is assumed to succeed, so that nothing is resent behind it."""
     topic = Names.of(service).turns
     async with open_cluster(service) as cluster:
-        extent, committed = await cluster.extent(topic), await cluster.committed(topic)
-    for partition, held in extent.items():
-        start = max(held.start, committed[partition].offset if partition in committed else 0)
-        if start < held.stop:
-            async for record in read_topic(service, topic, start=start, partitions=[partition]):
-                event = ingest(record).event if may_forget(record) else None
-                if isinstance(event, TurnEvent) and event.fields.get("op") == "forget":
-                    yield event.session_id, _Forget(record.at, (record.partition, record.offset))
+        starts = {partition: commit.offset for partition, commit in (await cluster.committed(topic)).items()}
+    async for record in read_topic(service, topic, starts=starts):
+        event = ingest(record).event if may_forget(record) else None
+        if isinstance(event, TurnEvent) and event.fields.get("op") == "forget":
+            yield event.session_id, _Forget(record.at, (record.partition, record.offset))
 
 
 def _note(latest: dict[str, _Forget], session: str, forget: _Forget) -> None:

@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Set
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.admin.cluster import Cluster, Progress, open_cluster
-from ctxstream.streams.admin.dead_letters import read_letters, turn_in
+from ctxstream.streams.admin.cluster import Cluster, Progress, gaps, open_cluster
+from ctxstream.streams.admin.erased import read_letters, turn_in
 from ctxstream.streams.admin.listing import NO_CALLER, is_of_caller, stored_sessions
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
@@ -52,17 +52,12 @@ async def _await_workers(cluster: Cluster, timeout: float) -> None:
     """Wait until every turn that Kafka holds now is stored: a session whose first turn still waits has no row."""
     give_up_at = time.monotonic() + timeout
     for topic in (cluster.names.turns, cluster.names.session_log):
-        extent = await cluster.extent(topic)
-        while await _is_behind(cluster, topic, extent):
+        ends = {partition: held.stop for partition, held in (await cluster.extent(topic)).items() if held}
+        while gaps(await cluster.committed(topic), ends):
             if time.monotonic() > give_up_at:
                 cause = f"the workers have not finished {topic} in {timeout:g} s, so sessions could be missed"
                 raise CtxstreamError(f"nothing was erased: {cause}. Is `ctxstream process` running?")
             await asyncio.sleep(RETRY_SECONDS)
-
-
-async def _is_behind(cluster: Cluster, topic: str, extent: dict[int, range]) -> bool:
-    done = {partition: commit.offset for partition, commit in (await cluster.committed(topic)).items()}
-    return any(held and done.get(partition, 0) < held.stop for partition, held in extent.items())
 
 
 async def erase(

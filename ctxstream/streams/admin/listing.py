@@ -1,4 +1,4 @@
-"""Lists the stored sessions by reading the history topic, with no help from a worker."""
+"""List the stored sessions by reading the history topic, with no help from a worker."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -14,11 +14,11 @@ from ctxstream.streams.storage.rows import Status, parse_row_key
 NO_CALLER = "-"
 """This stands for the caller of sessions that came with no token."""
 _NewestRows = dict[str, tuple[int, Status | None]]
-"""Maps each session of one partition to the offset and the status of its newest row."""
+"""This maps each session of one partition to the offset and the status of its newest row."""
 
 
 class Listed(NamedTuple):
-    """Describes a session as its newest row does. `status` is None if that row cannot be read."""
+    """This describes a session as its newest row does. `status` is None if that row cannot be read."""
 
     session_id: str
     status: Status | None
@@ -36,17 +36,13 @@ async def stored_sessions(cluster: Cluster, progress: Progress | None = None) ->
     the copy before it deletes the original, so a second pass over the rows that were added meanwhile finds the copy.
     A session that is in two partitions is listed as the more recent copy has it.
     """
-    newest = defaultdict[int, _NewestRows](dict)
-    before = await cluster.extent(cluster.names.history)
+    newest, service, topic = defaultdict[int, _NewestRows](dict), cluster.service, cluster.names.history
+    before = await cluster.extent(topic)
     with progress(sum(map(len, before.values()))) if progress else nullcontext(lambda: None) as advance:
-        async for record in _records(cluster, before):
+        async for record in read_topic(service, topic):
             advance()
             _note_row(newest[record.partition], record)
-    added = {
-        partition: range(before.get(partition, range(0)).stop, held.stop)
-        for partition, held in (await cluster.extent(cluster.names.history)).items()
-    }
-    async for record in _records(cluster, added):
+    async for record in read_topic(service, topic, starts={number: held.stop for number, held in before.items()}):
         if record.value is not None:  # A deletion may belong to a later move, whose copy this pass has missed.
             _note_row(newest[record.partition], record)
     found: dict[str, Status | None] = {}
@@ -56,14 +52,6 @@ async def stored_sessions(cluster: Cluster, progress: Progress | None = None) ->
     for session_id, status in found.items():
         if status is None or status.seq:
             yield Listed(session_id, status)
-
-
-async def _records(cluster: Cluster, extent: dict[int, range]) -> AsyncIterator[Record]:
-    service, topic = cluster.service, cluster.names.history
-    for partition, offsets in extent.items():
-        if offsets:
-            async for record in read_topic(service, topic, start=offsets.start, partitions=[partition]):
-                yield record
 
 
 def _note_row(newest: _NewestRows, record: Record) -> None:

@@ -10,22 +10,20 @@ A second run repeats whatever the notes do not show as done, which is harmless: 
 value, and a session drops an event that it has seen.
 """
 
-import asyncio
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from aiokafka import AIOKafkaProducer
-from aiokafka.partitioner import murmur2
 from aiokafka.structs import OffsetAndMetadata
 from msgspec.structs import replace
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.admin.cluster import Cluster, Progress, open_cluster
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import new_producer, stop_producer
+from ctxstream.streams.kafka.layout import partition_of
+from ctxstream.streams.kafka.producer import TopicWriter, open_writer
 from ctxstream.streams.kafka.reader import read_topic
 from ctxstream.streams.records.events import ExpireEvent
 from ctxstream.streams.records.wire import Headers, MalformedRecord, Record
@@ -36,7 +34,7 @@ _MOST_IN_FLIGHT = 1000
 
 
 class Moved(NamedTuple):
-    """Reports what was done for one of the old partitions."""
+    """This tells what was done for one of the old partitions."""
 
     partition: int
     sessions: int
@@ -45,7 +43,7 @@ class Moved(NamedTuple):
 
 
 async def repartition(service: ServiceConfig, count: int, progress: Progress, report: Callable[[Moved], None]) -> bool:
-    """Returns False if the state already has this many partitions. Raises `CtxstreamError` if a worker runs."""
+    """Return False if the state already has this many partitions. It raises `CtxstreamError` if a worker runs."""
     async with open_cluster(service) as cluster:
         names = cluster.names
         await _require_no_workers(cluster)
@@ -55,14 +53,10 @@ async def repartition(service: ServiceConfig, count: int, progress: Progress, re
             return False
         await cluster.grow([names.session_log, names.history, names.summary_requests], count)
         history = await cluster.extent(names.history)
-        producer = new_producer(service, linger_ms=5)
-        try:
-            await producer.start()
+        async with open_writer(service, names.history) as rows, open_writer(service, names.session_log) as events:
             with progress(sum(len(history[partition]) for partition in moving)) as advance:
                 for partition in moving:
-                    report(await _PartitionMove(cluster, _Sender(producer), partition, count).run(advance))
-        finally:
-            await stop_producer(producer)
+                    report(await _PartitionMove(cluster, rows, events, partition, count).run(advance))
         await _require_no_workers(cluster)
         await _finish(cluster, count)
     return True
@@ -79,7 +73,7 @@ async def _notes(cluster: Cluster) -> dict[int, tuple[int, CommitNote | None]]:
 
 
 async def _begin(cluster: Cluster, count: int) -> list[int]:
-    """Returns the partitions that sessions are to leave."""
+    """Return the partitions that sessions are to leave."""
     log, history = await cluster.extent(cluster.names.session_log), await cluster.extent(cluster.names.history)
     notes = await _notes(cluster)
     if moving := {partition: note for partition, (_, note) in notes.items() if note and note.move}:
@@ -107,9 +101,8 @@ async def _finish(cluster: Cluster, count: int) -> None:
     finished = {}
     for partition in range(count):
         position, note = notes.get(partition, (0, None))
-        finished[partition] = _commit(
-            position, CommitNote(count, history[partition].stop, note.turns if note else None)
-        )
+        turns = note.turns if note else None
+        finished[partition] = _commit(position, CommitNote(count, history[partition].stop, turns))
     await cluster.commit(cluster.names.session_log, finished)
 
 
@@ -118,35 +111,29 @@ def _commit(position: int, note: CommitNote) -> OffsetAndMetadata:
 
 
 class _Sender:
-    """Sends many records at once, but never two with one key: if the first failed, the second could overtake it."""
+    """This sends many records at once, but never two with one key: if the first failed, the second could pass it."""
 
-    def __init__(self, producer: AIOKafkaProducer) -> None:
-        self._producer = producer
-        self._in_flight: dict[object, asyncio.Future[Any]] = {}
+    def __init__(self, writer: TopicWriter) -> None:
+        self._writer, self.topic = writer, writer.topic
+        self._in_flight: dict[object, Awaitable[None]] = {}
 
     async def send(
-        self,
-        topic: str,
-        partition: int,
-        key: bytes | None,
-        value: bytes | None,
-        headers: Headers = (),
-        ordered: bool = True,
+        self, partition: int, key: bytes | None, value: bytes | None, headers: Headers = (), ordered: bool = True
     ) -> None:
         name = key if ordered else object()
         if name in self._in_flight or len(self._in_flight) >= _MOST_IN_FLIGHT:
             await self.flush()
-        self._in_flight[name] = await self._producer.send(topic, value, key, partition, headers=list(headers))
+        self._in_flight[name] = await self._writer.write(key, value, headers, partition)
 
     async def flush(self) -> None:
-        await asyncio.gather(*self._in_flight.values())
-        self._in_flight.clear()
+        while self._in_flight:
+            await self._in_flight.popitem()[1]
 
 
 class _PartitionMove:
-    def __init__(self, cluster: Cluster, sender: _Sender, partition: int, count: int) -> None:
-        self._cluster, self._sender, self._partition, self._count = cluster, sender, partition, count
-        self._log, self._history = cluster.names.session_log, cluster.names.history
+    def __init__(self, cluster: Cluster, rows: TopicWriter, events: TopicWriter, partition: int, count: int) -> None:
+        self._cluster, self._partition, self._count = cluster, partition, count
+        self._history, self._log = _Sender(rows), _Sender(events)
         self._rows = sqlite3.connect("")  # A nameless temporary file, since a partition need not fit in memory.
         self._rows.execute("CREATE TABLE rows (session BLOB, offset, value, PRIMARY KEY (session, offset))")
 
@@ -162,53 +149,47 @@ class _PartitionMove:
                 sessions = await self._copy_rows()
                 events = await self._copy_events(range(position, note.move.log_end))
                 copied = _commit(note.move.log_end, replace(note, move=replace(note.move, copied=True)))
-                await self._cluster.commit(self._log, {self._partition: copied})
+                await self._cluster.commit(self._log.topic, {self._partition: copied})
             for session, offset in self._rows.execute("SELECT session, offset FROM rows"):
-                await self._sender.send(self._history, self._partition, row_key(session.decode(), offset), None)
-            await self._sender.flush()
+                await self._history.send(self._partition, row_key(session.decode(), offset), None)
+            await self._history.flush()
         return Moved(self._partition, sessions, events)
 
-    def _home(self, session: bytes) -> int:
-        return (int(murmur2(session)) & 0x7FFFFFFF) % self._count
-
     async def _read_leaving_rows(self, advance: Callable[[], None]) -> None:
-        async for record in read_topic(self._cluster.service, self._history, partitions=[self._partition]):
+        async for record in read_topic(self._cluster.service, self._history.topic, partitions=[self._partition]):
             advance()
-            if (key := parse_row_key(record.key)) and self._home(session := key[0].encode()) != self._partition:
+            key = parse_row_key(record.key)
+            if key and partition_of(session := key[0].encode(), self._count) != self._partition:
                 if record.value is None:
                     self._rows.execute("DELETE FROM rows WHERE session = ? AND offset = ?", (session, key[1]))
                 else:
                     self._rows.execute("REPLACE INTO rows VALUES (?, ?, ?)", (session, key[1], record.value))
 
-    def _leaving(self) -> Iterator[tuple[bytes, dict[int, bytes]]]:
-        ordered = self._rows.execute("SELECT session, offset, value FROM rows ORDER BY session, offset")
-        for session, rows in groupby(ordered, key=lambda row: row[0]):
-            yield session, {offset: value for _, offset, value in rows}
-
     async def _copy_rows(self) -> int:
         """A session ignores events at or below its newest row's offset, so its new log is padded to reach past that."""
-        ends = {partition: held.stop for partition, held in (await self._cluster.extent(self._log)).items()}
-        sessions = 0
-        for session, rows in self._leaving():
-            home, session_id, sessions = self._home(session), session.decode(), sessions + 1
+        ends = {partition: held.stop for partition, held in (await self._cluster.extent(self._log.topic)).items()}
+        sessions, ordered = 0, self._rows.execute("SELECT session, offset, value FROM rows ORDER BY session, offset")
+        for session, found in groupby(ordered, key=lambda row: row[0]):
+            home, session_id, sessions = partition_of(session, self._count), session.decode(), sessions + 1
+            rows = {offset: value for _, offset, value in found}
             for offset, value in enumerate(renumbered(rows)):
-                await self._sender.send(self._history, home, row_key(session_id, offset), value)
+                await self._history.send(home, row_key(session_id, offset), value)
             padding = encode_event(ExpireEvent(session_id, newest_offset=-1, at=0))  # It expires nothing.
             while ends[home] < len(rows):
-                await self._sender.send(self._log, home, session, padding, ordered=False)
+                await self._log.send(home, session, padding, ordered=False)
                 ends[home] += 1
-        await self._sender.flush()
+        await self._history.flush()
+        await self._log.flush()
         return sessions
 
     async def _copy_events(self, unfinished: range) -> int:
-        events = 0
-        service = self._cluster.service
-        async for record in read_topic(service, self._log, start=unfinished.start, partitions=[self._partition]):
+        events, starts = 0, {self._partition: unfinished.start}
+        async for record in read_topic(self._cluster.service, self._log.topic, starts=starts, partitions=starts.keys()):
             if record.offset in unfinished:
-                home = self._home(record.key) if record.key else self._partition
-                await self._sender.send(self._log, home, record.key, self._for_new_rows(record), record.headers)
+                home = partition_of(record.key, self._count) if record.key else self._partition
+                await self._log.send(home, record.key, self._for_new_rows(record), record.headers)
                 events += 1
-        await self._sender.flush()
+        await self._log.flush()
         return events
 
     def _for_new_rows(self, record: Record) -> bytes | None:

@@ -8,15 +8,14 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
-from aiokafka import errors as kafka_errors
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
 from aiokafka.admin import AIOKafkaAdminClient
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.config.kafka import KafkaConfig, TlsConfig
+from ctxstream.streams.kafka.client import with_failover
 from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError, RecordTooLarge
-from ctxstream.streams.kafka.failover import with_failover
 from ctxstream.streams.kafka.oauth import NoToken, read_secret, token_provider
 from ctxstream.streams.kafka.patches import (
     CheckedConnection,
@@ -24,13 +23,14 @@ from ctxstream.streams.kafka.patches import (
     close_without_flushing,
     collect_hosts,
     limit_requests,
+    stop_consumer,
 )
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 
 MAX_BATCH_BYTES = MAX_RECORD_BYTES + 2 * 2**20
 """This is the largest record, with room for its key and headers."""
-CONNECT_TIMEOUT_MS = 10_000
-FLUSH_SECONDS = 2
+_CONNECT_TIMEOUT_MS = 10_000
+_FLUSH_SECONDS = 2
 RETRY_SECONDS = 0.2
 """This is the pause between attempts to reach a broker."""
 _IDLE_MS = 180_000
@@ -38,9 +38,9 @@ _IDLE_MS = 180_000
 _UNSUPPORTED_CODEC = (43, 76)
 """These are the error codes UNSUPPORTED_FOR_MESSAGE_FORMAT and UNSUPPORTED_COMPRESSION_TYPE."""
 _NOT_ALLOWED = (
-    kafka_errors.TopicAuthorizationFailedError,
-    kafka_errors.GroupAuthorizationFailedError,
-    kafka_errors.ClusterAuthorizationFailedError,
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.ClusterAuthorizationFailedError,
 )
 
 # Where logging is not set up, aiokafka's every retry would reach stderr beside our one line.
@@ -81,7 +81,7 @@ def sure_to_fit(cap: int) -> int:
 async def stop_producer(producer: AIOKafkaProducer) -> None:
     """With the broker away, an idempotent producer retries for ever, and its own `stop` waits for that."""
     stopping = asyncio.create_task(producer.stop())
-    await asyncio.wait([stopping], timeout=FLUSH_SECONDS)
+    await asyncio.wait([stopping], timeout=_FLUSH_SECONDS)
     if not stopping.done():
         stopping.cancel()
         await close_without_flushing(producer)
@@ -120,27 +120,40 @@ async def admin_client(service: ServiceConfig) -> AsyncIterator[AIOKafkaAdminCli
         await admin.close()
 
 
+@asynccontextmanager
+async def open_consumer(service: ServiceConfig, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
+    """Start a consumer that commits only when told to. Failures inside the block become `ClusterError`."""
+    consumer = new_consumer(service, enable_auto_commit=False, **options)
+    try:
+        with explained(service):
+            await consumer.start()
+            yield consumer
+    finally:
+        await stop_consumer(consumer)
+
+
 @contextmanager
 def explained(service: ServiceConfig) -> Iterator[None]:
-    """Turn aiokafka's exceptions into `ClusterError`."""
+    """Turn aiokafka's exceptions inside the block into `ClusterError`."""
     try:
         yield
-    except _NOT_ALLOWED as error:
-        raise AccessRefused(f"Kafka's ACLs do not allow this: {error}") from None
-    except (kafka_errors.MessageSizeTooLargeError, kafka_errors.RecordListTooLargeError):
-        raise RecordTooLarge("the record is larger, once compressed, than its topic's max.message.bytes") from None
-    except (kafka_errors.OutOfOrderSequenceNumber, kafka_errors.UnknownProducerId) as error:
-        raise BrokerUnreachable(f"a write to Kafka at {service.brokers} was interrupted: {error}") from None
-    except kafka_errors.KafkaError as error:
-        if error.retriable or isinstance(error, kafka_errors.KafkaTimeoutError):
-            raise BrokerUnreachable(f"Kafka at {service.brokers} is unavailable: {error}") from None
-        raise ClusterError(f"Kafka refused a request: {error}{codec_hint(service, error)}") from None
+    except errors.KafkaError as error:
+        raise explanation(service, error) from None
 
 
-def codec_hint(service: ServiceConfig, error: Exception) -> str:
-    """Return advice to append to the error, if it is one that clusters give for a codec that they lack."""
+def explanation(service: ServiceConfig, error: errors.KafkaError, request: str = "a request") -> ClusterError:
+    """Return our own error for one of aiokafka's. `BrokerUnreachable` means that trying again may help."""
+    if isinstance(error, _NOT_ALLOWED):
+        return AccessRefused(f"Kafka's ACLs do not allow this: {error}")
+    if isinstance(error, errors.MessageSizeTooLargeError | errors.RecordListTooLargeError):
+        return RecordTooLarge("the record is larger, once compressed, than its topic's max.message.bytes")
+    if isinstance(error, errors.OutOfOrderSequenceNumber | errors.UnknownProducerId | errors.ProducerFenced):
+        return BrokerUnreachable(f"a write to Kafka at {service.brokers} was interrupted: {error}")
+    if error.retriable or isinstance(error, errors.KafkaTimeoutError):
+        return BrokerUnreachable(f"Kafka at {service.brokers} is unavailable: {error}")
     hint = f"; if the cluster lacks {service.kafka.compression}, set kafka.compression"
-    return hint if getattr(error, "errno", None) in _UNSUPPORTED_CODEC else ""
+    lacks_codec = getattr(error, "errno", None) in _UNSUPPORTED_CODEC
+    return ClusterError(f"Kafka refused {request}: {error}{hint if lacks_codec else ''}")
 
 
 def _security_options(kafka: KafkaConfig) -> dict[str, Any]:
@@ -193,13 +206,13 @@ def _servers(service: ServiceConfig) -> list[str]:
 async def _greet(server: str, security: dict[str, Any], service: ServiceConfig) -> ClusterError | None:
     [(host, port, _)] = collect_hosts([server])
     try:
-        connection = CheckedConnection(host, port, request_timeout_ms=CONNECT_TIMEOUT_MS, **security)
+        connection = CheckedConnection(host, port, request_timeout_ms=_CONNECT_TIMEOUT_MS, **security)
         await connection.connect()
         try:
             await connection.send(MetadataRequest([]))
         finally:
             connection.close()
-    except (OSError, ValueError, kafka_errors.KafkaError) as error:
+    except (OSError, ValueError, errors.KafkaError) as error:
         return _diagnose(error, server, service)
     return None
 
@@ -211,14 +224,14 @@ def _diagnose(error: Exception, server: str, service: ServiceConfig) -> ClusterE
             return AccessRefused(f"the certificate of Kafka at {server} is not trusted: {error.verify_message}")
         case NoToken():
             return (AccessRefused if error.refused else BrokerUnreachable)(error.cause)
-        case kafka_errors.SaslAuthenticationFailed() if sasl and sasl.mechanism == "OAUTHBEARER":
+        case errors.SaslAuthenticationFailed() if sasl and sasl.mechanism == "OAUTHBEARER":
             return AccessRefused(f"Kafka at {server} refused the token: {error.args[0]}")
-        case kafka_errors.SaslAuthenticationFailed() if sasl:
+        case errors.SaslAuthenticationFailed() if sasl:
             return AccessRefused(f"Kafka at {server} refused the user name or password of {sasl.username!r}")
-        case kafka_errors.UnsupportedSaslMechanismError() | kafka_errors.IllegalSaslStateError() if sasl:
+        case errors.UnsupportedSaslMechanismError() | errors.IllegalSaslStateError() if sasl:
             return AccessRefused(f"Kafka at {server} does not offer SASL {sasl.mechanism}")
         case TimeoutError():
-            reason = f"no answer in {CONNECT_TIMEOUT_MS // 1000} s"
+            reason = f"no answer in {_CONNECT_TIMEOUT_MS // 1000} s"
         case OSError(errno=int(number)) if not isinstance(error, ssl.SSLError | ConnectionResetError):
             reason = os.strerror(number) if number > 0 else str(error.strerror)
         case _:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
+
+from aiokafka.partitioner import murmur2
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import MAX_BATCH_BYTES
@@ -30,8 +33,6 @@ ROLES = {
 
 @dataclass(frozen=True)
 class TopicSpec:
-    """This describes a topic as it should be created."""
-
     name: str
     partitions: int
     replication_factor: int
@@ -70,6 +71,12 @@ def chosen_settings(service: ServiceConfig, topic: str) -> dict[str, Any]:
     return tables.all | next((table for role, table in tables if names.get(role) == topic), {})
 
 
+@lru_cache(maxsize=2**15)
+def partition_of(key: bytes, partitions: int) -> int:
+    """Return the partition in which Java's default partitioner puts the key."""
+    return (int(murmur2(key)) & 0x7FFFFFFF) % partitions
+
+
 def describe_limits(names: Names, configs: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
     """Tell an operator the largest turn and the deadlines for erasure, given the cluster's topic settings."""
     for what, topics, most in (
@@ -98,15 +105,14 @@ class Grant(NamedTuple):
 def grants(service: ServiceConfig, role: str) -> list[Grant]:
     """List the least that one of `ROLES` must be allowed to do on a cluster with ACLs."""
     names = Names.of(service)
-    everything = [names.turns, names.session_log, names.contexts, names.summary_requests, names.dead_letters]
-    everything.append(names.history)
+    everything = [topic for kind, topic in vars(names).items() if not kind.endswith("_group")]
     if role == "repartition":
-        state = [Grant("topic", topic, ("Read", "Write", "Alter")) for topic in (names.session_log, names.history)]
-        groups_used = [
+        return [
+            *(Grant("topic", topic, ("Read", "Write", "Alter")) for topic in (names.session_log, names.history)),
+            Grant("topic", names.summary_requests, ("Alter",)),
             Grant("group", names.process_group, ("Read",)),
             Grant("group", names.summarize_group, ("Describe",)),
         ]
-        return [*state, Grant("topic", names.summary_requests, ("Alter",)), *groups_used]
     reads, writes, groups = {
         "backend": ([names.contexts], [names.turns], []),
         "process": ([names.turns, names.session_log, names.history], everything[1:], [names.process_group]),

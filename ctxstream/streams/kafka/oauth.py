@@ -23,7 +23,6 @@ from ctxstream.streams.config.kafka import SaslConfig
 
 log = logging.getLogger(__name__)
 
-
 _TIMEOUT_SECONDS = 10
 _WRONG_CREDENTIALS = (400, 401, 403)
 _MAX_REUSE_SECONDS = 300
@@ -67,7 +66,6 @@ class TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
         return self._token.value
 
     def extensions(self) -> dict[str, str]:
-        """Return the SASL extensions, which are sent with the token."""
         return self.sasl.extensions
 
     async def _renew(self) -> None:

@@ -6,26 +6,25 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
-from aiokafka.client import AIOKafkaClient as AIOKafkaClient
 from aiokafka.conn import AIOKafkaConnection
 from aiokafka.conn import collect_hosts as collect_hosts
-from aiokafka.consumer.fetcher import READ_COMMITTED, PartitionRecords
 from aiokafka.producer.message_accumulator import BatchBuilder as BatchBuilder
 from aiokafka.protocol.commit import OffsetFetchRequest
-from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest as MetadataRequest
-from aiokafka.record.default_records import DefaultRecordBatchBuilder, _DefaultRecordBatchPy
-from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
-from ctxstream.streams.records.wire import Headers, Record
+from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.system.tasks import stop_all
 from ctxstream.streams.system.textfile import zstd
+
+Outgoing = tuple[bytes | None, bytes | None, Headers]
+"""An outgoing record is a key, a value and headers."""
 
 CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
 """A record batch names its codec by these numbers."""
@@ -178,69 +177,19 @@ def share_compressor() -> None:
     sys.modules[DefaultRecordBatchBuilder.__module__].zstd_encode = compress  # type: ignore[attr-defined]
 
 
-def compressed_size(codec: int, key: bytes | None, value: bytes, headers: Headers) -> int:
+def pack(records: Sequence[Outgoing], at: int, codec: int, max_bytes: int) -> Iterator[BatchBuilder]:
+    """Yield the records in batches of at most `max_bytes` before compression. A larger record has one to itself."""
+    while records:
+        batch, count = BatchBuilder(max_bytes, codec), 0
+        append = batch._builder.append  # The batch's own `append` takes longer than the work that it passes on.
+        for key, value, headers in records:
+            if append(count, at, key, value, list(headers)) is None:
+                break
+            count += 1
+        batch._relative_offset, records = count, records[count:]
+        yield batch
+
+
+def compressed_size(codec: int, record: Outgoing) -> int:
     """Return the size in bytes of a batch that holds only this record."""
-    batch = BatchBuilder(0, codec)
-    batch.append(timestamp=0, key=key, value=value, headers=list(headers))
-    return len(batch._build())
-
-
-def fetch_request(topic: str, wanted: list[tuple[int, int, int]], wait_ms: int, max_bytes: int) -> FetchRequest:
-    """Build a request for committed records. `wanted` has each partition's number, offset and limit in bytes."""
-    return FetchRequest(wait_ms, 1, max_bytes, READ_COMMITTED, [(topic, wanted)])
-
-
-def unpack_records(tp: TopicPartition, data: bytes, aborted: Any, start: int) -> Generator[Record, None, int]:
-    """Yield a fetch's committed records, decompressing as it goes, and return the offset at which to fetch next."""
-    records = _Records(tp, MemoryRecords(data), aborted, start, None, None, True, READ_COMMITTED)
-    try:
-        yield from records._records_iterator
-    except UnicodeDecodeError:
-        start = records.next_fetch_offset
-        records = _Records(tp, _LenientRecords(data), aborted, start, None, None, True, READ_COMMITTED)
-        yield from records._records_iterator
-    return int(records.next_fetch_offset)
-
-
-class _Records(PartitionRecords):  # type: ignore[misc]
-    def _consumer_record(self, tp: TopicPartition, record: Any) -> Record:
-        at = record.timestamp
-        if at is None or at < 0:
-            at = int(time.time() * 1000)
-        return Record(tp.partition, record.offset, at, record.key, record.value, record.headers)
-
-
-class _LenientRecords:
-    """This reads record batches whose header names are not UTF-8, and replaces the bad bytes.
-
-    Brokers accept such a name. aiokafka raises on it at every attempt, which would stall the partition for good.
-    """
-
-    def __init__(self, data: bytes) -> None:
-        self._batches = _MemoryRecordsPy(data)
-
-    def has_next(self) -> bool:
-        return bool(self._batches.has_next())
-
-    def next_batch(self) -> Any:
-        batch = _LenientBatch(self._batches._next_slice)
-        self._batches._cache_next()
-        return batch
-
-
-class _LenientBatch(_DefaultRecordBatchPy):  # type: ignore[misc]
-    _buffer: bytearray
-
-    def __iter__(self) -> Any:
-        super().__iter__()  # Decompresses.
-        self._buffer = _LenientBytes(self._buffer)
-        return self
-
-
-class _LenientBytes(bytearray):
-    def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        return _LenientBytes(item) if isinstance(index, slice) else item
-
-    def decode(self, encoding: str = "utf-8", errors: str = "replace") -> str:
-        return super().decode(encoding, errors)
+    return len(next(pack([record], 0, codec, 0))._build())

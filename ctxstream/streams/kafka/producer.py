@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import AIOKafkaProducer
@@ -18,8 +19,7 @@ class TopicWriter:
     """This writes to one topic, and replaces its producer after a failed write."""
 
     def __init__(self, service: ServiceConfig, topic: str) -> None:
-        self._service = service
-        self.topic = topic
+        self._service, self.topic = service, topic
         self._producer: AIOKafkaProducer | None = None
         self._spoiled = False
         self._starting = asyncio.Lock()
@@ -65,7 +65,7 @@ class TopicWriter:
         kafka = self._service.kafka
         whole = len(key or b"") + len(value) + sum(len(name) + len(header or b"") for name, header in headers)
         if (cap := kafka.max_message_bytes) and whole > cap // 2:
-            size = compressed_size(CODECS[kafka.compression], key, value, headers)
+            size = compressed_size(CODECS[kafka.compression], (key, value, headers))
             if size > cap:
                 raise RecordTooLarge(f"the record has {size} bytes once compressed; kafka.max_message_bytes is {cap}")
 
@@ -75,16 +75,16 @@ class TopicWriter:
             self._spoiled = True
 
 
+@dataclass(eq=False)
 class _Acknowledgement:
-    """Unlike a coroutine, it need not be awaited."""
+    """Unlike a coroutine, this need not be awaited."""
 
-    def __init__(self, service: ServiceConfig, sent: asyncio.Future[Any]) -> None:
-        self._service = service
-        self._sent = sent
+    service: ServiceConfig
+    sent: asyncio.Future[Any]
 
     def __await__(self) -> Any:
-        with explained(self._service):
-            yield from self._sent.__await__()
+        with explained(self.service):
+            yield from self.sent.__await__()
 
 
 @asynccontextmanager

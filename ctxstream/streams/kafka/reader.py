@@ -4,16 +4,15 @@ import asyncio
 import heapq
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, check_connection, explained, new_consumer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, check_connection, explained, open_consumer
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.records.wire import Record
 
@@ -62,15 +61,13 @@ class TopicReader:
         for tp in wanted:
             self._consumer.seek(tp, ranges[tp.partition].start)
             self._consumer.resume(tp)
-        heads: list[tuple[int, TopicPartition, deque[Record]]] = []
-        for tp in wanted:
-            if records := await self._fetch(tp, ranges[tp.partition].stop):
-                heapq.heappush(heads, (records[0].at, tp, records))
+        heads: list[tuple[int, TopicPartition, deque[Record]]] = [(-1, tp, deque()) for tp in sorted(wanted)]
         while heads:
             _, tp, records = heapq.heappop(heads)
-            yield records.popleft()
+            if records:
+                yield records.popleft()
             if records := records or await self._fetch(tp, ranges[tp.partition].stop):
-                heapq.heappush(heads, (records[0].at, tp, records))
+                heapq.heappush(heads, (max(records[0].at, 0), tp, records))
 
     async def _fetch(self, tp: TopicPartition, end: int) -> deque[Record]:
         """The result is empty only at the end. The consumer's position also passes compacted and aborted records."""
@@ -99,23 +96,13 @@ async def open_reader(
     count = (await partition_counts(service, topic))[topic]
     require_partitions(topic, partitions or (), count)
     assigned = [TopicPartition(topic, number) for number in (range(count) if partitions is None else partitions)]
-    consumer = new_consumer(
-        service,
-        enable_auto_commit=False,
-        auto_offset_reset="earliest" if allow_gaps else "none",
-        isolation_level="read_committed",
-        fetch_max_wait_ms=_POLL_MS,
-    )
-    try:
-        with explained(service):
-            await consumer.start()
-            consumer.assign(assigned)
-            consumer.pause(*assigned)
-            for tp in assigned:
-                consumer.seek(tp, 0)
-            yield TopicReader(service, consumer, assigned)
-    finally:
-        await stop_consumer(consumer)
+    options = {"auto_offset_reset": "earliest" if allow_gaps else "none", "isolation_level": "read_committed"}
+    async with open_consumer(service, fetch_max_wait_ms=_POLL_MS, **options) as consumer:
+        consumer.assign(assigned)
+        consumer.pause(*assigned)
+        for tp in assigned:
+            consumer.seek(tp, 0)
+        yield TopicReader(service, consumer, assigned)
 
 
 async def read_topic(
@@ -123,10 +110,10 @@ async def read_topic(
     topic: str,
     *,
     since: int | None = None,
-    start: int = 0,
+    starts: Mapping[int, int] = {},
     partitions: Collection[int] | None = None,
 ) -> AsyncGenerator[Record, None]:
-    """Yield what the topic holds now, from the time `since` (in epoch milliseconds) and the offset `start` on.
+    """Yield what the topic holds now, from the time `since` (in epoch milliseconds) and the offsets in `starts` on.
 
     To stop early, wrap it in `contextlib.aclosing`.
     """
@@ -134,7 +121,7 @@ async def read_topic(
         if topic in (Names.of(service).history, Names.of(service).session_log):
             await _await_transactions(service, topic, reader)
         extent = await reader.extent(since)
-        ranges = {number: range(max(held.start, start), held.stop) for number, held in extent.items()}
+        ranges = {number: range(max(held.start, starts.get(number, 0)), held.stop) for number, held in extent.items()}
         async for record in reader.read(ranges):
             yield record
 
@@ -148,12 +135,8 @@ def require_partitions(topic: str, wanted: Collection[int], count: int) -> None:
 
 async def _await_transactions(service: ServiceConfig, topic: str, reader: TopicReader) -> None:
     """An open transaction hides all that follows it, and whoever reads the sessions' state needs the whole of it."""
-    uncommitted = new_consumer(service)
-    try:
-        await uncommitted.start()
+    async with open_consumer(service) as uncommitted:
         ends = await uncommitted.end_offsets([TopicPartition(topic, number) for number in await reader.extent()])
-    finally:
-        await stop_consumer(uncommitted)
     give_up_at = time.monotonic() + _TRANSACTION_PATIENCE_SECONDS
     while hidden := [n for n, stable in (await reader.extent()).items() if stable.stop < ends[topic, n]]:
         if time.monotonic() > give_up_at:

@@ -16,7 +16,7 @@ from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.settings.session import Target
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import log_shutdown
-from ctxstream.streams.kafka.responses import throttled
+from ctxstream.streams.kafka.client import Client
 from ctxstream.streams.observability.instruments import MAX_PENDING, NAMESPACE, Groups, Instruments, Labels, Number
 from ctxstream.streams.records.reply import Tokens
 from ctxstream.streams.records.wire import DEAD_LETTERED, ERROR_CODES, MALFORMED
@@ -62,7 +62,9 @@ class WorkerMetrics:
         new.computed("config_info", "The configuration in force.", lambda: self._config, "digest")
         new.computed("consumer_lag", "This worker's unhandled records.", lambda: self._lag, "topic", "partition")
         meaning = "Time for which brokers held this worker's connections back, because of a quota."
-        new.computed("kafka_throttled_seconds", meaning, lambda: {(): throttled.seconds}, kind=CounterMetricFamily)
+        new.computed(
+            "kafka_throttled_seconds", meaning, lambda: {(): Client.throttled_seconds}, kind=CounterMetricFamily
+        )
 
     def render(self, ready: bool) -> bytes:
         """Return the page that Prometheus scrapes. Any thread may call this."""

@@ -18,11 +18,11 @@ from aiokafka.errors import CommitFailedError, IllegalStateError
 from aiokafka.structs import OffsetAndMetadata
 from pydantic import BaseModel, ValidationError
 
+from ctxstream.streams.admin.cluster import committed_offsets
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, explained, new_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
-from ctxstream.streams.kafka.fetch_failures import watch_fetches
-from ctxstream.streams.kafka.groups import committed_offsets
+from ctxstream.streams.kafka.fetcher import watch_fetches
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.producer import TopicWriter

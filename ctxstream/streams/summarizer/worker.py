@@ -17,7 +17,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import watch_config
-from ctxstream.streams.kafka.fetch_failures import watch_fetches
+from ctxstream.streams.kafka.fetcher import watch_fetches
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import ensure_topics

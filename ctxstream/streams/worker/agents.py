@@ -1,4 +1,4 @@
-"""The two agents' work is here: `ingest_batch` moves turns to the session log, and `Sessions` applies its events.
+"""The two agents' work is here: `ingest_record` moves a turn to the session log, and `Sessions` applies its events.
 
 Where a topic would not take a record, both write something smaller in its place, which is sure to fit.
 """
@@ -9,51 +9,46 @@ import logging
 from msgspec.structs import replace
 
 from ctxstream.processors.messages.json_text import dumps, loads
+from ctxstream.streams.kafka.layout import partition_of
 from ctxstream.streams.observability.logs import log_failure
 from ctxstream.streams.observability.tracing import annotate_step, may_trace, stepping, with_trace
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import HOLDS_HEADER, as_delta
-from ctxstream.streams.records.wire import MALFORMED, DeadLetter, Headers, MalformedRecord, NewerFormat, Record, Refusal
+from ctxstream.streams.records.wire import MALFORMED, DeadLetter, MalformedRecord, NewerFormat, Record, Refusal
 from ctxstream.streams.session import Session, step
 from ctxstream.streams.session.outputs import OutgoingReply, Outputs
-from ctxstream.streams.session.step import Stepped, charge
+from ctxstream.streams.session.step import charge
 from ctxstream.streams.storage.codec import decode_event, encode_event, encode_row
-from ctxstream.streams.storage.rows import Row, row_key
-from ctxstream.streams.worker.feed import Batch
+from ctxstream.streams.storage.rows import row_key
 from ctxstream.streams.worker.pacer import Pacer
 from ctxstream.streams.worker.services import Services
-from ctxstream.streams.worker.topology import Topology
 from ctxstream.streams.worker.writer import Writer
 
 log = logging.getLogger(__name__)
 
-
 _KEPT_BYTES = 1024
 _REPLY_ENVELOPE = ("v", "session_id", "turn_id", "status", "seq", "head_id", "config", "metadata")
 _INTERNAL = "internal_error"
+_ANSWERED = (TurnEvent, RejectedEvent)
 
 
-async def ingest_batch(services: Services, batch: Batch[Writer]) -> None:
-    """Validate a batch of turns, and send each on to its session's partition of the session log."""
-    topology, writer = services.topology, batch.sink
-    names = topology.names
-    async for record in batch:
-        event, letter = ingest(record, names.turns)
-        if event and event.reply_partition and not await topology.has_reply_partition(event.reply_partition):
-            event, letter = ingest(record, names.turns, topology.partitions[names.contexts])
-        if event is not None:
-            key, value, headers = event.session_id.encode(), encode_event(event), event.source.headers
-            if not topology.fits(names.session_log, key, value, headers):
-                if isinstance(event, TurnEvent):
-                    reason = _too_large_for(topology, names.session_log, "the turn", len(record.value or b""))
-                    event = event.rejected("too_large", reason)
-                    letter = DeadLetter.of(names.turns, record, event.code, reason, event.session_id)
-                value, headers = _as_much_as_fits(topology, key, event)
-            writer.send(names.session_log, topology.partition_for(names.session_log, key), key, value, headers)
-        if letter is not None:
-            _send_dead_letter(topology, writer, letter)
-            services.metrics.dead_letters.add(letter.code)
+async def ingest_record(services: Services, writer: Writer, record: Record) -> None:
+    """Validate a turn, and send it on to its session's partition of the session log."""
+    topology, names = services.topology, services.topology.names
+    event, letter = ingest(record, names.turns)
+    if event is not None and event.reply_partition and not await topology.has_reply_partition(event.reply_partition):
+        event, letter = ingest(record, names.turns, topology.partitions[names.contexts])
+    if event is not None:
+        topic, key, headers = names.session_log, event.session_id.encode(), event.source.headers
+        if not writer.offer(topic, key, encode_event(event), headers):
+            if isinstance(event, TurnEvent):
+                event = event.rejected("too_large", topology.too_large(topic, "the turn", record.value or b""))
+                letter = DeadLetter.of(names.turns, record, event.code, event.reason, event.session_id)
+            whole, bare = encode_event(event), encode_event(replace(event, metadata=None, reason=event.reason[:1000]))
+            writer.send_first(topic, key, [(whole, headers), (bare, headers), (bare, ())])
+    if letter is not None:
+        _dead_letter(services, writer, letter)
 
 
 class Sessions:
@@ -61,38 +56,39 @@ class Sessions:
 
     def __init__(self, services: Services, writer: Writer, pacer: Pacer) -> None:
         self._services, self._writer, self._pacer = services, writer, pacer
-        self._cache, self._limits = services.cache, services.config.service.worker
+        self._cache, self._topology, self._names = services.cache, services.topology, services.topology.names
+        self._most_bytes = services.cache.budget + services.config.service.worker.in_flight_bytes
 
     @property
     def overfill_cache(self) -> bool:
         """Tell whether the sessions that cannot be dropped yet take so much memory that no other should be loaded."""
-        return self._cache.bytes > self._limits.cache_bytes + self._limits.in_flight_bytes and len(self._cache) > 1
+        return self._cache.bytes > self._most_bytes and len(self._cache) > 1
 
     async def shrink_cache(self) -> None:
         """Wait for the writes in flight, so that their sessions can be dropped."""
         await self._writer.flush()
-        self._cache.shrink(self._limits.cache_bytes, self._writer.stored_batch)
+        self._cache.shrink(self._writer.stored_batch)
+
+    def release(self, key: bytes) -> None:
+        """Call this after a run of one session's events, during which the session stays in memory."""
+        self._cache.release(key, self._writer.open.number)
+        self._cache.shrink(self._writer.stored_batch)
 
     async def apply(self, record: Record) -> None:
         """Apply an event whose session's earlier ones have finished. If this is cancelled, the session is unchanged."""
-        topology = self._services.topology
         try:
             event = decode_event(record)
-            if topology.partition_for(topology.names.session_log, record.key or b"") != record.partition:
+            if partition_of(record.key, self._topology.session_partitions) != record.partition:
                 raise MalformedRecord("key: belongs in another partition; the session log is partitioned by murmur2")
         except MalformedRecord as error:
-            self._dead_letter(DeadLetter.of(topology.names.session_log, record, MALFORMED, str(error)))
+            letter = DeadLetter.of(self._names.session_log, record, MALFORMED, str(error))
+            _dead_letter(self._services, self._writer, letter)
             return
-        self._cache.in_use.add(event.session_id)
-        try:
-            if may_trace(record.headers):
-                with stepping(topology.names, record, event) as span:
-                    await self._apply_or_refuse(record, event, span.is_recording())
-            else:
-                await self._apply_or_refuse(record, event, is_traced=False)
-        finally:
-            self._cache.in_use.remove(event.session_id)
-        self._cache.shrink(self._limits.cache_bytes, self._writer.stored_batch)
+        if may_trace(record.headers):
+            with stepping(self._names, record, event) as span:
+                await self._apply_or_refuse(record, event, span.is_recording())
+        else:
+            await self._apply_or_refuse(record, event, is_traced=False)
 
     async def _apply_or_refuse(self, record: Record, event: Event, is_traced: bool) -> None:
         try:
@@ -100,51 +96,52 @@ class Sessions:
         except Refusal as problem:
             await self._refuse(record, event, problem, is_traced)
 
+    async def _refuse(self, record: Record, event: Event, problem: Refusal, is_traced: bool) -> None:
+        services, names, code, reason = self._services, self._names, problem.code, problem.reason
+        topic, source = (names.turns, event.source) if isinstance(event, TurnEvent) else (names.session_log, record)
+        _dead_letter(services, self._writer, DeadLetter.of(topic, source, code, reason, event.session_id))
+        if isinstance(event, TurnEvent):
+            rejected = event.rejected(code, reason)
+            try:
+                await self._apply(record, rejected, is_traced)
+            except Refusal:
+                # The session itself is unreadable. Its sender is still owed an answer.
+                _, outputs = await step(Session(event.session_id), record.offset, rejected, services.config)
+                self._send(record.key or b"", rejected, outputs, is_traced, applied=False)
+                services.metrics.stepped(outputs)
+
     async def _apply(self, record: Record, event: Event, is_traced: bool) -> None:
-        partition, session_id, writer = record.partition, event.session_id, self._writer
-        if isinstance(event, TurnEvent | RejectedEvent) and event.reply_partition:
-            # Another worker may have ingested it.
-            await self._services.topology.has_reply_partition(event.reply_partition)
-        if (session := self._cache.get(session_id)) is None:
+        services, writer, key, partition = self._services, self._writer, record.key or b"", record.partition
+        if isinstance(event, _ANSWERED) and event.reply_partition:
+            await self._topology.has_reply_partition(event.reply_partition)  # Another worker may have ingested it.
+        if (session := self._cache.use(key)) is None:
             session = await self._pacer.paced(self._load(partition, event))
-            self._cache.put(session_id, session, partition, writer.open_batch)
-        seq = session.seq
-        row, outputs = await self._step(session, record, event)
-
-        # The row and its outputs are added with no pause between them, so they land in the same write batch.
-        await self._keep(session, record, row, outputs.obsolete)
-        self._send(record.key or b"", event, outputs, is_traced, applied=session.seq != seq)
-        self._services.metrics.stepped(outputs, charge(session, event, outputs))
-        self._cache.put(session_id, session, partition, writer.open_batch)
-
-    async def _step(self, session: Session, record: Record, event: Event) -> Stepped:
-        services = self._services
+            self._cache.add(key, session, partition)
         try:
             row, outputs = await self._pacer.paced(services.guard.step(session, record, event, services.config))
-            if row is not None:
-                encode_row(row)
+            value = None if row is None else encode_row(row)
         except BaseException as error:
             session.drop_caches()  # They may be half made.
             if isinstance(error, Exception):
                 raise _failed(record, error) from None
             raise
-        return row, outputs
-
-    async def _keep(self, session: Session, record: Record, row: Row | None, obsolete: tuple[int, ...]) -> None:
-        """Apply the row and queue it for writing. This pauses only if it fails."""
-        topology, key, value = self._services.topology, row_key(session.id, record.offset), row and encode_row(row)
-        if value and not topology.fits(changelog := topology.names.history, key, value):
-            raise Refusal("too_large", _too_large_for(topology, changelog, "the stored row", len(value)))
+        stored_key, seq = row_key(session.id, record.offset), session.seq
+        if value and not self._topology.fits(self._names.history, stored_key, value):
+            raise Refusal("too_large", self._topology.too_large(self._names.history, "the stored row", value))
         try:
-            session.apply(row, obsolete)
+            session.apply(row, outputs.obsolete)
         except Exception as error:
-            self._cache.drop(session.id)  # It may be half changed, and must be read again once the disk is current.
-            await self._writer.flush()
+            self._cache.drop(key)  # It may be half changed, and must be read again once the disk is current.
+            await writer.flush()
             raise _failed(record, error) from None
+
+        # Nothing has paused since the session changed, so the row and its outputs land in the same write batch.
         if value:
-            self._writer.put_row(record.partition, key, record.offset, value)
-        for offset in obsolete:
-            self._writer.delete_row(record.partition, session.id, offset)
+            writer.put_row(partition, stored_key, value, record.offset)
+        for offset in outputs.obsolete:
+            writer.put_row(partition, row_key(session.id, offset), None)
+        self._send(key, event, outputs, is_traced, applied=session.seq != seq)
+        services.metrics.stepped(outputs, charge(session, event, outputs))
 
     async def _load(self, partition: int, event: Event) -> Session:
         session_id = event.session_id
@@ -158,57 +155,31 @@ class Sessions:
                 problem = f"a stored row of the session cannot be read ({type(error).__name__})"
                 raise Refusal(_INTERNAL, f"{problem}; send op replace or forget") from None
             for offset, _ in rows:
-                self._writer.delete_row(partition, session_id, offset)
+                self._writer.put_row(partition, row_key(session_id, offset), None)
             return Session(session_id)
 
     def _send(self, key: bytes, event: Event, outputs: Outputs, is_traced: bool, applied: bool) -> None:
-        topology, writer = self._services.topology, self._writer
-        names = topology.names
+        writer, topic = self._writer, self._names.contexts
         if (reply := outputs.reply) is not None:
-            reply.headers = with_trace(reply.headers) if is_traced else reply.headers
-            if not topology.fits(names.contexts, key, reply.value, reply.headers):
-                reply = outputs.reply = _refuse_reply(topology, key, reply, applied)
-                outputs.result = None
-            partition = reply.partition
-            if partition is None or partition not in range(topology.partitions[names.contexts]):
-                partition = topology.partition_for(names.contexts, key)
-            value = reply.value
-            if outputs.result and reply.headers and (held := dict(reply.headers).get(HOLDS_HEADER)):
+            value, headers = reply.value, with_trace(reply.headers) if is_traced else reply.headers
+            held = dict(headers).get(HOLDS_HEADER) if headers else None
+            if held and outputs.result and self._topology.fits(topic, key, value, headers):
                 value = as_delta(value, outputs.result.request_json, held)
-            writer.send(names.contexts, partition, key, value, reply.headers)
-            if isinstance(event, TurnEvent | RejectedEvent):
-                writer.note_reply(event.source.at, outputs.variant)
-        if outputs.summary_request is not None:
-            topic, request, headers = names.summary_requests, outputs.summary_request.encode(), with_trace()
-            if topology.fits(topic, key, request, headers):
-                writer.send(topic, topology.partition_for(topic, key), key, request, headers)
-            else:
-                log.warning("a summary request is too large for its topic, so the summary stays local")
+            if not writer.offer(topic, key, value, headers, reply.partition):
+                whole, bare = _refusals(value, self._topology.too_large(topic, "the reply", value), applied)
+                writer.send_first(topic, key, [(whole, headers), (bare, headers), (bare, ())], reply.partition)
+                outputs.reply, outputs.result = OutgoingReply(bare, reply.partition, (), "error", "too_large"), None
+            if isinstance(event, _ANSWERED):
+                writer.open.turn_times.append((event.source.at, outputs.variant))
+        request = outputs.summary_request
+        if request is not None and not writer.offer(self._names.summary_requests, key, request.encode(), with_trace()):
+            log.warning("a summary request is too large for its topic, so the summary stays local")
         if outputs.failure is not None:
             log_failure(outputs.failure)
         if outputs.dead_letter is not None:
-            _send_dead_letter(topology, writer, outputs.dead_letter)
+            _dead_letter(self._services, writer, outputs.dead_letter, is_counted=True)
         if is_traced:
             annotate_step(outputs)
-
-    async def _refuse(self, record: Record, event: Event, problem: Refusal, is_traced: bool) -> None:
-        names, code, reason = self._services.topology.names, problem.code, problem.reason
-        if not isinstance(event, TurnEvent):
-            self._dead_letter(DeadLetter.of(names.session_log, record, code, reason, event.session_id))
-            return
-        self._dead_letter(DeadLetter.of(names.turns, event.source, code, reason, event.session_id))
-        rejected = event.rejected(code, reason)
-        try:
-            await self._apply(record, rejected, is_traced)
-        except Refusal:
-            # The session itself is unreadable. Its sender is still owed an answer.
-            _, outputs = await step(Session(event.session_id), record.offset, rejected, self._services.config)
-            self._send(record.key or b"", rejected, outputs, is_traced, applied=False)
-            self._services.metrics.stepped(outputs)
-
-    def _dead_letter(self, letter: DeadLetter) -> None:
-        _send_dead_letter(self._services.topology, self._writer, letter)
-        self._services.metrics.dead_letters.add(letter.code)
 
 
 def _failed(record: Record, error: Exception) -> Refusal:
@@ -217,42 +188,24 @@ def _failed(record: Record, error: Exception) -> Refusal:
     return Refusal(_INTERNAL, f"the event could not be applied: {type(error).__name__}")
 
 
-def _as_much_as_fits(topology: Topology, key: bytes, event: RejectedEvent) -> tuple[bytes, Headers]:
-    bare = encode_event(replace(event, metadata=None, reason=event.reason[:1000]))
-    for value in (encode_event(event), bare):
-        if topology.fits(topology.names.session_log, key, value, event.source.headers):
-            return value, event.source.headers
-    return bare, ()
+def _refusals(reply: bytes, message: str, applied: bool) -> tuple[bytes, bytes]:
+    """Return a `too_large` error that has the reply's place in the session, with its metadata and without."""
+    whole = loads(reply)
+    error = {"code": "too_large", "message": message, "applied": (whole.get("error") or {}).get("applied", applied)}
+    fields = {name: whole[name] for name in _REPLY_ENVELOPE if name in whole} | {"status": "error", "error": error}
+    return dumps(fields), dumps({name: value for name, value in fields.items() if name != "metadata"})
 
 
-def _too_large_for(topology: Topology, topic: str, what: str, size: int) -> str:
-    return f"{what} has {size} bytes, more than {topic} takes (its max.message.bytes is {topology.limits[topic]})"
-
-
-def _send_dead_letter(topology: Topology, writer: Writer, letter: DeadLetter) -> None:
-    """Add the dead letter, truncated if its topic would not take it whole."""
-    topic = topology.names.dead_letters
-    key = letter.session_id.encode() if letter.session_id else None
-    if not topology.fits(topic, key, value := letter.encode()):
+def _dead_letter(services: Services, writer: Writer, letter: DeadLetter, is_counted: bool = False) -> None:
+    """Write the dead letter, truncated if its topic would not take it whole."""
+    topic, key = services.topology.names.dead_letters, letter.session_id.encode() if letter.session_id else None
+    partition = None if key else letter.partition % services.topology.partitions[topic]
+    if not writer.offer(topic, key, letter.encode(), (), partition):
         kept = {"key": _clip(letter.key), "value": _clip(letter.value), "reason": letter.reason[:_KEPT_BYTES]}
-        value = letter.model_copy(update=kept | {"headers": [], "truncated": True}).encode()
-    partition = topology.partition_for(topic, key) if key else letter.partition % topology.partitions[topic]
-    writer.send(topic, partition, key, value)
-
-
-def _refuse_reply(topology: Topology, key: bytes, reply: OutgoingReply, applied: bool) -> OutgoingReply:
-    """Make a `too_large` error with the reply's place in the session. Metadata and headers go too if they must."""
-    topic = topology.names.contexts
-    whole = loads(reply.value)
-    message = _too_large_for(topology, topic, "the reply", len(reply.value))
-    fields = {name: whole[name] for name in _REPLY_ENVELOPE if name in whole}
-    applied = whole["error"]["applied"] if whole.get("error") else applied
-    fields |= {"status": "error", "error": {"code": "too_large", "message": message, "applied": applied}}
-    if not topology.fits(topic, key, dumps(fields), reply.headers):
-        fields.pop("metadata", None)
-    value = dumps(fields)
-    headers = reply.headers if topology.fits(topic, key, value, reply.headers) else ()
-    return OutgoingReply(value, reply.partition, headers, "error", "too_large")
+        truncated = letter.model_copy(update=kept | {"headers": [], "truncated": True})
+        writer.send_first(topic, key, [(truncated.encode(), ())], partition)
+    if not is_counted:
+        services.metrics.dead_letters.add(letter.code)
 
 
 def _clip(encoded: str | None) -> str | None:

@@ -3,22 +3,22 @@
 import asyncio
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from functools import partial
 
 from aiokafka import TopicPartition
 
-from ctxstream.streams.kafka.groups import REMEDY
+from ctxstream.streams.admin.cluster import gaps
+from ctxstream.streams.storage.rows import row_key
 from ctxstream.streams.system.tasks import first_of, stop_all
-from ctxstream.streams.worker import offsets
-from ctxstream.streams.worker.agents import Sessions
-from ctxstream.streams.worker.commits import Commits
-from ctxstream.streams.worker.errors import StartOver
+from ctxstream.streams.worker.agents import Sessions, ingest_record
 from ctxstream.streams.worker.expiry import Sweep
-from ctxstream.streams.worker.feed import Feed, Sink
+from ctxstream.streams.worker.feed import Feed
 from ctxstream.streams.worker.lanes import Lanes
+from ctxstream.streams.worker.offsets import Offsets
 from ctxstream.streams.worker.pacer import Pacer
 from ctxstream.streams.worker.restore import restore
-from ctxstream.streams.worker.services import Services
+from ctxstream.streams.worker.services import Services, StartOver
 from ctxstream.streams.worker.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -30,25 +30,23 @@ _DRAIN_SECONDS = 15
 _FINISHING_SECONDS = 0.5
 """A rebalance holds up every session, so an event that needs longer than this is left to the next owner."""
 _STALL_SECONDS = 10
+_REMEDY = "stop the `process` workers and run `ctxstream accept-loss`"
 
 
 class Assignment:
     """This serves a set of partitions once. After a failed write or a rebalance, the worker makes a new one."""
 
     def __init__(self, services: Services, assigned: Collection[TopicPartition]) -> None:
-        self._services = services
-        sources = services.topology.names.turns, services.topology.names.session_log
-        self._assigned = [tp for tp in assigned if tp.topic in sources]
-        self._session_log = services.topology.names.session_log
-        self._partitions = sorted(tp.partition for tp in assigned if tp.topic == self._session_log)
-        self._writer = Writer(services)
-        pacer = Pacer()
-        sessions = Sessions(services, self._writer, pacer)
-        self._lanes = Lanes(services.config.service.worker, sessions, pacer, self._writer)
-        sinks: tuple[Sink, Sink] = self._writer, self._lanes
-        self._feeds = {name: Feed(services, name, sink) for name, sink in zip(sources, sinks, strict=True)}
-        self._sweep = Sweep(services, self._writer, self._partitions)
-        self._commits = Commits(services, self._writer)
+        names, writer, pacer = services.topology.names, Writer(services), Pacer()
+        self._services, self._names, self._writer = services, names, writer
+        self._lanes = Lanes(services.config.service.worker, Sessions(services, writer, pacer), pacer, writer)
+        self._feeds = {
+            names.turns: Feed(services, names.turns, partial(ingest_record, services, writer), writer),
+            names.session_log: Feed(services, names.session_log, self._lanes.add, self._lanes),
+        }
+        self._assigned = [tp for tp in assigned if tp.topic in self._feeds]
+        self._partitions = sorted(tp.partition for tp in assigned if tp.topic == names.session_log)
+        self._sweep, self._offsets = Sweep(services, writer, self._partitions), Offsets(services, writer)
         self._restoring = dict.fromkeys(self._partitions, 0)
         self._loss: str | None = None
 
@@ -60,32 +58,28 @@ class Assignment:
             return "restoring sessions"
         if self._writer.stalled_seconds > _STALL_SECONDS:
             return "Kafka is not acknowledging writes"
-        return next(filter(None, (feed.lasting_failure() for feed in self._feeds.values())), None)
+        return next(filter(None, (feed.fetcher.failures.lasting() for feed in self._feeds.values())), None)
 
     async def serve(self, over: asyncio.Event) -> None:
-        """Work until `over` is set, then drain. It raises `StartOver`, or whatever must stop the worker."""
-        self._close_other_partitions()
+        """Work until `over` is set, then drain. A failure drops the cache, and commits nothing more."""
+        services = self._services
+        services.cache.drop_partitions(*services.store.checkpoints.keys() - self._partitions)
+        services.store.keep_only(self._partitions)
         writing, reading = asyncio.create_task(self._writer.run()), asyncio.create_task(self._read())
         answering = asyncio.create_task(self._lanes.run())
         drained = False
         try:
             await first_of(writing, reading, answering, over.wait())
             # Once the group may have moved on, whatever is in flight is the next owner's to write.
-            replaced = self._services.group.until_membership_is(False)
+            replaced = services.group.until_membership_is(False)
             draining = self._drain(reading, answering)
             drained = bool(await first_of(writing, draining, replaced, asyncio.sleep(_DRAIN_SECONDS)))
         finally:
             self._lanes.close()
             await stop_all(writing, reading, answering)
             if not drained:
-                self._services.cache.clear()
-            self._services.metrics.set_lag({})
-
-    def _close_other_partitions(self) -> None:
-        services = self._services
-        for partition in services.store.checkpoints.keys() - set(self._partitions):
-            services.cache.drop_partition(partition)
-        services.store.keep_only(self._partitions)
+                services.cache.drop_partitions(*self._partitions)
+            services.metrics.set_lag({})
 
     async def _drain(self, reading: asyncio.Task[None], answering: asyncio.Task[None]) -> bool:
         self._lanes.close()
@@ -93,89 +87,83 @@ class Assignment:
         await first_of(answering, self._lanes.until_idle(), asyncio.sleep(_FINISHING_SECONDS))
         await _cancel(answering)
         await self._writer.flush()
-        await self._commits.commit(handing_over=True)
+        await self._offsets.commit(handing_over=True)
         return not self._writer.stopped
 
     async def _read(self) -> None:
         await self._wait_while_records_are_lost()
-        starts = await offsets.starts(self._services, self._assigned)
         ends = await self._services.group.ends(self._assigned)
-        self._commits.begin(starts, ends)
+        notes = await self._offsets.take_over(ends)
+        for tp, position in self._offsets.positions.items():
+            self._feeds[tp.topic].high_waters[tp.partition] = ends[tp]
+            if tp.topic == self._names.turns:
+                self._feeds[tp.topic].add(tp.partition, position)
         async with asyncio.TaskGroup() as tasks:
-            for tp, start in starts.items():
-                self._feeds[tp.topic].high_waters[tp] = ends[tp]
-                if tp.topic != self._session_log:
-                    self._feeds[tp.topic].add(tp.partition, start.position)
             for feed in self._feeds.values():
                 tasks.create_task(feed.run())
             tasks.create_task(self._commit_and_report())
             tasks.create_task(self._watch_for_others_losses())
-            await self._restore_all({tp: start for tp, start in starts.items() if tp.topic == self._session_log})
+            began, own = time.monotonic(), [tp for tp in self._assigned if tp.topic == self._names.session_log]
+            await asyncio.gather(*(tasks.create_task(self._restore_then_feed(tp, notes[tp].changelog)) for tp in own))
+            seconds = round(time.monotonic() - began, 3)
+            log.info("serving", extra={"partitions": self._partitions, "restore_seconds": seconds})
             tasks.create_task(self._sweep.run())
             tasks.create_task(self._maintain())
             tasks.create_task(self._keep_changelog_compacting())
 
+    async def _lost(self, skipping: Collection[TopicPartition] = ()) -> dict[TopicPartition, range]:
+        """Find what Kafka has deleted unread of `turns` and the session log, whichever workers own the partitions."""
+        group, partitions = self._services.group, set(self._services.topology.partitions_of(*self._feeds))
+        if not (partitions := partitions.difference(skipping)):
+            return {}
+        beginnings = await group.beginnings(partitions)  # Asked first, so that no commit seems to lag behind them.
+        return gaps(await group.committed(partitions), beginnings)
+
     async def _wait_while_records_are_lost(self) -> None:
         """Any session may have had a turn among them, so no partition is served until the operator accepts that."""
-        while lost := await offsets.lost(self._services):
+        while lost := await self._lost():
             count, topics = sum(map(len, lost.values())), " and ".join(sorted({tp.topic for tp in lost}))
             self._services.metrics.lost.value = count
             if self._loss is None:
-                self._loss = f"Kafka deleted unread records of {topics}: {REMEDY}"
+                self._loss = f"Kafka deleted unread records of {topics}: {_REMEDY}"
                 log.error(self._loss, extra={"records": count})
             await asyncio.sleep(_LOSS_CHECK_SECONDS)
-        self._services.metrics.lost.value = 0
-        self._loss = None
+        self._services.metrics.lost.value, self._loss = 0, None
 
     async def _watch_for_others_losses(self) -> None:
         """A feed notices a loss in its own partitions. Another worker's commit lags, so that takes two looks."""
         earlier: dict[TopicPartition, range] = {}
         while True:
             await asyncio.sleep(_LOSS_CHECK_SECONDS)
-            lost = await offsets.lost(self._services, skipping=self._assigned)
+            lost = await self._lost(skipping=self._assigned)
             if any(tp in earlier and earlier[tp].start == gap.start for tp, gap in lost.items()):
                 raise StartOver("Kafka deleted records that another worker had not read")
             earlier = lost
 
-    async def _restore_all(self, starts: Mapping[TopicPartition, offsets.Start]) -> None:
-        began = time.monotonic()
-        async with asyncio.TaskGroup() as tasks:
-            for tp, start in starts.items():
-                tasks.create_task(self._restore_then_feed(tp, start))
-        log.info(
-            "serving", extra={"partitions": self._partitions, "restore_seconds": round(time.monotonic() - began, 3)}
-        )
-
-    async def _restore_then_feed(self, tp: TopicPartition, start: offsets.Start) -> None:
+    async def _restore_then_feed(self, tp: TopicPartition, changelog: int) -> None:
         def report(remaining: int) -> None:
             self._restoring[tp.partition] = remaining
             self._services.metrics.restore_remaining.value = sum(self._restoring.values())
 
-        await restore(self._services, tp.partition, start.changelog, report)
-        if (newest := self._services.store.checkpoints[tp.partition].log_offset) >= start.position:
-            await offsets.require_length(self._services, tp, newest + 1)
+        await restore(self._services, tp.partition, changelog, report)
         report(0)
-        await self._commits.serve(tp)
-        self._feeds[tp.topic].add(tp.partition, start.position)
+        await self._offsets.serve(tp)
+        self._feeds[tp.topic].add(tp.partition, self._offsets.positions[tp])
         del self._restoring[tp.partition]
 
     async def _commit_and_report(self) -> None:
+        metrics, cache = self._services.metrics, self._services.cache
         while True:
-            self._report()
+            done = self._offsets.positions.items()
+            metrics.set_lag({tp: max(0, self._feeds[tp.topic].high_waters[tp.partition] - at) for tp, at in done})
+            metrics.live_sessions.value = self._sweep.live_sessions
+            metrics.cached_sessions.value, metrics.cached_bytes.value = len(cache), cache.bytes
             await asyncio.sleep(_COMMIT_SECONDS)
-            await self._commits.commit()
-
-    def _report(self) -> None:
-        services, done = self._services, self._commits.positions
-        ends = {tp: end for feed in self._feeds.values() for tp, end in feed.high_waters.items()}
-        services.metrics.set_lag({(tp.topic, tp.partition): max(0, end - done[tp]) for tp, end in ends.items()})
-        services.metrics.live_sessions.value = self._sweep.live_sessions
-        services.metrics.cached_sessions.value = len(services.cache)
-        services.metrics.cached_bytes.value = services.cache.bytes
+            await self._offsets.commit()
 
     async def _maintain(self) -> None:
         while True:
-            if self._services.group.is_member:
+            if self._services.group.member.is_member:
                 self._services.store.maintain(self._partitions)
             await asyncio.sleep(_MAINTENANCE_SECONDS)
 
@@ -185,7 +173,7 @@ class Assignment:
         while True:
             await asyncio.sleep(min(_MAINTENANCE_SECONDS, max(lag_seconds, 1)))
             for partition in self._partitions:
-                self._writer.delete_row(partition, session_id="", log_offset=0)  # No session has this id.
+                self._writer.put_row(partition, row_key("", 0), None)  # No session has this id.
             self._writer.send_soon()
 
 

@@ -15,56 +15,53 @@ class _Entry(Struct):
     session: Session
     partition: int
     weight: int
-    write_batch: int
-    """This write batch holds the latest changes. Until it is stored, the disk is behind the session."""
+    write_batch: int | None = None
+    """Until this write batch is stored, the disk is behind the session. It is None while the session is in use."""
 
 
 class SessionCache:
-    """This holds sessions by id. `bytes` is their estimated size."""
+    """This holds sessions by their key in the session log. `bytes` is their estimated size."""
 
-    def __init__(self) -> None:
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._partitions: set[int] = set()
-        self.bytes = 0
-        self.in_use: set[str] = set()
-        """These sessions are in the middle of an event, so dropping them would free nothing."""
+    def __init__(self, budget: int) -> None:
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
+        self.budget, self.bytes = budget, 0
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def get(self, session_id: str) -> Session | None:
-        """Return the session if it is in memory."""
-        entry = self._entries.get(session_id)
-        return None if entry is None else entry.session
+    def use(self, key: bytes) -> Session | None:
+        """Return the session if it is in memory. It then stays until it is released."""
+        if (entry := self._entries.get(key)) is None:
+            return None
+        entry.write_batch = None
+        return entry.session
 
-    def put(self, session_id: str, session: Session, partition: int, write_batch: int) -> None:
-        """Keep a session as the most recently used, and weigh it again."""
-        self.drop(session_id)
-        entry = self._entries[session_id] = _Entry(session, partition, session.weight + _ENTRY_BYTES, write_batch)
+    def add(self, key: bytes, session: Session, partition: int) -> None:
+        """Keep a session that has just been loaded, and is in use."""
+        entry = self._entries[key] = _Entry(session, partition, session.weight + _ENTRY_BYTES)
         self.bytes += entry.weight
-        self._partitions.add(partition)
 
-    def drop(self, session_id: str) -> None:
-        """Forget a session, if it is here."""
-        if (entry := self._entries.pop(session_id, None)) is not None:
+    def release(self, key: bytes, write_batch: int) -> None:
+        """Weigh the session again, and let it be dropped once `write_batch` is stored."""
+        if (entry := self._entries.get(key)) is not None:
+            weight = entry.session.weight + _ENTRY_BYTES
+            self.bytes += weight - entry.weight
+            entry.weight, entry.write_batch = weight, write_batch
+            self._entries.move_to_end(key)
+
+    def shrink(self, stored_batch: int) -> None:
+        """Drop the oldest sessions. Those in use or with writes in flight stay, and so does the last, however large."""
+        while len(self._entries) > 1 and max(self.bytes, _LEAST_SHARE * len(self._entries)) > self.budget:
+            idle = ((key, entry.write_batch) for key, entry in self._entries.items() if entry.write_batch is not None)
+            key, write_batch = next(idle, (b"", stored_batch + 1))
+            if write_batch > stored_batch:
+                return
+            self.drop(key)
+
+    def drop(self, key: bytes) -> None:
+        if (entry := self._entries.pop(key, None)) is not None:
             self.bytes -= entry.weight
 
-    def shrink(self, budget: int, stored_batch: int) -> None:
-        """Drop the oldest sessions. Those in use or with writes in flight stay, and so does the last, however large."""
-        while max(self.bytes, _LEAST_SHARE * len(self._entries)) > budget and len(self._entries) > 1:
-            session_id = next((name for name in self._entries if name not in self.in_use), None)
-            if session_id is None or self._entries[session_id].write_batch > stored_batch:
-                return
-            self.drop(session_id)
-
-    def drop_partition(self, partition: int) -> None:
-        """Forget all sessions of a partition."""
-        if partition in self._partitions:
-            self._partitions.remove(partition)
-            for session_id in [name for name, entry in self._entries.items() if entry.partition == partition]:
-                self.drop(session_id)
-
-    def clear(self) -> None:
-        """Forget all sessions."""
-        self._entries.clear()
-        self.bytes = 0
+    def drop_partitions(self, *partitions: int) -> None:
+        for key in [key for key, entry in self._entries.items() if entry.partition in partitions]:
+            self.drop(key)

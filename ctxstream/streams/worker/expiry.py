@@ -10,14 +10,13 @@ from collections.abc import Collection, Iterator
 
 from aiokafka import TopicPartition
 
+from ctxstream.streams.admin.cluster import gaps
 from ctxstream.streams.records.events import ExpireEvent
 from ctxstream.streams.records.wire import NewerFormat
 from ctxstream.streams.session.window import seconds_allowed
 from ctxstream.streams.storage.codec import encode_event, peek
-from ctxstream.streams.worker.errors import StoreError
-from ctxstream.streams.worker.offsets import catch_up
 from ctxstream.streams.worker.services import Services
-from ctxstream.streams.worker.store import Newest
+from ctxstream.streams.worker.store import Newest, StoreError
 from ctxstream.streams.worker.writer import Writer
 
 _Status = tuple[bool, ExpireEvent | None]
@@ -33,14 +32,11 @@ class Sweep:
     """This expires the idle sessions of some partitions. `live_sessions` is the count from its last pass."""
 
     def __init__(self, services: Services, writer: Writer, partitions: Collection[int]) -> None:
-        self._services = services
-        self._writer = writer
-        self._partitions = partitions
+        self._services, self._writer, self._partitions = services, writer, partitions
         self._scan_seconds = 0.0
         self.live_sessions = 0
 
     async def run(self) -> None:
-        """Sweep until cancelled."""
         while True:
             self._scan_seconds = 0
             await self._sweep(int(time.time() * 1000))
@@ -63,7 +59,7 @@ class Sweep:
                 if expiry is not None:
                     settled = settled or await self._catch_up()
                     if expiry.newest_offset < settled[partition]:
-                        self._writer.send(session_log, partition, expiry.session_id.encode(), encode_event(expiry))
+                        self._writer.offer(session_log, expiry.session_id.encode(), encode_event(expiry), (), partition)
             await self._writer.make_room()
         self.live_sessions = live
         if settled:
@@ -98,12 +94,15 @@ class Sweep:
     async def _catch_up(self) -> dict[int, int]:
         """Once every turn that has reached Kafka is in the session log, no expiry can overtake one that was in time.
 
-        Returns, for each partition, the offset below which no turn will be ingested again. A session with a later row
-        must wait: a purge erases its memory of which turns it has seen.
+        This returns, for each partition, the offset below which no turn will be ingested again. A session with a later
+        row must wait: a purge erases its memory of which turns it has seen.
         """
-        topology = self._services.topology
+        topology, group = self._services.topology, self._services.group
         own = [TopicPartition(topology.names.session_log, number) for number in self._partitions]
-        settled = await self._services.group.ends(own)
-        await catch_up(self._services, topology.partitions_of(topology.names.turns))
-        await catch_up(self._services, own)
+        settled = await group.ends(own)
+        for partitions in (topology.partitions_of(topology.names.turns), own):
+            ends, beginnings = await group.ends(partitions), await group.beginnings(partitions)
+            held = {tp: end for tp, end in ends.items() if end > beginnings[tp]}
+            while gaps(await group.committed(held), held):
+                await asyncio.sleep(0.25)
         return {tp.partition: end for tp, end in settled.items()}

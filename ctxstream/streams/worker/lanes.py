@@ -17,7 +17,6 @@ from aiokafka import TopicPartition
 from ctxstream.streams.config.service import WorkerConfig
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.worker.agents import Sessions
-from ctxstream.streams.worker.feed import Batch
 from ctxstream.streams.worker.pacer import FIRST_SLICE_SECONDS, Pacer, next_slice, rest
 from ctxstream.streams.worker.writer import Writer
 
@@ -34,48 +33,44 @@ class Lanes:
 
     def __init__(self, limits: WorkerConfig, sessions: Sessions, pacer: Pacer, writer: Writer) -> None:
         self._limits, self._sessions, self._pacer, self._writer = limits, sessions, pacer, writer
-        self._lanes: dict[bytes | None, _Lane] = {}
+        self._lanes: dict[bytes, _Lane] = {}
         self._ready: deque[_Lane] = deque()
         """No task is working on these lanes."""
-        self._unfinished: defaultdict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
-        """For each partition, this holds the offsets of its records that are in the lanes."""
-        self._read: dict[int, tuple[TopicPartition, int]] = {}
-        self._moved: set[int] = set()
-        """The positions of these partitions may have changed since they were reported."""
-        self._reported: dict[int, int] = {}
-        self._bytes = self._finished = 0
+        self._unfinished: defaultdict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
+        """For each partition, this maps the offsets of its records that are in the lanes to their sizes."""
+        self._read: dict[TopicPartition, int] = {}
+        self._reported: dict[TopicPartition, int] = {}
+        self._finished = 0
         self._closed = False
         self._changed = asyncio.Event()
-
-    @property
-    def full(self) -> bool:
-        """Tell whether the lanes hold more than `worker.in_flight_bytes`."""
-        return self._bytes > self._limits.in_flight_bytes
+        self.room = limits.in_flight_bytes
 
     @property
     def running(self) -> int:
         """Count the sessions that are in the middle of an event."""
         return len(self._lanes) - len(self._ready)
 
-    def add(self, record: Record) -> None:
-        """Queue a record behind those of its session."""
-        if (lane := self._lanes.get(record.key)) is None:
-            lane = self._lanes[record.key] = deque()
+    async def add(self, record: Record) -> None:
+        """Queue a record behind those of its session, which is all that the session agent does."""
+        if (lane := self._lanes.get(key := record.key or b"")) is None:
+            lane = self._lanes[key] = deque()
             self._ready.append(lane)
         lane.append(record)
-        self._unfinished[record.partition][record.offset] = None
-        self._bytes += _size(record)
+        size = len(key) + len(record.value or b"") + _RECORD_OVERHEAD
+        for name, value in record.headers:
+            size += len(name) + len(value or b"") + _RECORD_OVERHEAD
+        self._unfinished[record.partition][record.offset] = size
+        self.room -= size
 
     def advance(self, source: TopicPartition, position: int) -> None:
         """Note that all records below `position` have been added."""
-        self._read[source.partition] = source, position
-        self._moved.add(source.partition)
+        self._read[source] = position
         self._report()
 
     async def make_room(self) -> None:
         """Let other tasks run, and wait while the lanes are full."""
         await asyncio.sleep(0)
-        await self._until(lambda: self._closed or not self.full)
+        await self._until(lambda: self._closed or self.room >= 0)
 
     def close(self) -> None:
         """Start no more events."""
@@ -103,14 +98,14 @@ class Lanes:
     async def _until_one_may_start(self) -> None:
         while True:
             await self._until(lambda: bool(self._ready) and not self._closed and self._has_capacity())
-            if self._writer.full:
+            if self._writer.room < 0:
                 await self._writer.make_room()
             elif not self._sessions.overfill_cache:
                 return
             else:
                 finished = self._finished
                 await self._sessions.shrink_cache()
-                # An event that finished meanwhile has left more to drop, and may have been the last change to come.
+                # A run that finished meanwhile has left more to drop, and may have been the last change to come.
                 if self.running and self._sessions.overfill_cache and self._finished == finished:
                     await self._next_change()
 
@@ -126,32 +121,30 @@ class Lanes:
             self._report()
 
     async def _serve(self, lane: _Lane, stop_at: float) -> bool:
-        """Return whether the task may go on to another lane."""
-        for _ in range(_EVENTS_IN_A_ROW):
-            record = lane[0]
-            await self._sessions.apply(record)
-            lane.popleft()
-            self._finished += 1
-            del self._unfinished[record.partition][record.offset]
-            self._moved.add(record.partition)
-            self._bytes -= _size(record)
-            is_blocked = self._closed or self._writer.full or self._sessions.overfill_cache
-            goes_on = not is_blocked and time.monotonic() < stop_at
-            if not (lane and goes_on):
-                break
+        """Apply a run of the lane's events, and return whether the task may go on to another lane."""
+        key = lane[0].key or b""
+        try:
+            for _ in range(_EVENTS_IN_A_ROW):
+                await self._sessions.apply(lane[0])
+                record = lane.popleft()
+                self.room += self._unfinished[record.partition].pop(record.offset)
+                goes_on = not self._closed and self._writer.room >= 0 and time.monotonic() < stop_at
+                if not (lane and goes_on):
+                    break
+        finally:
+            self._sessions.release(key)
+        self._finished += 1
         if lane:
             self._ready.append(lane)
         else:
-            del self._lanes[record.key]
-        return goes_on
+            del self._lanes[key]
+        return goes_on and not self._sessions.overfill_cache
 
     def _report(self) -> None:
-        for partition in self._moved & self._read.keys():
-            source, read = self._read[partition]
-            if (position := next(iter(self._unfinished[partition]), read)) > self._reported.get(partition, -1):
-                self._reported[partition] = position
+        for source, read in self._read.items():
+            if (position := next(iter(self._unfinished[source.partition]), read)) > self._reported.get(source, -1):
+                self._reported[source] = position
                 self._writer.advance(source, position)
-        self._moved.clear()
         self._writer.send_soon()
         self._changed.set()
 
@@ -164,19 +157,6 @@ class Lanes:
         await self._changed.wait()
 
 
-async def queue_batch(batch: Batch[Lanes]) -> None:
-    """Queue each record in its session's lane, which is all that the session agent does."""
-    async for record in batch:
-        batch.sink.add(record)
-
-
 def most_records(limits: WorkerConfig) -> int:
     """Return how many records the lanes can hold."""
     return limits.in_flight_bytes // _RECORD_OVERHEAD + 1
-
-
-def _size(record: Record) -> int:
-    size = len(record.key or b"") + len(record.value or b"") + _RECORD_OVERHEAD
-    for name, value in record.headers:
-        size += len(name) + len(value or b"") + _RECORD_OVERHEAD
-    return size

@@ -9,21 +9,16 @@ from typing import Any, NamedTuple, Self
 from aiokafka import errors
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, codec_hint, new_producer
-from ctxstream.streams.kafka.errors import AccessRefused, ClusterError
-from ctxstream.streams.kafka.patches import BatchBuilder, close_without_flushing
-from ctxstream.streams.records.wire import Headers
-from ctxstream.streams.worker.errors import StartOver
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, explanation, new_producer
+from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, RecordTooLarge
+from ctxstream.streams.kafka.patches import BatchBuilder, Outgoing, close_without_flushing, pack
 from ctxstream.streams.worker.topology import Topology
 
 Destination = tuple[str, int]
-Outgoing = tuple[bytes | None, bytes | None, Headers]
-"""An outgoing record is a key, a value and headers."""
 
 _BATCH_BYTES = 2**22
 """This counts bytes before compression. A codec can use the repeats in a session's replies only within a batch."""
 _WORTH_COMPRESSING = 2048
-_RETRIED = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced, errors.KafkaTimeoutError)
 
 
 class Receipt(NamedTuple):
@@ -38,8 +33,7 @@ class Publisher:
     """This serves one assignment. A failed batch leaves a gap in the producer's sequence, so it is not used again."""
 
     def __init__(self, service: ServiceConfig, topology: Topology) -> None:
-        self._service = service
-        self._topology = topology
+        self._service, self._topology = service, topology
 
     async def __aenter__(self) -> Self:
         while True:
@@ -61,16 +55,19 @@ class Publisher:
         await close_without_flushing(self._producer)
 
     async def publish(self, records: Mapping[Destination, Sequence[Outgoing]]) -> dict[Destination, list[Receipt]]:
-        """Write the records, and return when Kafka has acknowledged all. Each partition's records keep their order."""
-        now = int(time.time() * 1000)
+        """Write the records, and return when Kafka has acknowledged all. Each partition's records keep their order.
+
+        After `BrokerUnreachable` or `RecordTooLarge`, a new publisher may succeed.
+        """
+        now, limits = int(time.time() * 1000), self._topology.limits
         receipts: dict[Destination, list[Receipt]] = {place: [] for place in records}
-        limits = self._topology.limits
         # Each wave has one batch of each partition, so a batch is never sent behind one that has failed.
-        for wave in zip_longest(*(self._batches(place, queued, now) for place, queued in records.items())):
+        for wave in zip_longest(*(self._batches(topic, queued, now) for (topic, _), queued in records.items())):
             sent = []
             try:
-                for place, batch in filter(None, wave):
-                    sent.append((place, batch.record_count(), await self._send(place, batch)))
+                for place, batch in zip(records, wave, strict=True):
+                    if batch is not None:
+                        sent.append((place, batch.record_count(), await self._send(*place, batch)))
                 for place, count, acknowledgement in sent:
                     stored = await acknowledgement
                     at = stored.timestamp if stored.timestamp >= 0 else now
@@ -79,22 +76,14 @@ class Publisher:
                 raise await self._explain(error, place[0], limits[place[0]]) from None
         return receipts
 
-    def _batches(
-        self, place: Destination, records: Sequence[Outgoing], now: int
-    ) -> Iterator[tuple[Destination, BatchBuilder]]:
-        size = min(_BATCH_BYTES, self._topology.batch_bytes[place[0]])
+    def _batches(self, topic: str, records: Sequence[Outgoing], now: int) -> Iterator[BatchBuilder]:
         # Starting a codec costs more than a whole small turn.
-        small = len(records) == 1 and not records[0][2] and len(records[0][1] or b"") < _WORTH_COMPRESSING
-        batch = BatchBuilder(size, 0 if small else self._topology.codec)
-        for key, value, headers in records:
-            while batch.append(timestamp=now, key=key, value=value, headers=list(headers)) is None:
-                yield place, batch
-                batch = BatchBuilder(size, self._topology.codec)
-        yield place, batch
+        is_small = len(records) == 1 and not records[0][2] and len(records[0][1] or b"") < _WORTH_COMPRESSING
+        size = min(_BATCH_BYTES, self._topology.batch_bytes[topic])
+        return pack(records, now, 0 if is_small else self._topology.codec, size)
 
-    async def _send(self, place: Destination, batch: BatchBuilder) -> Any:
+    async def _send(self, topic: str, partition: int, batch: BatchBuilder) -> Any:
         """Queue the batch, and return the future of its acknowledgement."""
-        topic, partition = place
         if partition not in await self._producer.partitions_for(topic):  # It may have just been added.
             await self._producer.client.force_metadata_update()
             if partition not in await self._producer.partitions_for(topic):
@@ -102,12 +91,10 @@ class Publisher:
         return await self._producer.send_batch(batch, topic, partition=partition)
 
     async def _explain(self, error: errors.KafkaError, topic: str, limit: int) -> Exception:
-        if isinstance(error, errors.MessageSizeTooLargeError | errors.RecordListTooLargeError):
-            await self._topology.refresh()
-            self._topology.note_refusal(topic, limit)
-            return StartOver(f"{topic} now takes records of only {self._topology.limits[topic]} bytes")
-        if error.retriable or isinstance(error, _RETRIED):
-            return StartOver(f"a write to {topic} failed with {type(error).__name__}")
-        if isinstance(error, errors.TopicAuthorizationFailedError):
-            return AccessRefused(f"Kafka's ACLs do not allow writing to {topic}")
-        return ClusterError(f"Kafka refused a write to {topic}: {error}{codec_hint(self._service, error)}")
+        cause = explanation(self._service, error, f"a write to {topic}")
+        if isinstance(cause, RecordTooLarge):
+            await self._topology.note_refusal(topic, limit)
+            return RecordTooLarge(f"{topic} now takes records of only {self._topology.limits[topic]} bytes")
+        if isinstance(cause, BrokerUnreachable):
+            return BrokerUnreachable(f"a write to {topic} failed with {type(error).__name__}")
+        return cause

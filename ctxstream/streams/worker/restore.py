@@ -15,8 +15,8 @@ from msgspec.structs import astuple, replace
 
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.kafka.fetcher import Fetched, Fetcher
 from ctxstream.streams.storage.rows import Checkpoint, parse_row_key
-from ctxstream.streams.worker.fetcher import Fetched, Fetcher
 from ctxstream.streams.worker.services import Services
 from ctxstream.streams.worker.store import Change
 
@@ -32,13 +32,15 @@ async def restore(services: Services, partition: int, at_least: int, report: Cal
     fetcher = Fetcher(services.client, services.topology.names.history)
     store = services.store
     if reason := await _why_unusable(services, fetcher, partition, store.open(partition)):
-        services.cache.drop_partition(partition)
+        services.cache.drop_partitions(partition)
         store.wipe(partition, reason)
     while True:
         fetched = await _fetch_next(services, fetcher, partition, at_least)
-        for count in _apply(services, fetched):
-            services.metrics.restored.value += count
-            report(max(0, fetched.high_water - store.checkpoints[partition].position))
+        for changes, checkpoint in _writes(fetched, store.checkpoints[partition]):
+            services.cache.drop_partitions(partition)
+            store.write(partition, changes, checkpoint)
+            services.metrics.restored.value += len(changes)
+            report(max(0, fetched.high_water - checkpoint.position))
             await asyncio.sleep(0)
         if store.checkpoints[partition].position >= max(fetched.high_water, at_least):
             break
@@ -71,7 +73,13 @@ async def _fetch_next(services: Services, fetcher: Fetcher, partition: int, at_l
             position = max(position, (await services.group.beginnings([tp]))[tp])
         elif time.monotonic() > believe_at:
             if position >= fetched.high_water:
-                raise TopicError(_history_lost(services, partition, position, at_least))
+                names = services.topology.names
+                raise TopicError(
+                    f"partition {partition} of {names.history} ends at {position}, but {at_least} records were written "
+                    f"to it: sessions would silently lose history. To rebuild them from what {names.session_log} still "
+                    f"holds, reset the offsets of the group {names.process_group} on that topic to the earliest; or "
+                    "move to a new prefix"
+                )
             if fetched.stable >= fetched.high_water:
                 log.warning("the changelog's last records were compacted away", extra=place | {"offset": position})
                 return replace(fetched, start=fetched.high_water)
@@ -81,35 +89,18 @@ async def _fetch_next(services: Services, fetcher: Fetcher, partition: int, at_l
     return fetched
 
 
-def _apply(services: Services, fetched: Fetched) -> Iterator[int]:
-    """Write the records to the disk, and yield how many each write held."""
-    partition, store = fetched.tp.partition, services.store
-    _, last_record, log_offset, current_at = astuple(store.checkpoints[partition])
+def _writes(fetched: Fetched, before: Checkpoint) -> Iterator[tuple[list[Change], Checkpoint]]:
+    """Split the rows among the records into writes to the disk, each with the checkpoint that it reaches."""
+    position, last, log_offset, current_at = astuple(before)
     changes: list[Change] = []
-    size, record = 0, None
-
-    def write(position: int) -> int:
-        last = (record.offset, record.at, (record.key or b"").hex()) if record else last_record
-        services.cache.drop_partition(partition)
-        store.write(partition, changes, Checkpoint(position, last, log_offset, current_at))
-        return len(changes)
-
+    size = 0
     for record in fetched:
-        if (key := parse_row_key(record.key)) is None:
-            continue
-        log_offset = max(log_offset, key[1])
-        changes.append((record.key or b"", record.value))
-        if (size := size + len(record.value or b"") + 100) > _WRITE_BYTES:
-            yield write(record.offset + 1)
-            changes, size = [], 0
-    if fetched.end > store.checkpoints[partition].position:
-        yield write(fetched.end)
-
-
-def _history_lost(services: Services, partition: int, position: int, expected: int) -> str:
-    names = services.topology.names
-    return (
-        f"partition {partition} of {names.history} ends at {position}, but {expected} records were written to it: "
-        f"sessions would silently lose history. To rebuild them from what {names.session_log} still holds, reset "
-        f"the offsets of the group {names.process_group} on that topic to the earliest; or move to a new prefix"
-    )
+        last = record.offset, record.at, (record.key or b"").hex()
+        if key := parse_row_key(record.key):
+            log_offset = max(log_offset, key[1])
+            changes.append((record.key or b"", record.value))
+            if (size := size + len(record.value or b"") + 100) > _WRITE_BYTES:
+                yield changes, Checkpoint(position := record.offset + 1, last, log_offset, current_at)
+                changes, size = [], 0
+    if fetched.end > position:
+        yield changes, Checkpoint(fetched.end, last, log_offset, current_at)

@@ -9,9 +9,9 @@ import logging
 import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import rocksdict
 from msgspec.structs import replace
@@ -20,11 +20,9 @@ from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.storage.codec import decode_checkpoint, encode_checkpoint
 from ctxstream.streams.storage.rows import Checkpoint, row_prefix, split_row_key
 from ctxstream.streams.system.user_cache import user_cache
-from ctxstream.streams.worker.errors import StoreError
-from ctxstream.streams.worker.faust_adapter.app import App, PartitionStore
+from ctxstream.streams.worker.faust_adapter import App, PartitionStore
 
 log = logging.getLogger(__name__)
-
 
 Change = tuple[bytes, bytes | None]
 """A change is a row's key with its value, or with None to delete it."""
@@ -34,6 +32,10 @@ _CHECKPOINT_KEY = b"\xff" * 64  # After every row: no session id holds this byte
 _SEEK_BYTES = 2048  # Reading this much costs about what finding a session does.
 _KEEP_SECONDS = 24 * 3600
 """Files are rewritten, and those of partitions that went elsewhere removed, once they are this old."""
+
+
+class StoreError(CtxstreamError):
+    """The local disk failed. Nothing is lost, since it only copies the changelog."""
 
 
 class Newest(NamedTuple):
@@ -57,7 +59,6 @@ class HistoryStore(PartitionStore):
 
     @property
     def path(self) -> Path:
-        """Return the directory that holds the files of all partitions."""
         return self._directory
 
     def open(self, partition: int) -> Checkpoint:
@@ -138,7 +139,6 @@ class HistoryStore(PartitionStore):
                 shutil.rmtree(path)
 
     async def stop(self) -> None:
-        """Close all partitions."""
         self.keep_only(())
 
     def _failure(self, error: Exception) -> StoreError:
@@ -173,22 +173,15 @@ def claim_data_dir(chosen: Path | None, prefix: str) -> Iterator[Path]:
     """With no directory chosen, take the first free one in the user's cache, so that a restart finds a warm disk."""
     defaults = (user_cache() / "process" / f"{prefix}-{slot}" for slot in itertools.count())
     for path in [chosen.expanduser()] if chosen else defaults:
-        if lock := _try_lock(path):
-            with lock:
-                yield path
+        with ExitStack() as held:
+            try:
+                path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold chat text.
+                fcntl.flock(held.enter_context((path / "process.lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                problem = f"cannot use {path} as the data directory: {error.strerror} (see --data-dir)"
+                raise CtxstreamError(problem) from None
+            yield path
             return
     raise CtxstreamError(f"{chosen} is in use by another worker: give each worker its own --data-dir")
-
-
-def _try_lock(path: Path) -> IO[str] | None:
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold chat text.
-        lock = (path / "process.lock").open("w")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            return None
-    except OSError as error:
-        raise CtxstreamError(f"cannot use {path} as the data directory: {error.strerror} (see --data-dir)") from None
-    return lock

@@ -2,21 +2,18 @@
 
 import asyncio
 import time
-from functools import lru_cache
 
 from aiokafka import TopicPartition
-from aiokafka.partitioner import murmur2
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import sure_to_fit
 from ctxstream.streams.kafka.errors import TopicError
-from ctxstream.streams.kafka.fitness import WHY_PARTITIONS_ARE_FIXED
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import CODECS, compressed_size
-from ctxstream.streams.kafka.topics import TopicReport, survey_topics
+from ctxstream.streams.kafka.topics import WHY_PARTITIONS_ARE_FIXED, TopicReport, survey_topics
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES, Headers
 
-MIN_RECORD_BYTES = 2**14
+_MIN_RECORD_BYTES = 2**14
 """Every topic must take this much, so that a refusal always fits where its record did not."""
 _KAFKA_DEFAULTS = {"max.message.bytes": "1048588", "delete.retention.ms": "86400000", "compression.type": "unknown"}
 _FRAMING_BYTES = 128
@@ -26,8 +23,8 @@ class Topology:
     """This raises `TopicError` if the topics are unfit, at first or at a refresh."""
 
     def __init__(self, service: ServiceConfig, report: TopicReport) -> None:
-        self._service = service
-        self.names = Names.of(service)
+        self._service, self.names = service, Names.of(service)
+        self.inputs = [self.names.turns, self.names.session_log, self.names.history]
         self.session_partitions = report.partitions.get(self.names.session_log, 0)
         self.codec = CODECS[service.kafka.compression]
         self._caps: dict[str, int] = {}
@@ -35,7 +32,6 @@ class Topology:
         self._adopt(report)
 
     async def refresh(self) -> None:
-        """Ask the cluster again."""
         report = await survey_topics(self._service)
         if len(report.partitions) == len(self.partitions):  # A broker that is starting may not know them all yet.
             self._adopt(report)
@@ -62,10 +58,6 @@ class Topology:
         """List every partition of these topics, whichever workers own them."""
         return [TopicPartition(topic, number) for topic in topics for number in range(self.partitions[topic])]
 
-    def partition_for(self, topic: str, key: bytes) -> int:
-        """Return the partition in which Java's default partitioner puts the key."""
-        return _hash(key) % self.partitions[topic]
-
     def fits(self, topic: str, key: bytes | None, value: bytes, headers: Headers = ()) -> bool:
         """Tell whether the topic will take this record."""
         size = len(value) + len(key or b"") + _FRAMING_BYTES
@@ -76,18 +68,23 @@ class Topology:
         if len(value) > MAX_RECORD_BYTES:
             return False
         # The limit applies to the batch as the broker stores it, which is as we compressed it unless it recodes.
-        stored = compressed_size(self.codec, key, value, headers) if topic in self._kept_compressed else size
+        stored = compressed_size(self.codec, (key, value, headers)) if topic in self._kept_compressed else size
         return stored + _FRAMING_BYTES <= self.limits[topic]
 
-    def note_refusal(self, topic: str, limit: int) -> None:
+    def too_large(self, topic: str, what: str, value: bytes) -> str:
+        """Say why the value does not fit."""
+        return f"{what} has {len(value)} bytes, more than {topic} takes (its max.message.bytes is {self.limits[topic]})"
+
+    async def note_refusal(self, topic: str, limit: int) -> None:
         """A batch within `limit` was too large. If a fresh survey does not explain that, guess lower from now on."""
+        await self.refresh()
         if self.limits[topic] >= limit:
             self._caps[topic] = limit // 2
             self._set_limit(topic, limit // 2)
 
     def _adopt(self, report: TopicReport) -> None:
-        if report.findings.problems:
-            raise TopicError("; ".join(report.findings.problems))
+        if report.problems:
+            raise TopicError("; ".join(report.problems))
         self.require_session_partitions(report.partitions[self.names.session_log])
         configs = {topic: _KAFKA_DEFAULTS | report.configs.get(topic, {}) for topic in report.partitions}
         self.partitions = report.partitions
@@ -102,12 +99,7 @@ class Topology:
 
     def _set_limit(self, topic: str, limit: int) -> None:
         limit = min(limit, self._caps.get(topic, limit))
-        if limit < MIN_RECORD_BYTES:
+        if limit < _MIN_RECORD_BYTES:
             raise TopicError(f"{topic} takes records of only {limit} bytes; max.message.bytes must be 16384 or more")
         self.limits[topic] = limit
         self.batch_bytes[topic] = min(sure_to_fit(limit), MAX_RECORD_BYTES)
-
-
-@lru_cache(maxsize=2**14)
-def _hash(key: bytes) -> int:
-    return int(murmur2(key)) & 0x7FFFFFFF

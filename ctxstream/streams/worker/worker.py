@@ -8,11 +8,11 @@ import signal
 import threading
 import time
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from aiokafka import TopicPartition
+from aiokafka.cluster import ClusterMetadata
 from aiokafka.errors import KafkaError
 
 from ctxstream.processors.errors import CtxstreamError
@@ -20,24 +20,20 @@ from ctxstream.processors.tokens import load_vocabulary
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.config.pipelines import names_plugins
 from ctxstream.streams.config.reload import watch_config
+from ctxstream.streams.kafka.client import Client, with_failover
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
-from ctxstream.streams.kafka.errors import BrokerUnreachable
-from ctxstream.streams.kafka.failover import with_failover
-from ctxstream.streams.kafka.patches import AIOKafkaClient, is_not_an_abandoned_request, share_compressor
-from ctxstream.streams.kafka.topics import ensure_topics, survey_topics
+from ctxstream.streams.kafka.errors import BrokerUnreachable, RecordTooLarge
+from ctxstream.streams.kafka.patches import is_not_an_abandoned_request, share_compressor
+from ctxstream.streams.kafka.topics import prepare_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.observability.metrics import StreamMetrics
 from ctxstream.streams.system.tasks import first_of, stop_all
-from ctxstream.streams.worker.agents import ingest_batch
 from ctxstream.streams.worker.assignment import Assignment
 from ctxstream.streams.worker.cache import SessionCache
-from ctxstream.streams.worker.errors import StartOver
-from ctxstream.streams.worker.faust_adapter.app import App
-from ctxstream.streams.worker.faust_adapter.group import METADATA_MAX_AGE_MS, Group
-from ctxstream.streams.worker.lanes import queue_batch
+from ctxstream.streams.worker.faust_adapter import METADATA_MAX_AGE_MS, App, Group
 from ctxstream.streams.worker.poison.guard import Guard
 from ctxstream.streams.worker.poison.watchdog import Watchdog
-from ctxstream.streams.worker.services import Services
+from ctxstream.streams.worker.services import Services, StartOver
 from ctxstream.streams.worker.store import HistoryStore, claim_data_dir
 from ctxstream.streams.worker.topology import Topology
 
@@ -63,8 +59,7 @@ def run_worker(config: Configuration) -> None:
 
 class _ProcessWorker:
     def __init__(self, config: Configuration, data_dir: Path) -> None:
-        self._config = config
-        self._data_dir = data_dir
+        self._config, self._data_dir = config, data_dir
         self._metrics = StreamMetrics()
         self._watchdog = Watchdog(config.service.worker.stuck_seconds, self._runs_plugins)
         self._kafka_answers = True
@@ -86,7 +81,7 @@ class _ProcessWorker:
         ):
             log.info("starting", extra={"data_dir": self._data_dir, "http_port": port})
             async with AsyncExitStack() as cleanup:
-                reloads = watch_config(self._config, self._reload, self._metrics)
+                reloads = watch_config(self._config, self._adopt, self._metrics)
                 await first_of(reloads, pulse.beat(), self._work(cleanup), self._stopping.wait())
         if self._failure is not None:
             raise self._failure
@@ -103,35 +98,35 @@ class _ProcessWorker:
         assignment = self._assignment
         return self._phase if assignment is None or self._assignment_over.is_set() else assignment.unready()
 
-    def _reload(self, config: Configuration) -> None:
+    def _adopt(self, config: Configuration) -> None:
+        """This also runs before joining the group, so that a wrong plugin disturbs nobody and no turn has to wait."""
         with self._watchdog.excusing():
-            _load_engines(config)
+            _ = config.engines
+            load_vocabulary("o200k_base")
         self._config = config
         if self._services is not None:
             self._services.config = config
 
     async def _work(self, cleanup: AsyncExitStack) -> None:
         service = self._config.service
-        with self._watchdog.excusing():
-            _load_engines(self._config)
+        self._adopt(self._config)
         self._phase = "waiting for Kafka"
-        topology = await _await_topics(service)
+        topology = Topology(service, await prepare_topics(service, wait=True))
         client = await _connect(service, topology)
         cleanup.push_async_callback(client.close)
         app = App(service)
-        app.add_agent("ingest", app.names.turns, lambda batch: batch.run(partial(ingest_batch, services)))
-        app.add_agent("session", app.names.session_log, lambda batch: batch.run(queue_batch))
         store = HistoryStore(app, self._data_dir, service.worker.store_bytes, topology.session_partitions)
         guard = Guard(service.worker, self._data_dir)
         cleanup.push_async_callback(guard.close)
-        services = Services(self._config, topology, self._metrics, client, app.group, store, SessionCache(), guard)
-        self._services = services
-        self._follow_assignments(app, services)
+        cache = SessionCache(service.worker.cache_bytes)
+        self._services = Services(self._config, topology, self._metrics, client, app.group, store, cache, guard)
+        app.on_partitions_assigned.connect(self._assigned)
+        app.on_partitions_revoked.connect(self._release)
         _tune_memory()
         self._phase = "joining the group"
         starting = asyncio.create_task(_run_app(app))
         cleanup.push_async_callback(self._leave, app, starting)
-        await first_of(starting, self._watch_kafka(services.group), _watch_topics(services))
+        await first_of(starting, self._watch_kafka(app.group), _watch_topics(topology, client.cluster))
 
     async def _watch_kafka(self, group: Group) -> None:
         heard_at = time.monotonic()
@@ -142,18 +137,11 @@ class _ProcessWorker:
                 self._kafka_answers = answers
                 log.info("Kafka answers again") if answers else log.warning("Kafka does not answer; waiting for it")
 
-    def _follow_assignments(self, app: App, services: Services) -> None:
-        async def assigned(_: App, partitions: Any = (), /, *__: Any, **___: Any) -> None:
-            if not self._stopping.is_set():
-                self._metrics.rebalances.value += 1
-                self._assignment_over = asyncio.Event()
-                self._serving = asyncio.create_task(self._serve(services, [TopicPartition(*tp) for tp in partitions]))
-
-        async def revoked(*_: Any, **__: Any) -> None:
-            await self._release("rebalancing")
-
-        app.on_partitions_assigned.connect(assigned)
-        app.on_partitions_revoked.connect(revoked)
+    async def _assigned(self, _: App, partitions: Any = (), /, *__: Any, **___: Any) -> None:
+        if self._services is not None and not self._stopping.is_set():
+            self._metrics.rebalances.value += 1
+            self._assignment_over = asyncio.Event()
+            self._serving = asyncio.create_task(self._serve(self._services, [TopicPartition(*tp) for tp in partitions]))
 
     async def _serve(self, services: Services, partitions: list[TopicPartition]) -> None:
         try:
@@ -161,7 +149,7 @@ class _ProcessWorker:
                 self._assignment = Assignment(services, partitions)
                 try:
                     await self._assignment.serve(self._assignment_over)
-                except (StartOver, BrokerUnreachable) as cause:
+                except (StartOver, BrokerUnreachable, RecordTooLarge) as cause:
                     log.warning("going back to the committed offsets", extra={"cause": str(cause)})
                     self._assignment, self._phase = None, "going back to the committed offsets"
                     await asyncio.sleep(RETRY_SECONDS)
@@ -171,8 +159,8 @@ class _ProcessWorker:
         finally:
             self._assignment = None
 
-    async def _release(self, phase: str) -> None:
-        self._phase = phase
+    async def _release(self, *_: Any, **__: Any) -> None:
+        self._phase = "stopping" if self._stopping.is_set() else "rebalancing"
         self._assignment_over.set()
         if self._serving is not None:
             await asyncio.shield(self._serving)
@@ -183,15 +171,9 @@ class _ProcessWorker:
         last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [1])
         last_resort.daemon = True
         last_resort.start()
-        await self._release("stopping")
+        await self._release()
         await app.stop()
         await stop_all(running)
-
-
-def _load_engines(config: Configuration) -> None:
-    """This runs before joining the group, so that a wrong plugin disturbs nobody and the first turn is not slow."""
-    _ = config.engines
-    load_vocabulary("o200k_base")
 
 
 def _tune_memory() -> None:
@@ -204,20 +186,13 @@ def _tune_memory() -> None:
     bytes(_LARGE_BLOCK_BYTES)
 
 
-async def _await_topics(service: ServiceConfig) -> Topology:
-    while True:
-        await ensure_topics(service, wait=True)
-        with suppress(BrokerUnreachable):
-            return Topology(service, await survey_topics(service))
-
-
-async def _connect(service: ServiceConfig, topology: Topology) -> AIOKafkaClient:
+async def _connect(service: ServiceConfig, topology: Topology) -> Client:
     timings = {"metadata_max_age_ms": METADATA_MAX_AGE_MS, "request_timeout_ms": _FETCH_TIMEOUT_MS}
-    client = with_failover(AIOKafkaClient(**client_options(service) | timings))
+    client = with_failover(Client(**client_options(service) | timings))
     while True:
         with suppress(KafkaError):
             await client.bootstrap()
-            await client.set_topics([topology.names.turns, topology.names.session_log, topology.names.history])
+            await client.set_topics(topology.inputs)
             return client
         await asyncio.sleep(RETRY_SECONDS)
 
@@ -230,14 +205,12 @@ async def _run_app(app: App) -> None:
     raise CtxstreamError("Faust stopped unexpectedly; log_level=debug shows its own log")
 
 
-async def _watch_topics(services: Services) -> None:
+async def _watch_topics(topology: Topology, cluster: ClusterMetadata) -> None:
     """Follow what operators do to the topics: new partitions are seen in seconds, new limits within a minute."""
-    topology, cluster = services.topology, services.client.cluster
-    read_here = (topology.names.turns, topology.names.session_log, topology.names.history)
     while True:
         for _ in range(_SURVEY_SECONDS):
             await asyncio.sleep(1)
-            if any(len(cluster.partitions_for_topic(name) or ()) > topology.partitions[name] for name in read_here):
+            if any(len(cluster.partitions_for_topic(one) or ()) > topology.partitions[one] for one in topology.inputs):
                 break
         with suppress(BrokerUnreachable):
             await topology.refresh()

@@ -16,31 +16,39 @@ import itertools
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 
 from aiokafka import TopicPartition
 
+from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.kafka.layout import partition_of
+from ctxstream.streams.kafka.patches import Outgoing
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.session.outputs import Variant
-from ctxstream.streams.storage.rows import Checkpoint, row_key
-from ctxstream.streams.worker.errors import StartOver
-from ctxstream.streams.worker.publisher import Destination, Outgoing, Publisher, Receipt
-from ctxstream.streams.worker.services import Services
+from ctxstream.streams.storage.rows import Checkpoint
+from ctxstream.streams.worker.publisher import Destination, Publisher, Receipt
+from ctxstream.streams.worker.services import Services, StartOver
+
+_Records = dict[Destination, list[Outgoing]]
 
 _ROWS_LINGER_SECONDS = 0.025
 """No reply waits for its row, so rows are batched for this long, unless something else waits for them."""
 _RECORD_OVERHEAD = 200
+"""This is more than the framing of a record or a header, in memory or in Kafka."""
 _batch_numbers = itertools.count(1)
 
 
 class _WriteBatch:
     def __init__(self) -> None:
         self.number = next(_batch_numbers)
-        self.outputs: defaultdict[Destination, list[Outgoing]] = defaultdict(list)
-        self.rows: defaultdict[int, list[Outgoing]] = defaultdict(list)
+        self.outputs: _Records = defaultdict(list)
+        self.rows: _Records = defaultdict(list)
         self.log_offsets: dict[int, int] = {}
+        """For each partition, this is the newest offset of the session log that has a row here."""
         self.positions: dict[TopicPartition, int] = {}
         self.turn_times: list[tuple[int, Variant]] = []
+        """Each reply's latency is counted from its turn's time, once Kafka has acknowledged it."""
         self.output_bytes = self.row_bytes = 0
 
 
@@ -48,141 +56,137 @@ class Writer:
     """This takes outputs and rows from the agents, and writes them in order while `run` is running."""
 
     def __init__(self, services: Services) -> None:
-        self._services = services
-        self._budget = services.config.service.worker.in_flight_bytes
-        self._open = _WriteBatch()
+        self._services, self._topology = services, services.topology
+        self._publisher = Publisher(services.config.service, services.topology)
         self._answered: list[_WriteBatch] = []
         self._opened_work, self._answered_work, self._progress = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._is_awaited = asyncio.Event()
-        self._bytes = 0
-        self.stopped = False
         self._waiting_since: dict[str, float] = {}
-        self.stored_batch = self._open.number - 1
+        self.stopped = False
+        self.room = services.config.service.worker.in_flight_bytes
+        """This many more bytes may await Kafka. Whoever adds them must wait while it is negative."""
+        self.open = _WriteBatch()
+        self.stored_batch = self.open.number - 1
+        """The write batches up to this number have passed step 3."""
         self.written: dict[TopicPartition, int] = {}
         """For each input, every write is complete below this position."""
-
-    @property
-    def open_batch(self) -> int:
-        """Return the number of the write batch being added to. It is stored once `stored_batch` reaches that."""
-        return self._open.number
-
-    @property
-    def full(self) -> bool:
-        """Tell whether more than `worker.in_flight_bytes` awaits Kafka."""
-        return self._bytes > self._budget
 
     @property
     def stalled_seconds(self) -> float:
         """Return how long the oldest write has waited for Kafka."""
         return time.monotonic() - min(self._waiting_since.copy().values(), default=math.inf)
 
-    def send(self, topic: str, partition: int, key: bytes | None, value: bytes, headers: Headers = ()) -> None:
-        """Add an output."""
-        size = len(value) + _RECORD_OVERHEAD
+    def offer(
+        self, topic: str, key: bytes | None, value: bytes, headers: Headers = (), partition: int | None = None
+    ) -> bool:
+        """Add an output, or return False if the topic would not take it. Without a valid partition, the key decides."""
+        topology, size = self._topology, len(key or b"") + len(value) + _RECORD_OVERHEAD
         for name, header in headers:
-            size += len(name) + len(header or b"") + _RECORD_OVERHEAD
-        self._open.outputs[topic, partition].append((key, value, headers))
-        self._open.output_bytes += size
-        self._bytes += size
+            size += 4 * len(name) + len(header or b"") + _RECORD_OVERHEAD
+        if size > topology.batch_bytes[topic] and not topology.fits(topic, key, value, headers):
+            return False
+        if partition is None or partition not in range(topology.partitions[topic]):
+            partition = partition_of(key, topology.partitions[topic])
+        self.open.outputs[topic, partition].append((key, value, headers))
+        self.open.output_bytes += size
+        self.room -= size
+        return True
 
-    def note_reply(self, turn_time: int, variant: Variant) -> None:
-        """Count a reply's latency from this time, once Kafka has acknowledged it."""
-        self._open.turn_times.append((turn_time, variant))
+    def send_first(
+        self, topic: str, key: bytes | None, choices: Iterable[tuple[bytes, Headers]], partition: int | None = None
+    ) -> None:
+        """Add the first value, with its headers, that the topic will take. The last must be small enough for any."""
+        if not any(self.offer(topic, key, value, headers, partition) for value, headers in choices):
+            raise TopicError(f"{topic} does not take even the shortest form of a record: raise its max.message.bytes")
 
-    def put_row(self, partition: int, key: bytes, log_offset: int, value: bytes) -> None:
-        """Add the row of the session log's event at `log_offset`."""
-        self._change_row(partition, key, value)
-        self._open.log_offsets[partition] = max(log_offset, self._open.log_offsets.get(partition, -1))
-
-    def delete_row(self, partition: int, session_id: str, log_offset: int) -> None:
-        """Add a tombstone for a row."""
-        self._change_row(partition, row_key(session_id, log_offset), None)
+    def put_row(self, partition: int, key: bytes, value: bytes | None, log_offset: int = -1) -> None:
+        """Add the row of the session log's event at `log_offset`, or a tombstone if `value` is None."""
+        batch, size = self.open, len(key) + len(value or b"") + _RECORD_OVERHEAD
+        batch.rows[self._topology.names.history, partition].append((key, value, ()))
+        if log_offset > batch.log_offsets.get(partition, -1):
+            batch.log_offsets[partition] = log_offset
+        batch.row_bytes += size
+        self.room -= size
 
     def advance(self, source: TopicPartition, position: int) -> None:
         """Note that everything which the records below `position` call for has been added."""
-        self._open.positions[source] = position
+        self.open.positions[source] = position
         self._opened_work.set()
 
     def send_soon(self) -> None:
         """Start writing what has been added, without waiting for it."""
-        if self._open.outputs or self._open.rows:
+        if self.open.outputs or self.open.rows:
             self._opened_work.set()
 
     async def make_room(self) -> None:
         """Start writing, let other tasks run, and wait while too much is in flight."""
         self.send_soon()
         await asyncio.sleep(0)
-        while self.full and not self.stopped:
+        while self.room < 0 and not self.stopped:
             await self._next_progress()
 
     async def flush(self) -> None:
         """Wait until all that has been added is stored, or this writer has stopped."""
-        target = self.open_batch
+        target = self.open.number
         self._opened_work.set()
         while self.stored_batch < target and not self.stopped:
             await self._next_progress()
 
     async def run(self) -> None:
         """Write until this fails or is cancelled. What is still unwritten is then dropped."""
-        services = self._services
         try:
-            async with (
-                Publisher(services.config.service, services.topology) as publisher,
-                asyncio.TaskGroup() as stages,
-            ):
-                stages.create_task(self._write_outputs(publisher))
-                stages.create_task(self._write_rows(publisher))
+            async with self._publisher, asyncio.TaskGroup() as stages:
+                stages.create_task(self._write_outputs())
+                stages.create_task(self._write_rows())
         finally:
             self.stopped = True
             self._progress.set()
 
-    async def _write_outputs(self, publisher: Publisher) -> None:
+    async def _write_outputs(self) -> None:
         while await self._opened_work.wait():
             self._opened_work.clear()
-            batch, self._open = self._open, _WriteBatch()
-            await self._publish(publisher, "outputs", batch.outputs)
+            batch, self.open = self.open, _WriteBatch()
+            await self._publish("outputs", batch.outputs)
             batch.outputs.clear()
             self._services.metrics.replied(batch.turn_times)
             self._answered.append(batch)
             self._answered_work.set()
-            self._release(batch.output_bytes)
+            self.room += batch.output_bytes
+            self._progress.set()
 
-    async def _write_rows(self, publisher: Publisher) -> None:
-        changelog = self._services.topology.names.history
+    async def _write_rows(self) -> None:
         while await self._answered_work.wait():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ROWS_LINGER_SECONDS):
                     await self._is_awaited.wait()
             self._answered_work.clear()
             batches, self._answered = self._answered, []
-            rows: defaultdict[Destination, list[Outgoing]] = defaultdict(list)
+            rows: _Records = defaultdict(list)
             for batch in batches:
-                for partition, changes in batch.rows.items():
-                    rows[changelog, partition] += changes
-            for (_, partition), receipts in (await self._publish(publisher, "rows", rows)).items():
+                for place, changes in batch.rows.items():
+                    rows[place] += changes
+            for (topic, partition), receipts in (await self._publish("rows", rows)).items():
                 newest = max(batch.log_offsets.get(partition, -1) for batch in batches)
-                self._store(partition, rows[changelog, partition], receipts, newest)
+                self._store(partition, rows[topic, partition], receipts, newest)
             for batch in batches:
                 self.written |= batch.positions
+                self.room += batch.row_bytes
             self.stored_batch = batches[-1].number
             self._is_awaited.clear()
-            self._release(sum(batch.row_bytes for batch in batches))
+            self._progress.set()
 
-    async def _publish(
-        self, publisher: Publisher, stage: str, records: dict[Destination, list[Outgoing]]
-    ) -> dict[Destination, list[Receipt]]:
+    async def _publish(self, stage: str, records: _Records) -> dict[Destination, list[Receipt]]:
         if not records:
             return {}
         self._waiting_since[stage] = time.monotonic()
         # A worker that was frozen or cut off may have been replaced. It must hear from the group before it writes.
         await self._services.group.until_membership_is(True)
-        receipts = await publisher.publish(records)
+        receipts = await self._publisher.publish(records)
         del self._waiting_since[stage]
         return receipts
 
     def _store(self, partition: int, rows: list[Outgoing], receipts: list[Receipt], log_offset: int) -> None:
-        store = self._services.store
-        before = store.checkpoints[partition]
+        before = self._services.store.checkpoints[partition]
         position = before.position
         for receipt in receipts:
             if receipt.offset != position:
@@ -190,17 +194,7 @@ class Writer:
             position += receipt.records
         last_record = (position - 1, receipts[-1].at, (rows[-1][0] or b"").hex())
         checkpoint = Checkpoint(position, last_record, max(log_offset, before.log_offset), time.time())
-        store.write(partition, ((key or b"", value) for key, value, _ in rows), checkpoint)
-
-    def _change_row(self, partition: int, key: bytes, value: bytes | None) -> None:
-        size = len(key) + len(value or b"") + _RECORD_OVERHEAD
-        self._open.rows[partition].append((key, value, ()))
-        self._open.row_bytes += size
-        self._bytes += size
-
-    def _release(self, size: int) -> None:
-        self._bytes -= size
-        self._progress.set()
+        self._services.store.write(partition, [(key or b"", value) for key, value, _ in rows], checkpoint)
 
     async def _next_progress(self) -> None:
         self._is_awaited.set()

@@ -32,7 +32,7 @@ async def test_a_range_of_time_and_partitions_is_read_and_then_reading_ends(serv
     async with open_reader(service, topic) as reader:
         ranges = await reader.extent(since=start + 1, until=start + 4)
         assert [record.value async for record in reader.read(ranges)] == [b"1", b"2", b"3"]
-    assert await values(service, topic, start=2) == [b"4", b"5"]
+    assert await values(service, topic, starts={0: 2, 1: 2}) == [b"4", b"5"]
     assert await values(service, topic, partitions=[1]) == [b"1", b"3", b"5"]
     assert await values(service, topic, since=start + 6) == []
 

@@ -9,21 +9,11 @@ from aiokafka.protocol.api import Response
 from aiokafka.structs import BrokerMetadata
 
 from ctxstream.streams.kafka.errors import ClusterError
-from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.kafka.producer import open_writer
-from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.metrics import WorkerMetrics
 from tests.support.topics import read_all
 from tests.support.waiting import TIMEOUT
 
 pytestmark = pytest.mark.kafka
-
-
-@pytest.fixture
-async def writer(service):
-    await ensure_topics(service, only=[Names.of(service).turns])
-    async with open_writer(service, Names.of(service).turns) as writer:
-        yield writer
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ async def test_workers_that_start_together_agree_on_the_topics(service):
     results = await asyncio.gather(*(ensure_topics(service) for _ in range(3)))
     assert results == [{spec.name: 2 for spec in topic_specs(service)}] * 3
     report = await survey_topics(service)
-    assert (report.findings.problems, report.findings.warnings) == ([], [])
+    assert (report.problems, report.warnings) == ([], [])
     assert report.configs[Names.of(service).history]["cleanup.policy"] == "compact"
 
 
@@ -101,7 +101,7 @@ async def test_a_history_that_expires_is_refused_and_a_small_limit_is_warned_of(
     names = Names.of(service)
     await create(service, names.history, cleanup_policy="compact,delete")
     await create(service, names.contexts, max_message_bytes="1000000")
-    findings = (await survey_topics(service, create=True, only=[names.history, names.contexts])).findings
+    findings = await survey_topics(service, create=True, only=[names.history, names.contexts])
     assert findings.problems == [
         f"{names.history} has cleanup.policy=compact,delete, which loses records; it needs compact"
     ]

@@ -36,7 +36,7 @@ async def test_a_lasting_fetch_error_makes_the_worker_unready_until_it_ends(serv
                 await asyncio.sleep(0.05)
 
     monkeypatch.setattr(Response, "decode", classmethod(decode_and_change))
-    monkeypatch.setattr("ctxstream.streams.kafka.fetch_failures._LASTING_SECONDS", 0.3)
+    monkeypatch.setattr("ctxstream.streams.kafka.fetcher._LASTING_SECONDS", 0.3)
     settings = {"brokers": service.brokers, "prefix": service.prefix, "data_dir": tmp_path, "http_port": port}
     worker = asyncio.create_task(run_worker(Configuration(settings | {"kafka": {"partitions": 2}})))
     try:

@@ -55,7 +55,7 @@ class DropEvents(Saboteur):
     """Faust empties its queues just after the first event of each topic is put on one."""
 
     def __init__(self):
-        from ctxstream.streams.worker.faust_adapter.group import Group
+        from ctxstream.streams.worker.faust_adapter import Group
 
         deliver, struck = Group.deliver, set()
 
@@ -72,14 +72,14 @@ class BusyAgents(Saboteur):
     """The first event of each topic waits in the queue for seconds, as it would behind another broker's."""
 
     def __init__(self):
-        from ctxstream.streams.worker.faust_adapter.group import Group
+        from ctxstream.streams.worker.faust_adapter import Group
 
         deliver, struck = Group.deliver, set()
 
         async def deliver_behind_another(group, tp, offset, batch):
             if tp.topic not in struck:
                 struck.add(tp.topic)
-                await deliver(group, tp, offset, SimpleNamespace(run=lambda _: asyncio.sleep(2.5)))
+                await deliver(group, tp, offset, SimpleNamespace(run=lambda: asyncio.sleep(2.5)))
             await deliver(group, tp, offset, batch)
 
         Group.deliver = deliver_behind_another

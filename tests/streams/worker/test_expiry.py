@@ -6,7 +6,7 @@ import time
 import pytest
 from confluent_kafka import Producer
 
-from ctxstream.streams.worker.topology import _hash
+from ctxstream.streams.kafka.layout import partition_of
 from tests.streams.worker.backend import error_code, metric, texts, user
 from tests.support.waiting import wait_until
 
@@ -49,7 +49,7 @@ def test_no_tick_overtakes_a_turn_that_is_still_in_the_backlog(backend, commands
 
 def test_a_session_is_not_purged_while_ingest_could_repeat_its_last_turn(backend, commands):
     """The sweep is held up at partition 0. Meanwhile an ended session in partition 1 gets a turn, and refuses it."""
-    early, late = (next(id for id in map(str, range(99)) if _hash(id.encode()) % 2 == number) for number in (0, 1))
+    early, late = (next(id for id in map(str, range(99)) if partition_of(id.encode(), 2) == n) for n in (0, 1))
     first = commands.worker("process", "--set", "window.idle_seconds=1")
     backend.ask(early, "Hi"), backend.ask(late, "Hi")
     wait_until(lambda: metric(first, "sessions_ended_total") == 2, "both to expire")

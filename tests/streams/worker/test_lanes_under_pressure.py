@@ -21,6 +21,9 @@ class CrowdedSessions:
         self.overfill_cache = record.key == b"brief"
         await self._released[record.key].wait()
 
+    def release(self, key):
+        pass
+
     async def shrink_cache(self):
         self._shrinks += 1
         self._released[b"brief"].set()
@@ -31,9 +34,9 @@ class CrowdedSessions:
 
 async def test_a_turn_that_finishes_while_the_cache_shrinks_leaves_no_session_waiting_for_a_slow_one():
     sessions = CrowdedSessions()
-    lanes = Lanes(WorkerConfig(), sessions, Pacer(), SimpleNamespace(full=False, send_soon=lambda: None))
+    lanes = Lanes(WorkerConfig(), sessions, Pacer(), SimpleNamespace(room=1, send_soon=lambda: None))
     for offset, name in enumerate((b"slow", b"brief", b"next")):
-        lanes.add(Record(0, offset, 0, name, b"{}"))
+        await lanes.add(Record(0, offset, 0, name, b"{}"))
     running = asyncio.create_task(lanes.run())
     try:
         assert await asyncio.wait_for(sessions.started[b"next"].wait(), 5)

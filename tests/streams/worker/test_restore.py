@@ -1,19 +1,18 @@
 """A restore against a real changelog, with some of the broker's answers changed on their way."""
 
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 from aiokafka.protocol.fetch import FetchRequest
 
+from ctxstream.streams.kafka.client import Client, with_failover
 from ctxstream.streams.kafka.connection import client_options
-from ctxstream.streams.kafka.failover import with_failover
+from ctxstream.streams.kafka.fetcher import Fetcher
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.kafka.patches import AIOKafkaClient
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.storage.rows import Checkpoint, row_key
 from ctxstream.streams.worker import restore
-from ctxstream.streams.worker.fetcher import Fetcher
 from tests.support.topics import produce
 
 pytestmark = pytest.mark.kafka
@@ -37,11 +36,11 @@ async def services(service):
     names = Names.of(service)
     await ensure_topics(service, only=[names.history])
     await produce(service, names.history, [{"key": ROW[0], "value": ROW[1], "partition": 0}])
-    client = with_failover(AIOKafkaClient(**client_options(service)))
+    client = with_failover(Client(**client_options(service)))
     await client.bootstrap()
     await client.set_topics([names.history])
     topology = SimpleNamespace(names=names)
-    yield SimpleNamespace(client=client, topology=topology, store=Disk(), cache=Mock(), metrics=Mock())
+    yield SimpleNamespace(client=client, topology=topology, store=Disk(), cache=Mock(), metrics=MagicMock())
     await client.close()
 
 
@@ -88,7 +87,7 @@ async def test_a_fetch_error_is_logged_once_and_reported_while_it_lasts(services
     assert [record.code for record in caplog.records if record.message == "a fetch failed"] == [2]
     assert fetcher.failures.lasting() is None
 
-    monkeypatch.setattr("ctxstream.streams.kafka.fetch_failures._LASTING_SECONDS", 0)
+    monkeypatch.setattr("ctxstream.streams.kafka.fetcher._LASTING_SECONDS", 0)
     assert "error 2 (CORRUPT_MESSAGE)" in fetcher.failures.lasting()
     assert len(await fetcher.fetch(fetcher.leader(0), {0: 0}, wait_ms=0)) == 1
     assert fetcher.failures.lasting() is None

@@ -6,17 +6,17 @@ import stat
 import pytest
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.worker import versions
+from ctxstream.streams import worker as package
 from ctxstream.streams.worker.store import claim_data_dir
 from tests.streams.worker.backend import last_words, metric, texts
 from tests.support.waiting import wait_until
 
 
 def test_other_versions_of_faust_or_aiokafka_are_refused(monkeypatch):
-    versions.require_proven_versions()
-    monkeypatch.setattr(versions, "version", lambda name: "0.15.0" if name == "aiokafka" else "0.15.3")
+    package.require_proven_versions()
+    monkeypatch.setattr(package, "version", lambda name: "0.15.0" if name == "aiokafka" else "0.15.3")
     with pytest.raises(CtxstreamError, match=r"aiokafka 0\.15\.0 is installed.*aiokafka==0\.14\.0"):
-        versions.require_proven_versions()
+        package.require_proven_versions()
 
 
 def test_two_workers_cannot_share_a_data_directory(tmp_path):

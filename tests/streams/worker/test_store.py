@@ -5,7 +5,7 @@ import pytest
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.storage.rows import Checkpoint, row_key
-from ctxstream.streams.worker.faust_adapter.app import App
+from ctxstream.streams.worker.faust_adapter import App
 from ctxstream.streams.worker.store import HistoryStore
 
 

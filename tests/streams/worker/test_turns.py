@@ -14,7 +14,7 @@ from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from confluent_kafka import Producer
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.worker.topology import _hash
+from ctxstream.streams.kafka.layout import partition_of
 from tests.streams.worker.backend import Backend, assert_counted_once, error_code, metric, texts, user
 from tests.support.commands import Commands
 from tests.support.waiting import wait_until
@@ -149,7 +149,7 @@ def test_a_header_name_that_is_not_utf8_does_not_stall_its_partition(backend):
 
 
 def test_foreign_records_on_the_session_log_are_set_aside(backend):
-    home = _hash(b"foreign") % 2
+    home = partition_of(b"foreign", 2)
     envelope = {"v": 1, "kind": "turn", "partition": 99, "offset": 0, "at": 1}
     strays = [
         (b"not JSON", home),

@@ -17,9 +17,8 @@ from ctxstream.streams.records.events import Event, TurnEvent
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, step
 from ctxstream.streams.session.step import Stepped
-from ctxstream.streams.worker.poison.blame import Poisoned, poisoned_by, set_aside
+from ctxstream.streams.worker.poison.blame import Poisoned, set_aside, step_or_set_aside
 from ctxstream.streams.worker.poison.sandbox import CannotStart, Died, Sandbox
-from ctxstream.streams.worker.poison.watchdog import in_turn
 
 log = logging.getLogger(__name__)
 
@@ -47,50 +46,35 @@ class Guard:
         offset = record.offset
         if not isinstance(event, TurnEvent) or offset <= session.offset:
             return await step(session, offset, event, config)
-        stepped = None
         if self._quarantined and time.monotonic() < self._quarantined.get(session.id, 0):
             stepped = await self._step_apart(self._sandboxes[-1:], session, offset, event, config)
         elif offset < self.suspect_below.get(record.partition, 0):
             stepped = await self._step_apart(self._sandboxes, session, offset, event, config)
-        if stepped is None:
-            token = in_turn.set(True)
-            try:
-                return await step(session, offset, event, config)
-            except BaseException as error:
-                if (failure := poisoned_by(error)) is None:
-                    raise
-            finally:
-                in_turn.reset(token)
-            stepped = await set_aside(session, offset, event, config, failure)
+        else:
+            stepped = await step_or_set_aside(session, offset, event, config)
         if isinstance(stepped[1].failure, Poisoned):
-            self._quarantine(session.id)
+            now = time.monotonic()
+            self._quarantined = {name: until for name, until in self._quarantined.items() if until > now}
+            self._quarantined[session.id] = now + _QUARANTINE_SECONDS
         return stepped
 
     async def close(self) -> None:
-        """End the sandboxes."""
         for sandbox in self._sandboxes:
             await sandbox.close()
 
     async def _step_apart(
         self, sandboxes: list[Sandbox], session: Session, offset: int, turn: TurnEvent, config: Configuration
-    ) -> Stepped | None:
-        """Run the step in a sandbox, or return None if none can start."""
-        if time.monotonic() < self._no_sandbox_until:
-            return None
-        try:
-            return await sandboxes[0].step(session, offset, turn, config)
-        except CannotStart as problem:
-            if time.monotonic() > self._no_sandbox_until:
-                log.error("a sandbox cannot start, so its turns run in the worker", extra={"cause": str(problem)})
-                self._no_sandbox_until = time.monotonic() + _RETRY_START_SECONDS
-            return None
-        except Died as death:
-            if len(sandboxes) == 1:
-                return await set_aside(session, offset, turn, config, death.failure)
-            narrower = [one for one in sandboxes[1:] if one.width < death.turns] or sandboxes[-1:]
-        return await self._step_apart(narrower, session, offset, turn, config)
-
-    def _quarantine(self, session_id: str) -> None:
-        now = time.monotonic()
-        self._quarantined = {name: until for name, until in self._quarantined.items() if until > now}
-        self._quarantined[session_id] = now + _QUARANTINE_SECONDS
+    ) -> Stepped:
+        """Run the step in the first sandbox, in narrower ones if that dies, or in the worker if none can start."""
+        while time.monotonic() > self._no_sandbox_until:
+            try:
+                return await sandboxes[0].step(session, offset, turn, config)
+            except CannotStart as problem:
+                if time.monotonic() > self._no_sandbox_until:
+                    log.error("a sandbox cannot start, so its turns run in the worker", extra={"cause": str(problem)})
+                    self._no_sandbox_until = time.monotonic() + _RETRY_START_SECONDS
+            except Died as death:
+                if len(sandboxes) == 1:
+                    return await set_aside(session, offset, turn, config, death.failure)
+                sandboxes = [one for one in sandboxes[1:] if one.width < death.turns] or sandboxes[-1:]
+        return await step_or_set_aside(session, offset, turn, config)

@@ -4,12 +4,13 @@ import asyncio
 import copy
 import itertools
 import os
+import pickle
 import socket
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 from ctxstream.streams.config import Configuration
@@ -17,15 +18,62 @@ from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.session import Session
 from ctxstream.streams.session.step import Stepped
 from ctxstream.streams.system.tasks import first_of, stop_all
-from ctxstream.streams.worker.poison.blame import Poisoned
-from ctxstream.streams.worker.poison.channel import Channel, Setup, Task, version_of
-from ctxstream.streams.worker.poison.last_words import cause_of_death
+from ctxstream.streams.worker.poison.blame import Poisoned, cause_of_death
 
 _HOST = "ctxstream.streams.worker.poison.host"
 _START_SECONDS = 120
 _IDLE_SECONDS = 10
 _EXIT_SECONDS = 1
+_LENGTH_BYTES = 8
 _numbers = itertools.count()
+
+
+class Setup(NamedTuple):
+    """This is the first message. The sandbox answers None once its plugins are loaded."""
+
+    config: Configuration
+    patience: float
+    """The sandbox exits if its event loop is stuck for this long."""
+    is_solitary: bool
+    """A solitary sandbox gets one turn at a time, and must leave word of which plugin is running."""
+
+
+class Task(NamedTuple):
+    """The answer has the task's number, and the step's result, or None to ask for `session`, or an error's name."""
+
+    number: int
+    offset: int
+    turn: TurnEvent
+    copy: bytes
+    """This names one `Session` object of the worker's, of which the sandbox may have kept a copy."""
+    version: tuple[int, ...]
+    session: Session | None = None
+
+
+def version_of(session: Session) -> tuple[int, ...]:
+    """Two copies of a session are equal if they have taken the same rows, which this tells."""
+    return session.offset, session.seq, len(session.rows), session.stored_bytes
+
+
+class Channel(NamedTuple):
+    """A worker and its sandbox exchange pickled messages, each after its length, over a socket pair of their own."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    def send(self, message: object) -> None:
+        """Send without waiting. If the other side has gone, `receive` tells."""
+        data = pickle.dumps(message)
+        if not self.writer.is_closing():
+            self.writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+
+    async def receive(self) -> Any:
+        """Return the next message. It raises `EOFError` once the other side has gone."""
+        try:
+            length = int.from_bytes(await self.reader.readexactly(_LENGTH_BYTES))
+            return pickle.loads(await self.reader.readexactly(length))
+        except ConnectionError:
+            raise EOFError from None
 
 
 class Died(Exception):
@@ -50,16 +98,17 @@ class Sandbox:
     async def step(self, session: Session, offset: int, turn: TurnEvent, config: Configuration) -> Stepped:
         """Run the pure step in the child. It raises `Died` or `CannotStart`."""
         await self._room.acquire()
-        self._processes = [one for one in self._processes if not one.has_ended]
+        self._processes = [one for one in self._processes if one.end is None]
         if not self._processes or self._processes[-1].setup.config is not config:
             self._processes.append(_Process(Setup(config, self._patience, self.width == 1), self._folder))
         # A turn that is abandoned still runs there, and keeps its place until it ends.
-        asking = self._processes[-1].start_step(session, offset, turn)
+        process = self._processes[-1]
+        process.was_used = True
+        asking = asyncio.create_task(process.step(session, offset, turn))
         asking.add_done_callback(self._leave)
         return await asyncio.shield(asking)
 
     async def close(self) -> None:
-        """End the sandbox's processes."""
         await stop_all(*(one.life for one in self._processes))
 
     def _leave(self, asking: asyncio.Task[Stepped]) -> None:
@@ -71,44 +120,30 @@ class Sandbox:
 class _Process:
     def __init__(self, setup: Setup, folder: Path) -> None:
         self.setup, self._folder = setup, folder
-        self._channel: Channel | None = None
         self._ready = asyncio.Event()
-        self._copies: WeakKeyDictionary[Session, str] = WeakKeyDictionary()
+        self._copies: WeakKeyDictionary[Session, bytes] = WeakKeyDictionary()
         self._awaited: dict[int, asyncio.Future[Any]] = {}
-        self._end: Exception | None = None
-        self._was_used = True
+        self.end: Exception | None = None
+        self.was_used = True
         self.life = asyncio.create_task(self._live())
 
-    @property
-    def has_ended(self) -> bool:
-        return self._end is not None
-
-    def start_step(self, session: Session, offset: int, turn: TurnEvent) -> asyncio.Task[Stepped]:
-        self._was_used = True
-        return asyncio.create_task(self._step(session, offset, turn))
-
-    async def _step(self, session: Session, offset: int, turn: TurnEvent) -> Stepped:
+    async def step(self, session: Session, offset: int, turn: TurnEvent) -> Stepped:
         await self._ready.wait()
-        answer = None
         is_known = session in self._copies
-        name = self._copies.setdefault(session, str(next(_numbers)))
+        name = self._copies.setdefault(session, b"%d" % next(_numbers))
         task = Task(next(_numbers), offset, turn, name, version_of(session))
-        if is_known:
-            answer = await self._ask(task)
-        if answer is None:
+        if not is_known or (answer := await self._ask(task)) is None:
             (bare := copy.copy(session)).drop_caches()
             answer = await self._ask(task._replace(version=version_of(bare), session=bare))
         if isinstance(answer, str):
             raise RuntimeError(f"{answer} in the sandbox")
-        stepped: Stepped = answer
-        return stepped
+        return cast(Stepped, answer)
 
     async def _ask(self, task: Task) -> Any:
-        if self._end is not None:
-            raise self._end
-        assert self._channel is not None
+        if self.end is not None:
+            raise self.end
         self._channel.send(task)
-        self._was_used = True
+        self.was_used = True
         answer = self._awaited[task.number] = asyncio.get_running_loop().create_future()
         return await answer
 
@@ -120,7 +155,7 @@ class _Process:
         except OSError as error:  # Includes a start that takes too long.
             end = CannotStart(error.strerror or "it did not get ready")
         finally:
-            self._end = end
+            self.end = end
             self._ready.set()
             for answer in self._awaited.values():
                 if not answer.done():
@@ -136,11 +171,11 @@ class _Process:
         process = await asyncio.create_subprocess_exec(*command, pass_fds=given, env=environment)
         try:
             theirs.close()
-            self._channel = channel = await Channel.open(ours)
-            files.callback(channel.close)
+            self._channel = Channel(*await asyncio.open_connection(sock=ours))
+            files.callback(self._channel.writer.transport.abort)
             with suppress(EOFError):
-                await first_of(self._take_answers(channel), process.wait(), self._until_idle())
-            if self._end is None:
+                await first_of(self._take_answers(), process.wait(), self._until_idle())
+            if self.end is None:
                 await first_of(process.wait(), asyncio.sleep(_EXIT_SECONDS))
         finally:
             with suppress(ProcessLookupError):
@@ -148,20 +183,23 @@ class _Process:
             status = await process.wait()
         if not self._ready.is_set():
             return CannotStart(f"it exited with status {status}")
-        return Died(len(self._awaited), cause_of_death(status, self.setup.patience, dump, note))
+        dump.seek(0)
+        note.seek(0)
+        failure = cause_of_death(status, self.setup.patience, dump.read().decode(errors="replace"), note.readline())
+        return Died(len(self._awaited), failure)
 
-    async def _take_answers(self, channel: Channel) -> None:
-        channel.send(self.setup)
-        await asyncio.wait_for(channel.receive(), _START_SECONDS)
+    async def _take_answers(self) -> None:
+        self._channel.send(self.setup)
+        await asyncio.wait_for(self._channel.receive(), _START_SECONDS)
         self._ready.set()
         while True:
-            number, answer = await channel.receive()
+            number, answer = await self._channel.receive()
             if not (awaited := self._awaited.pop(number)).done():
                 awaited.set_result(answer)
 
     async def _until_idle(self) -> None:
         await self._ready.wait()
-        while self._was_used or self._awaited:
-            self._was_used = False
+        while self.was_used or self._awaited:
+            self.was_used = False
             await asyncio.sleep(_IDLE_SECONDS)
-        self._end = CannotStart("it was idle")  # From here on, turns go to a new process.
+        self.end = CannotStart("it was idle")  # From here on, turns go to a new process.

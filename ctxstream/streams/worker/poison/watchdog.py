@@ -11,15 +11,11 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 from ctxstream.streams.observability.logs import places
-from ctxstream.streams.worker.poison.blame import ENGINE, Stuck, processor_in
+from ctxstream.streams.worker.poison.blame import ENGINE, Stuck, in_turn, processor_in
 
 log = logging.getLogger(__name__)
-
-in_turn: ContextVar[bool] = ContextVar("in_turn", default=False)
-"""This is true in a turn's step, and in the tasks that its plugins start. Nothing else is ever interrupted."""
 
 _LOOK_SECONDS = 0.25
 _UNREADY_SECONDS = 2
@@ -40,18 +36,16 @@ class Watchdog:
 
     def __init__(self, patience: float, has_plugins: Callable[[], bool]) -> None:
         self._patience, self._has_plugins = patience, has_plugins
-        self._is_excused = False
+        self._is_excused = self._was_interrupted = False
         self._beats = 0
         self._seen: object = None
         self._held = self._held_since = self._give_up_at = 0.0
         self._condemned: object = None
-        self._was_interrupted = False
         self._stopping = threading.Event()
         self.problem: str | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Watch for the length of the block."""
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         faulthandler.enable()
         signal.signal(_INTERRUPT, self._interrupt)

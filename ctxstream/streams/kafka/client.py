@@ -1,47 +1,65 @@
-"""Leave a silent broker as soon as the cluster has. This uses aiokafka's private parts.
+"""Every producer, consumer and admin client of ours reaches the brokers through a `Client`, which corrects aiokafka's.
 
 aiokafka waits out a request's whole time-out, 40 s, and meanwhile may open no connection and learn no metadata. A
 shorter time-out would fail slow requests and rebalances. So a request that is overdue only makes the client ask the
 other brokers, and is given up once they no longer list its broker, which is also when its partitions get new leaders.
 
-Every client of ours is of this class, so it is also where they go back to the configured addresses, wait out a quota,
-and have the errors of their writes corrected.
+It also goes back to the configured addresses, waits out a quota, and repeats a write after a passing error.
+This uses aiokafka's private parts.
 """
 
 import asyncio
+import logging
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
+from aiokafka import errors
 from aiokafka.client import AIOKafkaClient, ConnectionGroup
 from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import KafkaError
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.structs import BrokerMetadata
 
-from ctxstream.streams.kafka.responses import correct_write_errors, note_throttle
 from ctxstream.streams.system.tasks import stop_all
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
-Candidate = TypeVar("Candidate")
 
 _OVERDUE_SECONDS = 1
-"""Longer than any fetch waits for records."""
+"""This is longer than any fetch waits for records."""
 _ASK_AGAIN_SECONDS = 0.5
+_PASSING_WRITE_ERRORS = {
+    2: "CORRUPT_MESSAGE",
+    8: "BROKER_NOT_AVAILABLE",  # Java's client gives up on this one, but Redpanda sends it while its disk is low.
+    9: "REPLICA_NOT_AVAILABLE",
+    13: "NETWORK_EXCEPTION",
+    72: "LISTENER_NOT_FOUND",
+    74: "FENCED_LEADER_EPOCH",
+    75: "UNKNOWN_LEADER_EPOCH",
+    89: "THROTTLING_QUOTA_EXCEEDED",
+    100: "UNKNOWN_TOPIC_ID",
+    103: "INCONSISTENT_TOPIC_ID",
+}
+"""A write should be sent again after these codes, which aiokafka takes for final."""
+_WARNING_INTERVAL_SECONDS = 60
+_warned_at: dict[str, float] = {}
 
 
 def with_failover(owner: T) -> T:
-    """Add failover to an aiokafka client, producer, consumer or admin client that is not yet started."""
+    """Make a `Client` of aiokafka's own, alone or in a producer, consumer or admin client, before it starts."""
     client: Any = getattr(owner, "_client", None) or getattr(owner, "client", owner)
-    client.__class__ = _Client  # They make their own client, and take no other.
+    client.__class__ = Client  # They make their own client, and take no other.
     client._connecting, client._awaited, client._throttled_until = {}, {}, {}
     return owner
 
 
-class _Client(AIOKafkaClient):  # type: ignore[misc]
+class Client(AIOKafkaClient):  # type: ignore[misc]
+    throttled_seconds = 0.0
+    """The class adds up how long brokers have told all clients of this process to hold off."""
     _bootstrap_servers: list[str]
     _connecting: dict[tuple[int, Any], asyncio.Task[Any]]
     _awaited: dict[object, tuple[int, float]]
@@ -79,10 +97,12 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
         if (wait := self._throttled_until.get((node_id, group), 0) - time.monotonic()) > 0:
             await asyncio.sleep(wait)
         response = await self._watched(node_id, super().send(node_id, request, group=group))
-        if seconds := note_throttle(response):
+        if (seconds := getattr(response, "throttle_time_ms", 0) / 1000) > 0:
+            _warn("Kafka is throttling this client, which is over a quota", seconds=seconds)
+            Client.throttled_seconds += seconds
             self._throttled_until[node_id, group] = time.monotonic() + seconds
         if isinstance(request, ProduceRequest) and request.required_acks:
-            correct_write_errors(response)
+            _correct_write_errors(response)
         return response
 
     async def _get_conn(self, node_id: int, *, group: Any = ConnectionGroup.DEFAULT, no_hint: bool = False) -> Any:
@@ -100,7 +120,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
             return bool(await super()._metadata_update(cluster_metadata, topics))
 
         async def ask(node: Any) -> Any:
-            with suppress(KafkaError):
+            with suppress(errors.KafkaError):
                 return await self.send(node, MetadataRequest(list(topics) if topics else None))
 
         # Once all known brokers have moved, only the configured addresses lead to the cluster.
@@ -128,7 +148,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
         protocol = "SSL" if self._security_protocol.endswith("SSL") else "PLAINTEXT"
         try:
             connection = await create_conn(host, port, ssl_context=self._ssl_context, security_protocol=protocol)
-        except (OSError, KafkaError):
+        except (OSError, errors.KafkaError):
             return None
         connection.close()
         return server
@@ -169,7 +189,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
                 writer.transport.abort()  # Closing alone waits until what is unsent has gone.
 
 
-async def _first_answer(ask: Callable[[Candidate], Awaitable[T | None]], candidates: Iterable[Candidate]) -> T | None:
+async def _first_answer(ask: Callable[[Any], Awaitable[T | None]], candidates: Iterable[Any]) -> T | None:
     """Ask one after another, without waiting long for any, until one gives something other than None."""
     unasked, waiting = list(candidates), set[asyncio.Task[Any]]()
     try:
@@ -184,3 +204,24 @@ async def _first_answer(ask: Callable[[Candidate], Awaitable[T | None]], candida
         return None
     finally:
         await stop_all(*waiting)
+
+
+def _correct_write_errors(response: Any) -> None:
+    """Change a produce response so that aiokafka retries what may pass, and shows the number of what it does not know.
+
+    aiokafka's own classes are left as they are, since the program that imports our client may use them too.
+    """
+    for topic, partitions in response.topics:
+        for index, (partition, code, *rest) in enumerate(partitions):
+            if name := _PASSING_WRITE_ERRORS.get(code):
+                _warn(f"a write failed with {name} and is sent again", topic=topic, partition=partition, code=code)
+                partitions[index] = (partition, errors.LeaderNotAvailableError.errno, *rest)
+            elif code not in errors.kafka_errors:
+                errors.kafka_errors[code] = type("UnknownError", (errors.UnknownError,), {"errno": code})
+
+
+def _warn(message: str, **details: object) -> None:
+    now = time.monotonic()
+    if now - _warned_at.get(message, -math.inf) > _WARNING_INTERVAL_SECONDS:
+        _warned_at[message] = now
+        log.warning(message, extra=details)

@@ -2,28 +2,18 @@ import asyncio
 
 import pytest
 from aiokafka.errors import RequestTimedOutError
+from aiokafka.protocol.fetch import FetchRequest
 
+from ctxstream.streams.kafka.client import Client, with_failover
 from ctxstream.streams.kafka.connection import client_options
-from ctxstream.streams.kafka.failover import with_failover
-from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.kafka.patches import AIOKafkaClient, fetch_request
-from ctxstream.streams.kafka.producer import open_writer
-from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.worker.fetcher import Fetcher
+from ctxstream.streams.kafka.fetcher import Fetcher
 
 pytestmark = pytest.mark.kafka
 
 
 @pytest.fixture
-async def writer(service):
-    await ensure_topics(service, only=[Names.of(service).turns])
-    async with open_writer(service, Names.of(service).turns) as writer:
-        yield writer
-
-
-@pytest.fixture
 async def client(service, writer):
-    client = with_failover(AIOKafkaClient(**client_options(service), request_timeout_ms=2000))
+    client = with_failover(Client(**client_options(service), request_timeout_ms=2000))
     await client.bootstrap()
     await client.set_topics([writer.topic])
     yield client
@@ -49,7 +39,7 @@ async def test_each_fetch_starts_at_the_offsets_that_the_caller_names(client, wr
 
 async def test_a_fetch_that_gets_no_answer_times_out_and_the_next_one_connects_again(client, writer):
     fetcher = Fetcher(client, writer.topic)
-    endless = fetch_request(writer.topic, [(0, 0, 1024)], wait_ms=600_000, max_bytes=1024)
+    endless = FetchRequest(600_000, 1, 1024, 1, [(writer.topic, [(0, 0, 1024)])])
     with pytest.raises(RequestTimedOutError):
         await asyncio.wait_for(client.send(fetcher.leader(0), endless, group=writer.topic), 60)
     assert await news(fetcher, {0: 0}) == {0: []}

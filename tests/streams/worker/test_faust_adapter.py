@@ -1,7 +1,7 @@
 import asyncio
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.worker.faust_adapter.app import App
+from ctxstream.streams.worker.faust_adapter import App
 
 
 async def test_the_consumer_keeps_trying_a_broker_that_goes_away_just_before_it_starts():
