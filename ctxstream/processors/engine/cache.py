@@ -100,7 +100,7 @@ class RenderCache:
     def weight(self) -> int:
         """Estimate the bytes held beyond the messages themselves: token counts, and whatever compactors derived."""
         derived = self.ledger and self.ledger.derived
-        weight = self.known.weight + (self._frozen.weight if self._frozen else 0)
+        weight = self.known.weight + (sum([len(one.body) for one in self._frozen.stretches]) if self._frozen else 0)
         return weight + sum(getattr(one, "weight", 0) for one in derived.values()) if derived else weight
 
     def grouping(self, history: History) -> Grouping:
@@ -120,8 +120,7 @@ class RenderCache:
         ledger = self._steps.ledger
         if history.added_since(ledger.state.history) is None or ledger.memory.view != view:
             return None
-        stretches = freeze(ledger, self.joiner)
-        return Stretches(digest, stretches, sum(len(one.body) for one in stretches))
+        return Stretches(digest, freeze(ledger, self.joiner))
 
     def start_from(self, frozen: Stretches, history: History, view: object) -> None:
         """Have a new cache read only those of the history's messages that are not frozen. It may raise `Thaw`."""

@@ -1,7 +1,7 @@
 """Choose the exchanges that a snapshot may freeze, and sum them up in stretches."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Iterator
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -10,89 +10,83 @@ from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.frozen import Frozen, Stretch
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.message import RESTATED
-from ctxstream.processors.pausing import may_pause
 
 _NEWEST = 3
 """A new message may be joined to one of this many last exchanges."""
 
 
 class Stretches(Struct, frozen=True):
-    """The frozen parts of one history."""
+    """The frozen parts of one history, which hold only for the plan that has this digest."""
 
     plan: bytes
-    """They hold only for a plan with this digest."""
     stretches: list[Stretch]
-    weight: int
-    """The bytes of their bodies."""
 
 
 def freeze(ledger: Ledger, joiner: Joiner) -> list[Stretch]:
-    """Return the stretches of the request that was just built."""
-    live, alone = _looked_at(ledger), set(map(id, joiner.pieces))
-    stretches = [_stretch(entry, ledger) for entry in ledger.entries]
-    # A stored message may belong to two exchanges, and a result may arrive after later messages.
-    ends = [-1, *accumulate((one.last for one in stretches), max)]
+    """Return the stretches of the request that was last built."""
+    shown = set(ledger.shown)
+    plain = {id(piece) for piece in joiner.pieces if not (piece.warnings or piece.marked or piece.attachments)}
+    live = {*_looked_at(ledger), *_interleaved(ledger.entries)}
+    stretches: list[Stretch] = []
+    run: list[Entry] = []
+    for entry in ledger.entries:
+        if type(entry) is Frozen or entry in live or RESTATED in entry.exchange.messages[0].native:
+            may_freeze = False
+        else:
+            may_freeze = id(entry.shown) in plain if entry in shown else not ledger.shows(entry)
+        if may_freeze:
+            run.append(entry)
+            continue
+        if run:
+            stretches.append(_stretch(run, [one for one in run if one in shown], ledger))
+            run = []
+        if type(entry) is Frozen:
+            stretches.append(entry.stretch)
+    return stretches
 
-    def may_freeze(index: int) -> bool:
-        if type(entry := ledger.entries[index]) is Frozen:
-            return True
-        if entry in live or ends[index] >= stretches[index].first or ends[index + 1] >= stretches[index + 1].first:
-            return False
-        if entry.exchange.caller or RESTATED in entry.exchange.messages[0].native:
-            return False
-        piece = entry.shown
-        return not ledger.shows(entry) or (
-            id(piece) in alone and not (piece.warnings or piece.marked or piece.attachments)
-        )
 
-    groups = groupby(range(len(stretches)), may_freeze)
-    return [_merged([stretches[index] for index in indexes]) for is_frozen, indexes in groups if is_frozen]
-
-
-def _looked_at(ledger: Ledger) -> set[Entry]:
-    """Return the entries that an ordinary turn looks at, or puts a message of ctxstream's own beside."""
+def _looked_at(ledger: Ledger) -> Iterator[Entry]:
+    """Yield the entries that an ordinary turn looks at, or puts a message of ctxstream's own beside."""
     shown, question = ledger.shown, ledger.turn_start
     opening = ledger.entries[: len(ledger.first_entries) + 1]
-    after_opening = sum(entry in opening for entry in shown[: len(opening)])
-    return {
-        *opening,
-        *shown[: after_opening + 1],
-        *_first_with_calls(shown),
-        *shown[max(question - 1, 0) : question + 2],
-        *filter(None, [ledger.question]),
-        *shown[-1:],
-        *ledger.entries[-_NEWEST:],
-    }
-
-
-def _first_with_calls(shown: Sequence[Entry]) -> Iterator[Entry]:
-    for entry in shown:
+    yield from (*opening, *shown[: len(opening) + 1], *shown[max(question - 1, 0) : question + 2])
+    yield from (*filter(None, [ledger.question]), *shown[-1:], *ledger.entries[-_NEWEST:])
+    for entry in shown if ledger.tool_uses else ():
         if type(entry) is Entry and any(message.tool_calls for message in entry.shown.messages):
-            yield entry
+            yield entry  # Some targets ask whether a request has any call.
             return
 
 
-def _stretch(entry: Entry, ledger: Ledger) -> Stretch:
-    if isinstance(entry, Frozen):
-        return entry.stretch
-    may_pause()
-    exchange = entry.exchange
-    first = min(message.origin.position for message in exchange.messages)
-    ids = [call.id for call in exchange.messages[0].tool_calls]
-    calls = list(zip(ids, exchange.portable_ids, exchange.call_numbers, strict=True))
-    if not ledger.shows(entry):
-        return Stretch(first, entry.end, calls)
-    piece = entry.shown
-    return Stretch(first, entry.end, calls, piece.body, piece.tokens, ledger.whole(entry).tokens, entry.is_tool_use)
+def _interleaved(entries: list[Entry]) -> Iterator[Entry]:
+    """Yield the entries whose messages are not a range of their own, as when a result came early or late."""
+    reaching = None
+    for earlier, entry in pairwise(one for one in entries if type(one) is Entry):
+        if reaching is None or earlier.end >= reaching.end:
+            reaching = earlier
+        if _first_position(entry) <= reaching.end:
+            yield from (reaching, entry)
 
 
-def _merged(stretches: list[Stretch]) -> Stretch:
+def _first_position(entry: Entry) -> int:
+    return (
+        min([message.origin.position for message in entry.exchange.messages]) if entry.is_tool_use else entry.position
+    )
+
+
+def _stretch(entries: list[Entry], shown: list[Entry], ledger: Ledger) -> Stretch:
+    calls = [
+        (call.id, portable_id, number)
+        for exchange in [entry.exchange for entry in entries if entry.is_tool_use]
+        for call, portable_id, number in zip(
+            exchange.messages[0].tool_calls, exchange.portable_ids, exchange.call_numbers, strict=True
+        )
+    ]
     return Stretch(
-        stretches[0].first,
-        stretches[-1].last,
-        [call for one in stretches for call in one.calls],
-        b",".join([one.body for one in stretches if one.body]),
-        sum([one.tokens for one in stretches]),
-        sum([one.whole_tokens for one in stretches]),
-        sum([one.tool_uses for one in stretches]),
+        _first_position(entries[0]),
+        entries[-1].end,
+        calls,
+        b",".join([bytes(entry.shown.json) for entry in shown]),
+        sum([entry.shown.tokens for entry in shown]),
+        sum([ledger.whole(entry).tokens for entry in shown]),
+        sum([entry.is_tool_use for entry in shown]),
     )

@@ -20,8 +20,9 @@ class History:
     def __init__(self, messages: Iterable[StoredMessage] = ()) -> None:
         self._messages = list(messages)
         self._length = len(self._messages)
-        self.size = sum(len(message.json) for message in self._messages)
-        self.weight = sum(weight_of(message.json) for message in self._messages)
+        bodies = [message.json for message in self._messages]
+        self.size = sum(map(len, bodies))
+        self.weight = sum(map(weight_of, bodies))
         """Roughly the bytes that its text takes in memory."""
 
     @classmethod

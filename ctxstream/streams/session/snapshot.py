@@ -9,14 +9,16 @@ from itertools import starmap
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, msgpack
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 import ctxstream
 from ctxstream.processors.engine.freezer import Stretches
 from ctxstream.processors.ledger.frozen import Thaw
+from ctxstream.processors.messages.json_text import hold_text
+from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.streams.records.wire import MalformedRecord
 from ctxstream.streams.session.state import RowMark, Session
-from ctxstream.streams.storage.codec import encode_row
+from ctxstream.streams.storage.codec import decode_row, encode_row
 from ctxstream.streams.storage.rows import Base, Row
 
 _INTERVAL, _INTERVAL_IF_OUTDATED = 256, 32
@@ -33,7 +35,8 @@ class _Snapshot(Struct, frozen=True):
     code: bytes
     offset: int
     row: bytes
-    """A base row that holds the whole session."""
+    """A base row that holds the whole session but for its messages, which are much quicker to read as they follow."""
+    messages: list[tuple[int, str, int | None, str, bool, bytes, str | None]]
     marks: list[tuple[int, int, int]]
     stored_bytes: int
     base_bytes: int
@@ -54,7 +57,7 @@ def take(session: Session) -> bytes:
     """Return the session as `restore` takes it."""
     sources, turns = tuple(session.sources.items()), tuple(session.turns.items())
     row = Row(session.active_at, session.seq, session.ended, session.owner, session.resends, session.erased_at)
-    row.base = Base(session.floor, session.next_position, tuple(session.history), session.next_position, sources, turns)
+    row.base = Base(session.floor, session.next_position, (), session.next_position, sources, turns)
     row.settings, row.snippets, row.memory = session.settings, session.snippets, session.memory._asdict()
     row.masks, row.aborted, row.counts = session.masks, session.aborted, session.cache.known.all_saved()
     frozen = None
@@ -62,19 +65,27 @@ def take(session: Session) -> bytes:
         frozen = session.cache.freeze(session.history, session.memory.view)
     session.snapshot_mark = (session.next_position, _shape(session))
     sizes = session.stored_bytes, session.base_bytes
-    marks = list(map(astuple, session.rows))
-    return msgpack.encode(_Snapshot(_CODE, session.offset, encode_row(row), marks, *sizes, frozen))
+    messages, marks = list(map(astuple, session.history)), list(map(astuple, session.rows))
+    snapshot = _Snapshot(_CODE, session.offset, encode_row(row), messages, marks, *sizes, frozen)
+    return msgpack.encode(snapshot, enc_hook=bytes)
 
 
 def restore(session_id: str, value: bytes | None) -> Session:
     """Return the session as the snapshot has it, or else an empty one. Either needs the rows after its `offset`."""
+    session = Session(session_id)
     try:
-        snapshot = msgpack.decode(value, type=_Snapshot) if value else None
-        if snapshot is None or snapshot.code != _CODE:
-            return Session(session_id)
-        session = Session(session_id).load([(snapshot.offset, snapshot.row)])
+        if not value or (snapshot := msgpack.decode(value, type=_Snapshot)).code != _CODE:
+            return session
+        row = decode_row(snapshot.offset, snapshot.row)
     except (DecodeError, MalformedRecord):
-        return Session(session_id)
+        return session
+    assert row.base is not None
+    messages = [
+        StoredMessage(position, name, at, kind, pinned, hold_text(json), format)
+        for position, name, at, kind, pinned, json, format in snapshot.messages
+    ]
+    row.base = replace(row.base, kept=tuple(messages))
+    session.apply(row)
     session.rows = list(starmap(RowMark, snapshot.marks))
     session.stored_bytes, session.base_bytes = snapshot.stored_bytes, snapshot.base_bytes
     session.snapshot_mark = (session.next_position, _shape(session))
