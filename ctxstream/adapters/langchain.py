@@ -22,7 +22,7 @@ from ctxstream.adapters.manager import (
 )
 from ctxstream.adapters.request import file_marker, stored_file, thought_signature
 from ctxstream.adapters.transcript import STAND_IN, Framework
-from ctxstream.processors.formats.reading.fields import UNSIGNED
+from ctxstream.processors.formats.reading.pieces import UNSIGNED
 from ctxstream.processors.messages.message import BLOCK, Message
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.plugin.mask import Mask

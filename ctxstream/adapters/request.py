@@ -17,7 +17,8 @@ from msgspec import Raw
 from ctxstream.processors.formats import FORMATS
 from ctxstream.processors.formats.convert import with_prefix
 from ctxstream.processors.formats.reading import openai_responses, read_new
-from ctxstream.processors.formats.reading.fields import optional, reasoning
+from ctxstream.processors.formats.reading.fields import Fields
+from ctxstream.processors.formats.reading.pieces import reasoning
 from ctxstream.processors.messages.json_text import JsonError, canonical, decoder, dumps, loads
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, NATIVE, SYSTEM_ROLES, Message, Part, ToolCall
@@ -124,7 +125,7 @@ class RequestReader:
 
 def thought_signature(call: ToolCall) -> str | None:
     """Return the signature that Gemini needs back with a call."""
-    return optional(dict(call.extra), "extra_content.google.thought_signature", str)
+    return Fields(call.extra).optional("extra_content.google.thought_signature", str)
 
 
 def file_marker(file_id: object) -> str:

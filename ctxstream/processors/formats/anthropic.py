@@ -1,35 +1,20 @@
 """Anthropic's Messages API. Neighbours of one role are left apart: the API merges them itself."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
-from ctxstream.processors.formats import claude
-from ctxstream.processors.formats.base import (
-    PER_CALL,
-    PER_MESSAGE,
-    Layout,
-    Rendered,
-    Sections,
-    deferral,
-    described,
-    join_request,
-    schema_of,
-    to_body,
+from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Layout, Rendered, blocks_of, continues_results
+from ctxstream.processors.formats.claude import (
+    LONGEST_SIDE,
+    AttachmentLimits,
+    ClaudeFormat,
+    longest_side,
+    without_thinking,
 )
-from ctxstream.processors.formats.claude import LONGEST_SIDE, AttachmentLimits, longest_side
-from ctxstream.processors.formats.convert import (
-    COMMON_PARTS,
-    arguments_object,
-    as_user_note,
-    continues_results,
-    is_server_tool,
-    left_out,
-    side_of,
-    with_speaker,
-)
-from ctxstream.processors.formats.reading.fields import rest
-from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.formats.convert import COMMON_PARTS, as_turn, is_server_tool, left_out
+from ctxstream.processors.formats.reading.fields import lookup, rest
 from ctxstream.processors.messages.json_text import JsonObject, dumps
 from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
 from ctxstream.processors.messages.message import (
@@ -43,37 +28,31 @@ from ctxstream.processors.messages.message import (
     ToolCall,
     is_blank,
     server_tool_ids,
-    text_part,
 )
 from ctxstream.processors.settings.models import DEFAULT_OUTPUT_TOKENS, output_cap
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
+from ctxstream.processors.tokens.known import KnownCounts
 
 _LARGEST_IMAGE = 10_000_000
 _LARGEST_ATTACHMENTS = 26_000_000  # Of the 32 MB that a request may have.
 _PART_FIELDS = ("cache_control", "citations", "transformations")
 _NOT_FROM_THE_MODEL = ("image", "document", "search_result")
+_ONLY_THINKING, _TYPE = set(THINKING_TYPES).issuperset, itemgetter("type")
 
 
-class Anthropic(claude.ClaudeFormat):
+class Anthropic(ClaudeFormat):
     """This format also serves the servers that imitate the API."""
 
     name = "anthropic"
     mark_key = "cache_control"
+    own_mark = b',"cache_control":{"type":"ephemeral"}'
 
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
-        self.overhead += claude.added_tool_tokens(self.model, self.tools)
-        self.binds_reasoning = claude.binds_thinking(self.model)
         self._deferred = {str(one.get("name")): one for one in self.tools if one.get("defer_loading")}
         images = 600 if (self.model.context_window or 0) > 200_000 else 100
         self.limits = AttachmentLimits(images, sys.maxsize, _LARGEST_ATTACHMENTS)
-
-    @classmethod
-    def sections(cls, request: Mapping[str, Any]) -> Sections:
-        system = request.get("system") or []
-        head = [text_part(system)] if isinstance(system, str) else system
-        return Sections(request.get("tools") or [], head, request["messages"])
 
     def takes(self, part: Part, message: Message) -> bool:
         kind, from_model = part["type"], message.role == "assistant"
@@ -96,54 +75,51 @@ class Anthropic(claude.ClaudeFormat):
     def takes_field(self, name: str, message: Message) -> bool:
         return name in _PART_FIELDS or (self.name in message.native and name != "prompt_cache_breakpoint")
 
-    def refuses_stale_reasoning(self, settings: SessionConfig) -> bool:
-        return self.binds_reasoning and not claude.drops_stale_blocks(claude.thinking_in(settings.request_params))
+    def takes_mark(self, block: JsonObject) -> bool:
+        return block["type"] not in THINKING_TYPES
 
-    def asks_for_compaction(self, settings: SessionConfig, last: Exchange) -> bool:
-        return bool(settings.request_params.get("compaction"))
-
-    def count_loaded_tools(self, items: list[JsonObject]) -> int:
-        names = _referenced_tools(items) if self._deferred else ()
-        loaded = [self._deferred[name] for name in names if name in self._deferred]
-        return self.counter.scaled(self.costs.json(loaded)) if loaded else 0
-
-    def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
-        return [tool.definition if tool.format == self.name else _definition(tool) for tool in tools]
+    def define(self, tool: Tool) -> JsonObject:
+        return tool.heading | tool.flags("strict") | {"input_schema": tool.schema} | tool.flags("defer_loading")
 
     def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
-        return [block for message in messages for block in _blocks(message)]
+        return [block for message in messages for block in blocks_of(message, _part, _call)]
 
     def render(self, messages: Sequence[Message]) -> list[JsonObject]:
         items: list[JsonObject] = []
         follows_result = False
         for message in messages:
-            if message.is_directive:
-                items.append(_directive(message))
+            role = message.role
+            if role == "tool":
+                blocks = [_result(message)]
+            elif role in SYSTEM_ROLES and message.is_directive:
+                content = _content(message) if message.content not in ("", None) else None
+                items.append(rest({"role": "system", "content": content, **message.native.get(self.name, {})}))
                 continue
-            is_blank_note = message.role in SYSTEM_ROLES and is_blank(message.text)
-            message = as_user_note(message) if message.role in SYSTEM_ROLES else with_speaker(message)
-            blocks = [_result(message)] if message.role == "tool" else [] if is_blank_note else _blocks(message)
-            if follows_result and side_of(message) == "user":
+            elif role in SYSTEM_ROLES and is_blank(message.text):
+                blocks = []
+            else:
+                blocks = blocks_of(message := as_turn(message), _part, _call)
+            if follows_result and role != "assistant":
                 items[-1]["content"] += blocks
-            elif any(block["type"] not in THINKING_TYPES for block in blocks):
+            elif not _ONLY_THINKING(map(_TYPE, blocks)):
                 # Our marks move along the request, and only blocks can hold one.
-                is_bare = type(message.content) is str and len(blocks) == 1 and blocks[0]["type"] == "text"
-                content = message.content if is_bare and not self.settings.cache_breakpoints else blocks
-                items.append({"role": side_of(message), "content": content})
-            follows_result = message.role == "tool"
+                is_bare = not self.sets_marks and type(message.content) is str and list(map(_TYPE, blocks)) == ["text"]
+                side = "assistant" if role == "assistant" else "user"
+                items.append({"role": side, "content": message.content if is_bare else blocks})
+            follows_result = role == "tool"
         return items
 
     def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
         """Join words to the results that they came with, and a server tool's call to its result in a later message."""
-        calls, results = _server_tools(later)
-        if results - calls or continues_results(run[-1].messages, later.messages[0]):
+        if super().joins(run, later) or continues_results(run[-1].messages, later.messages[0]):
             return True
-        return claude.joins_directive(run[-1].messages[-1], later.messages[0]) or bool(_unpaired(run)[1])
+        may_have_half = len(run) > 1 or list in (type(run[0].messages[0].content), type(later.messages[0].content))
+        return may_have_half and bool(_unpaired([later])[0] or _unpaired(run)[1])
 
     def mend(self, run: Sequence[Rendered]) -> list[Message]:
         broken = _unpaired(run)[0]
-        messages = [_without_server_tools(message, broken) for message in super().mend(run)]
-        return claude.with_directives_placed(messages, self.settings.texts.closing)
+        messages = [_without_server_tools(message, broken) for piece in run for message in piece.messages]
+        return self.with_directives_placed(messages)
 
     def in_agreement(self, documents: list[Part]) -> list[Part]:
         """Citations must be on for all documents or for none."""
@@ -151,52 +127,45 @@ class Anthropic(claude.ClaudeFormat):
         enabled = {"citations": {"enabled": True}}
         return [one | enabled if any(cites) and not does else one for one, does in zip(documents, cites, strict=True)]
 
+    def tokens(self, items: list[JsonObject], body: bytes, known: KnownCounts | None, head: bool) -> int:
+        """Add the deferred definitions that these objects bring into the prompt by naming them."""
+        tokens = super().tokens(items, body, known, head)
+        if self._deferred and (names := [name for name in _referenced_tools(items) if name in self._deferred]):
+            tokens += self.counter.scaled(self.costs.json([self._deferred[name] for name in names]))
+        return tokens
+
     def count(self, item: JsonObject) -> int:
-        tokens = PER_MESSAGE + 1 + self._count_content(item.get("content", []) if "role" in item else [item])
+        tokens = PER_MESSAGE + 1 + self.count_content(item.get("content") if "role" in item else [item])
         may_need_turn = item.get("role") == "system"
         return tokens + (self.count({"role": "user", "content": self.settings.texts.closing}) if may_need_turn else 0)
 
+    def count_part(self, part: JsonObject) -> int:
+        costs = self.costs
+        match part.get("type"):
+            case "text" if "text" in part:
+                return costs.text(part["text"]) + (costs.json(part["citations"]) if "citations" in part else 0)
+            case "tool_use":
+                names = self.counter.count_cached(part["id"]) + self.counter.count_cached(part["name"])
+                return PER_CALL + names + costs.text(dumps(part["input"]).decode())
+            case "tool_result":
+                return PER_CALL + self.counter.count_cached(part["tool_use_id"]) + self.count_content(part["content"])
+            case "thinking" | "redacted_thinking":
+                return costs.reasoning(part.get("thinking") or "", str(part.get("signature") or part.get("data")))
+            case "image" if isinstance(source := part.get("source"), dict):
+                return costs.media("image", str(source.get("data", "")))
+            case "document" if lookup(part, "source.type") in ("url", "file"):
+                return costs.media("", None)
+        return costs.json(part)
+
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
-        params, bodies = settings.request_params, layout.bodies
+        params, cap = settings.request_params, output_cap(settings)
         fields = {"model": settings.model, "max_tokens": None, **params}
-        fields["max_tokens"] = DEFAULT_OUTPUT_TOKENS if (cap := output_cap(settings)) is None else cap
-        if claude.must_stop_thinking(claude.thinking_in(params), layout):
-            fields = claude.without_thinking(fields)
-        tools, at_end = self.tools_body, params.get(self.mark_key)
-        mark_end = _mark_end if settings.cache_breakpoints else None
-        marked = claude.with_marks(layout, self.mark_key, tools, mark_end, at_end if isinstance(at_end, dict) else None)
-        tools = to_body(marked.pop(claude.TOOLS)) if claude.TOOLS in marked else tools
-        head = to_body(marked.pop(claude.HEAD)) if claude.HEAD in marked else layout.head.body
-        for index, items in marked.items():
-            bodies[index] = to_body(items)
+        fields["max_tokens"] = DEFAULT_OUTPUT_TOKENS if cap is None else cap
+        if params and self.must_stop_thinking(layout, params):
+            fields = without_thinking(fields)
+        tools, head = self.set_marks(layout, at_end if isinstance(at_end := params.get(self.mark_key), dict) else None)
         middle = (tools and b'"tools":[%b],' % tools) + (head and b'"system":[%b],' % head)
-        return join_request(fields, middle, b"messages", bodies)
-
-    def _count_content(self, content: str | list[Part]) -> int:
-        return self.costs.text(content) if isinstance(content, str) else sum(map(self._count_block, content))
-
-    def _count_block(self, block: Part) -> int:
-        count, count_cached = self.costs.text, self.counter.count_cached
-        match block:
-            case {"type": "text", "text": text}:
-                return count(text) + (self.costs.json(block["citations"]) if "citations" in block else 0)
-            case {"type": "thinking" | "redacted_thinking"}:
-                opaque = block.get("signature") or block.get("data")
-                return self.costs.reasoning(block.get("thinking") or "", str(opaque))
-            case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
-                return PER_CALL + count_cached(call_id) + count_cached(name) + count(dumps(arguments).decode())
-            case {"type": "tool_result", "tool_use_id": call_id, "content": content}:
-                return PER_CALL + count_cached(call_id) + self._count_content(content)
-            case {"type": "image", "source": dict(source)}:
-                return self.costs.media("image", str(source.get("data", "")))
-            case {"type": "document", "source": {"type": "url" | "file"}}:
-                return self.costs.media("", None)
-        return self.costs.json(block)
-
-
-def _definition(tool: Tool) -> JsonObject:
-    strict = {"strict": True} if tool.strict else {}
-    return described(tool) | strict | {"input_schema": schema_of(tool)} | deferral(tool)
+        return self.join_request(fields, middle, layout)
 
 
 def _referenced_tools(value: Any) -> Iterator[str]:
@@ -211,37 +180,31 @@ def _referenced_tools(value: Any) -> Iterator[str]:
                 yield from _referenced_tools(item)
 
 
-def _directive(message: Message) -> JsonObject:
-    content = _blocks(message) if isinstance(message.content, list) else message.content or None
-    return rest({"role": "system", "content": content, **message.native.get("anthropic", {})})
+def _content(message: Message) -> str | list[Part]:
+    return message.content if isinstance(message.content, str) else blocks_of(message, _part, _call)
 
 
-def _blocks(message: Message) -> list[Part]:
-    return [block for piece in message.in_order() if (block := _block(piece))]
+def _call(call: ToolCall) -> Part:
+    use = {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments_object}
+    return {**use, **call.native.get("anthropic", {})}
 
 
-def _block(piece: Part | ToolCall) -> Part | None:
-    if isinstance(piece, ToolCall):
-        use = {"type": "tool_use", "id": piece.id, "name": piece.name, "input": arguments_object(piece)}
-        return use | dict(piece.native.get("anthropic", {}))
-    kind = piece["type"]
-    if kind == "text" and is_blank(piece["text"]):
-        return None
+def _part(part: Part) -> Part:
+    if (kind := part["type"]) == "text" and len(part) == 2:
+        return part
     # A summary that failed has null for its content, and must say so.
-    block = {name: value for name, value in piece.items() if value is not None or name == "content"}
-    block.pop(NATIVE, None)
-    if kind in COMMON_PARTS and (media := Media.of(piece)):
+    block = {name: value for name, value in part.items() if name != NATIVE and (value is not None or name == "content")}
+    if kind in COMMON_PARTS and (media := Media.of(part)):
         inline = {"type": "base64", "media_type": media.media_type, "data": media.data}
-        block |= {"type": "image"} if media.kind == "image" else {"type": "document"}
-        block |= {"source": {"type": "url", "url": media.link} if media.link else inline}
+        block["type"] = "image" if media.kind == "image" else "document"
+        block["source"] = {"type": "url", "url": media.link} if media.link else inline
         block |= {"title": media.name} if media.name else {}
         del block[kind]
     return block
 
 
 def _result(message: Message) -> Part:
-    content = message.content if isinstance(message.content, str) else _blocks(message)
-    result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
+    result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": _content(message)}
     own = dict(message.native.get("anthropic", {}))
     if message.failed and own.get("status") != "failed":
         own.pop("status", None)
@@ -251,29 +214,13 @@ def _result(message: Message) -> Part:
     return result | own
 
 
-def _mark_end(items: list[JsonObject]) -> bool:
-    last = next(
-        (block for block in reversed(claude.markable_blocks(items)) if block["type"] not in THINKING_TYPES), None
-    )
-    if last is None:
-        return False
-    is_free = "cache_control" not in last
-    last.setdefault("cache_control", {"type": "ephemeral"})
-    return is_free
-
-
-def _server_tools(piece: Rendered) -> tuple[set[str], set[str]]:
-    content = piece.messages[0].content
-    return server_tool_ids(content if isinstance(content, list) else ())
-
-
 def _unpaired(run: Sequence[Rendered]) -> tuple[set[str], set[str]]:
     """Find the server calls of which only one half is in the run, and those whose result may still come."""
     broken, waiting = set[str](), set[str]()
     for piece in run:
         if piece.messages[0].role != "assistant":
             broken, waiting = broken | waiting, set()
-        calls, results = _server_tools(piece)
+        calls, results = server_tool_ids(piece.messages[0].parts)
         broken |= results - calls - waiting
         waiting = (waiting | calls) - results
     return broken, waiting

@@ -1,23 +1,29 @@
-"""What Claude asks of a request, at Anthropic or Bedrock: of cache marks, tools, system messages and thinking."""
+"""What Claude asks of a request, at Anthropic or Bedrock: of cache marks, attachments, system messages and thinking."""
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, islice
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from ctxstream.processors.formats.base import Attachment, Format, Layout, Rendered, from_body, marked_blocks
+from ctxstream.processors.formats.base import Attachment, Format, Layout, Rendered, from_body, to_body
 from ctxstream.processors.formats.convert import left_out, names_of, omitted
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
-from ctxstream.processors.messages.json_text import JsonObject
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.json_text import JsonObject, dumps
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import THINKING_TYPES, Message, Part, kind_of
 from ctxstream.processors.settings.known_models import ModelFacts
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.media import image_size
 
-TOOLS, HEAD = -2, -1
 THINKING_IS_OFF = "changed: thinking is off until the next question, since this turn has no thinking block"
+LONGEST_SIDE = 8000
+
+_LARGE_SIDE, _MOST_WITH_A_LARGE_IMAGE = 2000, 20
 _MOST_MARKS = 4
+_TOOLS, _HEAD = -2, -1
 # From Anthropic's price list, in Claude's own tokens. In each table the first pattern that matches applies.
 _TOOL_PROMPT_BY_MODEL = {r"claude-opus-4-7": 675, r"claude-[a-z]+-4-[56]": 497, r".*claude": 354}
 _DEFINITION_BY_TYPE = {
@@ -30,81 +36,185 @@ _DEFINITION_BY_TYPE = {
 _THINKS_UNBOUND = re.compile(r"claude-(\d|[a-z]+-4|(fable|mythos)-(5|preview)$|(opus|sonnet|haiku)-5(-[0-4])?$)")
 
 
+class AttachmentLimits(NamedTuple):
+    """The most that one request may hold."""
+
+    images: int
+    documents: int
+    size: int
+    """The length of all attachments together, in base64."""
+
+
+class ClaudeFormat(Format):
+    """What Anthropic's API and Bedrock's have in common."""
+
+    head_at = "system"
+    params_at: ClassVar[str] = ""
+    """The start of the path to Claude's own parameters, such as `thinking`, within `request_params`."""
+    mark_key: ClassVar[str]
+    """The key under which a rendered block has a cache mark."""
+    own_mark: ClassVar[bytes]
+    """Our own mark, as the JSON that goes before a block's closing brace."""
+    limits: AttachmentLimits
+
+    def __init__(self, settings: SessionConfig) -> None:
+        super().__init__(settings)
+        self.overhead += added_tool_tokens(self.model, self.tools)
+        self.binds_reasoning = not _THINKS_UNBOUND.search(self.model.name)  # A model that is not known may bind.
+        self.sets_marks = settings.cache_breakpoints
+        self._room_for_marks = _MOST_MARKS - len(list(self._marked_blocks(self.tools)))
+
+    @abstractmethod
+    def takes_mark(self, block: JsonObject) -> bool:
+        """Say whether a cache mark may be set on a rendered block."""
+
+    def refuses_stale_reasoning(self, settings: SessionConfig) -> bool:
+        behavior = lookup(settings.request_params, self.params_at + "thinking.block_binding.prefix_mismatch_behavior")
+        return self.binds_reasoning and behavior != "drop_block"
+
+    def asks_for_compaction(self, settings: SessionConfig, last: Exchange) -> bool:
+        return bool(settings.request_params and lookup(settings.request_params, self.params_at + "compaction"))
+
+    def must_stop_thinking(self, layout: Layout, params: Mapping[str, Any]) -> bool:
+        """Say whether manual thinking would refuse the running turn, whose block compaction may have made stale."""
+        if lookup(params, self.params_at + "thinking.type") != "enabled":
+            return False
+        pieces = (piece.messages for piece in islice(layout.pieces, layout.turn_start, None))
+        step = next((one[0] for one in pieces if one[0].role == "assistant" and one[-1].role != "user"), None)
+        if step is None or any(part["type"] in THINKING_TYPES for part in step.parts[:1]):
+            return False
+        layout.warnings.append(THINKING_IS_OFF)
+        return True
+
+    def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
+        """Join a directive to its neighbours, so that `mend` can put it in its place."""
+        last, first = run[-1].messages[-1], later.messages[0]
+        return first.is_directive or (first.role != "assistant" and last.is_directive)
+
+    def mend(self, run: Sequence[Rendered]) -> list[Message]:
+        return self.with_directives_placed(super().mend(run))
+
+    def with_directives_placed(self, messages: list[Message]) -> list[Message]:
+        """Put directives after a user's turn, and before the model's or the end. Compaction may have taken either."""
+        others = [message for message in messages if not message.is_directive]
+        # One that lasts for a turn has expired if a user's message follows it, and moving it would bring it back.
+        last = max((index for index, message in enumerate(messages) if not message.is_directive), default=-1)
+        directives = [one for at, one in enumerate(messages) if one.is_directive and (at > last or not _expires(one))]
+        if directives and others and others[-1].role == "assistant" and not others[-1].is_paused:
+            others.append(Message("user", self.settings.texts.closing))
+        return others + directives
+
+    def write(self, items: list[JsonObject], head: bool) -> tuple[bytes, bytes, int, int]:
+        body, mark_at = to_body(items), self._mark_at(items, head) if self.sets_marks else 0
+        if self.mark_key.encode() not in body or not any(self._marked_blocks(items)):
+            return body, b"", 0, mark_at
+        items[:] = from_body(body)  # The blocks may be the messages' own.
+        marks = [block.pop(self.mark_key) for block in list(self._marked_blocks(items))]
+        return to_body(items), body, len(marks), mark_at
+
+    def set_marks(self, layout: Layout, at_end: JsonObject | None = None) -> tuple[bytes, bytes]:
+        """Put cache marks into the layout's bodies, and return the bodies of the tools and the head with theirs.
+
+        The caller's marks come first, and ours take what room is left. `at_end` is one that the API itself sets.
+        """
+        bodies, pieces, head = layout.bodies, layout.pieces, layout.head
+        # The end of the previous turn is as far as the next turn's request is sure to match this one.
+        places = [len(bodies) - 1, _HEAD] if bodies and not at_end else [_HEAD]
+        if layout.turn_start:
+            places.append(layout.turn_start - 1)
+        bodies += self.tools_body, head.marked or head.body
+        room = self._room_for_marks - head.marks - bool(at_end)
+        for index in (marked := layout.marked[-_MOST_MARKS:]):
+            bodies[index], room = pieces[index].marked, room - pieces[index].marks
+        has_others = room < _MOST_MARKS
+        for index in places:
+            if room > 0 and (at := (head if index == _HEAD else pieces[index]).mark_at):
+                bodies[index], room = b"".join((bodies[index][:at], self.own_mark, bodies[index][at:])), room - 1
+        if has_others:
+            self._settle_marks(layout, {_TOOLS, *places, *marked}, max(-room, 0), at_end or {})
+        head_body = bodies.pop()
+        return bodies.pop(), head_body
+
+    def marks_written(self, items: list[JsonObject]) -> list[JsonObject]:
+        """Return objects whose blocks have their marks under `mark_key`, in the form that the API takes."""
+        return items
+
+    def attachments(self, messages: Sequence[Message]) -> tuple[Attachment, ...]:
+        return tuple(attachments_in(messages))
+
+    @abstractmethod
+    def in_agreement(self, documents: list[Part]) -> list[Part]:
+        """Return all of a request's documents, changed where they conflict with one another."""
+
+    def within_limits(self, pieces: Sequence[Rendered]) -> dict[int, Rendered]:
+        found = [(index, one) for index, piece in enumerate(pieces) if piece.attachments for one in piece.attachments]
+        if not found:
+            return {}
+        answers = (at for at in reversed(range(len(pieces))) if pieces[at].messages[0].role == "assistant")
+        newest = next(answers, 0)
+        older = sum(index < min(newest, found[-1][0]) for index, _ in found)
+        gone = _excess([one for _, one in found], self.limits, older)
+        parts = {number: omitted(found[number][1].part, self.settings) for number in gone}
+        documents = [number for number, (_, one) in enumerate(found) if not one.is_image and number not in gone]
+        parts |= zip(documents, self.in_agreement([found[number][1].part for number in documents]), strict=True)
+        new = [found[number][1].part for number in sorted(gone) if found[number][0] >= newest]
+        warning = left_out(f"{names_of(new) or 'the oldest attachments'}, beyond what one request may hold")
+        changed: dict[int, list[Message]] = {}
+        for (index, at), numbers in groupby(range(len(found)), lambda one: (found[one][0], found[one][1].place[0])):
+            message = pieces[index].messages[at]
+            content = message.parts
+            for number in numbers:
+                attachment = found[number][1]
+                content[attachment.place[1]] = parts.get(number, attachment.part)
+                message = message.warn(warning) if number in gone else message
+            if content != message.content:
+                changed.setdefault(index, list(pieces[index].messages))[at] = message.replace(content=content)
+        return {index: self.rendered(messages) for index, messages in changed.items()}
+
+    def _mark_at(self, items: list[JsonObject], head: bool) -> int:
+        """Find the closing brace of the last block that takes a mark, unless it has one. A directive gets none."""
+        at = -1
+        for item in reversed(items):
+            if head or item["role"] != "system":
+                blocks, at = (items, at) if head else (item["content"], at - len(b"]}"))
+                for block in reversed(blocks):
+                    if self.takes_mark(block):
+                        return 0 if self.mark_key in block else at
+                    at -= len(dumps(block)) + 1
+                break
+            at -= len(dumps(item)) + 1
+        return 0
+
+    def _settle_marks(self, layout: Layout, indexes: set[int], excess: int, at_end: JsonObject) -> None:
+        """Remove the marks in these bodies that are too many, and let no mark for an hour follow a shorter one."""
+        key, bodies = self.mark_key, layout.bodies
+        items = {index: from_body(bodies[index]) for index in sorted(indexes) if key.encode() in bodies[index]}
+        if excess or len(layout.marked) > _MOST_MARKS:
+            layout.warnings.append(left_out(f"the oldest cache marks, beyond {_MOST_MARKS}"))
+            conversation_first = sorted(items, key=lambda index: index < 0)
+            for block in [one for index in conversation_first for one in self._marked_blocks(items[index])][:excess]:
+                del block[key]
+        blocks = [*(block for one in items.values() for block in self._marked_blocks(one)), {key: at_end}]
+        last = max((index for index, block in enumerate(blocks) if block[key].get("ttl") == "1h"), default=0)
+        for block in blocks[:last]:
+            block[key]["ttl"] = "1h"
+        for index, changed in items.items():
+            bodies[index] = to_body(self.marks_written(changed))
+
+    def _marked_blocks(self, items: Any) -> Iterator[JsonObject]:
+        """Yield the objects that have a cache mark, in the order in which a model reads them."""
+        for item in objects_in(items):
+            yield from self._marked_blocks(item.get("content"))
+            if isinstance(item.get(self.mark_key), dict):
+                yield item
+
+
 def added_tool_tokens(model: ModelFacts, tools: list[JsonObject]) -> int:
     """Count what the API adds to a request: its prompt for tool use, and the definitions of its own tools."""
     if not tools:
         return 0
     definitions = sum(_first_match(_DEFINITION_BY_TYPE, str(tool.get("type"))) for tool in tools)
     return _first_match(_TOOL_PROMPT_BY_MODEL, model.name) + definitions
-
-
-def _first_match(table: Mapping[str, int], name: str) -> int:
-    return next((tokens for pattern, tokens in table.items() if re.match(pattern, name)), 0)
-
-
-def with_marks(
-    layout: Layout,
-    key: str,
-    tools: bytes,
-    mark_end: Callable[[list[JsonObject]], bool] | None,
-    at_end: Mapping[str, Any] | None = None,
-) -> dict[int, list[JsonObject]]:
-    """Return the objects of each piece that has a cache mark, by its index, `TOOLS` or `HEAD`.
-
-    The caller's marks come first. With `mark_end`, which marks the end of some objects unless it is marked, ours take
-    what room is left. `at_end` is a mark that the API itself puts on the last block.
-    """
-    marked = {TOOLS: tools if key.encode() in tools else b"", HEAD: layout.head.marked}
-    marked |= {index: layout.pieces[index].marked for index in layout.marked[-_MOST_MARKS:]}
-    items = {index: from_body(body) for index, body in marked.items() if body}
-    # Marks in the conversation are the first to go, the oldest first.
-    given = [block for index in sorted(items, key=lambda one: one < 0) for block in marked_blocks(items[index], key)]
-    room = _MOST_MARKS - bool(at_end) - len(given)
-    if room < 0 or len(layout.marked) > _MOST_MARKS:
-        layout.warnings.append(left_out(f"the oldest cache marks, beyond {_MOST_MARKS}"))
-    for block in given[: max(-room, 0)]:
-        del block[key]
-    # The end of the previous turn is as far as the next turn's request is sure to match this one.
-    places = [len(layout.bodies) - 1] if layout.bodies and not at_end else []
-    places += [HEAD] * bool(layout.head.json) + [layout.turn_start - 1] * bool(layout.turn_start)
-    for index in places:
-        if mark_end and room > 0:
-            if index not in items:
-                items[index] = from_body(layout.head.body if index == HEAD else layout.bodies[index])
-            room -= mark_end(items[index])
-    if given or at_end:
-        blocks = [block for index in sorted(items) for block in marked_blocks(items[index], key)]
-        _order_lifetimes([*blocks, {key: at_end or {}}], key)
-    return items
-
-
-def markable_blocks(items: list[JsonObject]) -> list[JsonObject]:
-    """Return the system prompt's blocks, or those of the last message. A directive gets no mark."""
-    return next((item.get("content", items) for item in reversed(items) if item.get("role") != "system"), [])
-
-
-def joins_directive(earlier: Message, later: Message) -> bool:
-    """Say whether two neighbours must be rendered together, so that `with_directives_placed` sees both."""
-    return later.is_directive or (earlier.is_directive and later.role != "assistant")
-
-
-def with_directives_placed(messages: Sequence[Message], filler: str) -> list[Message]:
-    """A system message must follow a user's turn, and precede the model's or the end. Compaction may take either."""
-    others = [message for message in messages if not message.is_directive]
-    # One that lasts for a turn has expired if a user's message follows it, and moving it would bring it back.
-    last = max((index for index, message in enumerate(messages) if not message.is_directive), default=-1)
-    directives = [one for at, one in enumerate(messages) if one.is_directive and (at > last or not _expires(one))]
-    needs_turn = directives and others and others[-1].role == "assistant" and not others[-1].is_paused
-    return [*others, *([Message("user", filler)] if needs_turn else []), *directives]
-
-
-def _expires(directive: Message) -> bool:
-    return bool(directive.native.get("anthropic", {}).get("clear_at") == "next_user_message")
-
-
-def binds_thinking(model: ModelFacts) -> bool:
-    """Say whether a thinking block is valid only after the bytes that it first followed. Unknown models may bind."""
-    return not _THINKS_UNBOUND.search(model.name)
 
 
 def without_thinking(params: Mapping[str, Any]) -> JsonObject:
@@ -114,49 +224,6 @@ def without_thinking(params: Mapping[str, Any]) -> JsonObject:
         kept = [edit for edit in objects_in(edits) if not str(edit.get("type")).startswith("clear_thinking")]
         changed["context_management"] = params["context_management"] | {"edits": kept}
     return changed
-
-
-def thinking_in(params: Any) -> JsonObject:
-    thinking = params.get("thinking") if isinstance(params, Mapping) else None
-    return thinking if isinstance(thinking, dict) else {}
-
-
-def drops_stale_blocks(thinking: JsonObject) -> bool:
-    """Say whether the API is told to drop the thinking blocks that no longer fit what precedes them."""
-    binding = thinking.get("block_binding")
-    return isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "drop_block"
-
-
-def must_stop_thinking(thinking: JsonObject, layout: Layout) -> bool:
-    """Manual thinking refuses a running turn that lacks its block, which compaction may have made stale."""
-    if thinking.get("type") != "enabled":
-        return False
-    pieces = (piece.messages for piece in islice(layout.pieces, layout.turn_start, None))
-    step = next((one[0] for one in pieces if one[0].role == "assistant" and one[-1].role != "user"), None)
-    if step is None or any(part["type"] in THINKING_TYPES for part in step.parts[:1]):
-        return False
-    layout.warnings.append(THINKING_IS_OFF)
-    return True
-
-
-def _order_lifetimes(blocks: list[JsonObject], key: str) -> None:
-    """A mark for an hour may not follow a shorter one."""
-    last = max((index for index, block in enumerate(blocks) if block[key].get("ttl") == "1h"), default=0)
-    for block in blocks[:last]:
-        block[key] = block[key] | {"ttl": "1h"}
-
-
-LONGEST_SIDE = 8000
-_LARGE_SIDE, _MOST_WITH_A_LARGE_IMAGE = 2000, 20
-
-
-class AttachmentLimits(NamedTuple):
-    """The most that one request may hold."""
-
-    images: int
-    documents: int
-    size: int
-    """The length of all attachments together, in base64."""
 
 
 def longest_side(media: Media) -> int:
@@ -173,7 +240,7 @@ def attachments_in(messages: Sequence[Message]) -> Iterator[Attachment]:
                 yield Attachment((index, number), part, kind == "image", len(media.data), is_large)
 
 
-def excess(attachments: Sequence[Attachment], limits: AttachmentLimits, older: int) -> set[int]:
+def _excess(attachments: Sequence[Attachment], limits: AttachmentLimits, older: int) -> set[int]:
     """Choose the attachments to drop. The first `older` go in batches, since each change costs the prompt cache."""
 
     def oldest(indexes: list[int], most: int) -> list[int]:
@@ -195,40 +262,9 @@ def excess(attachments: Sequence[Attachment], limits: AttachmentLimits, older: i
     return gone
 
 
-class ClaudeFormat(Format):
-    """What Anthropic's API and Bedrock's have in common."""
+def _first_match(table: Mapping[str, int], name: str) -> int:
+    return next((tokens for pattern, tokens in table.items() if re.match(pattern, name)), 0)
 
-    limits: AttachmentLimits
 
-    def attachments(self, messages: Sequence[Message]) -> tuple[Attachment, ...]:
-        return tuple(attachments_in(messages))
-
-    def in_agreement(self, documents: list[Part]) -> list[Part]:
-        """Return all of a request's documents, changed where they conflict with one another."""
-        return documents
-
-    def within_limits(self, pieces: Sequence[Rendered]) -> dict[int, Rendered]:
-        """Return the pieces that must be replaced, by index, for the API to accept a request's attachments."""
-        found = [(index, one) for index, piece in enumerate(pieces) if piece.attachments for one in piece.attachments]
-        if not found:
-            return {}
-        answers = (at for at in reversed(range(len(pieces))) if pieces[at].messages[0].role == "assistant")
-        newest = next(answers, 0)
-        older = sum(index < min(newest, found[-1][0]) for index, _ in found)
-        gone = excess([one for _, one in found], self.limits, older)
-        parts = {number: omitted(found[number][1].part, self.settings) for number in gone}
-        documents = [number for number, (_, one) in enumerate(found) if not one.is_image and number not in gone]
-        parts |= zip(documents, self.in_agreement([found[number][1].part for number in documents]), strict=True)
-        new = [found[number][1].part for number in sorted(gone) if found[number][0] >= newest]
-        warning = left_out(f"{names_of(new) or 'the oldest attachments'}, beyond what one request may hold")
-        changed: dict[int, list[Message]] = {}
-        for (index, at), numbers in groupby(range(len(found)), lambda one: (found[one][0], found[one][1].place[0])):
-            message = pieces[index].messages[at]
-            content = message.parts
-            for number in numbers:
-                attachment = found[number][1]
-                content[attachment.place[1]] = parts.get(number, attachment.part)
-                message = message.warn(warning) if number in gone else message
-            if content != message.content:
-                changed.setdefault(index, list(pieces[index].messages))[at] = message.replace(content=content)
-        return {index: self.rendered(messages) for index, messages in changed.items()}
+def _expires(directive: Message) -> bool:
+    return bool(directive.native.get("anthropic", {}).get("clear_at") == "next_user_message")

@@ -3,11 +3,12 @@
 A part that the target cannot take is sent as its text if it has any, and otherwise as a note or not at all.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from ctxstream.processors.messages.json_text import MAX_DEPTH, JsonError, JsonObject, loads, nests_deeper
+from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import (
     BLOCK,
@@ -15,6 +16,7 @@ from ctxstream.processors.messages.message import (
     ITEMS,
     NATIVE,
     PAUSED,
+    SYSTEM_ROLES,
     Message,
     Part,
     ToolCall,
@@ -49,28 +51,58 @@ _WORTH_A_WARNING = {
 }
 
 
-class _Target(Protocol):
-    """This is the part of `Format` that adapting a message needs."""
+class Converter(ABC):
+    """The half of a format that says what its API takes, and makes messages fit that."""
 
     name: str
     settings: SessionConfig
+    rewrites_calls = False
+    """Whether `adapt` must see even plain calls and results."""
 
-    def takes(self, part: Part, message: Message) -> bool: ...
-    def takes_field(self, name: str, message: Message) -> bool: ...
-    def takes_signature(self, call: ToolCall) -> bool: ...
+    @abstractmethod
+    def takes_media(self, media: Media, role: str) -> bool:
+        """Say whether a message of this role can hold the media."""
 
+    def takes(self, part: Part, message: Message) -> bool:
+        """Say whether a part other than text can be sent in this message."""
+        if part["type"] not in COMMON_PARTS:
+            return bool(part["type"] == BLOCK and part["format"] == self.name)
+        media = Media.of(part)
+        return media is not None and message.role not in SYSTEM_ROLES and self.takes_media(media, message.role)
 
-def adapted(message: Message, target: _Target) -> Message:
-    """Keep only what the target takes of a message. Adapting the result again changes nothing."""
-    loses_name = message.name and target.name != "openai"
-    if type(message.content) is not list and not (message.native or message.extra or loses_name):
-        for call in message.tool_calls:
-            if call.extra or call.native:
-                break
-        else:
-            return message
-    changed = _Adapter(message, target).run()
-    return message if changed == message else changed
+    def takes_field(self, name: str, message: Message) -> bool:
+        """Say whether a field that Chat Completions or Anthropic add to a part can be sent."""
+        return False
+
+    def takes_name(self, message: Message) -> bool:
+        """Say whether the message's name can stay as it is."""
+        return message.role == "tool"
+
+    def takes_signature(self, call: ToolCall) -> bool:
+        """Say whether the call's `extra`, which holds Gemini's signature, can be sent."""
+        return False
+
+    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Rewrite what the API would refuse. Returns `messages` if all is well."""
+        for message in messages:
+            if message.native or message.extra or type(message.content) is list:
+                return self.adapt(messages)
+            if (message.name and not self.takes_name(message)) or (self.rewrites_calls and message.role == "tool"):
+                return self.adapt(messages)
+            for call in message.tool_calls:
+                if call.extra or call.native or self.rewrites_calls:
+                    return self.adapt(messages)
+        return messages
+
+    ready = repair
+    """Do as much of `repair` as rendering needs, in case the pipeline has not done it."""
+
+    def adapt(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Keep only what the API takes of messages that are more than plain. Adapting them again changes nothing."""
+        adapted = [_Adapter(message, self).run() for message in messages]
+        if adapted == list(messages):
+            return messages
+        return tuple([old if old == new else new for old, new in zip(messages, adapted, strict=True)])
 
 
 def left_out(what: str) -> str:
@@ -143,8 +175,37 @@ def _losses_in(fields: Any, depth: int = 3) -> Iterator[str]:
             yield from _losses_in(value, depth - 1)
 
 
+def with_prefix(message: Message, prefix: str) -> Message:
+    if not isinstance(message.content, list):
+        return message.replace(content=prefix + (message.content or ""))
+    first, *others = message.content or [text_part("")]
+    if first["type"] == "text":
+        return message.replace(content=[first | {"text": prefix + first["text"]}, *others])
+    return message.replace(content=[text_part(prefix.strip()), first, *others])
+
+
+def with_speaker(message: Message) -> Message:
+    """Put a user's name before their words, for an API that has no names."""
+    is_named = message.name and message.role == "user"
+    return with_prefix(message, f"{message.name}: ").replace(name=None) if is_named else message
+
+
+def as_turn(message: Message) -> Message:
+    """Make a message fit an API that has neither names nor later system messages.
+
+    Such a message becomes the user's. Moving it to the top would lose the cache and signed reasoning.
+    """
+    if message.role not in SYSTEM_ROLES:
+        return with_speaker(message) if message.name else message
+    texts = [part for part in message.parts if part["type"] == "text"]
+    others = [part for part in message.parts if part["type"] != "text"]
+    note = element("system", quoted(message.text))
+    content = [*(part | {"text": note} for part in texts[-1:]), *others]
+    return message.replace(role="user", content=content if isinstance(message.content, list) else note, name=None)
+
+
 class _Adapter:
-    def __init__(self, message: Message, target: _Target) -> None:
+    def __init__(self, message: Message, target: Converter) -> None:
         self._message, self._target = message, target
         self._warnings: list[str] = []
         self._links: list[str] = []
@@ -152,16 +213,16 @@ class _Adapter:
     def run(self) -> Message:
         message = self._message
         if isinstance(message.content, list):
-            message = message._replace(content=self._content(message.content))
-        if self._target.name != "openai" and not message.content and (spoken := _transcript(message)):
-            message = message._replace(content=spoken)
+            message = message.replace(content=self._content(message.content))
         calls = tuple(map(self._call, message.tool_calls))
         if self._target.name != "openai":
+            if not message.content and (spoken := lookup(message.extra.get("audio"), "transcript")):
+                message = message.replace(content=spoken) if isinstance(spoken, str) else message
             self._warnings += [left_out(what) for name, what in _CHAT_FIELDS.items() if message.extra.get(name)]
-            message = message._replace(extra={"is_error": True} if message.failed else {})
+            message = message.replace(extra={"is_error": True} if message.failed else {})
             if message.name and message.role != "tool":
                 self._warnings.append((sent_as_text if message.role == "user" else left_out)("a speaker's name"))
-        return message._replace(tool_calls=calls, native=self._own(message.native)).warn(*self._warnings)
+        return message.replace(tool_calls=calls, native=self._own(message.native)).warn(*self._warnings)
 
     def _content(self, given: list[Part]) -> list[Part] | None:
         parts = [new for part in given for new in self._parts_for(part)]
@@ -209,8 +270,8 @@ class _Adapter:
     def _call(self, call: ToolCall) -> ToolCall:
         if call.extra and not self._target.takes_signature(call):
             self._warnings.append(left_out("reasoning"))
-            call = call._replace(extra={})
-        return call._replace(native=self._own(call.native))
+            call = call.replace(extra={})
+        return call.replace(native=self._own(call.native))
 
     def _own(self, native: Any) -> dict[str, Any]:
         own = {name: fields for name, fields in native.items() if _BELONGS_TO.get(name, name) == self._target.name}
@@ -235,13 +296,6 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(value.get(name))
 
 
-def _transcript(message: Message) -> str | None:
-    match message.extra.get("audio"):
-        case {"transcript": str(transcript)}:
-            return transcript
-    return None
-
-
 def _with_texts_joined(parts: list[Part]) -> list[Part]:
     joined: list[Part] = []
     for part in parts:
@@ -250,71 +304,3 @@ def _with_texts_joined(parts: list[Part]) -> list[Part]:
         else:
             joined.append(part)
     return joined
-
-
-def native_of(part: Part, format: str) -> JsonObject:
-    """Return the part's fields that only this format knows."""
-    return dict(part[NATIVE].get(format, {})) if NATIVE in part else {}
-
-
-def merged(block: Mapping[str, Any], native: Mapping[str, Any]) -> JsonObject:
-    """Put a block's native fields back, two levels deep. Our own, which start with `$`, are left out."""
-    return {**block} | {
-        name: {**block[name], **value} if isinstance(block.get(name), dict) and isinstance(value, dict) else value
-        for name, value in native.items()
-        if not name.startswith("$")
-    }
-
-
-def object_in(text: str) -> JsonObject | None:
-    """Parse the text if it is a JSON object."""
-    try:
-        value = loads(text)
-    except JsonError:
-        return None
-    return value if isinstance(value, dict) and not nests_deeper(value, MAX_DEPTH - 6) else None  # A request adds six.
-
-
-def arguments_object(call: ToolCall) -> JsonObject:
-    """Return the call's arguments for an API that takes only an object."""
-    if call.is_custom:
-        return {"input": call.arguments}
-    value = object_in(call.arguments.strip() or "{}")
-    return {"raw_arguments": call.arguments} if value is None else value
-
-
-def with_prefix(message: Message, prefix: str) -> Message:
-    if not isinstance(message.content, list):
-        return message._replace(content=prefix + (message.content or ""))
-    first, *others = message.content or [text_part("")]
-    if first["type"] == "text":
-        return message._replace(content=[first | {"text": prefix + first["text"]}, *others])
-    return message._replace(content=[text_part(prefix.strip()), first, *others])
-
-
-def with_speaker(message: Message) -> Message:
-    """Put a user's name before their words, for an API that has no names."""
-    is_named = message.name and message.role == "user"
-    return with_prefix(message, f"{message.name}: ")._replace(name=None) if is_named else message
-
-
-def as_user_note(system: Message) -> Message:
-    """Send a later system message as the user's. Moving it to the top would lose the cache and signed reasoning."""
-    texts = [part for part in system.parts if part["type"] == "text"]
-    others = [part for part in system.parts if part["type"] != "text"]
-    note = element("system", quoted(system.text))
-    content = [*(part | {"text": note} for part in texts[-1:]), *others]
-    return system._replace(role="user", content=content if isinstance(system.content, list) else note, name=None)
-
-
-def side_of(message: Message) -> str:
-    """Return the message's role for an API that has only two."""
-    return "assistant" if message.role == "assistant" else "user"
-
-
-def continues_results(earlier: Sequence[Message], later: Message) -> bool:
-    """Say whether these words, or this late result, came in one message with a result that precedes them."""
-    place = later.origin.position
-    return later.role in ("user", "tool") and any(
-        one.role == "tool" and one.origin.position == place for one in earlier
-    )

@@ -1,9 +1,8 @@
 """Gemini's `generateContent`, as the keyword arguments of its SDKs: `model`, `contents` and `config`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from msgspec import Raw
 from pydantic.alias_generators import to_camel
@@ -14,26 +13,17 @@ from ctxstream.processors.formats.base import (
     Format,
     Layout,
     Rendered,
-    Sections,
-    described,
-    join_request,
-    schema_of,
-)
-from ctxstream.processors.formats.convert import (
-    arguments_object,
-    as_user_note,
+    blocks_of,
     continues_results,
     merged,
-    native_of,
-    object_in,
-    with_speaker,
 )
+from ctxstream.processors.formats.convert import as_turn
 from ctxstream.processors.formats.openai_repair import NO_SIGNATURE, SIGNS_CALLS
 from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.formats.reading.gemini import NAME, WHOLE_RESPONSE
-from ctxstream.processors.messages.json_text import JsonObject, dumps
+from ctxstream.processors.messages.json_text import JsonObject, dumps, object_in
 from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall, is_blank
+from ctxstream.processors.messages.message import BLOCK, Message, Part, ToolCall, native_of
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
 
@@ -46,17 +36,13 @@ class Gemini(Format):
     """Writes camelCase, which the SDKs for Python and JavaScript both take."""
 
     name = NAME
+    tools_at, head_at, messages_at = "config.tools", "config.systemInstruction.parts", "contents"
     own_call_ids = re.compile(r".+")
 
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
         is_alias = self.model.name.endswith("-latest")
         self._signs_calls = bool(SIGNS_CALLS.match(self.model.name)) or is_alias
-
-    @classmethod
-    def sections(cls, request: Mapping[str, Any]) -> Sections:
-        head = lookup(request, "config.systemInstruction.parts")
-        return Sections(lookup(request, "config.tools") or [], head or [], request["contents"])
 
     def takes(self, part: Part, message: Message) -> bool:
         return bool(native_of(part, NAME)) or super().takes(part, message)
@@ -69,18 +55,18 @@ class Gemini(Format):
     def takes_signature(self, call: ToolCall) -> bool:
         return True
 
+    def define(self, tool: Tool) -> JsonObject:
+        return tool.heading | {"parametersJsonSchema": tool.schema}
+
     def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
         rendered: list[JsonObject] = []
         for is_native, run in groupby(tools, lambda tool: tool.kind == "native"):
-            definitions = [
-                tool.definition if tool.format == NAME else described(tool) | {"parametersJsonSchema": schema_of(tool)}
-                for tool in run
-            ]
+            definitions = super().render_tools(list(run))
             rendered += definitions if is_native else [{"functionDeclarations": definitions}]
         return rendered
 
     def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
-        return [part for message in messages for part in self._parts(message)]
+        return [part for message in messages for part in blocks_of(message, _part, _call)]
 
     def render(self, messages: Sequence[Message]) -> list[JsonObject]:
         calls = {call.id: call for message in messages for call in message.tool_calls}
@@ -89,7 +75,9 @@ class Gemini(Format):
             if message.role == "tool":
                 parts = [_response(message, calls.get(message.tool_call_id or ""))]
             else:
-                parts = self._parts(as_user_note(message) if message.role in SYSTEM_ROLES else with_speaker(message))
+                parts = blocks_of(as_turn(message), _part, _call)
+            if message.tool_calls and self._signs_calls:
+                next(part for part in parts if "functionCall" in part).setdefault("thoughtSignature", NO_SIGNATURE)
             role = "model" if message.role == "assistant" else "user"
             if contents and contents[-1]["role"] == role:
                 contents[-1]["parts"] += parts
@@ -103,7 +91,7 @@ class Gemini(Format):
         return earlier[-1].role == message.role == "assistant" or continues_results(earlier, message)
 
     def count(self, item: JsonObject) -> int:
-        return PER_MESSAGE + 1 + sum(map(self._count_part, item["parts"] if "role" in item else [item]))
+        return PER_MESSAGE + 1 + sum(map(self.count_part, item["parts"] if "role" in item else [item]))
 
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
         config: JsonObject = {"maxOutputTokens": settings.max_output_tokens} if settings.max_output_tokens else {}
@@ -114,29 +102,20 @@ class Gemini(Format):
             config["tools"] = Raw(b"[%b]" % self.tools_body)
         if layout.head.json:
             config["systemInstruction"] = Raw(b'{"parts":[%b]}' % layout.head.body)
-        return join_request({"model": settings.model, "config": config}, b"", b"contents", layout.bodies)
+        return self.join_request({"model": settings.model, "config": config}, b"", layout)
 
-    def _parts(self, message: Message) -> list[JsonObject]:
-        parts = []
-        for piece in message.in_order():
-            if isinstance(piece, ToolCall):
-                parts.append(_call(piece, must_be_signed=self._signs_calls and piece is message.tool_calls[0]))
-            elif piece["type"] != "text" or not is_blank(piece["text"]):
-                parts.append(_part(piece))
-        return parts
-
-    def _count_part(self, part: JsonObject) -> int:
+    def count_part(self, part: JsonObject) -> int:
         count, signature = self.costs.text, str(part.get("thoughtSignature", ""))
         match part:
-            case {"text": str(text), "thought": True}:
-                return self.costs.reasoning(text, signature)
             case {"text": str(text)}:
+                if part.get("thought") is True:
+                    return self.costs.reasoning(text, signature)
                 tokens = count(text)
             case {"functionCall": call}:
                 tokens = PER_CALL + count(dumps(call).decode())
             case {"functionResponse": dict(response)}:
                 own = {name: value for name, value in response.items() if name != "parts"}
-                tokens = PER_CALL + count(dumps(own).decode()) + sum(map(self._count_part, response.get("parts", ())))
+                tokens = PER_CALL + count(dumps(own).decode()) + sum(map(self.count_part, response.get("parts", ())))
             case {"inlineData": dict(media)} | {"fileData": dict(media)}:
                 detail = str(part.get("mediaResolution", ""))
                 tokens = self.costs.media(str(media.get("mimeType", "")), str(media.get("data", "")), detail)
@@ -148,7 +127,7 @@ class Gemini(Format):
 def _part(part: Part) -> JsonObject:
     if part["type"] == BLOCK:
         return dict(part["block"])
-    if (media := Media.of(part)) is None:
+    if part["type"] == "text" or (media := Media.of(part)) is None:
         block = {"text": part["text"]}
     elif media.link:
         block = {"fileData": {"mimeType": media.media_type, "fileUri": media.link}}
@@ -163,10 +142,10 @@ def _id_of(call: ToolCall) -> JsonObject:
     return {} if "functionCall" in own and "id" not in own["functionCall"] else {"id": call.id}
 
 
-def _call(call: ToolCall, must_be_signed: bool) -> JsonObject:
-    part = merged({"functionCall": {"name": call.name, "args": arguments_object(call)}}, call.native.get(NAME, {}))
+def _call(call: ToolCall) -> JsonObject:
+    part = merged({"functionCall": {"name": call.name, "args": call.arguments_object}}, call.native.get(NAME))
     part["functionCall"] |= _id_of(call)
-    signature = lookup(call.extra, "extra_content.google.thought_signature") or (must_be_signed and NO_SIGNATURE)
+    signature = lookup(call.extra, "extra_content.google.thought_signature")
     return part | {"thoughtSignature": signature} if signature else part
 
 
@@ -175,6 +154,6 @@ def _response(message: Message, call: ToolCall | None) -> JsonObject:
     whole = object_in(message.text) if WHOLE_RESPONSE in own else None
     response = {"error" if message.failed else "output": message.text} if whole is None else whole
     fields = {"name": call.name if call else message.name, "response": response, **(_id_of(call) if call else {})}
-    if media := [_part(part) for part in message.parts if part["type"] != "text"]:
+    if type(message.content) is list and (media := [_part(one) for one in message.content if one["type"] != "text"]):
         fields["parts"] = media
     return merged({"functionResponse": fields}, own)

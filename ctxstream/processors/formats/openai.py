@@ -1,43 +1,29 @@
 """OpenAI's Chat Completions API, which many other providers imitate."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.formats.base import (
-    PER_CALL,
-    PER_MESSAGE,
-    Format,
-    Layout,
-    Rendered,
-    Sections,
-    described,
-    join_request,
-    schema_of,
-)
-from ctxstream.processors.formats.convert import COMMON_PARTS, as_user_note, with_prefix, with_speaker
-from ctxstream.processors.formats.openai_repair import Repairer, rules_for
-from ctxstream.processors.formats.reading.chat import is_own_block
-from ctxstream.processors.formats.reading.fields import UNSIGNED
+from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered
+from ctxstream.processors.formats.convert import as_turn, with_prefix, with_speaker
+from ctxstream.processors.formats.openai_repair import SIGNS_CALLS, ChatConverter, Rules, rules_for
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import JsonObject, dumps
-from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
-from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, ToolCall, text_part
+from ctxstream.processors.messages.message import BLOCK, SYSTEM_ROLES, Message, Part, text_part
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
 from ctxstream.processors.tokens.counter import TokenCounter
 
-_AUDIO_TYPES = ("audio/wav", "audio/mp3", "audio/mpeg")
+_IN_EVERY_MESSAGE = {"role", "content"}
 _NO_TOOLS_WHILE_REASONING = re.compile(r"gpt-(5\.[46-9]|[6-9])")
 _REASONS_ONLY_IF_ASKED = re.compile(r"gpt-5\.4")
 _ALWAYS_REASONS = re.compile(r"gpt-([\d.]+-astra|(6\.[1-9]|[7-9])[\d.]*-sol)")
 
 
-class OpenAIChat(Format):
+class OpenAIChat(ChatConverter, Format):
     """Follows the rules of the model's family. Without `repair`, Chat Completions' own parts go out as they came."""
 
-    name = "openai"
     head_is_message = True
 
     def __init__(self, settings: SessionConfig) -> None:
@@ -46,40 +32,11 @@ class OpenAIChat(Format):
             raise ConfigError(f"target: {self.model.name} takes tools only in the Responses API; use openai_responses")
         self.reserve = self.counter.scaled(max(super().count_tools(self.tools) - self.count_tools(self.tools), 0))
         self.rules = rules_for(self.model, settings.model)
-        self._repairer = Repairer(self.model, self.rules, settings.texts)
+        self.rewrites_calls = self.rules != Rules(json_arguments=False) or bool(SIGNS_CALLS.match(self.model.name))
+        self._may_not_reason = self.tools and _NO_TOOLS_WHILE_REASONING.match(self.model.name)
+        self._default_effort = "none" if _REASONS_ONLY_IF_ASKED.match(self.model.name) else "medium"
         self._results_seen = Message("assistant", settings.texts.results_seen)
         self._reshapes = self.rules.alternate_roles or self.rules.assistant_after_results
-
-    @classmethod
-    def sections(cls, request: Mapping[str, Any]) -> Sections:
-        return Sections(request.get("tools") or [], [], request["messages"])
-
-    def takes(self, part: Part, message: Message) -> bool:
-        kind, is_own = part["type"], self.name in message.native
-        if kind == BLOCK:
-            return part["format"] == UNSIGNED and self.rules.reasoning_content == "required"
-        if kind not in COMMON_PARTS:
-            return not is_own_block(part) and "anthropic" not in message.native and message.role != "tool"
-        if kind in ("file", "input_audio") and is_own and isinstance(part.get(kind), dict):
-            return message.role in ("user", "tool")
-        return super().takes(part, message)
-
-    def takes_media(self, media: Media, role: str) -> bool:
-        if media.kind == "image":
-            is_readable = bool(media.link) or media.media_type in WEB_IMAGE_TYPES or not self.model.is_openai
-        elif media.kind == "video":
-            is_readable = not self.model.is_openai
-        else:
-            is_readable = not media.link and media.media_type in (PDF, *_AUDIO_TYPES)
-        return is_readable and role != "assistant"
-
-    def takes_field(self, name: str, message: Message) -> bool:
-        if name == "cache_control":  # Routers pass it on to the models that know it.
-            return not self.model.is_openai and ("claude" in self.model.name or self.name in message.native)
-        return name == "prompt_cache_breakpoint" or (self.name in message.native and name != "citations")
-
-    def takes_signature(self, call: ToolCall) -> bool:
-        return "gemini" not in call.native or "gemini" in self.model.name
 
     def call_ids(self, exchange: Exchange) -> tuple[str, ...]:
         if self.rules.call_ids != "numbered":
@@ -87,29 +44,36 @@ class OpenAIChat(Format):
         calls = zip(exchange.messages[0].tool_calls, exchange.call_numbers, strict=False)
         return tuple(f"functions.{call.name}:{number}" for call, number in calls) or exchange.portable_ids
 
-    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return self._repairer.repair(super().repair(messages))
-
     def ready(self, messages: Sequence[Message]) -> Sequence[Message]:
         for message in messages:
             if type(message.content) is list and any(part["type"] == BLOCK for part in message.content):
                 return self.repair(messages)
         return messages
 
-    def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
-        return [tool.definition if tool.format == self.name else _definition(tool) for tool in tools]
+    def define(self, tool: Tool) -> JsonObject:
+        if tool.kind != "custom":
+            return {"type": "function", "function": tool.heading | {"parameters": tool.schema} | tool.flags("strict")}
+        match tool.definition.get("format"):
+            case {"type": "grammar", **grammar}:
+                return {"type": "custom", "custom": tool.heading | {"format": {"type": "grammar", "grammar": grammar}}}
+        return {"type": "custom", "custom": tool.heading}
 
     def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
         if self.rules.later_system_messages or not messages:
             return list(map(Message.to_dict, messages))
-        return [_merged(messages)._replace(role="system").to_dict()]
+        return [_merged(messages).replace(role="system").to_dict()]
 
     def render(self, messages: Sequence[Message]) -> list[JsonObject]:
         if not self.rules.later_system_messages:
-            messages = [as_user_note(one) if one.role in SYSTEM_ROLES else one for one in messages]
+            messages = [as_turn(one) if one.role in SYSTEM_ROLES else one for one in messages]
         if self._reshapes:
             messages = self._taking_turns(messages)
-        return [(self._with_failure(one) if one.extra else one).to_dict() for one in messages]
+        items = []
+        for message in messages:
+            if message.extra and message.failed and message.role == "tool":  # The format has no flag for that.
+                message = with_prefix(message, self.settings.texts.failed_result + "\n").replace(extra={})
+            items.append(message.to_dict())
+        return items
 
     def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
         if not self._reshapes:
@@ -120,19 +84,20 @@ class OpenAIChat(Format):
 
     def count(self, item: JsonObject) -> int:
         """Follow the OpenAI cookbook's rule: a fixed cost, plus every value."""
-        count, count_cached = self.costs.text, self.counter.count_cached
-        tokens = PER_MESSAGE
-        for field, value in item.items():
-            if field == "content":
-                tokens += count(value) if type(value) is str else sum(map(self._count_part, value or ()))
-            elif field == "tool_calls":
+        tokens = PER_MESSAGE + self.counter.count_cached(item["role"]) + self.count_content(item.get("content"))
+        for field in item.keys() - _IN_EVERY_MESSAGE:
+            if (value := item[field]) is None:
+                continue
+            if field == "tool_calls":
                 tokens += sum(map(self._count_call, value))
                 if self.rules.assistant_after_results:  # In case a user's message comes next.
                     tokens += self.count(self._results_seen.to_dict())
             elif field == "audio":
                 tokens += self.costs.media("audio", None)
-            elif value is not None:
-                tokens += count_cached(value) + (field == "name") if type(value) is str else self.costs.json(value)
+            elif type(value) is str:
+                tokens += self.counter.count_cached(value) + (field == "name")
+            else:
+                tokens += self.costs.json(value)
         return tokens
 
     def count_tools(self, tools: list[JsonObject]) -> int:
@@ -145,15 +110,10 @@ class OpenAIChat(Format):
             # OpenAI has retired the older name, and compatible servers may know only that one.
             fields["max_completion_tokens" if self.model.is_openai else "max_tokens"] = settings.max_output_tokens
         fields |= settings.request_params
-        if self.tools and _NO_TOOLS_WHILE_REASONING.match(self.model.name):
-            effort = fields.get("reasoning_effort")
-            if effort != "none" and (effort or not _REASONS_ONLY_IF_ASKED.match(self.model.name)):
-                fields["reasoning_effort"] = "none"
-                layout.warnings.append("changed: reasoning_effort is none, which tools need outside openai_responses")
-        bodies = layout.bodies
-        if layout.head.json:
-            bodies.insert(0, layout.head.body)
-        return join_request(fields, self.tools_json, b"messages", bodies)
+        if self._may_not_reason and (fields.get("reasoning_effort") or self._default_effort) != "none":
+            fields["reasoning_effort"] = "none"
+            layout.warnings.append("changed: reasoning_effort is none, which tools need outside openai_responses")
+        return self.join_request(fields, self.tools_json, layout)
 
     def _role_of(self, message: Message) -> str:
         return "user" if message.role in SYSTEM_ROLES and not self.rules.later_system_messages else message.role
@@ -170,19 +130,13 @@ class OpenAIChat(Format):
                 turns.append([message])
         return [_merged(turn) if self.rules.alternate_roles else turn[0] for turn in turns]
 
-    def _with_failure(self, message: Message) -> Message:
-        """Say in words that a call failed, since the format has no flag for that."""
-        if not (message.failed and message.role == "tool"):
-            return message
-        return with_prefix(message, self.settings.texts.failed_result + "\n")._replace(extra={})
-
     def _count_call(self, call: JsonObject) -> int:
         tool = call.get("function") or call["custom"]
         tokens = PER_CALL + self.counter.count_cached(call["id"]) + self.counter.count_cached(tool["name"])
         tokens += self.costs.text(tool["arguments"] if "arguments" in tool else tool["input"])
         return tokens + (self.costs.json(call["extra_content"]) if "extra_content" in call else 0)
 
-    def _count_part(self, part: Part) -> int:
+    def count_part(self, part: Part) -> int:
         match part:
             case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
                 return self.costs.text(text)
@@ -228,25 +182,12 @@ def _count_rest(schema: dict[str, Any], counted: tuple[str, ...], counter: Token
     return counter.count(dumps(rest).decode()) if rest else 0
 
 
-def _definition(tool: Tool) -> JsonObject:
-    if tool.kind == "custom":
-        match tool.definition.get("format"):
-            case {"type": "grammar", **grammar}:
-                return {
-                    "type": "custom",
-                    "custom": described(tool) | {"format": {"type": "grammar", "grammar": grammar}},
-                }
-        return {"type": "custom", "custom": described(tool)}
-    strict = {"strict": True} if tool.strict else {}
-    return {"type": "function", "function": described(tool) | {"parameters": schema_of(tool)} | strict}
-
-
 def _merged(turn: Sequence[Message]) -> Message:
     """Merge neighbours of one role. A chat template has no names, and may take only a string."""
-    *earlier, last = turn = [with_speaker(message)._replace(name=None) for message in turn]
+    *earlier, last = turn = [with_speaker(message).replace(name=None) for message in turn]
     if not earlier:
         return last
     parts = [part for message in turn for part in message.parts]
     if all(part == text_part(part.get("text", "")) for part in parts):
-        return last._replace(content="\n\n".join(part["text"] for part in parts) or None)
-    return last._replace(content=parts)
+        return last.replace(content="\n\n".join(part["text"] for part in parts) or None)
+    return last.replace(content=parts)

@@ -1,4 +1,4 @@
-"""Rewrite one exchange's adapted messages so that a Chat Completions server accepts them.
+"""Rewrite one exchange's messages so that a Chat Completions server accepts them.
 
 Servers that imitate the API have rules of their own, because most run the model's own chat template.
 """
@@ -8,18 +8,30 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ctxstream.processors.formats.convert import arguments_object, left_out, native_of, object_in, sent_as_text
-from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, Message, Origin, Part, kind_of, text_part
+from ctxstream.processors.formats.convert import COMMON_PARTS, Converter, left_out, sent_as_text
+from ctxstream.processors.formats.reading.chat import is_anthropic_block
+from ctxstream.processors.formats.reading.pieces import UNSIGNED
+from ctxstream.processors.messages.json_text import dumps, object_in
+from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
+from ctxstream.processors.messages.message import (
+    BLOCK,
+    CALL_SLOT,
+    Message,
+    Origin,
+    Part,
+    ToolCall,
+    kind_of,
+    native_of,
+    text_part,
+)
 from ctxstream.processors.settings.known_models import CallIds, Family, ModelFacts, ReasoningField
-from ctxstream.processors.settings.texts import Texts
 
 SIGNS_CALLS = re.compile(r"gemini-([3-9]|\d\d)")
 NO_SIGNATURE = "skip_thought_signature_validator"
 """Gemini 3 takes it in place of the signature on a call that it did not make."""
 
 _RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
+_AUDIO_TYPES = ("audio/wav", "audio/mp3", "audio/mpeg")
 _NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
 _DETAILS = ("auto", "low", "high", "original")
 
@@ -62,27 +74,51 @@ def rules_for(model: ModelFacts, full_name: str) -> Rules:
     return rules._replace(**{name: value for name in Rules._fields if (value := getattr(model, name)) is not None})
 
 
-class Repairer:
-    def __init__(self, model: ModelFacts, rules: Rules, texts: Texts) -> None:
-        self._rules, self._texts = rules, texts
-        self._signs_calls = bool(SIGNS_CALLS.match(model.name))
-        self._changes_calls = self._signs_calls or rules._replace(json_arguments=True) != Rules()
+class ChatConverter(Converter):
+    """What a Chat Completions server takes, by the rules of the model's family."""
 
-    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Return the repaired messages, or `messages` itself if all is well."""
-        for message in messages:
-            if message.extra or type(message.content) is list or (message.name and message.name != _name_of(message)):
-                break
+    name = "openai"
+    model: ModelFacts
+    rules: Rules
+
+    def takes(self, part: Part, message: Message) -> bool:
+        kind, is_own = part["type"], self.name in message.native
+        if kind == BLOCK:
+            return part["format"] == UNSIGNED and self.rules.reasoning_content == "required"
+        if kind not in COMMON_PARTS:
+            return not is_anthropic_block(part) and "anthropic" not in message.native and message.role != "tool"
+        if kind in ("file", "input_audio") and is_own and isinstance(part.get(kind), dict):
+            return message.role in ("user", "tool")
+        return super().takes(part, message)
+
+    def takes_media(self, media: Media, role: str) -> bool:
+        if media.kind == "image":
+            is_readable = bool(media.link) or media.media_type in WEB_IMAGE_TYPES or not self.model.is_openai
+        elif media.kind == "video":
+            is_readable = not self.model.is_openai
         else:
-            checks_arguments = self._rules.json_arguments and any(message.tool_calls for message in messages)
-            if not (self._changes_calls or checks_arguments):
-                return messages
+            is_readable = not media.link and media.media_type in (PDF, *_AUDIO_TYPES)
+        return is_readable and role != "assistant"
+
+    def takes_field(self, name: str, message: Message) -> bool:
+        if name == "cache_control":  # Routers pass it on to the models that know it.
+            return not self.model.is_openai and ("claude" in self.model.name or self.name in message.native)
+        return name == "prompt_cache_breakpoint" or (self.name in message.native and name != "citations")
+
+    def takes_name(self, message: Message) -> bool:
+        return message.name == _name_of(message)
+
+    def takes_signature(self, call: ToolCall) -> bool:
+        return "gemini" not in call.native or "gemini" in self.model.name
+
+    def adapt(self, messages: Sequence[Message]) -> Sequence[Message]:
+        messages = super().adapt(messages)
         repaired = list(map(self._message, messages))
         # A result may hold only text, so its media follow in a user message.
         results = [message for message in messages if message.role == "tool"]
         if media := [_part(part) for result in results for part in result.parts if part["type"] != "text"]:
             origin = Origin(position=max(result.origin.position for result in results))
-            repaired.append(Message("user", [text_part(self._texts.result_images), *media], origin=origin))
+            repaired.append(Message("user", [text_part(self.settings.texts.result_images), *media], origin=origin))
         return repaired
 
     def _message(self, message: Message) -> Message:
@@ -90,22 +126,23 @@ class Repairer:
             message = self._with_valid_calls(_with_audio(self._with_reasoning(message), message))
         else:
             message = message.replace(extra={"is_error": True} if message.failed and message.role == "tool" else {})
-        if message.role == "tool" and self._rules.call_ids == "nine_characters":
+        if message.role == "tool" and self.rules.call_ids == "nine_characters":
             message = message.replace(tool_call_id=_nine_characters(message.tool_call_id or ""))
         if isinstance(message.content, list):
             parts = [part for part in message.content if part["type"] not in (CALL_SLOT, BLOCK)]
             if message.role == "tool":
-                parts = [part if part["type"] == "text" else text_part(self._texts.image_follows) for part in parts]
+                note = text_part(self.settings.texts.image_follows)
+                parts = [part if part["type"] == "text" else note for part in parts]
             message = message.replace(content=list(map(_part, parts)) or None)
         return message.replace(name=_name_of(message))
 
     def _with_reasoning(self, message: Message) -> Message:
         """Keep only the fields that compatible providers need back."""
         fields = {name: message.extra[name] for name in _RETURNED_FIELDS if name in message.extra}
-        if self._rules.reasoning_content == "refused":
+        if self.rules.reasoning_content == "refused":
             had_any = any([fields.pop("reasoning_content", None), fields.pop("reasoning_details", None)])
             message = message.warn(left_out("reasoning")) if had_any else message
-        elif self._rules.reasoning_content == "required":
+        elif self.rules.reasoning_content == "required":
             stored = message.extra.get("reasoning")
             thoughts = [stored.get("content") if isinstance(stored, dict) else stored]
             thoughts += [part["block"]["text"] for part in message.parts if part["type"] == BLOCK]
@@ -119,12 +156,12 @@ class Repairer:
     def _with_valid_calls(self, message: Message) -> Message:
         calls = list(message.tool_calls)
         for index, call in enumerate(calls):
-            if self._signs_calls and not index and not call.extra:
-                call = call._replace(extra={"extra_content": {"google": {"thought_signature": NO_SIGNATURE}}})
-            if self._rules.call_ids == "nine_characters":
-                call = call._replace(id=_nine_characters(call.id))
-            if self._rules.json_arguments and (call.is_custom or object_in(call.arguments) is None):
-                call = call._replace(arguments=dumps(arguments_object(call)).decode(), is_custom=False)
+            if not index and not call.extra and SIGNS_CALLS.match(self.model.name):
+                call = call.replace(extra={"extra_content": {"google": {"thought_signature": NO_SIGNATURE}}})
+            if self.rules.call_ids == "nine_characters":
+                call = call.replace(id=_nine_characters(call.id))
+            if self.rules.json_arguments and (call.is_custom or object_in(call.arguments) is None):
+                call = call.replace(arguments=dumps(call.arguments_object).decode(), is_custom=False)
             calls[index] = call
         return message.replace(tool_calls=tuple(calls))
 

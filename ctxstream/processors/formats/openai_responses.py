@@ -5,24 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from ctxstream.processors.formats.base import (
-    PER_CALL,
-    PER_MESSAGE,
-    Format,
-    Layout,
-    Sections,
-    deferral,
-    described,
-    join_request,
-    schema_of,
-)
-from ctxstream.processors.formats.convert import left_out, merged, native_of, object_in, with_prefix, with_speaker
+from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, merged
+from ctxstream.processors.formats.convert import left_out, with_prefix, with_speaker
 from ctxstream.processors.formats.reading.fields import rest
 from ctxstream.processors.formats.reading.openai_responses import CUSTOM, ITEM, NAME, PAIRED_BY, PAIRS
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.json_text import JsonObject
+from ctxstream.processors.messages.json_text import JsonObject, object_in
 from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
-from ctxstream.processors.messages.message import BLOCK, ITEMS, NATIVE, Message, Part, ToolCall, kind_of
+from ctxstream.processors.messages.message import BLOCK, ITEMS, NATIVE, Message, Part, ToolCall, kind_of, native_of
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
 
@@ -33,13 +23,10 @@ class OpenAIResponses(Format):
     """A response's items go back whole, or else without their reasoning and their ids, as the API demands."""
 
     name = NAME
+    messages_at = "input"
     head_is_message = True
     reads_params = ("store",)
     own_call_ids = re.compile(r".{1,64}")
-
-    @classmethod
-    def sections(cls, request: Mapping[str, Any]) -> Sections:
-        return Sections(request.get("tools") or [], [], request["input"])
 
     def takes(self, part: Part, message: Message) -> bool:
         if part["type"] == BLOCK and self.settings.request_params.get("store") is False:
@@ -53,19 +40,23 @@ class OpenAIResponses(Format):
         is_image = media.kind == "image" and (bool(media.link) or media.media_type in WEB_IMAGE_TYPES)
         return role != "assistant" and (is_image or media.media_type == PDF)
 
-    def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
-        messages = super().repair(messages)
-        if not any(message.native or message.tool_calls or type(message.content) is list for message in messages):
-            return messages
+    def adapt(self, messages: Sequence[Message]) -> Sequence[Message]:
+        messages = super().adapt(messages)
         answers = {message.tool_call_id: message for message in messages if message.role == "tool"}
         repaired = tuple(_whole(message, answers) if message.role == "assistant" else message for message in messages)
         return messages if repaired == tuple(messages) else repaired
 
     def asks_for_compaction(self, settings: SessionConfig, last: Exchange) -> bool:
-        return any(kind_of(part) == "compaction_trigger" for part in last.messages[0].parts)
+        return type(content := last.messages[0].content) is list and "compaction_trigger" in map(kind_of, content)
 
-    def render_tools(self, tools: Sequence[Tool]) -> list[JsonObject]:
-        return [tool.definition if tool.format == NAME else _definition(tool) | deferral(tool) for tool in tools]
+    def define(self, tool: Tool) -> JsonObject:
+        if tool.kind != "custom":  # Here, unlike anywhere else, a function is strict unless it says otherwise.
+            fields = {"parameters": tool.schema, "strict": bool(tool.strict)}
+            return {"type": "function", **tool.heading, **fields, **tool.flags("defer_loading")}
+        match tool.definition["custom"].get("format"):
+            case {"type": "grammar", "grammar": dict(grammar)}:
+                return {"type": "custom", **tool.heading, "format": {"type": "grammar", **grammar}}
+        return {"type": "custom", **tool.heading}
 
     def render(self, messages: Sequence[Message]) -> list[JsonObject]:
         calls = {call.id: call for message in messages for call in message.tool_calls}
@@ -75,7 +66,7 @@ class OpenAIResponses(Format):
                 items += _output_items(message)
             elif message.role == "tool":
                 items.append(self._result(message, calls.get(message.tool_call_id or "")))
-            elif any(_is_item(part) for part in message.parts):
+            elif type(message.content) is list and any(map(_is_item, message.content)):
                 items += [part["block"] for part in message.parts if _is_item(part)]
             else:
                 content = _content(with_speaker(message))
@@ -83,30 +74,27 @@ class OpenAIResponses(Format):
         return items
 
     def count(self, item: JsonObject) -> int:
-        count, count_cached = self.costs.text, self.counter.count_cached
-        match item:
-            case {"type": "reasoning"}:
-                shown = self.costs.json([item.get("summary"), item.get("content")])
-                return PER_MESSAGE + max(shown, self.costs.reasoning("", str(item.get("encrypted_content", ""))))
-            case {"type": "function_call", "arguments": text} | {"type": "custom_tool_call", "input": text}:
-                return PER_MESSAGE + PER_CALL + count_cached(item["call_id"]) + count_cached(item["name"]) + count(text)
-            case {"type": "function_call_output" | "custom_tool_call_output", "output": content}:
-                return PER_MESSAGE + 1 + count_cached(item["call_id"]) + self._count_content(content)
-            case {"role": _, "content": content} if item.get("type", "message") == "message":
-                return PER_MESSAGE + 1 + self._count_content(content)
-        return PER_MESSAGE + self.costs.json(item)
+        costs, count_cached = self.costs, self.counter.count_cached
+        match item.get("type", "message"):
+            case "message" if "role" in item and "content" in item:
+                return PER_MESSAGE + 1 + self.count_content(item["content"])
+            case "function_call" | "custom_tool_call" as kind:
+                arguments = costs.text(item["arguments" if kind == "function_call" else "input"])
+                return PER_MESSAGE + PER_CALL + count_cached(item["call_id"]) + count_cached(item["name"]) + arguments
+            case "function_call_output" | "custom_tool_call_output":
+                return PER_MESSAGE + 1 + count_cached(item["call_id"]) + self.count_content(item["output"])
+            case "reasoning":
+                shown = costs.json([item.get("summary"), item.get("content")])
+                return PER_MESSAGE + max(shown, costs.reasoning("", str(item.get("encrypted_content", ""))))
+        return PER_MESSAGE + costs.json(item)
 
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
         cap = {"max_output_tokens": settings.max_output_tokens} if settings.max_output_tokens else {}
-        bodies = layout.bodies
-        if layout.head.json:
-            bodies.insert(0, layout.head.body)
-        fields = {"model": settings.model, **cap, **settings.request_params}
-        return join_request(fields, self.tools_json, b"input", bodies)
+        return self.join_request({"model": settings.model, **cap, **settings.request_params}, self.tools_json, layout)
 
     def _result(self, message: Message, call: ToolCall | None) -> JsonObject:
         own = message.native.get(NAME, {})
-        if call and _type_of(call) in PAIRS and (payload := _payload(message)) is not None:
+        if own and call and _type_of(call) in PAIRS and (payload := _payload(message)) is not None:
             return {**own, **payload, PAIRED_BY.get(own["type"], "call_id"): call.id}
         if message.failed:
             message = with_prefix(message, self.settings.texts.failed_result + "\n")
@@ -115,10 +103,7 @@ class OpenAIResponses(Format):
         item = {"type": kind, "call_id": message.tool_call_id, "output": _content(message)}
         return item if "type" in own else merged(item, own)
 
-    def _count_content(self, content: str | list[JsonObject]) -> int:
-        return self.costs.text(content) if isinstance(content, str) else sum(map(self._count_part, content))
-
-    def _count_part(self, part: JsonObject) -> int:
+    def count_part(self, part: JsonObject) -> int:
         match part:
             case {"type": "input_image"}:
                 return self.costs.media("image", str(part.get("image_url", "")), str(part.get("detail", "")))
@@ -129,15 +114,6 @@ class OpenAIResponses(Format):
             case {"text": str(text)} | {"refusal": str(text)}:
                 return self.costs.text(text)
         return self.costs.json(part)
-
-
-def _definition(tool: Tool) -> JsonObject:
-    if tool.kind != "custom":  # Here, unlike anywhere else, a function is strict unless it says otherwise.
-        return {"type": "function", **described(tool), "parameters": schema_of(tool), "strict": bool(tool.strict)}
-    match tool.definition["custom"].get("format"):
-        case {"type": "grammar", "grammar": dict(grammar)}:
-            return {"type": "custom", **described(tool), "format": {"type": "grammar", **grammar}}
-    return {"type": "custom", **described(tool)}
 
 
 def _is_item(part: Part) -> bool:
@@ -169,8 +145,8 @@ def _whole(message: Message, answers: Mapping[str | None, Message]) -> Message:
         is_answered = answer is not None and _payload(answer) is not None
         return is_answered and arguments is not None and "raw_arguments" not in arguments
 
-    calls = tuple(call if is_intact(call) else call._replace(native={}) for call in message.tool_calls)
-    message = message._replace(tool_calls=calls)
+    calls = tuple(call if is_intact(call) else call.replace(native={}) for call in message.tool_calls)
+    message = message.replace(tool_calls=calls)
     given = message.native.get(ITEMS, ())
     if not any(kind == "reasoning" for kind, _ in given) and all(kind_of(one) != "reasoning" for one in message.parts):
         return message
@@ -181,7 +157,7 @@ def _whole(message: Message, answers: Mapping[str | None, Message]) -> Message:
     # Hosted calls cannot do without their ids. A compaction stands alone.
     parts = [_without_id(part) for part in message.parts if not _is_item(part) or kind_of(part) == "compaction"]
     calls = tuple(_call_without_id(call) for call in calls)
-    return message._replace(content=parts or None, tool_calls=calls, native={}).warn(left_out("reasoning"))
+    return message.replace(content=parts or None, tool_calls=calls, native={}).warn(left_out("reasoning"))
 
 
 def _without_id(part: Part) -> Part:
@@ -191,16 +167,18 @@ def _without_id(part: Part) -> Part:
 
 def _call_without_id(call: ToolCall) -> ToolCall:
     needs_id = _type_of(call) in PAIRS
-    return call._replace(native={} if needs_id else {NAME: rest(call.native.get(NAME, {}), "id")})
+    return call.replace(native={} if needs_id else {NAME: rest(call.native.get(NAME, {}), "id")})
 
 
 def _output_items(message: Message) -> list[JsonObject]:
-    def message_fields(piece: Part | ToolCall) -> JsonObject | None:
-        if isinstance(piece, ToolCall) or _is_item(piece):
-            return None
-        return dict(native_of(piece, NAME).get(ITEM, {}))
+    if not isinstance(message.content, list):
+        said = [{"role": "assistant", "content": message.content}] if message.content else []
+        return [*said, *map(_call, message.tool_calls)]
+    return [item for own, run in groupby(message.in_order(), _message_fields) for item in _items(own, list(run))]
 
-    return [item for own, run in groupby(message.in_order(), message_fields) for item in _items(own, list(run))]
+
+def _message_fields(piece: Part | ToolCall) -> JsonObject | None:
+    return None if isinstance(piece, ToolCall) or _is_item(piece) else native_of(piece, NAME).get(ITEM, {})
 
 
 def _items(own: JsonObject | None, pieces: list[Any]) -> Iterator[JsonObject]:

@@ -9,9 +9,11 @@ from operator import attrgetter
 
 from ctxstream.processors.messages.message import CALL_SLOT, ITEMS, RESTATED, Message, Value
 
-_CALLER, _IS_ASYNC = attrgetter("caller"), attrgetter("is_async")
-_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 HISTORY_TOOL_NAME = "read_history"
+
+_CALLER, _ID, _IS_ASYNC, _ROLE = map(attrgetter, ("caller", "id", "is_async", "role"))
+_ONLY_RESULTS = {"tool"}
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NUMBERED_ID = re.compile(r"functions\..+:(\d{1,9})")
 
 
@@ -31,17 +33,15 @@ class Exchange(Value, frozen=True):
 
     def with_messages(self, messages: Iterable[Message]) -> "Exchange":
         """Return a copy that holds these messages."""
-        return Exchange(tuple(messages), self.portable_ids, self.call_numbers, self.caller, self.last_late_result)
+        return self.replace(messages=tuple(messages))
 
     def is_plain(self) -> bool:
         """Return False once a processor has added messages of its own, or changed the number of calls."""
-        messages, ids = self.messages, self.portable_ids
-        if not messages or len(messages[0].tool_calls) != len(ids):
-            return False
-        for result in messages[1:]:
-            if result.role != "tool":
-                return False
-        return len(messages) == 1 or bool(ids)
+        messages = self.messages
+        if not self.portable_ids:
+            return len(messages) == 1 and not messages[0].tool_calls
+        has_its_calls = bool(messages) and len(messages[0].tool_calls) == len(self.portable_ids)
+        return has_its_calls and _ONLY_RESULTS.issuperset(map(_ROLE, messages[1:]))
 
     def split(self) -> list["Exchange"]:
         """Split this into plain exchanges. The stored calls keep their portable ids."""
@@ -55,25 +55,25 @@ class Exchange(Value, frozen=True):
     def results_by_call(self) -> list[list[Message]]:
         """Return each call's results in order of arrival. Calls that share an id take results in turn."""
         calls = self.messages[0].tool_calls
+        if len(self.messages) == 1:
+            return [[] for _ in calls]
         if len(calls) == 1:
             return [[result for result in self.messages[1:] if result.tool_call_id == calls[0].id]]
-        slots: dict[str | None, deque[int]] = defaultdict(deque)
-        for index, call in enumerate(calls):
-            slots[call.id].append(index)
         results: list[list[Message]] = [[] for _ in calls]
+        slots: dict[str | None, deque[list[Message]]] = defaultdict(deque)
+        for call, own in zip(calls, results, strict=True):
+            slots[call.id].append(own)
         for result in self.messages[1:]:
             if waiting := slots.get(result.tool_call_id):
-                results[waiting.popleft() if len(waiting) > 1 else waiting[0]].append(result)
+                (waiting.popleft() if len(waiting) > 1 else waiting[0]).append(result)
         return results
 
     def unanswered(self, ignoring: Collection[str] = ()) -> list[str]:
         """Return the ids of the calls that have no result, except async ones and those to the tools in `ignoring`."""
-        calls = self.messages[0].tool_calls
-        if not calls:
+        if not (calls := self.messages[0].tool_calls):
             return []
-        results = self.results_by_call() if len(self.messages) > 1 else [[]] * len(calls)
-        pairs = zip(calls, results, strict=True)
-        return [call.id for call, own in pairs if not (own or call.is_async or call.name in ignoring)]
+        pairs = zip(calls, self.results_by_call(), strict=True)
+        return [call.id for call, results in pairs if not (results or call.name in ignoring or call.is_async)]
 
 
 class Grouping:
@@ -109,38 +109,27 @@ class Grouping:
 
     def add(self, message: Message) -> None:
         """Take the next message of the history."""
-        exchanges, role = self._exchanges, message.role
         if RESTATED in message.native:
             if message.content == self._instructions:
                 return
             self._instructions = message.content
-        if role == "tool" and message.name and not message.tool_call_id:
-            message = message._replace(tool_call_id=self._call_named(message.name))
+        if message.role == "tool" and message.name and not message.tool_call_id:
+            message = message.replace(tool_call_id=self._call_named(message.name))
         elif self._waiting:
             self._waiting.clear()
-        if role == "assistant" and self._continues(message):
-            last = exchanges[index := len(exchanges) - 1]
-            ids, numbers = last.portable_ids, last.call_numbers
-            more_ids, more_numbers = self._claim_all(message, index)
+        if message.role == "tool" and message.tool_call_id in self._callers:
+            self._add_result(message, self._callers[message.tool_call_id])
+        elif message.role == "assistant" and self._continues(message):
+            last = self._exchanges.pop()
+            ids, numbers = self._claim_all(message)
             message = _joined(self.arrived.pop(), message)
-            exchanges[index] = Exchange((message,), ids + more_ids, numbers + more_numbers)
-        elif role == "tool" and message.tool_call_id in self._callers:
-            index = self._callers[message.tool_call_id]
-            if index < len(exchanges) - 1 and self._is_open(index, message.tool_call_id):
-                index = self._add_late(message, index)
-            else:
-                self._unjoined.setdefault(index, []).append(message)
+            self._open(Exchange((message,), last.portable_ids + ids, last.call_numbers + numbers))
         elif message.tool_calls:
-            early = self._take_early_results(message)
-            index = len(exchanges)
-            exchanges.append(Exchange((message, *early), *self._claim_all(message, index)))
+            self._open(Exchange((message, *self._take_early_results(message)), *self._claim_all(message)))
         else:
-            index = len(exchanges)
-            exchanges.append(Exchange((message,)))
+            self._newest = len(self._exchanges)
+            self._exchanges.append(Exchange((message,)))
         self.arrived.append(message)
-        self._newest = index
-        if index < self.unchanged:
-            self.unchanged = index
 
     def skip(self, stand_in: Exchange, calls: Iterable[tuple[str, str, int]]) -> None:
         """Put one stand-in for exchanges that are not read. Each of their calls is its id, portable id and number."""
@@ -153,32 +142,44 @@ class Grouping:
         """Return the calls whose results the next request should wait for, except those to the tools in `ignoring`."""
         if not (exchanges := self.exchanges):
             return []
-        newest, last = exchanges[self._newest], next(filterfalse(_CALLER, reversed(exchanges)))
+        if (newest := exchanges[self._newest]) is exchanges[-1] and not newest.caller:
+            return newest.unanswered(ignoring)
+        last = next(filterfalse(_CALLER, reversed(exchanges)))
         return last.unanswered(ignoring) if newest is last else newest.unanswered(ignoring) + last.unanswered(ignoring)
 
     def awaits_model(self, ignoring: Collection[str] = ()) -> bool:
         """Say whether the newest message is the user's, completed a set of results, or is a paused turn."""
-        if not (exchanges := self.exchanges):
-            return False
-        opening, *results = (newest := exchanges[self._newest]).messages
-        uses_tools = bool(results or newest.caller) or not all(map(_IS_ASYNC, opening.tool_calls))
-        return opening.role == "user" or (uses_tools and not self.awaited(ignoring)) or opening.is_paused
+        if not self._exchanges or (self.arrived and self.arrived[-1].role == "user"):
+            return bool(self._exchanges)
+        newest = self.exchanges[self._newest]
+        opening = newest.messages[0]
+        if len(newest.messages) > 1 or newest.caller or not all(map(_IS_ASYNC, opening.tool_calls)):
+            return not self.awaited(ignoring)
+        return opening.role == "user" or opening.is_paused
+
+    def _open(self, exchange: Exchange) -> None:
+        """Append an exchange that may have taken the place of others."""
+        self._newest = index = len(self._exchanges)
+        self._exchanges.append(exchange)
+        self.unchanged = min(self.unchanged, index)
+
+    def _add_result(self, result: Message, index: int) -> None:
+        """Add a result to the exchange at `index`, or give it one of its own if it is late and its call is open."""
+        self._newest, self.unchanged = index, min(self.unchanged, index)
+        if index == len(self._exchanges) - 1 or not self._is_open(index, result.tool_call_id):
+            self._unjoined.setdefault(index, []).append(result)
+            return
+        caller, position = self._exchanges[index], result.origin.position
+        self._exchanges[index] = caller.replace(last_late_result=position)
+        # One stored message may hold the results of several exchanges, which are told apart by their steps.
+        before = self._exchanges[-1].messages[0].origin
+        origin = result.origin.replace(step=before.step + 1 if before.position == position else 1)
+        self._open(Exchange((result.replace(origin=origin),), caller=caller))
 
     def _is_open(self, index: int, call_id: str | None) -> bool:
         opening, *results = self.exchanges[index].messages
         is_async = any(call.id == call_id and call.is_async for call in opening.tool_calls)
         return is_async or any(result.tool_call_id == call_id and result.is_running for result in results)
-
-    def _add_late(self, result: Message, index: int) -> int:
-        """Give the result an exchange of its own, and return its index. `index` is that of the call's exchange."""
-        caller, position = self._exchanges[index], result.origin.position
-        self._exchanges[index] = caller._replace(last_late_result=position)
-        self.unchanged = min(self.unchanged, index)
-        # One stored message may hold the results of several exchanges, which are told apart by their steps.
-        before = self._exchanges[-1].messages[0].origin
-        origin = result.origin._replace(step=before.step + 1 if before.position == position else 1)
-        self._exchanges.append(Exchange((result._replace(origin=origin),), caller=caller))
-        return len(self._exchanges) - 1
 
     def _continues(self, message: Message) -> bool:
         if not self.arrived or (last := self.arrived[-1]).role != "assistant":
@@ -203,19 +204,20 @@ class Grouping:
                 return waiting.popleft()
         return ""
 
-    def _claim_all(self, caller: Message, index: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    def _claim_all(self, caller: Message) -> tuple[tuple[str, ...], tuple[int, ...]]:
+        """Note the calls of the exchange that opens next, and return their portable ids and their numbers."""
         numbers = []
         for call in caller.tool_calls:
-            self._callers[call.id] = index
+            self._callers[call.id] = len(self._exchanges)
             own = _NUMBERED_ID.fullmatch(call.id)
             numbers.append(max(int(own[1]), self._next_number) if own else self._next_number)
             self._next_number = numbers[-1] + 1
-        return tuple([self._claim(call.id) for call in caller.tool_calls]), tuple(numbers)
+        return tuple(map(self._claim, map(_ID, caller.tool_calls))), tuple(numbers)
 
     def _take_early_results(self, caller: Message) -> list[Message]:
         """Take the results that were stored just before their call."""
         early: list[Message] = []
-        ids = {call.id for call in caller.tool_calls}
+        ids = set(map(_ID, caller.tool_calls))
         while self.arrived and self._exchanges and (stray := self._exchanges[-1].messages[0]).role == "tool":
             if stray.tool_call_id not in ids or self._exchanges[-1].caller:
                 break
@@ -246,11 +248,11 @@ def _joined(earlier: Message, later: Message) -> Message:
         slots = sum(part["type"] == CALL_SLOT for part in parts)
         parts += [{"type": CALL_SLOT}] * (len(earlier.tool_calls) - slots) + later.parts
     pinned = earlier.origin.pinned or later.origin.pinned
-    return earlier._replace(
+    return earlier.replace(
         content=parts or None,
         tool_calls=earlier.tool_calls + later.tool_calls,
         extra={**earlier.extra, **later.extra},
-        origin=earlier.origin._replace(pinned=pinned, through=later.origin.position),
+        origin=earlier.origin.replace(pinned=pinned, through=later.origin.position),
         native={ITEMS: (*earlier.native.get(ITEMS, ()), *later.native.get(ITEMS, ()))},
         warnings=earlier.warnings + later.warnings,
     )

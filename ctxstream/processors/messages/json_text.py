@@ -8,6 +8,7 @@ import gc
 import re
 import sys
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -71,14 +72,15 @@ def dumps(value: Any, *, mend: bool = True) -> bytes:
         except UnicodeEncodeError:
             if not mend:
                 raise
-        return _encode(_writable(value))
+        return _encode(_mended(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise JsonError(error) from None
 
 
 def checked_dumps(value: Any) -> bytes:
     """Write a user's value. Bytes, sets and keys that are not text are refused, where `dumps` would convert them."""
-    return dumps(_writable(value))
+    _refuse_conversions(value, MAX_DEPTH)
+    return dumps(value)
 
 
 def canonical(value: Any) -> bytes:
@@ -92,6 +94,16 @@ def canonical(value: Any) -> bytes:
 def json_to_keep(value: Any) -> bytes:
     """Write JSON that stays in memory for long. What `dumps` returns may take half as much again as its length."""
     return memoryview(dumps(value)).tobytes()
+
+
+def object_in(text: str) -> JsonObject | None:
+    """Parse the text if it is a JSON object that may go into a request, which adds six levels around it."""
+    try:
+        value = loads(text)
+    except JsonError:
+        return None
+    may_be_deep = len(text) > MAX_DEPTH
+    return value if isinstance(value, dict) and not (may_be_deep and nests_deeper(value, MAX_DEPTH - 6)) else None
 
 
 def reformatted(text: str, indent: int = -1) -> str:
@@ -121,51 +133,48 @@ def _without_lone_surrogates(text: bytes) -> bytes:
     return bytes(mended)
 
 
-def _writable(value: Any, depth: int = MAX_DEPTH) -> Any:
-    if isinstance(value, str):
-        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if isinstance(value, bytes | bytearray | memoryview | set | frozenset):
+def _mended(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_mended(name): _mended(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_mended, value))
+    return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if isinstance(value, str) else value
+
+
+def _refuse_conversions(value: Any, depth: int) -> None:
+    if isinstance(value, (dict, list, tuple)):
+        if not depth:
+            raise JsonError(RecursionError())
+        if isinstance(value, dict) and not all(map(isinstance, value, repeat(str))):
+            raise JsonError("a key is not text")
+        for item in value.values() if isinstance(value, dict) else value:
+            if type(item) is not str:
+                _refuse_conversions(item, depth - 1)
+    elif isinstance(value, bytes | bytearray | memoryview | set | frozenset):
         raise JsonError(f"JSON has no {type(value).__name__}")
-    if not isinstance(value, dict | list | tuple):
-        return value
-    if not depth:
-        raise JsonError(RecursionError())
-    if not isinstance(value, dict):
-        return [_writable(item, depth - 1) for item in value]
-    if not all(isinstance(name, str) for name in value):
-        raise JsonError("a key is not text")
-    return {_writable(name): _writable(item, depth - 1) for name, item in value.items()}
 
 
 class _Parsed:
-    __slots__ = ("_size", "_value", "weight")
+    """Values whose JSON, separated by commas, is a long text."""
 
-    def __init__(self, value: Any, text: bytes) -> None:
-        self._value, self._size = value, len(text)
+    __slots__ = ("_size", "values", "weight")
+
+    def __init__(self, values: list[Any], text: bytes) -> None:
+        self.values, self._size = values, len(text)
         # Beyond ASCII, a string is as wide as its widest character, and keeps its UTF-8 too once it has been written.
         self.weight = _WORTH_SHARING + len(text) + (0 if text.isascii() else sys.getsizeof(text.decode()))
-
-    def value(self) -> Any:
-        return _copied(self._value)
 
     def __len__(self) -> int:
         return self._size
 
     def __bytes__(self) -> bytes:
-        return dumps(self._value)
+        return b",".join(map(dumps, self.values))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Parsed | bytes) and len(self) == len(other) and bytes(self) == bytes(other)
 
     def __hash__(self) -> int:
         return hash(bytes(self))
-
-
-class _ParsedItems(_Parsed):
-    __slots__ = ()
-
-    def __bytes__(self) -> bytes:
-        return b",".join(map(dumps, self._value))
 
 
 HeldJson = bytes | _Parsed
@@ -175,17 +184,17 @@ HeldJson = bytes | _Parsed
 def hold(value: Any) -> HeldJson:
     """Hold a value in memory. A long one stays parsed, so that all that is read from it shares its strings."""
     text = json_to_keep(value)
-    return text if len(text) < _WORTH_SHARING else _Parsed(_copied(value), text)
+    return text if len(text) < _WORTH_SHARING else _Parsed([_copied(value)], text)
 
 
 def hold_text(text: bytes) -> HeldJson:
     """Hold the value of this compact JSON."""
-    return text if len(text) < _WORTH_SHARING else _Parsed(loads(text), text)
+    return text if len(text) < _WORTH_SHARING else _Parsed([loads(text)], text)
 
 
 def hold_items(items: list[Any], text: bytes) -> HeldJson:
     """Hold values whose compact JSON, separated by commas, is `text`. Their strings are not copied."""
-    return text if len(text) < _WORTH_SHARING * len(items) else _ParsedItems(_copied(items), text)
+    return text if len(text) < _WORTH_SHARING * len(items) else _Parsed(_copied(items), text)
 
 
 def weight_of(held: HeldJson) -> int:
@@ -195,7 +204,7 @@ def weight_of(held: HeldJson) -> int:
 
 def value_of(held: HeldJson) -> Any:
     """Return the value with dicts and lists of its own, which the caller may change."""
-    return loads(held) if isinstance(held, bytes) else held.value()
+    return loads(held) if isinstance(held, bytes) else _copied(held.values[0])
 
 
 def _copied(value: Any) -> Any:
@@ -209,6 +218,8 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 
 
 class FrozenDict(dict[Any, Any]):
+    """A read-only dict, for a value that sessions share. A copy of it is an ordinary dict."""
+
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
 
-from ctxstream.processors.messages.json_text import FrozenDict, dumps, loads
+from ctxstream.processors.messages.json_text import FrozenDict, dumps, loads, object_in
 
 Part = dict[str, Any]
 Change = Callable[[str], str]
@@ -23,7 +23,7 @@ CALL_SLOT = "tool_use"
 NATIVE = "$native"
 """A part's key for fields that only one format knows, by that format's name. They go back to that format alone."""
 BLOCK = "$block"
-"""The type of a part that only one format knows. `opaque` makes one."""
+"""The type of a part that only one format knows. It has that `format`, a `kind`, and the `block` as it came."""
 MEDIA_KINDS = ("image", "file", "audio", "video")
 
 ITEMS = "items"
@@ -97,6 +97,14 @@ class ToolCall(Value, frozen=True):
         """Say whether the model went on without waiting for the result, as OpenAI's Responses API allows."""
         return bool(self.native.get("openai_responses", {}).get("async"))
 
+    @property
+    def arguments_object(self) -> dict[str, Any]:
+        """Return the arguments for an API that takes only an object."""
+        if self.is_custom:
+            return {"input": self.arguments}
+        value = object_in(self.arguments.strip() or "{}")
+        return {"raw_arguments": self.arguments} if value is None else value
+
     def to_dict(self) -> dict[str, Any]:
         """Write the call in OpenAI's chat format."""
         if self.is_custom:
@@ -138,7 +146,7 @@ class Message(Value, frozen=True):
             found.append(text)
             return text
 
-        self._replace(tool_calls=()).map_all_text(note, note)
+        self.replace(tool_calls=()).map_all_text(note, note)
         return found
 
     @property
@@ -186,7 +194,7 @@ class Message(Value, frozen=True):
 
     def warn(self, *warnings: str) -> "Message":
         """Return a copy that tells the reply what it has lost."""
-        return self._replace(warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))) if warnings else self
+        return self.replace(warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))) if warnings else self
 
     def map_text(self, change: Change) -> "Message":
         """Apply `change` to string content or to each text part. Returns this very message if nothing changed."""
@@ -195,7 +203,7 @@ class Message(Value, frozen=True):
             content = [part | {"text": change(part["text"])} if part["type"] == "text" else part for part in content]
         elif content is not None:
             content = change(content)
-        return self if content == self.content else self._replace(content=content)
+        return self if content == self.content else self.replace(content=content)
 
     def map_all_text(self, change: Change, change_arguments: Change) -> "Message":
         """Like `map_text`, but also within documents, search results, citations, a refusal and blocks of unknown types.
@@ -203,41 +211,39 @@ class Message(Value, frozen=True):
         `change_arguments` gets the arguments of each call, server tools' included, and must keep valid JSON valid.
         Ids, media and signed reasoning are passed over, since a provider takes them back only unchanged.
         """
-        changed = self._replace(
+        changed = self.replace(
             content=_walk(self.content, change, change_arguments),
-            tool_calls=tuple(call._replace(arguments=change_arguments(call.arguments)) for call in self.tool_calls),
+            tool_calls=tuple(call.replace(arguments=change_arguments(call.arguments)) for call in self.tool_calls),
         )
         if isinstance(refusal := self.extra.get("refusal"), str):
-            changed = changed._replace(extra={**self.extra, "refusal": change(refusal)})
+            changed = changed.replace(extra={**self.extra, "refusal": change(refusal)})
         return self if changed == self else changed
 
     def prepend_text(self, text: str) -> "Message":
         """Return a copy that opens with this paragraph or text part."""
         if isinstance(self.content, list):
-            return self._replace(content=[text_part(text), *self.content])
-        return self._replace(content=f"{text}\n\n{self.content}" if self.content else text)
+            return self.replace(content=[text_part(text), *self.content])
+        return self.replace(content=f"{text}\n\n{self.content}" if self.content else text)
 
     def append_text(self, text: str) -> "Message":
         """Return a copy with one more paragraph or text part."""
         if isinstance(self.content, list):
-            return self._replace(content=[*self.content, text_part(text)])
-        return self._replace(content=f"{self.content}\n\n{text}" if self.content else text)
+            return self.replace(content=[*self.content, text_part(text)])
+        return self.replace(content=f"{self.content}\n\n{text}" if self.content else text)
 
     def to_dict(self) -> dict[str, Any]:
         """Write the message in OpenAI's chat format."""
-        content = self.content
-        if isinstance(content, list):
-            content = [_without_native(part) for part in content if part["type"] != CALL_SLOT]
-        fields: dict[str, Any] = {"role": self.role, "content": content}
+        fields: dict[str, Any] = {"role": self.role, "content": self.content}
+        if isinstance(self.content, list):
+            parts = (part for part in self.content if part["type"] != CALL_SLOT)
+            fields["content"] = [{name: value for name, value in part.items() if name != NATIVE} for part in parts]
         if self.name:
             fields["name"] = self.name
         if self.tool_calls:
-            fields["tool_calls"] = [call.to_dict() for call in self.tool_calls]
+            fields["tool_calls"] = list(map(ToolCall.to_dict, self.tool_calls))
         if self.tool_call_id is not None:
             fields["tool_call_id"] = self.tool_call_id
-        if self.extra:
-            fields.update(self.extra)
-        return fields
+        return {**fields, **self.extra} if self.extra else fields
 
 
 def _walk(value: Any, change: Change, change_arguments: Change, field: str = "") -> Any:
@@ -255,10 +261,6 @@ def _walk(value: Any, change: Change, change_arguments: Change, field: str = "")
     }
 
 
-def _without_native(part: Part) -> Part:
-    return {name: value for name, value in part.items() if name != NATIVE} if NATIVE in part else part
-
-
 def text_part(text: str) -> Part:
     return {"type": "text", "text": text}
 
@@ -268,9 +270,9 @@ def image_part(url: str) -> Part:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def opaque(format: str, kind: str, block: Mapping[str, Any]) -> Part:
-    """Make a part for a block that only this format can take back. See `kind_of`."""
-    return {"type": BLOCK, "format": format, "kind": kind, "block": block}
+def native_of(part: Part, format: str) -> dict[str, Any]:
+    """Return the part's fields that only this format knows."""
+    return dict(part[NATIVE].get(format, {})) if NATIVE in part else {}
 
 
 def kind_of(part: Part) -> str:

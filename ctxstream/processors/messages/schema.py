@@ -16,7 +16,8 @@ FormatName = Literal[
     "openai", "openai_responses", "anthropic", "gemini", "bedrock", "vercel", "langchain", "pydantic_ai", "otel"
 ]
 """The formats that messages may come in."""
-_open = with_config(ConfigDict(extra="allow", strict=True))
+_OPEN = ConfigDict(extra="allow", strict=True)
+"""A shape passes its configuration on to those within it."""
 
 _PART_NEEDS = {
     "text": ("text",),
@@ -40,13 +41,11 @@ def _has_its_fields(part: "PartShape") -> "PartShape":
     return part
 
 
-@_open
 class LinkShape(TypedDict, total=False):
     url: Required[str]
     detail: str | None
 
 
-@_open
 class SourceShape(TypedDict, total=False):
     type: Required[str]
     media_type: str
@@ -54,7 +53,6 @@ class SourceShape(TypedDict, total=False):
     url: str
 
 
-@_open
 class PartShape(TypedDict, total=False):
     type: Required[str]
     text: str | None
@@ -69,7 +67,6 @@ class PartShape(TypedDict, total=False):
     tool_use_id: str | None
 
 
-@_open
 class OtherPartShape(TypedDict):
     type: str
 
@@ -94,22 +91,19 @@ Content = Annotated[
     Annotated[str | None, Tag("<text>")] | Annotated[list[AnyPart], Tag("<parts>")],
     Discriminator(lambda value: "<parts>" if isinstance(value, list) else "<text>"),
 ]
-_CONTENT: TypeAdapter[Any] = TypeAdapter(Content)
+_CONTENT: TypeAdapter[Any] = TypeAdapter(Content, config=_OPEN)
 
 
-@_open
 class FunctionShape(TypedDict, total=False):
     name: Required[str]
     arguments: str | dict[str, Any] | None
 
 
-@_open
 class CustomShape(TypedDict, total=False):
     name: Required[str]
     input: str | None
 
 
-@_open
 class ToolCallShape(TypedDict, total=False):
     id: str | None
     function: FunctionShape | None
@@ -122,7 +116,6 @@ def _names_its_tool(call: ToolCallShape) -> ToolCallShape:
     return call
 
 
-@_open
 class PluginShape(TypedDict, total=False):
     id: str | None
     identifier: Required[str]
@@ -131,13 +124,12 @@ class PluginShape(TypedDict, total=False):
     type: str | None
 
 
-@_open
 class AttachmentShape(TypedDict, total=False):
     url: str | None
     content: str | None
 
 
-@_open
+@with_config(_OPEN)
 class CommonShape(TypedDict, total=False):
     """What ctxstream adds to a message of any format."""
 
@@ -146,7 +138,6 @@ class CommonShape(TypedDict, total=False):
     pinned: bool | None
 
 
-@_open
 class MessageShape(CommonShape, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool", "function"]]
     content: Content

@@ -1,4 +1,4 @@
-"""Between the objects of SDKs and frameworks and plain JSON. They are recognised by shape, and never imported."""
+"""Convert between plain JSON and the objects of SDKs, which are recognized by shape and never imported."""
 
 from base64 import b64encode, urlsafe_b64decode
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ _USERS_JSON = ("input", "json")
 
 def plain(value: Any) -> Any:
     """Turn Pydantic models, dataclasses and bytes into JSON values. An object's fields that are None are left out."""
+    if type(value) is dict or isinstance(value, Mapping):
+        return {name: item if type(item) is str else plain(item) for name, item in value.items()}
     if isinstance(value, Enum):
         return value.value
-    if isinstance(value, str):
+    if value is None or isinstance(value, str):
         return value
-    if isinstance(value, Mapping):
-        return {name: plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, BaseModel):

@@ -32,7 +32,8 @@ def input_budget(settings: SessionConfig, context_window: int | None = None) -> 
 
 def output_cap(settings: SessionConfig) -> int | None:
     """Return the most output that the request asks for. Claude's thinking budget must be below it, so may add to it."""
-    params = settings.request_params
+    if not (params := settings.request_params):
+        return settings.max_output_tokens
     if (cap := _requested_output(params)) == 0:
         return 0  # Such a request only warms the prompt cache.
     cap = cap or settings.max_output_tokens

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
@@ -43,8 +43,6 @@ class Retention(StrictModel):
 
     type: Literal["keep_all", "progressive", "remove_after_turns"] = "progressive"
     """Which old results compaction clears."""
-    stages: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field((0, 0.1, 0.2, 0.5, 1.0), min_length=1)
-    """Accepted, but not used."""
     turns: Positive = 3
     """With `remove_after_turns`, the results of this many latest user turns stay."""
     exempt_tools: tuple[str, ...] = ()
@@ -58,13 +56,6 @@ class Retention(StrictModel):
         if isinstance(value, dict) and "turns" in value:
             return {"type": "remove_after_turns", **value}
         return value
-
-    @field_validator("stages")
-    @classmethod
-    def _ascending(cls, stages: tuple[float, ...]) -> tuple[float, ...]:
-        if list(stages) != sorted(stages):
-            raise ValueError("stages must ascend")
-        return stages
 
 
 class SessionConfig(StrictModel):
@@ -135,7 +126,7 @@ class SessionConfig(StrictModel):
     """Used unless the history opens with a system message."""
     enforce_system_prompt: bool = False
     """Always put `system_prompt` first. Locking that setting turns this on."""
-    tools: list[dict[str, Any]] | None = None
+    tools: Annotated[list[dict[str, Any]] | None, BeforeValidator(plain)] = None
     """Tool definitions, in any target's format."""
     inbox_guide: str = ""
     """Added to the system prompt for a welcome question."""
@@ -218,11 +209,6 @@ class SessionConfig(StrictModel):
             vars(self)["max_context_tokens"] = limit  # This leaves it out of `model_fields_set`.
         return self
 
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _tools_as_json(cls, tools: Any) -> Any:
-        return plain(tools)
-
     @field_validator("tools")
     @classmethod
     def _check_tools(cls, tools: list[dict[str, Any]] | None, info: ValidationInfo) -> list[dict[str, Any]] | None:
@@ -259,20 +245,14 @@ class SessionConfig(StrictModel):
         return patterns
 
     @model_validator(mode="after")
-    def _check_history_tool(self) -> Self:
-        if self.history_tool and any(
-            tool.name == HISTORY_TOOL_NAME for tool in read_tools(self.tools or (), self.target)
-        ):
+    def _check_history_settings(self) -> Self:
+        if self.history_tool and HISTORY_TOOL_NAME in (tool.name for tool in read_tools(self.tools or (), self.target)):
             raise ValueError(f"history_tool: the session has its own tool named {HISTORY_TOOL_NAME}; rename that one")
-        return self
-
-    @model_validator(mode="after")
-    def _check_summary_format(self) -> Self:
         if self.history_summary_format and "{summary}" not in self.history_summary_format:
             raise ValueError("history_summary_format: has no {summary} slot")
         return self
 
 
 def read_only(settings: SessionConfig) -> SessionConfig:
-    """Equal settings that no plugin can change, at any depth. The caller's own stay as they are."""
+    """Return equal settings that no plugin can change, at any depth. The caller's own stay as they are."""
     return settings if isinstance(settings.request_params, FrozenDict) else frozen(settings)

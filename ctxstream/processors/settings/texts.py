@@ -50,11 +50,6 @@ class Texts(StrictModel):
     attachments: str = "The application listed these attachments. Answer the user's own words; use these as needed."
     tool_guide: str = "These tools are available."
 
-    # Stored settings and configuration files may still have these, but no request uses them.
-    repeated_line: str = ""
-    summary_calls: str = ""
-    summary_results: str = ""
-
 
 def fill(template: str, **values: object) -> str:
     """Replace `{name}` slots in one pass, so that a value is never read as a template."""

@@ -1,4 +1,4 @@
-"""Read tool definitions, in whichever format they come."""
+"""Tool definitions, in whichever format they come, and names for them that the model APIs accept."""
 
 import hashlib
 import re
@@ -10,10 +10,7 @@ from pydantic.alias_generators import to_camel
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
 from ctxstream.processors.settings.validation import StrictModel
 
-_SCHEMA_FIELDS = (
-    *("parameters", "input_schema", "inputSchema"),
-    *("parametersJsonSchema", "parameters_json_schema"),
-)
+_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _NULLABLE = ("parameters", "strict")
 _HOLD_VALUES = ("default", "const")
 _ANTHROPIC_TYPE = re.compile(r"\w+_\d{8}|mcp_toolset|tool_search_tool_\w+")
@@ -37,22 +34,38 @@ HISTORY_TOOL: dict[str, Any] = {
 }
 """ctxstream answers this tool itself. Its definition never varies, so the prompt cache holds."""
 
-
-class NameRule(NamedTuple):
-    """The tool names that a target accepts."""
-
-    pattern: re.Pattern[str]
-    in_words: str
-
-
-_USUAL_NAMES = NameRule(re.compile(r"[A-Za-z0-9_-]{1,64}"), "1 to 64 letters, digits, _ or -")
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_USUAL_NAMES = re.compile(r"[A-Za-z0-9_-]{1,64}"), "1 to 64 letters, digits, _ or -"
 _NAMES = {
-    "anthropic": NameRule(re.compile(r"[A-Za-z0-9_-]{1,128}"), "1 to 128 letters, digits, _ or -"),
-    "gemini": NameRule(re.compile(r"[A-Za-z_][\w.:-]{0,127}", re.ASCII), "a letter or _, then letters, digits or _.:-"),
+    "anthropic": (re.compile(r"[A-Za-z0-9_-]{1,128}"), "1 to 128 letters, digits, _ or -"),
+    "gemini": (re.compile(r"[A-Za-z_][\w.:-]{0,127}", re.ASCII), "a letter or _, then letters, digits or _.:-"),
 }
+_SEPARATOR, _LONGEST_NAME = "____", 63
+_FORBIDDEN = re.compile(r"[^A-Za-z0-9_-]")
+
+
+class ManifestFunction(StrictModel):
+    """One function of a `ToolManifest`. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+class ToolManifest(StrictModel):
+    """A group of functions, described to the model in the system prompt."""
+
+    identifier: str
+    type: str = "default"
+    title: str = ""
+    description: str = ""
+    system_role: str = ""
+    api: tuple[ManifestFunction, ...] = ()
 
 
 class Tool(NamedTuple):
+    """A definition from the setting `tools`."""
+
     kind: str
     """`function`; `custom`, whose input is free text; or `native`, which only its own format can offer."""
     format: str
@@ -63,6 +76,21 @@ class Tool(NamedTuple):
     parameters: dict[str, Any] | None = None
     """A JSON Schema."""
     strict: bool | None = None
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """Return the schema of the arguments, for an API that takes only an object."""
+        return _FREE_TEXT if self.kind == "custom" else {"type": "object", **(self.parameters or {"properties": {}})}
+
+    @property
+    def heading(self) -> dict[str, Any]:
+        """Return the fields with which every API's definition starts."""
+        return {"name": self.name, "description": self.description} if self.description else {"name": self.name}
+
+    def flags(self, *names: str) -> dict[str, Any]:
+        """Return those of these options that are on. Another API's deferred tool has lost the search that finds it."""
+        options = {"strict": self.strict, "defer_loading": not self.format and self.definition.get("defer_loading")}
+        return {name: True for name in names if options[name]}
 
 
 def history_tool_in(tools: Any, namespace: str = "") -> str | None:
@@ -79,20 +107,17 @@ def history_tool_in(tools: Any, namespace: str = "") -> str | None:
     return None
 
 
-def name_rule(target: str) -> NameRule:
-    return _NAMES.get(target, _USUAL_NAMES)
-
-
 def read_tools(definitions: Iterable[dict[str, Any]], target: str) -> list[Tool]:
-    """Raises `ValueError` for a definition that is in no known format, or that the target would refuse."""
-    tools, names, rule = [], set(), name_rule(target)
+    """Read definitions. Raises `ValueError` for one that is in no known format, or that the target would refuse."""
+    tools, names = [], set()
+    rule, in_words = _NAMES.get(target, _USUAL_NAMES)
     for index, definition in enumerate(definitions):
         for tool in _read(_without_nulls(definition), f"tool {index}"):
             if tool.format == "openai_responses":  # Its types have these two even when they are null.
                 tool.definition.update({name: None for name in _NULLABLE if definition.get(name, "") is None})
             if tool.kind != "native":
-                if not (isinstance(tool.name, str) and rule.pattern.fullmatch(tool.name)):
-                    raise ValueError(f"the name of tool {index} must be {rule.in_words}")
+                if not (isinstance(tool.name, str) and rule.fullmatch(tool.name)):
+                    raise ValueError(f"the name of tool {index} must be {in_words}")
                 if tool.name in names:
                     raise ValueError(f"two tools are named {tool.name}")
                 names.add(tool.name)
@@ -170,36 +195,12 @@ def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class ManifestFunction(StrictModel):
-    """One function of a `ToolManifest`. `parameters` is a JSON Schema."""
-
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-
-
-class ToolManifest(StrictModel):
-    """A group of functions, described to the model in the system prompt."""
-
-    identifier: str
-    type: str = "default"
-    title: str = ""
-    description: str = ""
-    system_role: str = ""
-    api: tuple[ManifestFunction, ...] = ()
-
-
-_SEPARATOR = "____"
-_LONGEST = 63
-_FORBIDDEN = re.compile(r"[^A-Za-z0-9_-]")
-
-
 def tool_name(identifier: str, api_name: str, kind: str | None = None) -> str:
     """Name a plugin's API as a function. Parts that hold forbidden characters, or make it too long, are hashed."""
     parts = [identifier, api_name] if kind in (None, "", "default") else [identifier, api_name, str(kind)]
     shown = [_hashed(part) if _FORBIDDEN.search(part) else part for part in parts]
     for index in (1, 0, 2):
-        if len(_SEPARATOR.join(shown)) > _LONGEST:
+        if len(_SEPARATOR.join(shown)) > _LONGEST_NAME:
             shown[index] = _hashed(parts[index]) if index < 2 else _hashed(parts[index])[-12:]
     return _SEPARATOR.join(shown)
 
@@ -215,7 +216,7 @@ def resolve_tool_name(name: str, manifests: Iterable[ToolManifest]) -> tuple[str
 
 def acceptable_name(name: str, target: str) -> str:
     """Return the nearest tool name that the target accepts. A valid one is returned unchanged."""
-    rule = name_rule(target).pattern
+    rule, _ = _NAMES.get(target, _USUAL_NAMES)
     if rule.fullmatch(name):
         return name
     nearest = _FORBIDDEN.sub("_", name)[:64] or "unnamed"

@@ -1,4 +1,4 @@
-"""Strict Pydantic models, and readable messages for their errors."""
+"""Strict and immutable Pydantic models, and readable messages for their errors."""
 
 import difflib
 from collections.abc import Iterable
@@ -68,11 +68,13 @@ def _model_in(annotation: Any) -> type[BaseModel] | None:
 
 def frozen(value: Any) -> Any:
     """Return an equal value that cannot be changed at any depth."""
-    if type(value) is dict:
-        return FrozenDict({key: frozen(item) for key, item in value.items()})
-    if type(value) is list:
+    if value is None or (kind := type(value)) is str:
+        return value
+    if kind is dict:
+        return FrozenDict(zip(value, map(frozen, value.values()), strict=True))
+    if kind is list:
         return FrozenList(map(frozen, value))
     if isinstance(value, StrictModel):
         value = value.model_copy()
         vars(value).update(frozen(vars(value)))
-    return tuple(map(frozen, value)) if type(value) is tuple else value
+    return tuple(map(frozen, value)) if kind is tuple else value

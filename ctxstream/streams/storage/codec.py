@@ -22,6 +22,10 @@ T = TypeVar("T")
 
 _OPENING = b'{"v":%d,' % FORMAT
 _KNOWN_OPENINGS = tuple(b'{"v":%d,' % number for number in range(FORMAT, 0, -1))
+_RETIRED_SETTINGS = {
+    "texts": ("summary_keywords", "repeated_line", "summary_calls", "summary_results"),
+    "tool_response_retention_strategy": ("stages",),
+}
 _MEMORY_TYPES = get_type_hints(Memory)
 _COUNTS_FRAME = len(',"counts":""')
 _TURN_KEY = b',"turn":'
@@ -213,9 +217,11 @@ def _typed_memory(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _current_settings(stored: bytes) -> bytes:
-    """Drop `texts.summary_keywords`, which 0.2.0 accepted, and for which the session would now be refused."""
-    if b'"summary_keywords"' not in stored:
+    """Drop the settings that earlier releases accepted, and for which the session would now be refused."""
+    if not any(name.encode() in stored for names in _RETIRED_SETTINGS.values() for name in names):
         return stored
     settings = loads(stored)
-    settings.get("texts", {}).pop("summary_keywords", None)
+    for group, names in _RETIRED_SETTINGS.items():
+        if isinstance(values := settings.get(group), dict):
+            settings[group] = {name: value for name, value in values.items() if name not in names}
     return dumps(settings)

@@ -168,3 +168,13 @@ def test_a_shutdown_is_announced_from_90_days_before(today, warning):
 )
 def test_the_price_of_a_call_follows_the_cache_and_the_models_tiers(model, tokens, cache, dollars):
     assert call_price(facts(model), *tokens, **cache) == pytest.approx(dollars)
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["tool_response_retention_strategy.stages", "texts.repeated_line", "texts.summary_calls", "texts.summary_results"],
+)
+def test_a_retired_setting_is_refused_by_name(path):
+    group, name = path.split(".")
+    with pytest.raises(ConfigError, match=f"^{path}: unknown field"):
+        SessionConfig.parse({group: {name: [1] if name == "stages" else "Words"}})

@@ -11,6 +11,7 @@ from ctxstream.streams.storage import codec
 from ctxstream.streams.storage.rows import Checkpoint, CommitNote, Move, split_row_key
 from tests.support.sessions import START, Driver
 
+RETENTION = "tool_response_retention_strategy"
 FORMAT_1, FORMAT_2 = (
     json.loads(Path(__file__).with_name("recorded").joinpath(f"format-{n}.json").read_bytes()) for n in (1, 2)
 )
@@ -89,13 +90,23 @@ def test_recorded_records_of_the_other_topics_are_read(recorded):
         assert json.loads(DeadLetter.model_validate_json(as_stored(letter)).encode()).items() >= letter.items()
 
 
-def test_a_session_that_stored_the_retired_summary_keywords_goes_on():
+@pytest.mark.parametrize(
+    ("stored", "kept"),
+    [
+        *(
+            ({"texts": {name: "Themes:", "opening": "(Hello.)"}}, {"texts": {"opening": "(Hello.)"}})
+            for name in ("summary_keywords", "repeated_line", "summary_calls", "summary_results")
+        ),
+        ({RETENTION: {"stages": [0.5, 1], "turns": 2}}, {RETENTION: {"turns": 2}}),
+        ({RETENTION: "keep_all", "variables": {"stages": 3}}, {RETENTION: "keep_all", "variables": {"stages": 3}}),
+    ],
+)
+def test_a_session_that_stored_retired_settings_goes_on(stored, kept):
     driver = Driver()
-    settings = {"texts": {"summary_keywords": "Themes:", "opening": "(Hello.)"}}
-    driver.rows, driver.offset = {0: as_stored({"v": 2, "active_at": START, "seq": 1, "settings": settings})}, 0
+    driver.rows, driver.offset = {0: as_stored({"v": 2, "active_at": START, "seq": 1, "settings": stored})}, 0
     driver.restart()
     assert driver.send({"role": "user", "content": "Hi"}).status == "ok"
-    assert json.loads(driver.session.settings) == {"texts": {"opening": "(Hello.)"}}
+    assert json.loads(driver.session.settings) == kept
 
 
 def test_recorded_progress_is_read():

@@ -1,8 +1,9 @@
 """Recognize, check and read messages. A new format is a module with `recognizes` and `read`, and a line here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -18,42 +19,35 @@ from ctxstream.processors.formats.reading import (
     vercel,
 )
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, objects_in
-from ctxstream.processors.messages.json_text import hold
+from ctxstream.processors.messages.json_text import hold, value_of
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
 from ctxstream.processors.messages.schema import CommonShape, MessageShape
 from ctxstream.processors.messages.sdk_objects import message_in
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.validation import describe
 
-__all__ = ["READERS", "check", "is_message", "opens_with", "read", "read_new", "recognized", "stored_message"]
+
+class Reader(Protocol):
+    """A module that reads one format."""
+
+    NAME: str
+
+    def recognizes(self, fields: Fields) -> bool:
+        """Say whether a message, which may be malformed, bears a mark of this format."""
+
+    def read(self, fields: Fields, origin: Origin) -> list[Message]:
+        """Return a message for each result, one for each step, and one for the rest. Raises `Unreadable`."""
 
 
-class Reader(NamedTuple):
-    """A format in which messages arrive."""
+_IN_ORDER: tuple[Reader, ...] = (pydantic_ai, langchain, gemini, otel, bedrock, openai_responses, vercel)
+_READERS = {reader.NAME: reader for reader in _IN_ORDER}
+READERS = (*_READERS, "anthropic", "openai")
+"""The names of the formats, in the order in which they are tried. `chat` reads the last two, which may mix."""
 
-    recognizes: Callable[[Fields], bool]
-    """Says whether a message, which may be malformed, bears a mark of this format."""
-    read: Callable[[Fields, Origin], list[Message]]
-    """Returns at least one message: one for each result, one for each step, and one for the rest."""
-
-
-READERS: dict[str, Reader] = {
-    "pydantic_ai": Reader(pydantic_ai.recognizes, pydantic_ai.read),
-    "langchain": Reader(langchain.recognizes, langchain.read),
-    "gemini": Reader(gemini.recognizes, gemini.read),
-    "otel": Reader(otel.recognizes, otel.read),
-    "bedrock": Reader(bedrock.recognizes, bedrock.read),
-    "openai_responses": Reader(openai_responses.recognizes, openai_responses.read),
-    "vercel": Reader(vercel.recognizes, vercel.read),
-    "anthropic": Reader(chat.is_anthropic, chat.read),
-    "openai": Reader(chat.is_openai, chat.read),
-}
-"""The readers are tried in this order."""
-
-_MAY_MIX = ("anthropic", "openai")
-_OWN_IDS = {"langchain": langchain.id_of, "openai_responses": openai_responses.id_of}
-_CHAT_SHAPE, _COMMON_SHAPE = TypeAdapter(MessageShape), TypeAdapter(CommonShape)
+_OWN_IDS = {langchain.NAME: langchain.id_of, openai_responses.NAME: openai_responses.id_of}
+_CHAT_SHAPE, _COMMON_SHAPE = TypeAdapter(MessageShape).validator, TypeAdapter(CommonShape).validator
 _CHAT_PARTS = ("text", "image_url")
+_LATEST_SECONDS = 1e11  # Larger times are in milliseconds.
 
 
 def recognized(messages: Sequence[Any], named: str | None = None) -> list[tuple[Any, str | None]]:
@@ -79,12 +73,12 @@ def is_message(value: Any) -> bool:
 def check(fields: Any, format: str | None, place: str) -> None:
     """Raise `InvalidMessage` unless the message can be read. `place` starts the name of the field at fault."""
     try:
-        if format in (None, *_MAY_MIX) or not isinstance(fields, dict):
-            _CHAT_SHAPE.validate_python(fields)
-            chat.refuse_misplaced_content(fields)
-        else:
+        if format in _READERS and isinstance(fields, dict):
             _COMMON_SHAPE.validate_python({**fields, "id": _id_of(fields, format)})
             read_new(fields, format)
+        else:
+            _CHAT_SHAPE.validate_python(fields)
+            chat.refuse_misplaced_content(fields)
     except ValidationError as error:
         raise InvalidMessage("; ".join(describe(error, under=place)[:3])) from None
     except Unreadable as error:
@@ -92,18 +86,23 @@ def check(fields: Any, format: str | None, place: str) -> None:
 
 
 def stored_message(
-    fields: Fields, format: str | None, position: int, default_id: str, at: int | None, opens: bool
+    fields: dict[str, Any], format: str | None, position: int, default_id: str, at: int | None, opens: bool
 ) -> StoredMessage:
-    """`fields` has passed `check`. `opens` says that only system messages come before this one."""
-    first = kind = str(fields.get("role"))
+    """Make a message that has passed `check` ready to store. `opens` says that only system messages precede it."""
     pinned = bool(fields.get("pinned"))
     if format:
         messages = read_new(fields, format)
-        roles, pinned = [one.role for one in messages], pinned or messages[0].origin.pinned
+        roles, pinned, own_id = (
+            [one.role for one in messages],
+            pinned or messages[0].origin.pinned,
+            _id_of(fields, format),
+        )
         first, kind = roles[0], "assistant" if "assistant" in roles else "user" if "user" in roles else roles[-1]
+    else:
+        first, kind, own_id = fields["role"], fields["role"], fields.get("id")
     if opens and first in SYSTEM_ROLES and not (format and pinned):
         kind = "head"
-    return StoredMessage(position, _id_of(fields, format) or default_id, at, kind, pinned, hold(fields), format)
+    return StoredMessage(position, own_id or default_id, at, kind, pinned, hold(fields), format)
 
 
 def opens_with(last: StoredMessage | None) -> bool:
@@ -113,37 +112,48 @@ def opens_with(last: StoredMessage | None) -> bool:
 
 def read(stored: StoredMessage) -> list[Message]:
     """Read a stored message for processors. One that holds several tool results or steps gives several messages."""
-    fields = stored.fields()
-    return read_new(fields, stored.format, stored.origin(fields))
+    fields = value_of(stored.json)
+    at = _created_at(fields["created_at"], stored.at) if "created_at" in fields else stored.at
+    return read_new(fields, stored.format, Origin(stored.kind, stored.position, stored.id, at, stored.pinned))
 
 
-def read_new(fields: Fields, format: str | None, origin: Origin = Origin()) -> list[Message]:  # noqa: B008
+def read_new(fields: Any, format: str | None, origin: Origin = Origin()) -> list[Message]:  # noqa: B008
     """Read a message that has passed `check` but is not stored."""
-    if format not in (None, *_MAY_MIX):
-        return READERS[str(format)].read(fields, origin)
-    if type(fields.get("content")) is not list and not chat.system_options(fields):
-        return chat.read_openai(fields, origin)
-    messages, format = chat.read(fields, origin), format or _format_of(fields, _MAY_MIX)
-    # Their parts look alike, so the message says whose they are.
-    return [one._replace(native={format: {}, **one.native}) for one in messages] if format else messages
+    return _READERS[format].read(Fields(fields), origin) if format in _READERS else chat.read(fields, origin, format)
 
 
-def _format_of(fields: Any, among: Sequence[str] = tuple(READERS)) -> str | None:
+def _format_of(fields: Any) -> str | None:
     if not isinstance(fields, dict) or chat.is_plain(fields):
         return None
-    return next((name for name in among if READERS[name].recognizes(fields)), None)
+    fields = Fields(fields)
+    return next((reader.NAME for reader in _IN_ORDER if reader.recognizes(fields)), None) or chat.format_of(fields)
 
 
 def _to_store(fields: Any, mark: str | None, common: str | None) -> str | None:
-    if not isinstance(fields, dict) or mark not in (None, *_MAY_MIX):
+    if not isinstance(fields, dict) or mark in _READERS:
         return mark
     if chat.has_rare_calls(fields):
         return "openai"
     if mark is None and common == "openai_responses" and "type" in fields and "role" not in fields:
         return common
     is_new = mark is None and any(part.get("type") not in _CHAT_PARTS for part in objects_in(fields.get("content")))
-    return common if is_new and common in _MAY_MIX else None
+    return common if is_new and common not in _READERS else None
 
 
-def _id_of(fields: Fields, format: str | None) -> str | None:
+def _id_of(fields: Any, format: str) -> str | None:
     return _OWN_IDS[format](fields) if format in _OWN_IDS else fields.get("id")
+
+
+def _created_at(value: str | float | None, fallback: int | None) -> int | None:
+    """Read a message's own time, which comes before the time of its arrival."""
+    try:
+        if isinstance(value, str):
+            moment = datetime.fromisoformat(value)
+            moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        elif value is not None:
+            moment = datetime.fromtimestamp(value / 1000 if value > _LATEST_SECONDS else value, UTC)
+        else:
+            return fallback
+    except (ValueError, OverflowError, OSError):
+        return fallback
+    return round(moment.timestamp() * 1000) if 1 < moment.year < 9999 else fallback

@@ -1,25 +1,9 @@
 """Read the messages of Bedrock's Converse API. Bytes come as base64."""
 
-from typing import Any
-
-from ctxstream.processors.formats.reading.fields import (
-    Fields,
-    Piece,
-    Unreadable,
-    as_text,
-    each,
-    lookup,
-    messages_from,
-    need,
-    objects_in,
-    optional,
-    rest,
-    result,
-    role_of,
-    with_native,
-)
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import NATIVE, Message, Origin, Part, ToolCall, opaque, text_part
+from ctxstream.processors.formats.reading import pieces
+from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, objects_in, rest
+from ctxstream.processors.formats.reading.pieces import Piece, opaque, with_native
+from ctxstream.processors.messages.message import NATIVE, Message, Origin, Part, ToolCall, text_part
 
 NAME = "bedrock"
 JSON = "$json"
@@ -45,66 +29,64 @@ def recognizes(fields: Fields) -> bool:
 
 
 def read(fields: Fields, origin: Origin) -> list[Message]:
-    role, pieces = role_of(fields, "user", "assistant", "system"), list[Piece]()
-    for block, piece in zip(need(fields, "content", list), each(fields, "content", _piece), strict=True):
+    role, found = fields.role("user", "assistant", "system"), list[Piece]()
+    for block, piece in zip(fields.need("content", list), fields.each("content", _piece), strict=True):
         if piece is not None:
-            pieces.append(piece)
-        elif pieces:
-            pieces[-1] = _marked(pieces[-1], block)
-    return messages_from(role, pieces, origin)
+            found.append(piece)
+        elif found:
+            found[-1] = _marked(found[-1], block)
+    return pieces.messages(role, found, origin)
 
 
 def _marked(piece: Piece, cache_point: Fields) -> Piece:
     """A cache point travels with the block before it."""
     if isinstance(piece, dict):
         return piece | {NATIVE: {NAME: {**(lookup(piece, f"{NATIVE}.{NAME}") or {}), **cache_point}}}
-    return piece and piece._replace(native={NAME: {**piece.native[NAME], **cache_point}})
+    return piece and piece.replace(native={NAME: {**piece.native[NAME], **cache_point}})
 
 
-def _piece(block: dict[str, Any]) -> Piece:
+def _piece(block: Fields) -> Piece:
     match block:
         case {"cachePoint": _}:
-            need(block, "cachePoint", dict)
+            block.need("cachePoint", dict)
             return None
         case {"toolUse": {"type": "server_tool_use"}} | {"toolResult": {"type": str()}}:
             return opaque(NAME, "server tool", block)
         case {"toolUse": use}:
-            call_id, name = need(block, "toolUse.toolUseId", str), need(block, "toolUse.name", str)
+            call_id, name = block.need("toolUse.toolUseId", str), block.need("toolUse.name", str)
             own = {NAME: {"toolUse": rest(use, "toolUseId", "name", "input")}}
             return ToolCall(call_id, name, as_text(use.get("input") or {}), native=own)
         case {"toolResult": answer}:
-            call_id, parts = need(block, "toolResult.toolUseId", str), each(block, "toolResult.content", _part)
+            call_id, parts = block.need("toolResult.toolUseId", str), block.each("toolResult.content", _part)
             own = {NAME: {"toolResult": rest(answer, "toolUseId", "content")}}
-            return result(call_id, parts, failed=answer.get("status") == "error", native=own)
+            return pieces.result(call_id, parts, failed=answer.get("status") == "error", native=own)
     return _part(block)
 
 
-def _part(block: dict[str, Any]) -> Part:
+def _part(block: Fields) -> Part:
     if len(block) != 1:
         raise Unreadable("", "a block must have exactly one key")
     [(kind, value)] = block.items()
-    match block:
-        case {"text": _}:
-            return text_part(need(block, "text", str))
-        case {"json": _}:
+    match kind, value:
+        case "text", _:
+            return text_part(block.need("text", str))
+        case "json", _:
             return with_native(text_part(as_text([value])[1:-1]), NAME, {JSON: True})
-        case {"reasoningContent": {"reasoningText": {"text": str(text), "signature": str(signature)}}} if signature:
+        case "reasoningContent", {"reasoningText": {"text": str(text), "signature": str(signature)}} if signature:
             return {"type": "thinking", "thinking": text, "signature": signature, NATIVE: {NAME: {}}}
-        case {"reasoningContent": {"redactedContent": str(data)}}:
+        case "reasoningContent", {"redactedContent": str(data)}:
             return {"type": "redacted_thinking", "data": data, NATIVE: {NAME: {}}}
-        case {"reasoningContent": _}:
-            return opaque(NAME, "reasoning", block)
-        case {"image": _} | {"document": _} | {"video": _} | {"audio": _}:
+        case "image" | "document" | "video" | "audio", _:
             return _media(kind, block)
-    return opaque(NAME, kind, block)
+    return opaque(NAME, "reasoning" if kind == "reasoningContent" else kind, block)
 
 
-def _media(kind: str, block: dict[str, Any]) -> Part:
-    source, data = need(block, f"{kind}.source", dict), optional(block, f"{kind}.source.bytes", str)
+def _media(kind: str, block: Fields) -> Part:
+    source, data = block.need(f"{kind}.source", dict), block.optional(f"{kind}.source.bytes", str)
     if data is None:
         is_text = kind == "document" and "s3Location" not in source
         return opaque(NAME, "file" if kind == "document" and not is_text else kind, block)
-    encoding, own = optional(block, f"{kind}.format", str) or "pdf", {kind: rest(block[kind], "source", "format")}
+    encoding, own = block.optional(f"{kind}.format", str) or "pdf", {kind: rest(block[kind], "source", "format")}
     known = {"document": DOCUMENT_TYPES, "video": VIDEO_TYPES}.get(kind, {})
-    media = Media.at(data, known.get(encoding, f"{kind}/{encoding}"), optional(block, f"{kind}.name", str))
-    return with_native(media.to_part(), NAME, own)
+    part = pieces.media(data, known.get(encoding, f"{kind}/{encoding}"), block.optional(f"{kind}.name", str))
+    return with_native(part, NAME, own)

@@ -2,23 +2,9 @@
 
 from typing import Any
 
-from ctxstream.processors.formats.reading.fields import (
-    Fields,
-    Unreadable,
-    as_text,
-    each,
-    lookup,
-    messages_from,
-    need,
-    objects_in,
-    optional,
-    origin_for,
-    rest,
-    result,
-    role_of,
-    text_or_each,
-    with_native,
-)
+from ctxstream.processors.formats.reading import pieces
+from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, objects_in, rest
+from ctxstream.processors.formats.reading.pieces import opaque, with_native
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import (
     ITEMS,
@@ -29,7 +15,6 @@ from ctxstream.processors.messages.message import (
     Part,
     ToolCall,
     image_part,
-    opaque,
     text_part,
 )
 
@@ -83,19 +68,15 @@ def id_of(fields: Fields) -> str | None:
 def read(fields: Fields, origin: Origin) -> list[Message]:
     if fields.get("object") != "response":
         return [_item(fields, origin)]
-    items = each(fields, "output", lambda item: _item(item, origin))
-    steps = [item._replace(origin=item.origin._replace(step=step)) for step, item in enumerate(items)]
-    return steps or messages_from("assistant", (), origin)
-
-
-def reasoning(item: Fields) -> Part:
-    return opaque(NAME, "reasoning", {"summary": []} | rest(item))
+    items = fields.each("output", lambda item: _item(item, origin))
+    steps = [item.replace(origin=item.origin.replace(step=step)) for step, item in enumerate(items)]
+    return steps or pieces.messages("assistant", (), origin)
 
 
 def _item(fields: Fields, origin: Origin) -> Message:
-    kind = optional(fields, "type", str) or "message"
-    item = {name: value for name, value in fields.items() if name in _MAY_BE_NULL} | rest(fields, *_OURS)
-    item_id = optional(fields, "id", str) or ""
+    kind = fields.optional("type", str) or "message"
+    item = Fields({name: value for name, value in fields.items() if name in _MAY_BE_NULL} | rest(fields, *_OURS))
+    item_id = fields.optional("id", str) or ""
     if item_id == _PLACEHOLDER_ID or not item_id.startswith(_ID_PREFIXES.get(kind, "")):
         item.pop("id", None)  # The API refuses an id that it did not give.
     piece: Part | ToolCall | Message
@@ -104,27 +85,27 @@ def _item(fields: Fields, origin: Origin) -> Message:
     if kind in ("function_call", "custom_tool_call"):
         payload, is_custom = ("arguments", False) if kind == "function_call" else ("input", True)
         own = {NAME: rest(item, "type", "call_id", "name", payload)}
-        call = need(item, "call_id", str), need(item, "name", str), need(item, payload, str)
+        call = item.need("call_id", str), item.need("name", str), item.need(payload, str)
         piece = ToolCall(*call, is_custom=is_custom, native=own)
     elif kind in ("function_call_output", "custom_tool_call_output"):
         own = {NAME: rest(item, "type", "call_id", "output") | ({CUSTOM: True} if kind.startswith("custom") else {})}
-        piece = result(optional(item, "call_id", str), _output(item), optional(item, "name", str), native=own)
+        piece = pieces.result(item.optional("call_id", str), _output(item), item.optional("name", str), native=own)
     elif kind in PAIRS and item.get("execution") != "server":
-        call_id = need(item, PAIRED_BY.get(kind, "call_id"), str)
+        call_id = item.need(PAIRED_BY.get(kind, "call_id"), str)
         piece = ToolCall(call_id, kind.removesuffix("_call"), as_text(rest(item, *_ENVELOPE)), native=_envelope(item))
     elif kind in PAIRS.values() and item.get("execution") != "server":
-        url = optional(item, "output.image_url", str)
+        url = item.optional("output.image_url", str)
         content: Content = [image_part(url)] if url else as_text(rest(item, *_ENVELOPE))
-        call_id = need(item, PAIRED_BY.get(kind, "call_id"), str)
-        piece = result(call_id, content, failed=item.get("status") == "failed", native=_envelope(item))
+        call_id = item.need(PAIRED_BY.get(kind, "call_id"), str)
+        piece = pieces.result(call_id, content, failed=item.get("status") == "failed", native=_envelope(item))
     elif kind in _LASTING:
         # They bear on all that follows, so they outlast compaction.
-        return Message("developer", [opaque(NAME, kind, item)], origin=origin._replace(kind="developer", pinned=True))
+        return Message("developer", [opaque(NAME, kind, item)], origin=origin.replace(kind="developer", pinned=True))
     elif kind == "compaction_trigger":
-        return Message("user", [opaque(NAME, kind, item)], origin=origin._replace(kind="user"))
+        return Message("user", [opaque(NAME, kind, item)], origin=origin.replace(kind="user"))
     else:
-        piece = reasoning(item) if kind == "reasoning" else opaque(NAME, _KINDS.get(kind, kind), item)
-    return messages_from("assistant", [piece], origin, native={ITEMS: ((kind, item.get("id")),)})[0]
+        piece = pieces.reasoning_item(item) if kind == "reasoning" else opaque(NAME, _KINDS.get(kind, kind), item)
+    return pieces.messages("assistant", [piece], origin, native={ITEMS: ((kind, item.get("id")),)})[0]
 
 
 def _envelope(item: Fields) -> dict[str, Any]:
@@ -132,32 +113,32 @@ def _envelope(item: Fields) -> dict[str, Any]:
 
 
 def _message(item: Fields, origin: Origin) -> Message:
-    role, own = role_of(item, "user", "assistant", "system", "developer"), rest(item, "role", "content")
-    parts = text_or_each(item, "content", _part)
+    role, own = item.role("user", "assistant", "system", "developer"), rest(item, "role", "content")
+    parts = item.content(_part)
     if role != "assistant":
         content = item["content"] if isinstance(item["content"], str) else parts
-        return Message(role, content, origin=origin_for(role, origin), native={NAME: own})
+        return Message(role, content, origin=pieces.origin_for(role, origin), native={NAME: own})
     parts = [part | {NATIVE: {NAME: (lookup(part, f"{NATIVE}.{NAME}") or {}) | {ITEM: own}}} for part in parts]
-    return Message(role, parts, origin=origin_for(role, origin), native={ITEMS: (("message", own.get("id")),)})
+    return Message(role, parts, origin=pieces.origin_for(role, origin), native={ITEMS: (("message", own.get("id")),)})
 
 
 def _output(item: Fields) -> Content:
     if isinstance(output := item.get("output"), list):
-        return each(item, "output", _part)
+        return item.each("output", _part)
     if output is None:
         raise Unreadable("output", "must be a string or a list")
-    return [_part(output)] if lookup(output, "type") in _OWN_PARTS else as_text(output)
+    return [_part(Fields(output))] if lookup(output, "type") in _OWN_PARTS else as_text(output)
 
 
-def _part(part: dict[str, Any]) -> Part:
-    match kind := need(part, "type", str):
+def _part(part: Fields) -> Part:
+    match kind := part.need("type", str):
         case "input_text" | "output_text" | "text" | "refusal":
             payload = "refusal" if kind == "refusal" else "text"
-            return with_native(text_part(need(part, payload, str)), NAME, rest(part, payload))
-        case "input_image" if url := optional(part, "image_url", str):
+            return with_native(text_part(part.need(payload, str)), NAME, rest(part, payload))
+        case "input_image" if url := part.optional("image_url", str):
             image = {"type": "image_url", "image_url": rest({"url": url, "detail": part.get("detail")})}
             return with_native(image, NAME, rest(part, "image_url", "detail"))
-        case "input_file" if source := optional(part, "file_data", str) or optional(part, "file_url", str):
-            media = Media.at(source, name=optional(part, "filename", str))
+        case "input_file" if source := part.optional("file_data", str) or part.optional("file_url", str):
+            media = Media.at(source, name=part.optional("filename", str))
             return with_native(media.as_file(), NAME, rest(part, "file_data", "file_url", "filename"))
     return opaque(NAME, _KINDS.get(kind, kind), rest(part)) | {"within": "message"}

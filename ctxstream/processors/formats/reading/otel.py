@@ -1,22 +1,9 @@
 """Read the messages of OpenTelemetry's conventions for generative AI."""
 
-from typing import Any
-
-from ctxstream.processors.formats.reading.fields import (
-    Fields,
-    Piece,
-    as_text,
-    each,
-    messages_from,
-    need,
-    objects_in,
-    optional,
-    reasoning,
-    result,
-    role_of,
-)
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import Message, Origin, ToolCall, arguments_text, opaque, text_part
+from ctxstream.processors.formats.reading import pieces
+from ctxstream.processors.formats.reading.fields import Fields, as_text, objects_in
+from ctxstream.processors.formats.reading.pieces import Piece, opaque
+from ctxstream.processors.messages.message import Message, Origin, text_part
 
 NAME = "otel"
 
@@ -31,23 +18,21 @@ def recognizes(fields: Fields) -> bool:
 
 
 def read(fields: Fields, origin: Origin) -> list[Message]:
-    role = role_of(fields, "system", "developer", "user", "assistant", "tool")
-    return messages_from(role, each(fields, "parts", _piece), origin, name=optional(fields, "name", str))
+    role = fields.role("system", "developer", "user", "assistant", "tool")
+    return pieces.messages(role, fields.each("parts", _piece), origin, name=fields.optional("name", str))
 
 
-def _piece(part: dict[str, Any]) -> Piece:
-    match kind := need(part, "type", str):
+def _piece(part: Fields) -> Piece:
+    match kind := part.need("type", str):
         case "text":
-            return text_part(need(part, "content", str))
+            return text_part(part.need("content", str))
         case "reasoning" | "thinking":
-            return reasoning(optional(part, "content", str) or "")
+            return pieces.reasoning(part.optional("content", str) or "")
         case "tool_call":
-            arguments = arguments_text(part.get("arguments"))
-            return ToolCall(optional(part, "id", str) or "", need(part, "name", str), arguments)
+            return pieces.call(part.optional("id", str), part.need("name", str), part.get("arguments"))
         case "tool_call_response":
             content = as_text(part.get("response", part.get("result")))
-            return result(optional(part, "id", str), content, optional(part, "name", str))
-        case "blob" | "uri" if source := optional(part, "content" if kind == "blob" else "uri", str):
-            media_type = optional(part, "mime_type", str) or optional(part, "modality", str) or ""
-            return Media.at(source, media_type).to_part()
+            return pieces.result(part.optional("id", str), content, part.optional("name", str))
+        case "blob" | "uri" if source := part.optional("content" if kind == "blob" else "uri", str):
+            return pieces.media(source, part.optional("mime_type", str) or part.optional("modality", str) or "")
     return opaque(NAME, "server tool" if kind.startswith("server_tool") else kind, part)

@@ -1,28 +1,17 @@
 """Read the Vercel AI SDK's ModelMessage, which has `content`, and its UIMessage, which has `parts`."""
 
 from itertools import groupby
-from typing import Any
 
-from ctxstream.processors.formats.reading import gemini
-from ctxstream.processors.formats.reading.fields import (
-    Fields,
-    Piece,
-    Unreadable,
-    as_text,
-    each,
-    lookup,
-    messages_from,
-    need,
-    objects_in,
-    optional,
-    reasoning,
-    result,
-    role_of,
-    text_or_each,
-    with_cache_mark,
+from ctxstream.processors.formats.reading import pieces
+from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, objects_in
+from ctxstream.processors.formats.reading.pieces import Piece, opaque
+from ctxstream.processors.messages.message import (
+    Message,
+    Origin,
+    Part,
+    ToolCall,
+    text_part,
 )
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import Message, Origin, Part, ToolCall, arguments_text, opaque, text_part
 
 NAME = "vercel"
 
@@ -44,67 +33,66 @@ def recognizes(fields: Fields) -> bool:
 
 
 def read(fields: Fields, origin: Origin) -> list[Message]:
-    role = role_of(fields, "system", "user", "assistant", "tool")
+    role = fields.role("system", "user", "assistant", "tool")
     if fields.get("parts") is None:
-        pieces = _marked(fields, text_or_each(fields, "content", lambda part: _marked(part, [_piece(part)])[0]))
-        is_approval = role == "tool" and not any(pieces)
-        return messages_from("assistant" if is_approval else role, pieces, origin)
-    parts = zip(each(fields, "parts", _shown_pieces), fields["parts"], strict=True)
+        found = _marked(fields, fields.content(lambda part: _marked(part, [_piece(part)])[0]))
+        is_approval = role == "tool" and not any(found)
+        return pieces.messages("assistant" if is_approval else role, found, origin)
+    parts = zip(fields.each("parts", _shown_pieces), fields["parts"], strict=True)
     steps = groupby(parts, lambda pair: pair[1]["type"] == "step-start")
     messages = []
     for step, (is_boundary, pairs) in enumerate(steps):
-        if not is_boundary and any(pieces := [piece for read_as, _ in pairs for piece in read_as]):
-            messages += messages_from(role, pieces, origin._replace(step=step))
-    return messages or messages_from(role, (), origin)
+        if not is_boundary and any(found := [piece for read_as, _ in pairs for piece in read_as]):
+            messages += pieces.messages(role, found, origin.replace(step=step))
+    return messages or pieces.messages(role, (), origin)
 
 
-def _marked(holder: Fields, pieces: list[Piece]) -> list[Piece]:
+def _marked(holder: Fields, found: list[Piece]) -> list[Piece]:
     """A message or a part may ask for a cache mark."""
     mark = lookup(holder, "providerOptions.anthropic.cacheControl")
-    return with_cache_mark(pieces, mark) if isinstance(mark, dict) else pieces
+    return pieces.with_cache_mark(found, mark) if isinstance(mark, dict) else found
 
 
-def _shown_pieces(part: dict[str, Any]) -> list[Piece]:
+def _shown_pieces(part: Fields) -> list[Piece]:
     """In a UIMessage, one part is both a call and its result."""
-    kind = need(part, "type", str)
+    kind = part.need("type", str)
     if kind == "tool-invocation":  # As version 4 of the SDK has it.
-        old = need(part, "toolInvocation", dict)
+        old = part.need("toolInvocation", dict)
         state = "output-available" if "result" in old else ""
-        part = old | {"input": old.get("args"), "output": old.get("result"), "state": state}
+        part = Fields(old, input=old.get("args"), output=old.get("result"), state=state)
     elif kind.startswith("tool-"):
-        part = {"toolName": kind.removeprefix("tool-"), **part}
+        part = Fields({"toolName": kind.removeprefix("tool-")} | part)
     elif kind != "dynamic-tool":
         return [_piece(part)]
-    if not isinstance(call := _piece(part | {"type": "tool-call"}), ToolCall):
+    if not isinstance(call := _piece(Fields(part, type="tool-call")), ToolCall):
         return [call]
     match part.get("state"):
         case "output-available":
-            return [call, result(call.id, as_text(part.get("output")))]
+            return [call, pieces.result(call.id, as_text(part.get("output")))]
         case "output-error":
-            return [call, result(call.id, optional(part, "errorText", str), failed=True)]
+            return [call, pieces.result(call.id, part.optional("errorText", str), failed=True)]
         case "output-denied":
-            return [call, result(call.id, optional(part, "approval.reason", str) or _DENIED, failed=True)]
+            return [call, pieces.result(call.id, part.optional("approval.reason", str) or _DENIED, failed=True)]
     return [call]
 
 
-def _piece(part: dict[str, Any]) -> Piece:
-    kind = need(part, "type", str)
+def _piece(part: Fields) -> Piece:
+    kind = part.need("type", str)
     if kind.startswith(_NOT_FOR_THE_MODEL):
         return None
     if part.get("providerExecuted"):
         return opaque(NAME, "server tool", part)
     if kind == "tool-call":
-        call_id, name = need(part, "toolCallId", str), need(part, "toolName", str)
-        arguments = arguments_text(part.get("input", part.get("args", part.get("rawInput"))))
-        extra = gemini.signed(_option(part, "google.thoughtSignature") or _option(part, "vertex.thoughtSignature"))
-        return ToolCall(call_id, name, arguments, extra, native={gemini.NAME: {}} if extra else {})
+        call_id, name = part.need("toolCallId", str), part.need("toolName", str)
+        signature = _option(part, "google.thoughtSignature") or _option(part, "vertex.thoughtSignature")
+        return pieces.call(call_id, name, part.get("input", part.get("args", part.get("rawInput"))), signature)
     return _result(part) if kind == "tool-result" else _part(part)
 
 
-def _part(part: dict[str, Any]) -> Part:
-    match kind := need(part, "type", str):
+def _part(part: Fields) -> Part:
+    match kind := part.need("type", str):
         case "text":
-            return text_part(need(part, "text", str))
+            return text_part(part.need("text", str))
         case "reasoning":
             return _reasoning(part)
         case "image" | "file" | "media" | "image-data" | "image-url" | "file-data" | "file-url":
@@ -112,32 +100,34 @@ def _part(part: dict[str, Any]) -> Part:
             source = (source.get("data") or source.get("url") or source) if isinstance(source, dict) else source
             if not isinstance(source, str | dict):
                 raise Unreadable("image" if kind == "image" else "data", "must be base64 or a URL")
-            media_type = optional(part, "mediaType", str) or ("image" if kind.startswith("image") else "")
+            media_type = part.optional("mediaType", str) or ("image" if kind.startswith("image") else "")
             if isinstance(source, str):
-                return Media.at(source, media_type, optional(part, "filename", str)).to_part()
+                return pieces.media(source, media_type, part.optional("filename", str))
             return text_part(text) if isinstance(text := source.get("text"), str) else opaque(NAME, "file", part)
     return opaque(NAME, kind, part)
 
 
-def _reasoning(part: dict[str, Any]) -> Part:
+def _reasoning(part: Fields) -> Part:
     if data := _option(part, "anthropic.redactedData") or _option(part, "bedrock.redactedData"):
         return {"type": "redacted_thinking", "data": data}
-    text = optional(part, "text", str) or ""
+    text = part.optional("text", str) or ""
     for path in ("anthropic.signature", "bedrock.signature", "google.thoughtSignature"):
         if signature := _option(part, path):
-            return reasoning(text, path, signature)
-    return reasoning(text, "openai", _option(part, "openai.reasoningEncryptedContent"), _option(part, "openai.itemId"))
+            return pieces.reasoning(text, path, signature)
+    return pieces.reasoning(
+        text, "openai", _option(part, "openai.reasoningEncryptedContent"), _option(part, "openai.itemId")
+    )
 
 
-def _result(part: dict[str, Any]) -> Message:
-    call_id, kind, value = need(part, "toolCallId", str), lookup(part, "output.type"), lookup(part, "output.value")
+def _result(part: Fields) -> Message:
+    call_id, kind, value = part.need("toolCallId", str), lookup(part, "output.type"), lookup(part, "output.value")
     if kind == "content":
-        return result(call_id, each(part, "output.value", _part))
+        return pieces.result(call_id, part.each("output.value", _part))
     if kind == "execution-denied":
-        return result(call_id, optional(part, "output.reason", str) or _DENIED, failed=True)
+        return pieces.result(call_id, part.optional("output.reason", str) or _DENIED, failed=True)
     if kind not in ("text", "json", "error-text", "error-json"):
-        return result(call_id, as_text(part.get("output", part.get("result"))), failed=bool(part.get("isError")))
-    return result(call_id, as_text(value), failed=kind.startswith("error"))
+        return pieces.result(call_id, as_text(part.get("output", part.get("result"))), failed=bool(part.get("isError")))
+    return pieces.result(call_id, as_text(value), failed=kind.startswith("error"))
 
 
 def _option(part: Fields, path: str) -> str | None:
