@@ -36,8 +36,7 @@ class Account:
         self._sums = Counter[str]()
         self._meters = defaultdict[str, Meter](Meter)
         self._models: dict[str, SessionConfig] = {}
-        self._crowded: tuple[int, int] | None = None
-        """The tokens of a prompt with its tools, and the budget, if they took over half of it."""
+        self._warning: str | None = None
 
     async def ask(self, turn: Mapping[str, Any], timeout: float | None = None, spent: float = 0) -> Reply:
         if turn.get("dry_run") or turn.get("op") != "sync":
@@ -56,17 +55,9 @@ class Account:
         if not sums["calls"]:
             return ["no model call was managed; the command may have a base URL or a way of signing in of its own"]
         saved = max(sums["whole_tokens"] - sums["tokens"], 0)
-        lines = [
-            f"{counted(sums['calls'], 'call')} sent {sums['tokens']:,} input tokens, "
-            f"and saved {saved:,} ({saved / sums['whole_tokens']:.0%})",
-            self._money(),
-        ]
-        if self._crowded:
-            lines.append(
-                f"the prompt and tools take {self._crowded[0]:,} tokens, over half of the budget of "
-                f"{self._crowded[1]:,}; raise max_context_tokens, or offer fewer tools"
-            )
-        return lines
+        sent = f"{counted(sums['calls'], 'call')} sent {sums['tokens']:,} input tokens"
+        tokens = f"{sent}, and saved {saved:,} ({saved / sums['whole_tokens']:.0%})"
+        return [tokens, self._money(), *filter(None, [self._warning])]
 
     def _money(self) -> str:
         sums = self._sums
@@ -74,12 +65,9 @@ class Account:
             return 'no price is known for the model; to see dollars, set input_price under [models."NAME"]'
         paid = sums["sent"] / NANODOLLARS + (self._own.summary_dollars if self._own else 0)
         saved = sums["whole"] / NANODOLLARS - paid
-        return (
-            f"net of the prompt cache, input cost about {dollars(paid)} at list prices, "
-            f"and {'saved' if saved >= 0 else 'lost'} {dollars(abs(saved))}"
-            + ", not counting models that have no price"
-            * bool(sums["unpriced"])
-        )
+        outcome = f"{'saved' if saved >= 0 else 'lost'} {dollars(abs(saved))}"
+        unpriced = ", not counting models that have no price" if sums["unpriced"] else ""
+        return f"net of the prompt cache, input cost about {dollars(paid)} at list prices, and {outcome}{unpriced}"
 
     def _add(self, turn: Mapping[str, Any], reply: Reply) -> None:
         if given := turn.get("settings"):
@@ -95,7 +83,10 @@ class Account:
             costs.append(meter.request(settings, tokens.context, tokens.history, int(time.time() * 1000)))
             budget = min(tokens.budget, settings.compact_from_tokens or tokens.budget)
             if 2 * reply.edits.fixed_tokens > budget:
-                self._crowded = reply.edits.fixed_tokens, budget
+                self._warning = (
+                    f"the prompt and tools take {reply.edits.fixed_tokens:,} tokens, over half of the budget of "
+                    f"{budget:,}; raise max_context_tokens, or offer fewer tools"
+                )
         for cost in costs:
             self._sums.update({"sent": cost.sent, "whole": cost.whole} if cost.is_priced else {"unpriced": 1})
 

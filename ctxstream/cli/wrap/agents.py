@@ -1,9 +1,9 @@
-"""What a command needs to call the gateway. A coding agent gets flags, variables or temporary files, and no edits."""
+"""Point a command at the gateway with flags, variables or temporary files. An agent's own files are never edited."""
 
 import json
 import os
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ctxstream.processors.errors import ConfigError
@@ -19,7 +19,7 @@ _CHATGPT = "https://chatgpt.com/backend-api/codex"
 
 
 class Launch:
-    """The command's arguments and environment, and the upstreams that it would have called without us."""
+    """A launch has the command's arguments and environment, and the upstreams that it would have called without us."""
 
     def __init__(self, command: Sequence[str], url: str, secret: str | None, folder: Path, upstreams: dict[str, str]):
         """`secret` opens `/mcp`, and is None if that is not served. `upstreams` are those of the configuration."""
@@ -86,11 +86,8 @@ def _gemini(launch: Launch) -> None:
             for entry in (home / level).glob("*"):
                 if not (link := launch.folder / level / entry.name).exists():
                     link.symlink_to(entry.absolute())
-        manifest = {
-            "name": "ctxstream",
-            "version": "1.0.0",
-            "mcpServers": {"ctxstream": {"type": "http", **launch.mcp}},
-        }
+        servers = {"ctxstream": {"type": "http", **launch.mcp}}
+        manifest = {"name": "ctxstream", "version": "1.0.0", "mcpServers": servers}
         (extension / "gemini-extension.json").write_text(json.dumps(manifest))
         launch.environment["GEMINI_CLI_HOME"] = str(launch.folder)
         launch.environment.setdefault("GEMINI_CLI_TRUSTED_FOLDERS_PATH", str(home / ".gemini/trustedFolders.json"))
@@ -117,9 +114,4 @@ def _text_of(file: Path) -> str:
     return file.read_text("utf-8-sig") if file.is_file() else ""
 
 
-AGENTS: dict[str, Callable[[Launch], None]] = {
-    "claude": _claude,
-    "codex": _codex,
-    "gemini": _gemini,
-    "opencode": _opencode,
-}
+AGENTS = {"claude": _claude, "codex": _codex, "gemini": _gemini, "opencode": _opencode}

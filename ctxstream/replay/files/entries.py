@@ -132,9 +132,7 @@ class _Scanner:
         one_a_line = False
         while first := self._peek():
             if first == "[" and not one_a_line and not self._is_one_of_several_lines():
-                line, elements = self.line, self._elements()
-                for head in elements:
-                    yield from [joined([head, *elements], line)] if is_message(head.value) else chain([head], elements)
+                yield from self._array()
             elif (value := _value_in(text := self._held_line())) is not None:
                 one_a_line = True
                 yield self._entry(self.line, value, self._take(len(text)))
@@ -142,6 +140,11 @@ class _Scanner:
                 yield self._value_or_bad_line(not one_a_line or self._lines_ahead().strip() in ("{", "["))
             else:
                 yield self._bad_line("not a JSON object")
+
+    def _array(self) -> Iterator[FileEntry]:
+        line, elements = self.line, self._elements()
+        if first := next(elements, None):
+            yield from [joined([first, *elements], line)] if is_message(first.value) else chain([first], elements)
 
     def _elements(self) -> Iterator[FileEntry]:
         self._take(1)
@@ -151,12 +154,12 @@ class _Scanner:
             yield entry
             if (following := self._peek()) not in (",", "]"):
                 raise self.error("not valid JSON: expecting ',' or ']'" if following else _CUT_SHORT)
-            self._take(following == ",")
+            self._take(1 if following == "," else 0)
         self._take(1)
 
     def _value_or_bad_line(self, across_lines: bool) -> FileEntry:
         if (entry := self._value(across_lines)).text:
-            self._take(self._text.startswith(",", self._at))
+            self._take(1 if self._text.startswith(",", self._at) else 0)
             return entry
         if across_lines and self._opens_document():
             raise self.error(entry.problem, entry.line)

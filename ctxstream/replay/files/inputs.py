@@ -19,10 +19,6 @@ _READ_IN_PIECES = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # `zipfile` inflat
 _BROKEN = (*DAMAGED, RuntimeError, ValueError, OverflowError)  # An unknown version or a password, a name, an offset.
 
 
-Input = tuple[Iterator[FileEntry], bool]
-"""These are a file's entries, and whether the user named that file or it was only found in a folder or an archive."""
-
-
 class LineOfFile(int):
     """Where there are several files, a line's number reads `3 of chats.jsonl` in a message."""
 
@@ -53,8 +49,11 @@ def is_among(output: str | Path, paths: Paths) -> bool:
     )
 
 
-def inputs(paths: Paths, skipped: Counter[str]) -> Iterator[Input]:
-    """Yield each file, which must be read before the next is asked for. A folder's come in order of their names."""
+def inputs(paths: Paths, skipped: Counter[str]) -> Iterator[tuple[Iterator[FileEntry], bool]]:
+    """Yield each file's entries, which must be read before the next file's, and whether the user named that file.
+
+    A folder stands for the data files and archives in it at any depth, in order of their names.
+    """
     given = _as_list(paths)
     for path in given:
         if str(path) != "-" and not Path(path).exists():  # Before any other file is played.

@@ -71,11 +71,8 @@ class Translation:
         with closing(CallLog(self._skipped)) as log:
             for entries, is_named in inputs(self._paths, self._skipped):
                 for kind, run in groupby(self._unless_foreign(entries, is_named), itemgetter(0)):
-                    entries = map(itemgetter(1), run)
-                    if kind is OwnFormat:
-                        yield from map(self._own, entries)
-                    else:
-                        yield from self._read(kind(self._skipped), entries, log)
+                    alike = map(itemgetter(1), run)
+                    yield from map(self._own, alike) if kind is OwnFormat else self._read(kind, alike, log)
             for chat in log.chats():
                 yield from self._as_entry(chat)
 
@@ -101,12 +98,13 @@ class Translation:
         self._labels["lists of messages" if is_bare else OwnFormat.label] = None
         return entry
 
-    def _read(self, reader: FileReader, entries: Iterator[FileEntry], log: CallLog) -> Iterator[FileEntry]:
-        self._labels[reader.label] = None
+    def _read(self, kind: type[FileReader], entries: Iterator[FileEntry], log: CallLog) -> Iterator[FileEntry]:
+        self._labels[kind.label] = None
+        reader = kind(self._skipped)
         for entry in entries:
             reader.line = entry.line
             if self._as_histories and reader.name == "requests":
-                yield from self._request_alone(reader, entry)
+                yield from self._request_alone(kind(Counter()), entry)
                 continue
             with self._tolerating(entry.place, reader):
                 if entry.fault:
@@ -131,7 +129,7 @@ class Translation:
     def _request_alone(self, reader: FileReader, entry: FileEntry) -> Iterator[FileEntry]:
         """An entry that is not a request is passed on, so that it gets an error reply."""
         with suppress(*_OF_ANOTHER_SHAPE):
-            for item in () if entry.fault else type(reader)(Counter()).read(entry.fields):
+            for item in () if entry.fault else reader.read(entry.fields):
                 self._note_model(item)
                 if isinstance(item, LoggedCall):
                     self._skipped[_NOT_IN_THE_LOG] += bool(item.follows)

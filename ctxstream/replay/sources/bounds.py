@@ -1,8 +1,9 @@
 """Parse the times and offsets that choose a part of a topic."""
 
 import re
+import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -13,23 +14,17 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _OFFSETS = re.compile(r"(?:(\d{1,9})=)?(\d{0,18}):(\d{0,18})")
 
 
-class OffsetRange(NamedTuple):
-    partition: int | None
-    """None stands for every partition."""
-    start: int
-    end: int | None
-
-
 class Bounds(NamedTuple):
     """Starts are included and ends are not. A record must lie within all the bounds given."""
 
     since: int | None = None
     until: int | None = None
-    offsets: tuple[OffsetRange, ...] = ()
+    offsets: Mapping[int | None, range] = {}
+    """These are by partition, and None stands for all that are not named. If any are given, others are left out."""
 
     @classmethod
     def parse(cls, since: str | None, until: str | None, offsets: Iterable[str]) -> "Bounds":
-        bounds = cls(parse_time("--since", since), parse_time("--until", until), tuple(map(_offsets, offsets)))
+        bounds = cls(parse_time("--since", since), parse_time("--until", until), dict(map(_offsets, offsets)))
         if bounds.since is not None and bounds.until is not None and bounds.since >= bounds.until:
             raise CtxstreamError(f"--since {since} is not before --until {until}")
         return bounds
@@ -37,11 +32,6 @@ class Bounds(NamedTuple):
     def includes(self, at: int) -> bool:
         """Tell whether this time, in epoch milliseconds, lies within `since` and `until`."""
         return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
-
-    def offsets_in(self, partition: int) -> OffsetRange | None:
-        """Return None if the ranges name only other partitions."""
-        ranges = {each.partition: each for each in self.offsets or [OffsetRange(None, 0, None)]}
-        return ranges.get(partition) or ranges.get(None)
 
 
 def parse_time(option: str, text: str | None) -> int | None:
@@ -60,10 +50,9 @@ def parse_time(option: str, text: str | None) -> int | None:
     return max(round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000), 0)
 
 
-def _offsets(text: str) -> OffsetRange:
+def _offsets(text: str) -> tuple[int | None, range]:
     if not (match := _OFFSETS.fullmatch(text.strip())):
         raise CtxstreamError(f"--offsets {text}: expected START:END or PARTITION=START:END")
-    chosen = OffsetRange(int(match[1]) if match[1] else None, int(match[2] or 0), int(match[3]) if match[3] else None)
-    if chosen.end is not None and chosen.start >= chosen.end:
+    if not (offsets := range(int(match[2] or 0), int(match[3] or sys.maxsize))):
         raise CtxstreamError(f"--offsets {text}: the start is not before the end")
-    return chosen
+    return int(match[1]) if match[1] else None, offsets

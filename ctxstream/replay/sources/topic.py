@@ -1,5 +1,6 @@
 """Read traffic from a range of `turns` or of the session log."""
 
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
@@ -104,11 +105,11 @@ async def open_topic(
         service = service.model_copy(update={"prefix": name.rpartition(".")[0]})  # It is another deployment's topic.
     async with open_reader(service, name, allow_gaps=False) as reader:
         extent = await reader.extent()
-        require_partitions(name, [each.partition for each in bounds.offsets if each.partition is not None], len(extent))
-        ranges = {}
+        require_partitions(name, [number for number in bounds.offsets if number is not None], len(extent))
+        chosen, ranges = bounds.offsets or {None: range(sys.maxsize)}, {}
         for partition, in_time in (await reader.extent(bounds.since, bounds.until)).items():
-            if offsets := bounds.offsets_in(partition):
-                end = min(in_time.stop, extent[partition].stop, offsets.end or in_time.stop)
+            if offsets := chosen.get(partition, chosen.get(None)):
+                end = min(in_time.stop, extent[partition].stop, offsets.stop)
                 ranges[partition] = range(min(max(in_time.start, offsets.start), end), end)
         erased = await Erased.read(service, None if warm_up else bounds.since)
         yield TopicSource(name, is_log, reader, extent, ranges, selection, erased, warm_up)

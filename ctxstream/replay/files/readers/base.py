@@ -59,6 +59,8 @@ class FileReader:
     label: str
     owns_file = False
     """If a file begins in such a format, all its entries go to this reader, whatever they look like."""
+    batches: tuple[str, ...] = ()
+    """An entry that has a list under one of these names stands for its members, at any depth."""
 
     def __init__(self, skipped: Counter[str]) -> None:
         self.skipped = skipped
@@ -70,9 +72,13 @@ class FileReader:
     def start(self) -> None:
         """Set up what is kept from one entry to the next."""
 
-    def split(self, value: JsonObject) -> Iterable[JsonObject]:
-        """Return the members of a batch or a page, so that a bad one does not cost the others."""
-        return (value,)
+    def split(self, value: Any) -> Iterator[JsonObject]:
+        """Yield the values to `read`, one by one, so that a bad member of a batch does not cost the others."""
+        if batches := [batch for name in self.batches if isinstance(batch := lookup(value, name), list)]:
+            for member in batches[0]:
+                yield from self.split(member)
+        else:
+            yield value
 
     def read(self, value: JsonObject) -> Iterable[Chat | LoggedCall]:
         """Yield what this entry completes. A value of another shape may raise whatever indexing it raises."""

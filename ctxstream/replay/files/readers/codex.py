@@ -81,13 +81,10 @@ def _as_sent(recorded: JsonObject) -> JsonObject:
             item["output"] = as_text(output.get("content", output))
     for name in ("content", "output"):
         if isinstance(item.get(name), list):
-            item[name] = [_without_nulls(part) for part in item[name] if not _is_empty_image(part)]
+            parts = ({field: one for field, one in part.items() if one is not None} for part in item[name])
+            item[name] = [one for one in parts if not _is_empty_image(one)]
     return item
 
 
 def _is_empty_image(part: JsonObject) -> bool:
     return part.get("type") == "input_image" and not (part.get("image_url") or part.get("file_id"))
-
-
-def _without_nulls(part: JsonObject) -> JsonObject:
-    return {name: value for name, value in part.items() if value is not None}

@@ -16,24 +16,16 @@ _TIMES_OBSERVED = ("observedTimeUnixNano", "observed_timestamp")
 _INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 _OUTPUT_TOKENS = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
 _MAX_OPEN_SPANS = 1000
-_Events = list[tuple[Any, JsonObject]]
 
 
 class Otel(FileReader):
     """Each span, or log record, that holds a model's input is a call. So are one span's records of a message each."""
 
     name, label = "otel", "OpenTelemetry GenAI spans"
+    batches = shapes.SPAN_LISTS
 
     def start(self) -> None:
         self._open_spans: dict[Any, JsonObject] = {}
-
-    def split(self, value: JsonObject) -> Iterator[JsonObject]:
-        """OTLP nests spans in scopes, and scopes in resources."""
-        if isinstance(members := first_of(value, *shapes.SPAN_LISTS), list):
-            for member in members:
-                yield from self.split(member)
-        else:
-            yield value
 
     def read(self, value: JsonObject) -> Iterator[LoggedCall]:
         """Log records of a message each become the events of their span, which is complete with its answer."""
@@ -51,8 +43,7 @@ class Otel(FileReader):
             yield from self._calls(self._open_spans.pop(next(iter(self._open_spans))))
 
     def rest(self) -> Iterator[LoggedCall]:
-        for span in self._open_spans.values():
-            yield from self._calls(span)
+        return (call for span in self._open_spans.values() for call in self._calls(span))
 
     def _calls(self, value: JsonObject) -> Iterator[LoggedCall]:
         self.skipped["attribute that the tracer dropped"] += int(value.get("droppedAttributesCount") or 0)
@@ -98,7 +89,7 @@ def _nested(tool: JsonObject) -> JsonObject:
     return {"type": "function", "function": function}
 
 
-def _input_and_output(attributes: JsonObject, events: _Events) -> tuple[list[Any], list[Any]]:
+def _input_and_output(attributes: JsonObject, events: list[tuple[Any, JsonObject]]) -> tuple[list[Any], list[Any]]:
     """Try today's conventions, then an event for each message, numbered attributes, and one attribute for all."""
     if messages := _list_in(attributes, "gen_ai.input.messages"):
         return messages, _list_in(attributes, "gen_ai.output.messages")

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from ctxstream.processors.formats.reading.fields import as_text
+from ctxstream.processors.formats.reading.fields import as_text, lookup
 from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.processors.messages.message import arguments_text
 from ctxstream.replay.files.entries import CsvRow, is_message
@@ -24,6 +24,7 @@ SPAN_LISTS = (
     *("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans"),
     *("resourceLogs", "scopeLogs", "logRecords"),
 )
+"""OTLP nests spans in scopes, and scopes in resources."""
 _SYSTEM = ("system", "instructions", "systemInstruction", "system_instruction")
 _ENVELOPES = ("body", "params", "request", "modelInput", "inputBodyJson")
 _COLUMNS = {
@@ -82,7 +83,8 @@ def history_of(body: JsonObject) -> list[Any]:
     messages = [{"role": "user", "content": one} if isinstance(one, str) else one for one in messages]
     if "contents" in body:  # Gemini lets a single turn go without its role.
         messages = [{"role": "user", **one} for one in messages]
-    return [*system_messages(first_of(body, *_SYSTEM) or first_of(_config(body), *_SYSTEM)), *messages]
+    config = body["config"] if isinstance(body.get("config"), dict) else {}
+    return [*system_messages(first_of(body, *_SYSTEM) or first_of(config, *_SYSTEM)), *messages]
 
 
 def system_messages(system: Any) -> list[JsonObject]:
@@ -101,7 +103,7 @@ def system_messages(system: Any) -> list[JsonObject]:
 def tools_of(body: JsonObject) -> Any:
     if functions := body.get("functions"):
         return [{"type": "function", "function": function} for function in functions]
-    return body.get("tools") or _config(body).get("tools") or (body.get("toolConfig") or {}).get("tools")
+    return body.get("tools") or lookup(body, "config.tools") or lookup(body, "toolConfig.tools")
 
 
 def answer_in(response: Any) -> list[Any]:
@@ -179,8 +181,3 @@ def _header(names: tuple[str, ...]) -> dict[str, str]:
     given = {re.sub(r"[\W_]", "", name).lower().replace("uuid", "id"): name for name in names}
     found = {column: first_of(given, *(one.replace("_", "") for one in _COLUMNS[column])) for column in _COLUMNS}
     return {name: column for column, name in found.items() if name}
-
-
-def _config(body: JsonObject) -> JsonObject:
-    config = body.get("config")
-    return config if isinstance(config, dict) else {}

@@ -25,13 +25,11 @@ class Table(FileReader):
     """The rows of conversations may be mixed, so they wait in a temporary file until the last has been read."""
 
     name, label, owns_file = "table", "a table of messages", True
+    batches = ("messages",)
 
     def start(self) -> None:
         self._rows = scratch_database("rows (conversation, line, position, time, message, source)")
         self._names_conversations = False
-
-    def split(self, value: JsonObject) -> Iterable[JsonObject]:
-        return value["messages"] if isinstance(value.get("messages"), list) else (value,)
 
     def read(self, value: JsonObject) -> Iterable[Chat]:
         cells = cells_of(value)
@@ -79,15 +77,10 @@ def _message(row: JsonObject, cells: JsonObject) -> JsonObject:
     if not isinstance(row, CsvRow):
         message |= {name: row[name] for name in _KEPT_IN_JSON if row.get(name)}
     if (content := cells.get("content")) is not None:
-        message["content"] = content if isinstance(content, list) else _parts_or_text(as_text(content))
+        message["content"] = content if isinstance(content, list) else as_text(content)
+    match parts := parsed(content):  # A database writes a list of content parts into the cell as JSON.
+        case [{"type": "text", "text": str()} | {"type": "image_url" | "thinking" | "tool_use" | "tool_result"}, *_]:
+            message["content"] = parts
     if calls := parsed(cells.get("tool_calls")):
         message["tool_calls"] = calls
     return message | ({"tool_call_id": str(cells["tool_call_id"]).strip()} if "tool_call_id" in cells else {})
-
-
-def _parts_or_text(cell: str) -> Any:
-    """A database writes a list of content parts into the cell as JSON."""
-    match parts := parsed(cell):
-        case [{"type": "text", "text": str()} | {"type": "image_url" | "thinking" | "tool_use" | "tool_result"}, *_]:
-            return parts
-    return cell
