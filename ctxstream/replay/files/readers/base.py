@@ -72,7 +72,7 @@ class FileReader:
     def start(self) -> None:
         """Set up what is kept from one entry to the next."""
 
-    def split(self, value: Any) -> Iterator[JsonObject]:
+    def split(self, value: Any) -> Iterable[JsonObject]:
         """Yield the values to `read`, one by one, so that a bad member of a batch does not cost the others."""
         if batches := [batch for name in self.batches if isinstance(batch := lookup(value, name), list)]:
             for member in batches[0]:
