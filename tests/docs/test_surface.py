@@ -17,6 +17,7 @@ CHECKS = surface.commands_and_flags, surface.settings, surface.variables, surfac
 NOT_PUBLIC = {
     *("trim_messages", "messages_to_dict"),  # LangChain
     *("ChatCompletion", "GenerateContentResponse", "RunConfig", "Session", "cache_tools_list"),  # The providers' SDKs
+    "ModelSettings",  # The Agents SDK
     "--mcp-config",  # Claude Code
     "CTXSTREAM_WRAP_SECRET",  # `wrap` sets it, and it is no setting
     "rule_files",  # Prometheus
