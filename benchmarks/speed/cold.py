@@ -15,13 +15,14 @@ from benchmarks.speed.workloads import turn_of
 from ctxstream.processors.testing import assistant, user
 from ctxstream.replay.files import FileTurn
 
-SETTINGS = {"max_context_tokens": BUDGET}
+COMPACTED_BUDGET = 8000
 
 
 def measure(run: Run) -> list[Row]:
     texts = cycle(message["content"] for message in run.workloads.chat.messages)
-    sessions = [(f"{length}/{number}", length) for number in range(run.size(7, 1)) for length in LENGTHS]
-    histories = [_history(name, length, texts) for name, length in sessions]
+    shapes = [(length, BUDGET) for length in LENGTHS] + [(LENGTHS[-1], COMPACTED_BUDGET)]
+    sessions = [(f"{shape}/{number}", shape) for number in range(run.size(7, 1)) for shape in shapes]
+    histories = [_history(name, *shape, texts) for name, shape in sessions]
     waits = defaultdict(list)
     with contenders("ctxstream") as [ours]:
         ours.start_ctxstream()
@@ -33,16 +34,24 @@ def measure(run: Run) -> list[Row]:
         with ours.following(ours.names.contexts, ours.ends(ours.names.contexts)) as consumer:
             for number in range(run.size(500, 10)):
                 _wait_ms(ours, consumer, turn_of(f"warm/{number}", 0, message=user(next(texts))))
-            for name, length in sessions:
-                for place, state in enumerate(("cold", "hot"), length):
+            for name, shape in sessions:
+                for place, state in enumerate(("cold", "hot"), shape[0]):
                     turn = turn_of(name, place, message=user(next(texts)))
-                    waits[length, state].append(_wait_ms(ours, consumer, turn))
-    return [{"messages": n, "cold_ms": median(waits[n, "cold"]), "hot_ms": median(waits[n, "hot"])} for n in LENGTHS]
-
-
-def _history(name: str, length: int, texts: Iterator[str]) -> list[FileTurn]:
+                    waits[shape, state].append(_wait_ms(ours, consumer, turn))
     return [
-        turn_of(name, place, message=(user, assistant)[place % 2](next(texts)), settings=None if place else SETTINGS)
+        {
+            "messages": shape[0],
+            "budget": shape[1],
+            **{f"{one}_ms": median(waits[shape, one]) for one in ("cold", "hot")},
+        }
+        for shape in shapes
+    ]
+
+
+def _history(name: str, length: int, budget: int, texts: Iterator[str]) -> list[FileTurn]:
+    settings = {"max_context_tokens": budget}
+    return [
+        turn_of(name, place, message=(user, assistant)[place % 2](next(texts)), settings=None if place else settings)
         for place in range(length)
     ]
 

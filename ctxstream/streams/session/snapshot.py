@@ -55,6 +55,7 @@ def is_due(session: Session) -> bool:
 
 def take(session: Session) -> bytes:
     """Return the session as `restore` takes it."""
+    session.snapshot_mark = (session.next_position, _shape(session))
     sources, turns = tuple(session.sources.items()), tuple(session.turns.items())
     row = Row(session.active_at, session.seq, session.ended, session.owner, session.resends, session.erased_at)
     row.base = Base(session.floor, session.next_position, (), session.next_position, sources, turns)
@@ -63,7 +64,6 @@ def take(session: Session) -> bytes:
     frozen = None
     with suppress(Thaw):
         frozen = session.cache.freeze(session.history, session.memory.view)
-    session.snapshot_mark = (session.next_position, _shape(session))
     sizes = session.stored_bytes, session.base_bytes
     messages, marks = list(map(astuple, session.history)), list(map(astuple, session.rows))
     snapshot = _Snapshot(_CODE, session.offset, encode_row(row), messages, marks, *sizes, frozen)

@@ -16,7 +16,7 @@ from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import HOLDS_HEADER, as_delta
 from ctxstream.streams.records.wire import MALFORMED, DeadLetter, MalformedRecord, NewerFormat, Record, Refusal
-from ctxstream.streams.session import Session, step
+from ctxstream.streams.session import Session, snapshot, step
 from ctxstream.streams.session.outputs import OutgoingReply, Outputs
 from ctxstream.streams.session.step import charge
 from ctxstream.streams.storage.codec import decode_event, encode_event, encode_row
@@ -142,19 +142,25 @@ class Sessions:
             writer.put_row(partition, row_key(session.id, offset), None)
         self._send(key, event, outputs, is_traced, applied=session.seq != seq)
         services.metrics.stepped(outputs, charge(session, event, outputs))
+        if value and snapshot.is_due(session):
+            try:
+                writer.put_snapshot(partition, session.id, snapshot.take(session))
+            except Exception:  # It only saves work, so the turn stands.
+                log.exception("a snapshot could not be taken")
 
     async def _load(self, partition: int, event: Event) -> Session:
-        session_id = event.session_id
-        rows = list(self._services.store.rows(partition, session_id))
+        session_id, store = event.session_id, self._services.store
+        session = snapshot.restore(session_id, store.snapshot(partition, session_id))
+        rows = list(store.rows(partition, session_id, after=session.offset))
         try:
-            return Session(session_id).load(rows)
+            return session.load(rows)
         except NewerFormat:
             raise
         except Exception as error:
             if not isinstance(event, TurnEvent) or event.fields.get("op") not in ("replace", "forget"):
                 problem = f"a stored row of the session cannot be read ({type(error).__name__})"
                 raise Refusal(_INTERNAL, f"{problem}; send op replace or forget") from None
-            for offset, _ in rows:
+            for offset, _ in store.rows(partition, session_id):
                 self._writer.put_row(partition, row_key(session_id, offset), None)
             return Session(session_id)
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.storage.codec import decode_checkpoint, encode_checkpoint
-from ctxstream.streams.storage.rows import Checkpoint, row_prefix, split_row_key
+from ctxstream.streams.storage.rows import Checkpoint, row_key, row_prefix, split_row_key
 from ctxstream.streams.system.user_cache import user_cache
 from ctxstream.streams.worker.faust_adapter import App, PartitionStore
 
@@ -29,6 +29,8 @@ Change = tuple[bytes, bytes | None]
 
 _PAST_ANY_OFFSET = b"\xff" * 32
 _CHECKPOINT_KEY = b"\xff" * 64  # After every row: no session id holds this byte.
+_SNAPSHOTS = _CHECKPOINT_KEY + b"/"
+"""A snapshot's key is this and the prefix of its session's rows."""
 _SEEK_BYTES = 2048  # Reading this much costs about what finding a session does.
 _KEEP_SECONDS = 24 * 3600
 """Files are rewritten, and those of partitions that went elsewhere removed, once they are this old."""
@@ -79,12 +81,21 @@ class HistoryStore(PartitionStore):
         shutil.rmtree(self.partition_path(partition))
         return self.open(partition)
 
-    def write(self, partition: int, changes: Iterable[Change], checkpoint: Checkpoint) -> None:
-        """Apply the changes and the checkpoint atomically."""
+    def write(
+        self,
+        partition: int,
+        changes: Iterable[Change],
+        checkpoint: Checkpoint,
+        snapshots: Iterable[tuple[str, bytes]] = (),
+    ) -> None:
+        """Apply all of these atomically. A snapshot goes with any row of its session, whose text it may repeat."""
         batch = rocksdict.WriteBatch(raw_mode=True)
+        for session_id, snapshot in snapshots:
+            batch.put(_SNAPSHOTS + row_prefix(session_id), snapshot)
         for key, value in changes:
             if value is None:
                 batch.delete(key)
+                batch.delete(_SNAPSHOTS + key[: key.rfind(b"/") + 1])
             else:
                 batch.put(key, value)
         batch.put(_CHECKPOINT_KEY, encode_checkpoint(checkpoint))
@@ -94,11 +105,18 @@ class HistoryStore(PartitionStore):
             raise self._failure(error) from None
         self.checkpoints[partition] = checkpoint
 
-    def rows(self, partition: int, session_id: str) -> Iterator[tuple[int, bytes]]:
-        """Yield a session's rows, oldest first, each with its offset in the session log."""
+    def snapshot(self, partition: int, session_id: str) -> bytes | None:
+        try:
+            value: bytes | None = self.database(partition).get(_SNAPSHOTS + row_prefix(session_id))
+        except Exception as error:
+            raise self._failure(error) from None
+        return value
+
+    def rows(self, partition: int, session_id: str, after: int = -1) -> Iterator[tuple[int, bytes]]:
+        """Yield a session's rows after this offset of the session log, oldest first, each with its own offset."""
         prefix = row_prefix(session_id)
         cursor, start = self.database(partition).iter(), len(prefix)
-        cursor.seek(prefix)
+        cursor.seek(row_key(session_id, after + 1))
         while cursor.valid() and (key := cursor.key()).startswith(prefix):
             yield int(key[start:]), cursor.value()
             cursor.next()

@@ -46,6 +46,7 @@ class _WriteBatch:
         self.rows: _Records = defaultdict(list)
         self.log_offsets: dict[int, int] = {}
         """For each partition, this is the newest offset of the session log that has a row here."""
+        self.snapshots: defaultdict[int, list[tuple[str, bytes]]] = defaultdict(list)
         self.positions: dict[TopicPartition, int] = {}
         self.turn_times: list[tuple[int, Variant]] = []
         """Each reply's latency is counted from its turn's time, once Kafka has acknowledged it."""
@@ -108,6 +109,12 @@ class Writer:
         batch.row_bytes += size
         self.room -= size
 
+    def put_snapshot(self, partition: int, session_id: str, value: bytes) -> None:
+        """Add a snapshot, just after the newest row that it holds. It goes to RocksDB only."""
+        self.open.snapshots[partition].append((session_id, value))
+        self.open.row_bytes += len(value)
+        self.room -= len(value)
+
     def advance(self, source: TopicPartition, position: int) -> None:
         """Note that everything which the records below `position` call for has been added."""
         self.open.positions[source] = position
@@ -166,8 +173,7 @@ class Writer:
                 for place, changes in batch.rows.items():
                     rows[place] += changes
             for (topic, partition), receipts in (await self._publish("rows", rows)).items():
-                newest = max(batch.log_offsets.get(partition, -1) for batch in batches)
-                self._store(partition, rows[topic, partition], receipts, newest)
+                self._store(partition, rows[topic, partition], receipts, batches)
             for batch in batches:
                 self.written |= batch.positions
                 self.room += batch.row_bytes
@@ -185,7 +191,7 @@ class Writer:
         del self._waiting_since[stage]
         return receipts
 
-    def _store(self, partition: int, rows: list[Outgoing], receipts: list[Receipt], log_offset: int) -> None:
+    def _store(self, partition: int, rows: list[Outgoing], receipts: list[Receipt], batches: list[_WriteBatch]) -> None:
         before = self._services.store.checkpoints[partition]
         position = before.position
         for receipt in receipts:
@@ -193,8 +199,10 @@ class Writer:
                 raise StartOver(f"another writer added to partition {partition} of the changelog")
             position += receipt.records
         last_record = (position - 1, receipts[-1].at, (rows[-1][0] or b"").hex())
-        checkpoint = Checkpoint(position, last_record, max(log_offset, before.log_offset), time.time())
-        self._services.store.write(partition, [(key or b"", value) for key, value, _ in rows], checkpoint)
+        log_offset = max(before.log_offset, *(batch.log_offsets.get(partition, -1) for batch in batches))
+        checkpoint = Checkpoint(position, last_record, log_offset, time.time())
+        snapshots = [one for batch in batches for one in batch.snapshots.get(partition, ())]
+        self._services.store.write(partition, [(key or b"", value) for key, value, _ in rows], checkpoint, snapshots)
 
     async def _next_progress(self) -> None:
         self._is_awaited.set()

@@ -5,6 +5,7 @@ import time
 
 import pytest
 from confluent_kafka.admin import NewPartitions
+from rocksdict import Options, Rdict
 
 from ctxstream.streams.config import ServiceConfig
 from tests.streams.worker.backend import Backend, error_code, last_words, metric, texts, user
@@ -29,6 +30,27 @@ def test_a_restart_on_the_same_disk_restores_only_what_it_missed(backend, comman
     worker = commands.worker("process", data_dir=disk)
     assert texts(backend.ask("s", "three")) == ["one", "two", "three"]
     assert metric(worker, "restored_records_total") == 1
+
+
+def test_a_long_session_goes_on_from_its_snapshot_and_leaves_none_when_it_is_forgotten(backend, commands):
+    def copies_on_disk():
+        stored = [Rdict(str(path), Options(raw_mode=True)) for path in worker.data_dir.glob("*.db")]
+        copies = sum(b"word 0" in value for database in stored for value in database.values())
+        for database in stored:
+            database.close()
+        return copies
+
+    words = [f"word {number}" for number in range(300)]
+    worker = commands.worker("process")
+    backend.ask("s", op="replace", messages=list(map(user, words)))
+    backend.ask("s", "later")
+    worker.stop()
+    assert copies_on_disk() == 2
+    worker = commands.worker("process", data_dir=worker.data_dir)
+    assert texts(backend.ask("s", "again")) == [*words, "later", "again"]
+    backend.ask("s", op="forget")
+    worker.stop()
+    assert copies_on_disk() == 0
 
 
 def test_a_disk_from_other_topics_is_rebuilt(service, commands, disk):

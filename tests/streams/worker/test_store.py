@@ -45,3 +45,14 @@ async def test_files_of_a_partition_that_went_elsewhere_are_removed_after_a_day(
         os.utime(store.partition_path(partition), (0, time.time() - 25 * 3600))
     store.maintain([0])
     assert [store.partition_path(partition).exists() for partition in range(3)] == [True, False, True]
+
+
+async def test_a_snapshot_is_no_row_and_goes_with_any_row_of_its_own_session(store):
+    ids = ["a", "a/", "a/0"]
+    store.open(0)
+    rows = [(row_key(id, offset), b"row") for id in ids for offset in (1, 2, 3)]
+    store.write(0, rows, Checkpoint(), [(id, id.encode()) for id in ids])
+    assert [offset for offset, _ in store.rows(0, "a", after=2)] == [3]
+    assert [row.session_id for row in store.newest_rows(0, None, 2**20)] == ids
+    store.write(0, [(row_key("a/", 1), None)], Checkpoint(), [("a/", b"taken just before")])
+    assert [store.snapshot(0, id) for id in ids] == [b"a", None, b"a/0"]
