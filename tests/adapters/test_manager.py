@@ -4,6 +4,7 @@ import asyncio
 import copy
 import sys
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -20,10 +21,12 @@ from ctxstream.streams.config import Configuration
 from ctxstream.streams.in_process import InProcess
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability import tracing
+from ctxstream.streams.session.step import charge
 from tests.adapters.survey import SECRET
 from tests.support import garden
 from tests.support.counting import tokens_of_request
 from tests.support.llm_server import LlmServer, Text
+from tests.support.sessions import Driver
 from tests.support.waiting import wait_until
 
 SMALL = {"max_context_tokens": 1500}
@@ -290,3 +293,22 @@ def test_a_step_in_process_is_a_child_of_the_callers_span(monkeypatch):
     [step] = [span for span in spans.get_finished_spans() if span.parent == agent.context]
     assert step.name == "ctxstream step"
     assert step.attributes["ctxstream.tokens.budget"] == 1500
+
+
+def test_a_claude_session_that_reports_no_usage_is_priced_with_the_frameworks_own_cache_marks():
+    prices = {"input_price": 4, "cache_read_price": 1, "cache_write_price": 5}
+    driver, costs = Driver(models={"claude-own": prices}), []
+
+    async def ask(turn):
+        reply = driver.send(**turn)
+        costs.extend(charge(driver.session, driver.event, driver.outputs))
+        return reply
+
+    client = SimpleNamespace(transport=SimpleNamespace(ask=ask))
+    manager = ContextManager(PLAIN, client, {"model": "claude-own"}, None)
+    for length in (61, 63):
+        shown(manager, chat(length), session_id="s")
+
+    assert driver.outputs.result.settings.target == "anthropic"
+    microdollars_a_token = costs[-1].whole / 1000 / driver.outputs.result.tokens.history
+    assert prices["cache_read_price"] < microdollars_a_token < 1.3

@@ -56,7 +56,13 @@ class Meter:
         self._cache_life_ms = CACHE_LIFE_MS
 
     def request(
-        self, settings: SessionConfig, tokens: int, whole: int, at: int, result: ContextResult | None = None
+        self,
+        settings: SessionConfig,
+        tokens: int,
+        whole: int,
+        at: int,
+        result: ContextResult | None = None,
+        resends: bool = False,
     ) -> Cost:
         """Charge for a request of `tokens`, built from a history of `whole` tokens at a time in milliseconds.
 
@@ -75,7 +81,7 @@ class Meter:
             whole_reused = reused  # Whatever broke the prefix, such as other tools, breaks the whole history's too.
         else:
             whole_reused = min(round(last.whole_tokens * factor / self._factor), whole)
-        caches, gap_ms = uses_cache(settings, model), at - self._at
+        caches, gap_ms = uses_cache(settings, model, resends), at - self._at
         self._last = _Request(model, caches, tokens, reused, whole, whole_reused, gap_ms, reused >= previous - 1)
         self._tokens, self._at, self._factor = tokens, at, factor
         if not caches or gap_ms > self._cache_life_ms:
@@ -113,12 +119,14 @@ class Meter:
         return [Cost(cost.sent - charged.sent, cost.whole - charged.whole, cost.is_priced)]
 
 
-def uses_cache(settings: SessionConfig, model: ModelEntry) -> bool:
+def uses_cache(settings: SessionConfig, model: ModelEntry, resends: bool = False) -> bool:
     """Say whether requests under these settings get the prices of a prompt cache.
 
-    A request that is not repaired is a proxied caller's own. It is taken to have its own marks until usage denies that.
+    The proxy's callers and the adapters' frameworks write their own requests, which shows in `repair` or in a session
+    whose sender `resends` its history. Such a request is taken to have its own marks until usage denies that.
     """
-    if settings.target in _CACHE_ONLY_WHAT_IS_MARKED and settings.repair and not settings.cache_breakpoints:
+    is_marked = settings.cache_breakpoints or resends or not settings.repair
+    if settings.target in _CACHE_ONLY_WHAT_IS_MARKED and not is_marked:
         return False
     return model.cache_read_price is not None or model.input_price is None
 

@@ -69,7 +69,7 @@ def charge(session: Session, event: Event, outputs: Outputs) -> list[Cost]:
             costs += meter.usage(report.reported, read_cache_use(event.fields["usage"]))
     if (result := outputs.result) is not None:
         tokens, whole, _ = result.tokens
-        costs.append(meter.request(result.settings, tokens, whole, session.active_at, result))
+        costs.append(meter.request(result.settings, tokens, whole, session.active_at, result, session.resends))
     return costs
 
 
