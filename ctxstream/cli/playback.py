@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.replay.files import FileTurn
 from ctxstream.streams.client.errors import ReplyTimeout
-from ctxstream.streams.client.link import Inbox, open_inbox
+from ctxstream.streams.client.transport import Inbox, open_inbox
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.errors import BrokerUnreachable, ClusterError
 from ctxstream.streams.kafka.names import Names

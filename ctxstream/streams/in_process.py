@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.streams.client.errors import InvalidTurn, ProcessorFailed, raise_for_error
-from ctxstream.streams.client.link import encode_turn, with_id
+from ctxstream.streams.client.transport import encode_turn, with_id
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.tracing import annotate_step, stepping_in_process
 from ctxstream.streams.records.events import Event, SummaryRequest

@@ -186,7 +186,7 @@ async def test_usage_that_only_confirms_our_count_goes_with_the_next_call(start_
 
 
 async def test_a_history_too_large_for_one_turn_is_sent_in_several(start_proxy, model, monkeypatch, turns_of):
-    monkeypatch.setattr("ctxstream.streams.client.link.MAX_TURN_BYTES", 4000)
+    monkeypatch.setattr("ctxstream.streams.client.transport.MAX_TURN_BYTES", 4000)
 
     response = await (await start_proxy()).post("/v1/chat/completions", json={"model": "gpt-5.4", "messages": CHAT})
 

@@ -12,8 +12,7 @@ from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.calibration import read_cache_use, read_usage
 from ctxstream.replay.files.recorded import TURNS, Recorded
 from ctxstream.replay.money_text import dollars
-from ctxstream.streams.client.link import encode_turn, with_id
-from ctxstream.streams.client.transport import KafkaTransport
+from ctxstream.streams.client.transport import KafkaTransport, encode_turn, with_id
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.in_process import InProcess
 from ctxstream.streams.records.reply import Reply

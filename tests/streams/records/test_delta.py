@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxstream.streams.client.link import HeldRequests
+from ctxstream.streams.client.transport import HeldRequests
 from ctxstream.streams.records.reply import WrongChecksum, as_delta
 
 MANUAL = {}
