@@ -21,7 +21,8 @@ from ctxstream.streams.observability.instruments import MAX_PENDING, NAMESPACE, 
 from ctxstream.streams.records.reply import Tokens
 from ctxstream.streams.records.wire import DEAD_LETTERED, ERROR_CODES, MALFORMED
 from ctxstream.streams.session.cost import NANODOLLARS, Cost
-from ctxstream.streams.session.outputs import Outputs, Report, Variant
+from ctxstream.streams.session.outputs import Outputs, Report
+from ctxstream.streams.session.settings import Variant
 
 log = logging.getLogger(__name__)
 

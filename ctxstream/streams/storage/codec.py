@@ -5,7 +5,7 @@ Every reader raises `NewerFormat` for a later release's record, and `MalformedRe
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypedDict, TypeVar, get_type_hints
 
 from msgspec import UNSET, Raw, Struct, UnsetType, convert
 from msgspec.structs import asdict, replace
@@ -26,7 +26,9 @@ _RETIRED_SETTINGS = {
     "texts": ("summary_keywords", "repeated_line", "summary_calls", "summary_results"),
     "tool_response_retention_strategy": ("stages",),
 }
-_MEMORY_TYPES = get_type_hints(Memory)
+_MEMORY_TYPES = {name: kind | int | float | str | bool | None for name, kind in get_type_hints(Memory).items()}
+"""Any plain value is kept as it is, because plugins have stored floats where `Memory` says `int`."""
+_MemoryChanges = TypedDict("_MemoryChanges", _MEMORY_TYPES, total=False)  # type: ignore[misc]
 _COUNTS_FRAME = len(',"counts":""')
 _TURN_KEY = b',"turn":'
 _TURN_EVENT = _OPENING + b'"kind":"turn","partition":%d,"offset":%d,"at":%d%b' + _TURN_KEY + b"%b}"
@@ -55,21 +57,19 @@ class _Logged(Struct):
     turn: dict[str, Any] | None = None
 
 
-_ROW, _LOGGED = decoder(Row[_MessageArray, Raw]), decoder(_Logged)
+_ROW, _MEMORY, _LOGGED = decoder(Row[_MessageArray, Raw, _MemoryChanges]), decoder(_MemoryChanges), decoder(_Logged)
 _STATUS, _CHECKPOINT, _NOTE = decoder(Status), decoder(Checkpoint), decoder(CommitNote)
 
 
 def encode_row(row: Row) -> bytes:
     """Return the row's value on the history topic. It is kept with the row, which must not change afterwards."""
     if row.encoded is None:
-        stored: Row[Any, Any] = replace(row, offset=0, size=0)
-        _convert_messages(stored, _as_array)
-        if row.settings:
-            stored.settings = Raw(row.settings)
+        stored: Row[Any, Any, Any] = replace(row, offset=0, size=0)
+        _convert_json(stored, _as_array, Raw)
         try:
             if row.memory:
                 # A live session must write the bytes that a restored one would, such as 1.0 for a weight of 1.
-                stored.memory = _typed_memory(loads(dumps(row.memory)))
+                stored.memory = _MEMORY(dumps(row.memory))
             value = _write(stored)
             may_pause()
             _ROW(value)  # A row that could not be read back would cost the whole session.
@@ -81,13 +81,9 @@ def encode_row(row: Row) -> bytes:
 
 def decode_row(offset: int, value: bytes) -> Row:
     """Read a row of any format up to today's."""
-    row: Row[Any, Any] = _read(value, _ROW)
+    row: Row[Any, Any, Any] = _read(value, _ROW)
     try:
-        _convert_messages(row, _from_array)
-        if row.settings:
-            row.settings = _current_settings(bytes(row.settings))
-        if row.memory:
-            row.memory = _typed_memory(row.memory)
+        _convert_json(row, _from_array, _current_settings)
     except ValueError as error:
         raise MalformedRecord(f"not a row: {error}") from None
     row.offset, row.encoded = offset, value
@@ -185,12 +181,14 @@ def _read(value: bytes, decode: Callable[[bytes | str], T]) -> T:
     return record
 
 
-def _convert_messages(row: Row[Any, Any], converted: Callable[[Any], Any]) -> None:
-    row.append = tuple(map(converted, row.append))
+def _convert_json(row: Row[Any, Any, Any], message: Callable[[Any], Any], settings: Callable[[Any], Any]) -> None:
+    row.append = tuple(map(message, row.append))
     if row.edit:
-        row.edit = converted(row.edit)
+        row.edit = message(row.edit)
     if row.base:
-        row.base = replace(row.base, kept=tuple(map(converted, row.base.kept)))
+        row.base = replace(row.base, kept=tuple(map(message, row.base.kept)))
+    if row.settings:
+        row.settings = settings(row.settings)
 
 
 def _as_array(one: StoredMessage) -> tuple[object, ...]:
@@ -204,20 +202,9 @@ def _from_array(one: _MessageArray) -> StoredMessage:
     return StoredMessage(one.position, one.id, one.at, one.kind, one.pinned, hold_text(bytes(one.body)), one.format)
 
 
-def _typed_memory(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Give each value the type that `Memory` declares, and skip the stored keys that it no longer has.
-
-    Plain values stay as they are, because plugins have stored floats where `Memory` says `int`.
-    """
-    return {
-        name: convert(value, _MEMORY_TYPES[name]) if isinstance(value, list | dict) else value
-        for name, value in changes.items()
-        if name in _MEMORY_TYPES
-    }
-
-
-def _current_settings(stored: bytes) -> bytes:
+def _current_settings(raw: Raw) -> bytes:
     """Drop the settings that earlier releases accepted, and for which the session would now be refused."""
+    stored = bytes(raw)
     if not any(name.encode() in stored for names in _RETIRED_SETTINGS.values() for name in names):
         return stored
     settings = loads(stored)

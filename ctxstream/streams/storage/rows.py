@@ -21,9 +21,10 @@ _OFFSET_DIGITS = 16
 NOWHERE = -1
 """An aborted message has this position if it is known only by its hash."""
 
-# Messages and settings are JSON already. The codec fills in other types for these two, to pass them on unparsed.
+# The codec fills in other types for these: to pass on JSON unparsed, and to parse each field of the memory as its type.
 MessageT = TypeVar("MessageT", default=StoredMessage)
 SettingsT = TypeVar("SettingsT", default=bytes | None)
+MemoryT = TypeVar("MemoryT", default=Mapping[str, Any])
 
 
 class Snippets(NamedTuple):
@@ -68,7 +69,7 @@ class Status(Struct, omit_defaults=True, gc=False):
     """This is when an earlier session of this id was forgotten."""
 
 
-class Row(Status, Generic[MessageT, SettingsT]):
+class Row(Status, Generic[MessageT, SettingsT, MemoryT]):
     """A row holds what one event changed. With a base, `settings`, `snippets` and `memory` are whole."""
 
     offset: int = 0
@@ -79,7 +80,7 @@ class Row(Status, Generic[MessageT, SettingsT]):
     """It is set only if the turn was applied."""
     rewind_to: int | None = None
     delete: int | None = None
-    memory: Mapping[str, Any] | None = None
+    memory: MemoryT | None = None
     """These are the fields of `Memory` that changed, with their new values."""
     append: tuple[MessageT, ...] = ()
     edit: MessageT | None = None

@@ -8,7 +8,7 @@ import pytest
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.instruments import MAX_PENDING, MAX_SERIES
 from ctxstream.streams.observability.metrics import StreamMetrics
-from ctxstream.streams.session.outputs import Variant
+from ctxstream.streams.session.settings import Variant
 from tests.support import garden
 from tests.support.sessions import Driver
 from tests.support.summaries import metric
