@@ -54,6 +54,10 @@ def _chat(size: int) -> list[Json]:
     return [(assistant if number % 2 else user)(_record(number)) for number in range(size)]
 
 
+def _search(number: int) -> Json:
+    return assistant(None, call(f"c{number}", "read_history", query=f"ORD-{number}"))
+
+
 def _tool(number: int) -> Json:
     return {"type": "function", "function": {"name": f"tool_{number}", "description": f"Reads shelf {number}."}}
 
@@ -73,6 +77,7 @@ SHAPES: dict[str, Callable[[int], Json]] = {
     "results without ids": lambda size: {"messages": [*_parallel(size)[:2], *[_UNNAMED_RESULT] * size]},
     "calls as items": lambda size: {"messages": [_ASK, *_items(size)]},
     "calls as blocks": lambda size: {"messages": [_ASK, *_blocks(size)]},
+    "calls to read_history": lambda size: {"messages": [*_chat(size), _ASK, *map(_search, range(size // 10))]},
     "files": lambda size: {"messages": [user([_FILE] * size)]},
     "parts": lambda size: {"messages": [user([{"type": "text", "text": _record(n)} for n in range(size)])]},
     "images": lambda size: {"messages": [user([_IMAGE] * size)]},

@@ -7,13 +7,12 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ctxstream.processors.formats.base import Format, Rendered
 from ctxstream.processors.ledger.entry import NOTHING, WHOLE, Entry, Shortening
 from ctxstream.processors.ledger.frozen import Frozen, Thaw
 from ctxstream.processors.ledger.purposes import calls_of
-from ctxstream.processors.ledger.shorten import Prices, clipped, media_prices, numbered, shortened
+from ctxstream.processors.ledger.shorten import clipped, numbered, shortened
 from ctxstream.processors.ledger.summary import summary_message
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import HeldJson
@@ -103,8 +102,8 @@ class Ledger:
         self._clips: dict[int, int] = {}
         self._summary_view: object = None
         self._fillers: dict[str, Rendered] = {}
-        self._unclipped: dict[tuple[Entry, Shortening], tuple[Sequence[Message], Prices]] = {}
-        """Kept for one run."""
+        self.scratch: dict[Any, Any] = {}
+        """What is slow to make and needed many times in one run, such as the prices of media. It goes with the run."""
 
         self.actions: dict[str, int] = {}
         self.summary_task: SummaryTask | None = None
@@ -120,12 +119,12 @@ class Ledger:
         self.fixed_tokens = self.target.overhead + surroundings.head.tokens + surroundings.preface.tokens
         self.fixed_tokens += schema_tokens
         self.actions, self.summary_task, self.quotation, self.quoted = {}, None, NOTHING, ()
-        self._unclipped.clear()
+        self.scratch.clear()
         self.adopt(memory)
 
     def end_compaction(self) -> None:
-        """Let go of what only the search for clips needed, which may be megabytes."""
-        self._unclipped.clear()
+        """Let go of `scratch`, which may hold megabytes."""
+        self.scratch.clear()
 
     def splice(self, start: int, entries: Sequence[Entry]) -> None:
         """Replace the entries from `start` on. `begin` must follow."""
@@ -172,7 +171,9 @@ class Ledger:
             self._summary_view = summary_view
         self.tail = self.surroundings.tail
         if memory.tail_clip and memory.tail_clip[0] == self.question_position:
-            self.tail = self.target.rendered(clipped(self.tail.messages, memory.tail_clip[1], self.target))
+            self.tail = self.target.rendered(
+                clipped(self.tail.messages, memory.tail_clip[1], self.target, self.scratch)
+            )
         self.opening, self.closing = (
             (self._opening(), self._closing()) if self.surroundings.repairs_ends else (NOTHING,) * 2
         )
@@ -326,21 +327,9 @@ class Ledger:
     def rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
         """The entry as it would be shown with that shortening."""
         whole = self.whole(entry)
-        if shortening.clip is None:
-            messages = shortened(self.messages(entry), entry.exchange, shortening, self.target)
-        else:
-            messages, prices = self._before_clipping(entry, shortening)
-            messages = clipped(messages, shortening.clip, self.target, prices)
+        messages = shortened(self.messages(entry), entry.exchange, shortening, self.target, self.scratch)
         messages = self._answered(entry, messages, shortening.clip)
         return whole if messages == whole.messages else self.target.rendered(messages, self.known)
-
-    def _before_clipping(self, entry: Entry, shortening: Shortening) -> tuple[Sequence[Message], Prices]:
-        """The search for a clip that fits tries many, on what may be megabytes of text."""
-        key = entry, replace(shortening, clip=0)
-        if key not in self._unclipped:
-            messages = shortened(self.messages(entry), entry.exchange, shortening, self.target)
-            self._unclipped[key] = messages, media_prices(messages, self.target)
-        return self._unclipped[key]
 
     def _answered(self, entry: Entry, messages: Sequence[Message], clip: int | None = None) -> Sequence[Message]:
         return self._answer(self, entry, messages, clip) if self._answer else messages

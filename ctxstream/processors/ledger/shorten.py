@@ -1,4 +1,4 @@
-"""The ways in which a shown exchange can be smaller than the stored one. Each leaves a visible mark."""
+"""Show an exchange smaller than it is stored, with a visible mark for what is missing."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -25,14 +25,14 @@ from ctxstream.processors.messages.message import (
 )
 from ctxstream.processors.settings.texts import fill
 
-Prices = Sequence[tuple[int, int, int]]
-"""The tokens of each image, file or recording, with the index of its message and its own, the cheapest first."""
+Prices = dict[object, tuple[Part, int]]
+"""The parts that have been priced, by their identity. The search for a clip that fits would price them many times."""
 
 _WORTH_A_NOTE = 32
 
 
 class Result(Struct):
-    """`call` is None where the call is not sent as one, as for a model without tools."""
+    """A tool's result. `call` is None where the call is not sent as one, as for a model without tools."""
 
     id: str
     place: int
@@ -42,7 +42,7 @@ class Result(Struct):
     is_flagged: bool
 
     def failure(self) -> str | None:
-        """What went wrong, or None if nothing shows that the call failed."""
+        """Say what went wrong, or return None if nothing shows that the call failed."""
         return failure_in(self.message.text, self.is_flagged)
 
 
@@ -66,29 +66,27 @@ def results_in(messages: Sequence[Message], stored: Exchange) -> list[Result]:
 
 
 def shortened(
-    messages: Sequence[Message], stored: Exchange, shortening: Shortening, target: Format
+    messages: Sequence[Message], stored: Exchange, shortening: Shortening, target: Format, prices: Prices
 ) -> Sequence[Message]:
-    """All but the clip itself, which `clipped` makes. `messages` were made from `stored`."""
+    """Shorten the `messages`, which were made from `stored`."""
     if shortening.drops_thinking:
         messages = tuple(map(_without_thinking, messages))
     if shortening.cleared:
         results = [result for result in results_in(messages, stored) if result.place in shortening.cleared]
-        messages = _cleared(results, messages, target)
-    return messages
+        placeholders = {id(result.message): _placeholder(result, target) for result in results}
+        clears_all = len(results) == sum(message.origin.kind == "tool" for message in messages)
+        kept = [one for one in messages if not (clears_all and _holds_result_images(one))]
+        messages = tuple([placeholders.get(id(one), one) for one in kept])
+    return messages if shortening.clip is None else clipped(messages, shortening.clip, target, prices)
 
 
 def has_thinking(message: Message) -> bool:
     return isinstance(message.content, list) and any(part["type"] in THINKING_TYPES for part in message.content)
 
 
-def clipped(
-    messages: Sequence[Message], tokens: int, target: Format, prices: Prices | None = None
-) -> Sequence[Message]:
+def clipped(messages: Sequence[Message], tokens: int, target: Format, prices: Prices) -> Sequence[Message]:
     """Cut the middle out of every text longer than `tokens`. The images, files and recordings share as many tokens."""
-    texts = target.settings.texts
-    surplus = _surplus_media(
-        media_prices(messages, target) if prices is None else prices, target.counter.scaled(tokens)
-    )
+    texts, surplus = target.settings.texts, _surplus_media(messages, target.counter.scaled(tokens), target, prices)
     result, cut = list(messages), []
     for index, message in enumerate(messages):
         if message.origin.pinned:
@@ -104,7 +102,7 @@ def clipped(
             shorter = shorter.replace(extra={**shorter.extra, "reasoning_content": clip(reasoning)})
         if shorter != message:
             cut.append(index)
-        result[index] = _without_long_reasoning(shorter, tokens, target)
+        result[index] = _without_long_reasoning(shorter, tokens, target, prices)
     if cut:
         positions = [messages[index].origin.position for index in cut]
         what = numbered(positions) if min(positions) >= 0 else "added text, such as knowledge or memories"
@@ -113,28 +111,24 @@ def clipped(
 
 
 def numbered(positions: Sequence[int]) -> str:
-    """Names messages for a warning, by the numbers that summaries and `read_history` use."""
+    """Name messages for a warning, by the numbers that summaries and `read_history` use."""
     first, last = min(positions), max(positions)
     return f"message #{first}" if first == last else f"{len(positions)} messages from #{first} to #{last}"
 
 
-def media_prices(messages: Sequence[Message], target: Format) -> Prices:
-    return sorted(
-        (_cost(part, message.role, target), index, number)
+def _surplus_media(messages: Sequence[Message], room: int, target: Format, prices: Prices) -> dict[int, set[int]]:
+    """Find, by message, the media that do not fit in `room` together. The cheapest stay, so that most do."""
+    media = [
+        (_price(part, message.role, target, prices), index, number)
         for index, message in enumerate(messages)
-        if isinstance(message.content, list) and not message.origin.pinned
-        for number, part in enumerate(message.content)
-        if kind_of(part) in MEDIA_KINDS or _is_binary_document(part)
-    )
-
-
-def _surplus_media(prices: Prices, room: int) -> dict[int, set[int]]:
-    """By message, the indexes of the media that do not fit in `room` together. The cheapest stay, so that most do."""
-    surplus: dict[int, set[int]] = {}
-    for cost, index, number in prices:
-        room -= cost
-        if room < 0 and cost > _WORTH_A_NOTE:
-            surplus.setdefault(index, set()).add(number)
+        for number, part in enumerate(message.parts)
+        if not message.origin.pinned and (kind_of(part) in MEDIA_KINDS or _is_binary_document(part))
+    ]
+    surplus: dict[int, set[int]] = defaultdict(set)
+    for price, index, number in sorted(media):
+        room -= price
+        if room < 0 and price > _WORTH_A_NOTE:
+            surplus[index].add(number)
     return surplus
 
 
@@ -155,10 +149,10 @@ def _without_media(message: Message, surplus: set[int], target: Format) -> Messa
     return message.replace(content=content)
 
 
-def _without_long_reasoning(message: Message, tokens: int, target: Format) -> Message:
+def _without_long_reasoning(message: Message, tokens: int, target: Format, prices: Prices) -> Message:
     """Signed reasoning cannot be cut. If any is too long then all of it goes, since APIs refuse a gap."""
     most = target.counter.scaled(max(tokens, _WORTH_A_NOTE))
-    if not any(kind_of(part) == "reasoning" and _cost(part, message.role, target) > most for part in message.parts):
+    if all(_price(one, message.role, target, prices) <= most for one in message.parts if kind_of(one) == "reasoning"):
         return message
     kept = [part for part in message.parts if kind_of(part) != "reasoning"]
     return message.replace(content=kept or None).warn(left_out("reasoning beyond the budget"))
@@ -169,11 +163,13 @@ def _is_binary_document(part: Part) -> bool:
     return part["type"] == "document" and isinstance(source, dict) and source.get("type") not in ("text", "content")
 
 
-def _cost(part: Part, role: str, target: Format) -> int:
-    # It is counted beside some text, since a format may drop a message that holds only reasoning.
-    bare = Message("assistant" if role == "assistant" else "user", [text_part(".")])
-    with_part = bare.replace(content=[part, *bare.parts])
-    return target.rendered(target.repair([with_part])).tokens - target.rendered([bare]).tokens
+def _price(part: Part, role: str, target: Format, prices: Prices) -> int:
+    if (key := (id(part), role)) not in prices:
+        # It is counted beside some text, since a format may drop a message that holds only reasoning.
+        bare = Message("assistant" if role == "assistant" else "user", [text_part(".")])
+        with_part = bare.replace(content=[part, *bare.parts])
+        prices[key] = part, target.rendered(target.repair([with_part])).tokens - target.rendered([bare]).tokens
+    return prices[key][1]
 
 
 def _without_thinking(message: Message) -> Message:
@@ -181,12 +177,6 @@ def _without_thinking(message: Message) -> Message:
         return message
     parts = [part for part in message.parts if part["type"] not in THINKING_TYPES]
     return message.replace(content=parts or None).warn(left_out("reasoning that no longer fits what precedes it"))
-
-
-def _cleared(results: Sequence[Result], messages: Sequence[Message], target: Format) -> Sequence[Message]:
-    placeholders = {id(result.message): _placeholder(result, target) for result in results}
-    clears_all = len(results) == sum(message.origin.kind == "tool" for message in messages)
-    return tuple(placeholders.get(id(one), one) for one in messages if not (clears_all and _holds_result_images(one)))
 
 
 def _placeholder(result: Result, target: Format) -> Message:

@@ -75,13 +75,6 @@ class CacheUse(NamedTuple):
     written: int | None
 
 
-class Overflow(NamedTuple):
-    """The figures in an overflow error. One that it does not give is 0."""
-
-    input_tokens: int
-    limit: int
-
-
 class Calibration(NamedTuple):
     """What a session has learned about one model."""
 
@@ -206,11 +199,11 @@ def with_usage(calibrations: Calibrations, reported: int) -> Calibrations:
     return last, *others
 
 
-def with_overflow(calibrations: Calibrations, overflow: Overflow) -> Calibrations:
+def with_overflow(calibrations: Calibrations, overflow: tuple[int, int]) -> Calibrations:
     """Learn that the last request was too long, so that the next is smaller whatever figures the error gives."""
-    last, *others = calibrations
-    factor = max(last.factor, round(min(overflow.input_tokens / last.estimate * _MARGIN, _FACTORS[1]), 3))
-    window = overflow.limit if overflow.limit >= _SMALLEST_WINDOW else last.window
+    (last, *others), (size, limit) = calibrations, overflow
+    factor = max(last.factor, round(min(size / last.estimate * _MARGIN, _FACTORS[1]), 3))
+    window = limit if limit >= _SMALLEST_WINDOW else last.window
     return last._replace(factor=factor, window=window, refused=last.estimate), *others
 
 
@@ -249,10 +242,11 @@ def is_overflow(error: str) -> bool:
     return bool(_OVERFLOW.search(error)) and "string_above_max_length" not in error
 
 
-def read_overflow(error: str) -> Overflow:
-    """Read the request's real size and the model's limit, as far as the error gives them."""
+def read_overflow(error: str) -> tuple[int, int]:
+    """Read the request's real size and the model's limit. A figure that the error does not give is 0."""
     figures = (pattern.search(error[:10_000]) for pattern in (_COUNT, _LIMIT))
-    return Overflow(*(int(found[found.lastindex or 0].replace(",", "")) if found else 0 for found in figures))
+    size, limit = (int(found[found.lastindex or 0].replace(",", "")) if found else 0 for found in figures)
+    return size, limit
 
 
 def _figures(usage: object) -> dict[str, Any]:

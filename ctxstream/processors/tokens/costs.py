@@ -1,10 +1,10 @@
-"""What a model charges for text, media and the rest. Where a figure is uncertain, it errs high."""
+"""Count what a model charges for text, media and the rest. Where a figure is uncertain, it errs high."""
 
 import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.settings.known_models import MediaRules
@@ -45,31 +45,22 @@ def _claude(most: int, size: Size | None, _detail: str) -> int:
     return min(_squares(28, *(size or _LARGE_IMAGE)), most)
 
 
-def _gemini(_size: Size | None, detail: str) -> int:
-    return 2240 if "ultra" in detail.lower() else 1120
-
-
 def _squares(side: int, width: float, height: float) -> int:
     return math.ceil(width / side) * math.ceil(height / side)
 
 
-class _Rates(NamedTuple):
-    image: Callable[[Size | None, str], int]
-    page: int
-    """The tokens for the picture of a PDF page. Its text comes on top."""
-
-
-_RATES: dict[MediaRules, _Rates] = {
-    "gpt-4o": _Rates(partial(_tiles, 85, 170), 765),
-    "gpt-4o-mini": _Rates(partial(_tiles, 2833, 5667), 25_501),
-    "gpt-5.2": _Rates(partial(_patches, 2500, 2500), 1600),
-    "gpt-5.4": _Rates(partial(_patches, 2500, 10_000), 1600),
-    "gpt-5.5": _Rates(partial(_patches, 10_000, 10_000), 1600),
-    "gpt-5.6": _Rates(partial(_patches, 30_000, 30_000), 1600),
-    "claude-4": _Rates(partial(_claude, 1568), 1600),
-    "claude-5": _Rates(partial(_claude, 4784), 1600),
-    "gemini": _Rates(_gemini, 560),
+_RATES: dict[MediaRules, tuple[Callable[[Size | None, str], int], int]] = {
+    "gpt-4o": (partial(_tiles, 85, 170), 765),
+    "gpt-4o-mini": (partial(_tiles, 2833, 5667), 25_501),
+    "gpt-5.2": (partial(_patches, 2500, 2500), 1600),
+    "gpt-5.4": (partial(_patches, 2500, 10_000), 1600),
+    "gpt-5.5": (partial(_patches, 10_000, 10_000), 1600),
+    "gpt-5.6": (partial(_patches, 30_000, 30_000), 1600),
+    "claude-4": (partial(_claude, 1568), 1600),
+    "claude-5": (partial(_claude, 4784), 1600),
+    "gemini": (lambda _, detail: 2240 if "ultra" in detail.lower() else 1120, 560),
 }
+"""The tokens of an image by its size and detail, and those of the picture of a PDF page, whose text comes on top."""
 
 
 class Costs:
@@ -81,7 +72,7 @@ class Costs:
         budget = settings.max_context_tokens
         self.exact_up_to = max(min(budget, model.context_window or _LARGEST_WINDOW), _ALWAYS_EXACT)
         """No request can hold a text of more tokens than this whole."""
-        self._rates = _RATES[model.counts_media_like]
+        self._image, self._page = _RATES[model.counts_media_like]
         self._file_tokens: dict[int, int] = {}
 
     def text(self, text: str) -> int:
@@ -93,7 +84,7 @@ class Costs:
         data = data or ""
         kind = (media_type or data[:20].removeprefix("data:")).partition("/")[0].lower()
         if (size := image_size(data)) or kind == "image":
-            return self._unscaled(self._rates.image(size, detail or ""))
+            return self._unscaled(self._image(size, detail or ""))
         # Compaction counts a message many times while it looks for a size that fits, and opening a file is slow.
         if (key := hash((kind, data))) not in self._file_tokens:
             if len(self._file_tokens) >= 256:
@@ -128,7 +119,7 @@ class Costs:
         return self._unscaled(math.ceil(seconds) * _TOKENS_PER_SECOND[kind])
 
     def _document(self, kind: str, content: bytes | None) -> int:
-        page = self._unscaled(self._rates.page)
+        page = self._unscaled(self._page)
         if content is None:
             return page + self._unscaled(_DENSE_PAGE)
         if b"%PDF-" in content[:1024]:

@@ -4,6 +4,8 @@ import logging
 import re
 import zlib
 from base64 import urlsafe_b64decode
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from io import BytesIO
 from urllib.parse import unquote_to_bytes
 from zipfile import BadZipFile, ZipFile
@@ -62,45 +64,38 @@ def pdf_pages(content: bytes) -> tuple[int, list[str | None]]:
 
     Extracting text is slow, hence the sample. A page that is locked, damaged or too complex has None for its text.
     """
-    found = _read_pdf(content)
-    if not found and (catalog := _PDF_CATALOG.search(content)):
-        found = _read_pdf(content + _PDF_END % catalog[1])
-    return found or (len(_PDF_PAGE.findall(content) or _PDF_BARE_STREAM.findall(content)) or 1, [None])
-
-
-def _read_pdf(content: bytes) -> tuple[int, list[str | None]] | None:
-    import pypdf  # Here, since it is slow to import and most sessions have no PDF.
-
-    def text_of(page: pypdf.PageObject) -> str | None:
-        try:
-            return page.extract_text()
-        except Exception:  # pypdf raises all kinds on a damaged file.
-            return None
-
-    with pypdf.apply_configuration(None, **_PDF_LIMITS):
-        try:
-            pages = list(pypdf.PdfReader(BytesIO(content)).pages)
-        except Exception:
-            return None
-        sampled = min(len(pages), _SAMPLED_PAGES)
-        texts = [text_of(pages[(2 * index + 1) * len(pages) // (2 * sampled)]) for index in range(sampled)]
-    return (len(pages), texts) if pages else None
+    pages, texts = _read_pdf(content, _spread)
+    if not pages and (catalog := _PDF_CATALOG.search(content)):
+        pages, texts = _read_pdf(content + _PDF_END % catalog[1], _spread)
+    return pages or len(_PDF_PAGE.findall(content) or _PDF_BARE_STREAM.findall(content)) or 1, texts or [None]
 
 
 def pdf_text(content: bytes) -> str | None:
     """Return the text of all pages, or None if the file is damaged, locked or too long, or is a scan."""
+    _, texts = _read_pdf(content, lambda pages: range(pages if pages <= _MOST_PAGES_READ else 0))
+    return None if None in texts else "\n\n".join(map(str, texts)).strip() or None
+
+
+def _spread(pages: int) -> list[int]:
+    sampled = min(pages, _SAMPLED_PAGES)
+    return [(2 * index + 1) * pages // (2 * sampled) for index in range(sampled)]
+
+
+def _read_pdf(content: bytes, choose: Callable[[int], Iterable[int]]) -> tuple[int, list[str | None]]:
+    """Return the number of pages, which is 0 for an unreadable file, and the text of those that are chosen."""
     import pypdf  # Here, since it is slow to import and most sessions have no PDF.
 
-    texts = []
+    pages, texts = [], list[str | None]()
     with pypdf.apply_configuration(None, **_PDF_LIMITS):
-        try:
-            pages = pypdf.PdfReader(BytesIO(content)).pages
-            for page in pages if len(pages) <= _MOST_PAGES_READ else ():
-                may_pause()
-                texts.append(page.extract_text())
-        except Exception:  # pypdf raises all kinds on a damaged file.
-            return None
-    return "\n\n".join(texts).strip() or None
+        with suppress(Exception):  # pypdf raises all kinds on a damaged file.
+            pages = list(pypdf.PdfReader(BytesIO(content)).pages)
+        for number in choose(len(pages)):
+            may_pause()
+            try:
+                texts.append(pages[number].extract_text())
+            except Exception:
+                texts.append(None)
+    return len(pages), texts
 
 
 def duration(content: bytes) -> float | None:

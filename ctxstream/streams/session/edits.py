@@ -11,7 +11,7 @@ from ctxstream.processors.engine.plan import is_built_in
 from ctxstream.processors.formats.base import Rendered, from_body
 from ctxstream.processors.formats.claude import THINKING_IS_OFF, attachments_in
 from ctxstream.processors.ledger.entry import WHOLE, Entry
-from ctxstream.processors.ledger.shorten import clipped, shortened
+from ctxstream.processors.ledger.shorten import shortened
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, server_tool_ids
 from ctxstream.processors.messages.stored import StoredMessage
@@ -148,9 +148,7 @@ class _Editor:
 
     def _changes(self, entry: Entry) -> Changes | None:
         target, shortening = self._ledger.target, entry.shortening or WHOLE
-        messages: Sequence[Message] = shortened(self._ledger.messages(entry), entry.exchange, shortening, target)
-        if shortening.clip is not None:
-            messages = clipped(messages, shortening.clip, target)
+        messages = shortened(self._ledger.messages(entry), entry.exchange, shortening, target, {})
         finder = ChangeFinder(self._stored, target.name)
         try:
             return finder.compare(entry.exchange.messages, self._limited.get(entry, messages)).changes

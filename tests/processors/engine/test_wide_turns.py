@@ -9,7 +9,7 @@ from ctxstream.processors.compaction import local_summary
 
 
 def lines_run(shape, size):
-    offline, turn = prepared(shape, "anthropic", size)
+    offline, turn = prepared(shape, "recall and masking" if "read_history" in shape else "anthropic", size)
     lines, earlier = 0, sys.gettrace()
 
     def count(frame, event, argument):
