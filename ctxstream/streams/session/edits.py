@@ -13,7 +13,7 @@ from ctxstream.processors.formats.claude import THINKING_IS_OFF, attachments_in
 from ctxstream.processors.ledger.entry import WHOLE, Entry
 from ctxstream.processors.ledger.shorten import shortened
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, server_tool_ids
+from ctxstream.processors.messages.message import SYSTEM_ROLES, server_tool_ids
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider
 from ctxstream.streams.config.service import WindowConfig
