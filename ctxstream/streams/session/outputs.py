@@ -17,7 +17,7 @@ from ctxstream.streams.records.events import RejectedEvent, SummaryRecord, Summa
 from ctxstream.streams.records.reply import REPLY_VERSION, REQUEST_KEY
 from ctxstream.streams.records.wire import DeadLetter, Headers
 from ctxstream.streams.session.ops import Change
-from ctxstream.streams.session.settings import Variant as Variant
+from ctxstream.streams.session.settings import Variant
 
 
 class Report(NamedTuple):

@@ -25,7 +25,7 @@ from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import partition_of
 from ctxstream.streams.kafka.patches import Outgoing
 from ctxstream.streams.records.wire import Headers
-from ctxstream.streams.session.outputs import Variant
+from ctxstream.streams.session.settings import Variant
 from ctxstream.streams.storage.rows import Checkpoint
 from ctxstream.streams.worker.publisher import Destination, Publisher, Receipt
 from ctxstream.streams.worker.services import Services, StartOver

@@ -82,3 +82,20 @@ def test_the_log_keeps_the_original_record(key):
 def test_foreign_records_on_the_log_are_recognised(value):
     with pytest.raises(MalformedRecord):
         decode_event(record(value))
+
+
+@pytest.mark.parametrize("missing", ["partition", "offset", "at", "turn"])
+def test_a_logged_turn_that_lacks_a_part_is_malformed(missing):
+    logged = {"v": 3, "kind": "turn", "partition": 0, "offset": 0, "at": 0, "turn": {"emit": True}}
+    assert decode_event(record(json.dumps(logged).encode())).fields == {"emit": True}
+    del logged[missing]
+    with pytest.raises(MalformedRecord):
+        decode_event(record(json.dumps(logged).encode()))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "op"),
+    [("before", "m", "read"), ("if_absent", True, "replace"), ("dry_run", True, "sync"), ("aborted", ["d"], "sync")],
+)
+def test_a_field_of_another_op_is_refused_by_name(field, value, op):
+    assert ingest(record(turn(**{field: value}))).dead_letter.reason == f"{field}: applies to {op} only"
