@@ -19,11 +19,11 @@ from benchmarks.speed.workloads import Message, Workload
 from ctxstream.processors import ContextResult
 from ctxstream.processors.formats import count_request
 from ctxstream.processors.formats.base import REPLY_PRIMER
+from ctxstream.processors.formats.reading import read_new
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.testing import play
-from ctxstream.replay.comparison import METRICS
-from ctxstream.replay.scores import Scorer, SentRequest
-from ctxstream.replay.scores.text import messages_in
+from ctxstream.replay.scores.request import SentRequest
+from ctxstream.replay.scores.scorer import Scorer
 from ctxstream.replay.totals import SideTotals
 from ctxstream.streams.session.cost import Cost, Meter
 
@@ -59,25 +59,24 @@ def _compare(workload: Workload, budget: int, peers: Mapping[str, Callable[[int]
             results = {"ctxstream": ours} | {name: _sent(ours, policy(history)) for name, policy in policies.items()}
             for name, result in results.items():
                 for message in history[scored:]:
-                    scorers[name].add_messages(messages_in({"message": message}), totals[name].counts)
-                sent = scorers[name].add_request(result, totals[name].counts)
-                totals[name].add_costs([_cost(meters[name], result, sent)])
+                    scorers[name].add_messages(read_new(message, None), totals[name].counts)
+                scorers[name].add_request(result, totals[name].counts)
+                totals[name].add_request(None, [_cost(meters[name], result, scorers[name].sent)])
                 totals[name].counts["requests"] += 1
             scored = len(history)
         for name, scorer in scorers.items():
             for message in history[scored:]:
-                scorer.add_messages(messages_in({"message": message}), totals[name].counts)
+                scorer.add_messages(read_new(message, None), totals[name].counts)
     for name, side in totals.items():
-        scores = {metric.name: metric.measure(side) for metric in METRICS if metric.name in SCORES}
+        scores = {score: value for score, value in side.figures().items() if score in SCORES}
         yield {"workload": workload.name, "budget": budget, "contender": name} | scores
 
 
 def _cost(meter: Meter, result: ContextResult, sent: SentRequest) -> Cost:
     """Price any contender's request by the scorer's counts, so that all are counted alike."""
-    sizes = [section.tokens for section in sent.sections]
     actions = {} if sent.extends_previous else {"compacted": 1}
-    counted = replace(result, reused_tokens=sum(sizes[: sent.shared]), actions=actions)
-    return meter.request(result.settings, REPLY_PRIMER + sum(sizes), result.tokens.history, 0, counted)
+    counted = replace(result, reused_tokens=sent.shared_tokens, actions=actions)
+    return meter.request(result.settings, REPLY_PRIMER + sent.tokens, result.tokens.history, 0, counted)
 
 
 def _noting(messages: list[Message], taken: list[Message]) -> Iterator[Message]:

@@ -30,7 +30,7 @@ COMMANDS = {
     "inspect": ("inspect", "explain what the model sees of one session"),
     "apply": ("apply", "build a request from each history in a file, with no broker"),
     "replay": ("replay", "run recorded traffic again, or compare two configurations on it"),
-    "tune": ("tune", "recommend the cheapest settings for recorded traffic"),
+    "tune": ("replay", "recommend the cheapest settings for recorded traffic"),
     "dead-letters": ("dead_letters", "list rejected records, or send them again"),
     "check": ("check", "validate the configuration and its connections"),
     "topics": ("cluster", "create, verify or print the topics"),

@@ -11,10 +11,16 @@ from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import read_tools
-from ctxstream.replay.inspection import describe, session_from_changelog, session_from_traffic, trace_from_log
+from ctxstream.replay.inspection import (
+    PLACES,
+    WordTrace,
+    describe,
+    play_session,
+    session_from_changelog,
+    trace_from_log,
+)
 from ctxstream.replay.sources import SessionFilter
 from ctxstream.replay.sources.file import FileSource
-from ctxstream.replay.word_trace import PLACES, WordTrace
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.system.terminal import print_json_line, printable, table
 
@@ -44,7 +50,9 @@ async def inspect(
     trace, has_start = WordTrace(find) if find.strip() else None, True
     if file:
         source = FileSource(file, SessionFilter(frozenset([session])), format=format, ask_questions=turn is not None)
-        state, built = await session_from_traffic(source, config, session, turn, trace)
+        if not (player := await play_session(source, config, turn, trace)):
+            raise CtxstreamError(f"{source.name} holds no session {session!r}")
+        state, built = player.session, player.outputs.result.explanation if player.outputs.result else None
     elif turn is not None:
         raise CtxstreamError("--turn needs --file; `ctxstream replay --topic --session ID --export FILE` makes one")
     else:
@@ -74,11 +82,12 @@ def _lines(found: dict[str, Any], outcomes: Counter[str], wanted: str) -> Iterat
     else:
         yield from table(_rows(found["messages"], wanted), right=[3])
     if "requests" in found:
-        yield from (
-            "",
-            "Which requests had those words, replayed under this configuration",
-            *_stretches(found["requests"]),
-        )
+        yield from ("", "Which requests had those words, replayed under this configuration")
+        if found["requests"] is None:
+            yield "  That is unknown, since Kafka no longer holds the session's early turns."
+        for stretch in found["requests"] or ():
+            first, last = stretch["turns"][0], stretch["turns"][-1]
+            yield f"  {f'Turn {first}' if first == last else f'Turns {first} to {last}'}: {PLACES[stretch['place']]}"
     if found["warnings"]:
         yield from ("", "Warnings", *(f"  {warning}" for warning in found["warnings"]))
     yield from ("", "Summary")
@@ -93,14 +102,6 @@ def _lines(found: dict[str, Any], outcomes: Counter[str], wanted: str) -> Iterat
             is_tools = name == "tools"
             shown = [tool.name for tool in read_tools(value, found["settings"]["target"])] if is_tools else value
             yield f"  {name} = {_preview(dumps(shown).decode(), '')}"
-
-
-def _stretches(stretches: list[dict[str, Any]] | None) -> Iterator[str]:
-    if stretches is None:
-        yield "  That is unknown, since Kafka no longer holds the session's early turns."
-    for stretch in stretches or ():
-        first, last = stretch["turns"][0], stretch["turns"][-1]
-        yield f"  {f'Turn {first}' if first == last else f'Turns {first} to {last}'}: {PLACES[stretch['place']]}"
 
 
 def _rows(messages: list[dict[str, Any]], wanted: str) -> Iterator[tuple[str, ...]]:

@@ -17,6 +17,7 @@ from ctxstream.processors.formats.reading import read
 from ctxstream.processors.ledger.purposes import typed_text
 from ctxstream.processors.messages.json_text import decoder, dumps, loads
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.replay.player import masked
 from ctxstream.replay.scratch import scratch_database
 from ctxstream.streams.admin.erased import Erased
 from ctxstream.streams.config import Configuration
@@ -219,20 +220,18 @@ class SessionIndex:
 
     async def _describe(self, entry: ListedSession, row: Row) -> None:
         if row.settings or (entry.settings is None and entry.has_first_row):
-            masked = masks_of(self.settings(entry), self.config) if entry.words else ()
+            masks = masks_of(self.settings(entry), self.config) if entry.words else ()
             own = {name: value for name, value in loads(row.settings or b"{}").items() if name not in _BULKY_SETTINGS}
             entry.settings, entry.profile = sys.intern(dumps(own).decode()), own.get("profile")
             settings = self.settings(entry)
             entry.model, entry.profile = settings.model, settings.profile
-            if masks_of(settings, self.config) != masked:
+            if masks_of(settings, self.config) != masks:
                 entry.words = ""  # They were cut short, so masking them again could miss half of a secret.
         for stored in () if entry.settings is None else (*(row.base.kept if row.base else ()), *row.append):
             if stored.kind == "user" and not entry.words:
                 settings = self.settings(entry)
                 typed = "\n".join(typed_text(one, settings.conventions) for one in read(stored) if one.role == "user")
-                text = await masking_of(settings, self.config).apply(
-                    typed, lambda mask, said: mask.text(said), entry.id
-                )
+                text = await masked(typed, [masking_of(settings, self.config)], entry.id)
                 entry.words = " ".join(text[: 4 * _FIRST_CHARACTERS].split())[:_FIRST_CHARACTERS]
 
     def _remove(self, session_id: str) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
@@ -12,17 +11,15 @@ from msgspec import Raw
 
 from ctxstream.console.index import ListedSession, SessionIndex
 from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors.tokens.counter import remembering_counts
+from ctxstream.replay.inspection import WordTrace
 from ctxstream.replay.plan import ReplayItem, Side
-from ctxstream.replay.player import Player, SummaryAnswers
-from ctxstream.replay.report.details import PlayedSide, SessionDetails
-from ctxstream.replay.scores import Scorer
-from ctxstream.replay.shard import event_of
-from ctxstream.replay.word_trace import WordTrace
+from ctxstream.replay.player import Player
+from ctxstream.replay.report.details import SessionDetails
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import open_reader
-from ctxstream.streams.records.events import RejectedEvent, TurnEvent
+from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Record
-from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.settings import masking_of, masks_of
 
 MAX_SECONDS = 20
@@ -32,48 +29,42 @@ _GAP_WORTH_A_SEEK = 2000
 
 async def replay_session(index: SessionIndex, entry: ListedSession, words: str) -> dict[str, Any]:
     """Return what the page shows of a session. Raises `CtxstreamError` if it cannot tell what the session masks."""
-    playback = _Playback(index, entry, words, has_start=True)
-    if not await playback.run():
-        playback = _Playback(index, entry, words, has_start=False)
-        await playback.run()
-    return playback.shown()
+    shown = await _Playback(index, entry, words, has_start=True).run()
+    return shown or await _Playback(index, entry, words, has_start=False).run()
 
 
 class _Playback:
     """Without the session's start, it keeps only those requests that a worker's reply confirms."""
 
     def __init__(self, index: SessionIndex, entry: ListedSession, words: str, has_start: bool) -> None:
-        self._index, self._entry, self._config = index, entry, index.config
+        self._index, self._entry, self._config, self._has_start = index, entry, index.config, has_start
         self._settings = index.settings(entry)
-        self._scorer, self._details = Scorer(), SessionDetails(unmasked=False)
+        self._player = Player(entry.id, Side("", index.config, "recorded"))
+        self._details, self._bytes = SessionDetails(unmasked=False), 0
         self._trace = WordTrace(words) if words.strip() else None
         self._checks: list[dict[str, Any]] = []
-        self._has_start, self._is_cut_short, self._bytes = has_start, False, 0
 
-    async def run(self) -> bool:
-        """Play to the end or to a limit. Return whether the log turned out to hold the session's start."""
-        entry, summaries = self._entry, SummaryAnswers(Side("", self._config, "recorded"))
-        player, stop_at, is_whole = Player(entry.id), time.monotonic() + MAX_SECONDS, False
+    async def run(self) -> dict[str, Any]:
+        """Play to the end or to a limit. The result is empty if the log turns out to lack the expected start."""
+        entry, stop_at, is_whole, is_cut_short = self._entry, time.monotonic() + MAX_SECONDS, False, False
         async with aclosing(self._records()) as records:
             async for record in records:
-                self._is_cut_short = time.monotonic() > stop_at or self._bytes > MAX_BYTES
-                if self._is_cut_short or (self._has_start and record.offset > entry.offsets[0] and not is_whole):
+                is_cut_short = time.monotonic() > stop_at or self._bytes > MAX_BYTES
+                if is_cut_short or (self._has_start and record.offset > entry.offsets[0] and not is_whole):
                     break
-                if self._is_wanted(record) and (event := event_of(ReplayItem(entry.id, record, True))[0]):
-                    outputs = await player.play(event, record, summaries, Counter())
+                if self._is_wanted(record) and (event := ReplayItem(entry.id, record, from_log=True).event()[0]):
+                    with remembering_counts():  # The details count the texts that the engine has just counted.
+                        await self._play(event, record)
                     if record.offset == entry.offsets[0]:
-                        is_whole = entry.seq_before + player.session.seq >= entry.first_seq
-                    if isinstance(event, TurnEvent | RejectedEvent):
-                        await self._add(event, player, outputs)
+                        is_whole = entry.seq_before + self._player.session.seq >= entry.first_seq
                     await asyncio.sleep(0)  # The list of sessions and the probes are served meanwhile.
-        return is_whole
-
-    def shown(self) -> dict[str, Any]:
+        if self._has_start and not is_whole:
+            return {}
         return {
-            "session": self._entry.shown(),
+            "session": entry.shown(),
             "config": self._config.digest,
             "has_start": self._has_start,
-            "is_cut_short": self._is_cut_short,
+            "is_cut_short": is_cut_short,
             "lines": list(map(Raw, self._details.unsaved)),
             "checks": self._checks,
             "found": self._trace and self._trace.stretches(),
@@ -93,7 +84,10 @@ class _Playback:
         # Whatever follows the first row of a session came after any `forget` of an earlier one with its id.
         return self._entry.has_first_row or not self._index.erased.holds(self._entry.id, record, from_log=True)
 
-    async def _add(self, event: TurnEvent | RejectedEvent, player: Player, outputs: Outputs) -> None:
+    async def _play(self, event: Event, record: Record) -> None:
+        outputs = await self._player.play(event, record)
+        if not isinstance(event, TurnEvent | RejectedEvent):
+            return
         result, check = outputs.result, self._check(event, outputs.result) | {"at": event.source.at}
         is_answer = bool(result or (outputs.reply and outputs.reply.error_code))
         if not (self._has_start or check["matches"]) or not (is_answer or outputs.added):
@@ -102,9 +96,8 @@ class _Playback:
         needed = set(masks_of(self._settings, self._config))
         is_masked = result and needed.issubset(masks_of(result.settings, self._config))
         maskings = [] if is_masked else [masking_of(self._settings, self._config)]
-        sent = self._scorer.add_request(result, Counter()) if result else None
         known = len(self._details.unsaved)
-        await self._details.add(event, [PlayedSide(player.session, self._config, outputs, sent)], False, maskings)
+        await self._details.add(event, [self._player], False, maskings)
         self._bytes += sum(map(len, self._details.unsaved[known:]))
         self._checks += [check] * is_answer
         if result and self._trace:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from importlib.resources import files
 from typing import Any
 
 from aiohttp import web
@@ -14,7 +13,7 @@ from ctxstream.console.playback import replay_session
 from ctxstream.gateway.access import Access, Problem, is_local, json_response
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.replay.report.page import VIEWER_SCRIPTS, asset
+from ctxstream.replay.report import VIEWER_SCRIPTS, asset
 from ctxstream.streams.admin.erased import being_forgotten
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import watch_config
@@ -57,9 +56,7 @@ class Console:
 
     def application(self) -> web.Application:
         """The page itself holds no data, so anyone may load it. It then asks for a token if one is needed."""
-        own = {
-            kind: files(__package__).joinpath(f"console.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-        }
+        own = {kind: asset(f"console.{kind}", __package__) for kind in ("html", "css", "js")}
         routes = {
             "/": _constant(own["html"], "text/html"),
             "/console.css": _constant(asset("report.css") + own["css"], "text/css"),

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.settings.validation import did_you_mean
-from ctxstream.replay.comparison import CHANGE_COUNTS, METRICS, TRAFFIC_COUNTS
 from ctxstream.replay.probe import figures
+from ctxstream.replay.summary import CHANGE_COUNTS, TRAFFIC_COUNTS
+from ctxstream.replay.totals import METRICS
 
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">=": operator.ge,

@@ -1,24 +1,27 @@
 """Load one session, from the history changelog or from recorded traffic, and explain what the model sees of it."""
 
-from collections import Counter
+import re
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
-from ctxstream.processors.engine.result import Explanation, MessageFate
+from ctxstream.processors.engine.masking import Masking
+from ctxstream.processors.engine.result import ContextResult, Explanation
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.processors.plugin.mask import Mask
 from ctxstream.replay.files.recorded import SESSION_LOG
 from ctxstream.replay.plan import Side
-from ctxstream.replay.player import Player, SummaryAnswers
-from ctxstream.replay.shard import event_of
+from ctxstream.replay.player import Player, masked
+from ctxstream.replay.scores.request import SentRequest
 from ctxstream.replay.sources import SessionFilter, TrafficSource
 from ctxstream.replay.sources.bounds import Bounds
-from ctxstream.replay.word_trace import WordTrace
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.session import Session, explain
 from ctxstream.streams.session.settings import masking_of
 from ctxstream.streams.storage.rows import row_prefix, split_row_key
 
+PLACES = {"whole": "whole", "recalled": "recalled", "summary": "in the summary", "absent": "not at all"}
+"""Words that are in several places count for the first of these."""
 _SETTINGS_WITH_TEXT = (
     *("system_prompt", "inbox_guide", "tool_system_role", "tool_manifests", "history_summary"),
     *("history_summary_format", "input_template", "variables", "redact_patterns", "plugin_options"),
@@ -26,8 +29,34 @@ _SETTINGS_WITH_TEXT = (
 """The engine has already masked `tools`, `request_params` and `texts`."""
 
 
-class NoSuchSession(CtxstreamError):
-    """The traffic has no record of the session."""
+class WordTrace:
+    """This finds which of a session's requests had some words, as one phrase, whatever their case and spacing."""
+
+    def __init__(self, words: str) -> None:
+        self._phrase, self._sent = _normal(words), SentRequest()
+        self._holders: list[tuple[int, str]] = []
+        """These sections of the latest request have the words, each in this place."""
+        self._places: list[tuple[str, str]] = []
+
+    async def add(self, turn_id: str, result: ContextResult, maskings: Sequence[Masking] = ()) -> None:
+        """Take in the next request. Words that one of the `maskings` hides are not found."""
+        self._sent.update(result)
+        shared, texts = self._sent.shared, result.settings.texts
+        self._holders = [(index, place) for index, place in self._holders if index < shared]
+        for index, section in enumerate(self._sent.sections[shared:], shared):
+            text, parts = await masked(section.text, maskings), {}
+            for tag, heading in (("summary", texts.summary), ("recalled", texts.recall)):
+                pieces = re.split(rf"(?s)<{tag}>\n{re.escape(heading)}(.*?)\n</{tag}>", text)
+                text, parts[tag] = "\0".join(pieces[::2]), "\0".join(pieces[1::2])
+            parts["whole"] = text
+            self._holders += [(index, place) for place, part in parts.items() if self._phrase in _normal(part)]
+        found = {place for _, place in self._holders}
+        self._places.append((turn_id, next((place for place in PLACES if place in found), "absent")))
+
+    def stretches(self) -> list[dict[str, Any]]:
+        """Group the requests that follow each other and had the words in one place, by their turns' ids."""
+        groups = groupby(self._places, lambda pair: pair[1])
+        return [{"place": place, "turns": [turn_id for turn_id, _ in pairs]} for place, pairs in groups]
 
 
 async def session_from_changelog(service: ServiceConfig, session_id: str) -> Session:
@@ -41,42 +70,35 @@ async def session_from_changelog(service: ServiceConfig, session_id: str) -> Ses
     topic, prefix = Names.of(service).history, row_prefix(session_id)
     partitions = list(range((await partition_counts(service, topic))[topic]))
     owner = DefaultPartitioner()(session_id.encode(), partitions, partitions)
-    rows: dict[int, bytes] = {}
+    values: dict[int, bytes | None] = {}
     async for record in read_topic(service, topic, partitions=[owner]):
         if record.key and record.key.startswith(prefix):
-            _, offset = split_row_key(record.key)
-            if record.value:
-                rows[offset] = record.value
-            else:
-                rows.pop(offset, None)
-    if not rows:
+            values[split_row_key(record.key)[1]] = record.value
+    if not (rows := sorted((offset, value) for offset, value in values.items() if value)):
         raise CtxstreamError(f"{topic} holds no session {session_id!r}")
-    return Session(session_id).load(sorted(rows.items()))
+    return Session(session_id).load(rows)
 
 
-async def session_from_traffic(
-    source: TrafficSource, config: Configuration, session_id: str, turn_id: str | None, trace: WordTrace | None = None
-) -> tuple[Session, Explanation | None]:
-    """Play the session to its end or to the turn. Return its state, and that turn's own request if it had one.
+async def play_session(
+    source: TrafficSource, config: Configuration, turn_id: str | None, trace: WordTrace | None
+) -> Player | None:
+    """Play the source's one session to its end, or to the turn, whose request is explained.
 
-    The source holds this session alone. Each request is added to the `trace`.
+    Each request is added to the `trace`. Returns None if the source has no record of the session.
     """
-    player, found = Player(session_id), False
-    summaries = SummaryAnswers(Side("", config, "recorded" if source.is_log else "local"))
+    player, side = None, Side("", config, "recorded" if source.is_log else "local")
     async for item in source.items():
-        if event := event_of(item)[0]:
-            found = True
+        if event := item.event()[0]:
+            player = player or Player(item.session_id, side)
             is_wanted = isinstance(event, TurnEvent | RejectedEvent) and event.turn_id == turn_id
-            outputs = await player.play(event, item.record, summaries, Counter(), explain=is_wanted)
+            outputs = await player.play(event, item.record, explain=is_wanted)
             if trace and outputs.result and isinstance(event, TurnEvent):
                 await trace.add(event.turn_id, outputs.result)
             if is_wanted:
-                return player.session, outputs.result.explanation if outputs.result else None
-    if not found:
-        raise NoSuchSession(f"{source.name} holds no session {session_id!r}")
-    if turn_id is not None:
-        raise CtxstreamError(f"session {session_id!r} has no turn {turn_id!r} in {source.name}")
-    return player.session, None
+                return player
+    if player and turn_id is not None:
+        raise CtxstreamError(f"session {player.session.id!r} has no turn {turn_id!r} in {source.name}")
+    return player
 
 
 async def trace_from_log(stored: Session, config: Configuration, trace: WordTrace) -> bool:
@@ -84,11 +106,8 @@ async def trace_from_log(stored: Session, config: Configuration, trace: WordTrac
     from ctxstream.replay.sources.topic import open_topic
 
     async with open_topic(config.service, SESSION_LOG, Bounds(), SessionFilter(frozenset([stored.id]))) as source:
-        try:
-            played, _ = await session_from_traffic(source, config, stored.id, None, trace)
-        except NoSuchSession:
-            return False
-    return played.seq >= stored.seq or not source.start_is_gone
+        player = await play_session(source, config, None, trace)
+    return player is not None and (player.session.seq >= stored.seq or not source.start_is_gone)
 
 
 async def describe(
@@ -96,15 +115,17 @@ async def describe(
 ) -> dict[str, Any]:
     """Return what `inspect --json` prints, about the request that was `built` or else one that is built now."""
     explanation = built or await explain(session, config)
-    knowledge, memories = session.snippets
     settings = explanation.settings.model_dump(mode="json")
-    texts = {
-        "knowledge": [snippet.text for snippet in knowledge],
-        "memories": [snippet.text for snippet in memories],
-        **{name: settings[name] for name in _SETTINGS_WITH_TEXT},
-    }
+    snippets = session.snippets._asdict()
+    texts = {name: [one.text for one in group] for name, group in snippets.items()}
+    texts |= {name: settings[name] for name in _SETTINGS_WITH_TEXT}
     if not unmasked:
-        texts = await masking_of(explanation.settings, config).apply(texts, _masked_values, session.id)
+        masking = masking_of(explanation.settings, config)
+        texts = await masking.apply(texts, lambda mask, given: {k: mask.data(v) for k, v in given.items()}, session.id)
+    messages = [message._asdict() for message in explanation.messages]
+    for message in messages:
+        original = message.pop("unmasked_text")
+        message["text"] = original if unmasked else message["text"]
     return {
         "session_id": session.id,
         "seq": session.seq,
@@ -113,17 +134,10 @@ async def describe(
         "settings": settings | {name: texts[name] for name in _SETTINGS_WITH_TEXT},
         "summary": explanation.summary,
         "warnings": explanation.warnings,
-        "knowledge": texts["knowledge"],
-        "memories": texts["memories"],
-        "messages": [_described(message, unmasked) for message in explanation.messages],
+        **{name: texts[name] for name in snippets},
+        "messages": messages,
     }
 
 
-def _masked_values(mask: Mask, values: dict[str, Any]) -> dict[str, Any]:
-    return {name: mask.data(value) for name, value in values.items()}
-
-
-def _described(message: MessageFate, unmasked: bool) -> dict[str, Any]:
-    fields = message._asdict()
-    original = fields.pop("unmasked_text")
-    return fields | {"text": original} if unmasked else fields
+def _normal(text: str) -> str:
+    return " ".join(text.casefold().split())

@@ -5,7 +5,10 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.wire import Headers, Record
+from ctxstream.streams.records.events import Event
+from ctxstream.streams.records.ingest import ingest
+from ctxstream.streams.records.wire import DeadLetter, Headers, MalformedRecord, Record
+from ctxstream.streams.storage.codec import decode_event
 
 SummaryMode = Literal["recorded", "local", "live"]
 Split = Literal["profile", "caller", "owner"]
@@ -36,6 +39,13 @@ class ReplayItem(NamedTuple):
     answer: str = ""
     """This is the right answer to a probe's question."""
 
+    def event(self) -> tuple[Event | None, DeadLetter | None]:
+        """There is no event for a record that the worker would dead-letter without a reply."""
+        try:
+            return (decode_event(self.record), None) if self.from_log else ingest(self.record)
+        except MalformedRecord:
+            return None, None
+
 
 class Side(NamedTuple):
     """A side is one configuration that the traffic is played under."""
@@ -58,16 +68,14 @@ class Plan(NamedTuple):
     """This keeps what the HTML report needs."""
     learns: bool = True
     """This lets turns' `usage` and `overflow` count. They are true only of the recorded requests."""
-    cache_bytes: int = 128 * 2**20
-    """Each process keeps this much in memory, and its other sessions on disk."""
-    probe: int = 0
-    """The probe samples this many requests."""
     unmasked: bool = False
     """This lets the report show text that a side masks."""
-    by_session: bool = False
-    """This keeps each session's own totals as well, which takes memory for every session."""
-    by: Split | None = None
-    """This keeps totals for each profile, caller or owner as well."""
+    by: Split | Literal["session"] | None = None
+    """This keeps the totals of each profile, caller, owner or session apart."""
+    probe: int = 0
+    """The probe samples this many requests."""
+    cache_bytes: int = 128 * 2**20
+    """Each process keeps this much in memory, and its other sessions on disk."""
 
     @property
     def calls_llm(self) -> bool:

@@ -1,55 +1,45 @@
 """A shard plays one process's share of the sessions."""
 
 import asyncio
+import logging
+import pickle
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AsyncExitStack, closing, nullcontext
 from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.tokens.counter import remembering_counts
-from ctxstream.replay.plan import Plan, Purpose, ReplayItem, Sink, Split
-from ctxstream.replay.player import Player, SummaryAnswers
+from ctxstream.replay.plan import Plan, Purpose, ReplayItem, Side, Sink
+from ctxstream.replay.player import Player
 from ctxstream.replay.probe.cases import Case, Sample, Sampler
-from ctxstream.replay.report.details import DetailStore, PlayedSide, SessionDetails
-from ctxstream.replay.scores import Scorer
-from ctxstream.replay.scores.turn import ScoredTurn
+from ctxstream.replay.report.details import DetailStore, SessionDetails
+from ctxstream.replay.scores.scorer import Scorer
 from ctxstream.replay.scratch import SpillingCache
-from ctxstream.replay.totals import SideTotals, Totals, merge_sides
+from ctxstream.replay.totals import SideTotals, Totals
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
-from ctxstream.streams.records.ingest import ingest
-from ctxstream.streams.records.wire import DeadLetter, Headers, MalformedRecord, Record, caller_of
-from ctxstream.streams.session import Session
-from ctxstream.streams.session.outputs import OutgoingReply, Outputs
-from ctxstream.streams.storage.codec import decode_event
+from ctxstream.streams.records.wire import Headers, caller_of
+from ctxstream.streams.session import Outputs, charge
+
+if TYPE_CHECKING:
+    from ctxstream.streams.summarizer import Summaries
 
 Numbered = tuple[int, ReplayItem]
 
 _SESSIONS_AT_ONCE = 16  # Only live summaries wait, so only they overlap.
 _EMPTY_SESSION_BYTES = 2048
-_NO_GROUP = "(none)"
-
-
-class Written(NamedTuple):
-    """This says where the reply to an item lies in a shard's file of replies."""
-
-    number: int
-    start: int
-    length: int
-    headers: Headers
 
 
 class _SessionRun:
     def __init__(self, session_id: str, plan: Plan) -> None:
-        self.players = [Player(session_id) for _ in plan.sides]
-        self.scorers = [Scorer() for _ in plan.sides] if plan.scored else []
+        self.players = [Player(session_id, side) for side in plan.sides]
+        self.scorers = [Scorer() for _ in plan.sides]
+        self.groups = ["(none)" for _ in plan.sides]
         self.details = SessionDetails(plan.unmasked) if plan.detailed else None
         self.waiting_case: Case | None = None
-        self.groups = [_NO_GROUP for _ in plan.sides]
-        """With `Plan.by`, this names the session's group on each side."""
         self.counted = self.changed = False
 
     @property
@@ -59,154 +49,128 @@ class _SessionRun:
 
 
 class Shard:
-    """Plays, scores and adds up the sessions that it is given. Its methods are async for `ShardHost.call`."""
+    """A shard plays, scores and adds up the sessions that it is given."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._totals = Totals([SideTotals() for _ in plan.sides], Sample(plan.probe))
+        self._plan, self._totals = plan, Totals(len(plan.sides), Sample(plan.probe))
         self._sampler = Sampler(plan, self._totals.sample) if plan.probe else None
-        self._sessions = SpillingCache(plan.cache_bytes)
-        self._details = DetailStore()
-        self._summaries = [SummaryAnswers(side) for side in plan.sides]
+        self.resources = AsyncExitStack()
+        self._sessions = self.resources.enter_context(closing(SpillingCache(plan.cache_bytes)))
+        self._details = self.resources.enter_context(closing(DetailStore()))
+        self._llms = [self._open_llm(side) if side.summaries == "live" else None for side in plan.sides]
 
-    async def play(self, items: list[Numbered], replies: Path | None) -> list[Written]:
-        """Play items a session at a time, so that each is loaded once. The first side's replies go to the file."""
+    async def play(self, items: list[Numbered], replies: Path | None) -> list[tuple[int, int]]:
+        """Play items a session at a time, so that each is loaded once.
+
+        A sink's arguments for each reply are pickled to the file. Returns their items' numbers, and where they start.
+        """
         sessions: dict[str, list[Numbered]] = {}
         for numbered in items:
             sessions.setdefault(numbered[1].session_id, []).append(numbered)
-        waiting = iter(sessions.items())
-        written: list[Written] = []
+        waiting, starts = iter(sessions.items()), list[tuple[int, int]]()
 
-        async def play_sessions(file: BinaryIO | None) -> None:
+        async def play_sessions() -> None:
             for session_id, share in waiting:
                 async for number, reply in self._play_session(session_id, share):
                     if file:
-                        start = written[-1].start + written[-1].length if written else 0
-                        written.append(Written(number, start, file.write(reply.value), reply.headers))
+                        starts.append((number, file.tell()))
+                        pickle.dump(reply, file)
 
         with replies.open("wb", buffering=2**18) if replies else nullcontext() as file:
-            await asyncio.gather(*map(play_sessions, [file] * (_SESSIONS_AT_ONCE if self._plan.calls_llm else 1)))
-        return written
+            await asyncio.gather(*(play_sessions() for _ in range(_SESSIONS_AT_ONCE if self._plan.calls_llm else 1)))
+        return starts
 
     async def play_in_order(self, items: list[ReplayItem], sinks: Sequence[Sink]) -> None:
         """Hand each reply on as it is made. Only a shard that has all the sessions can do that."""
         for session_id, run in groupby(enumerate(items), lambda numbered: numbered[1].session_id):
             async for _, reply in self._play_session(session_id, run):
                 for sink in sinks:
-                    await sink(session_id, reply.value, reply.headers)
+                    await sink(*reply)
 
     async def finish(self) -> Totals:
         """Call this once, after the last item."""
-        for sides in self._totals.by_session.values():
-            merge_sides(self._totals.sides, sides)
         self._totals.details = list(self._details.most_changed())
         return self._totals
 
-    async def close(self) -> None:
-        self._sessions.close()
-        self._details.close()
-        for summaries in self._summaries:
-            await summaries.close()
+    def _open_llm(self, side: Side) -> "Summaries":
+        from ctxstream.streams import summarizer  # Other replays start without an HTTP client.
+
+        # The notes give each failure with its reason. With no handler, Python would print a bare line as well.
+        logging.getLogger(summarizer.__name__).addHandler(logging.NullHandler())
+        service = side.config.service
+        llm = summarizer.Summaries(service, summarizer.cache_directory(service), models=side.config.settings().models)
+        return self.resources.push_async_exit(llm)
 
     async def _play_session(
         self, session_id: str, items: Iterable[Numbered]
-    ) -> AsyncIterator[tuple[int, OutgoingReply]]:
+    ) -> AsyncIterator[tuple[int, tuple[str, bytes, Headers]]]:
         state = self._sessions.take(session_id) or _SessionRun(session_id, self._plan)
+        for player, side, llm in zip(state.players, self._plan.sides, self._llms, strict=True):
+            player.side, player.llm = side, llm
         for number, item in items:
-            with remembering_counts():  # The scorer counts the texts that the engine has just counted.
-                outputs = await self._play_item(state, item)
-            if outputs and outputs.reply and item.purpose == Purpose.TRAFFIC:
-                yield number, outputs.reply
+            event, letter = item.event()
+            if event is None:
+                self._totals.counts["unanswerable"] += item.purpose == Purpose.TRAFFIC
+            elif item.purpose != Purpose.PROBE:
+                with remembering_counts():  # The scorer counts the texts that the engine has just counted.
+                    outputs = await self._play_event(state, item, event)
+                letter = letter or outputs.dead_letter
+                if outputs.reply and item.purpose == Purpose.TRAFFIC:
+                    yield number, (session_id, outputs.reply.value, outputs.reply.headers)
+            elif self._sampler and isinstance(event, TurnEvent):
+                await self._sampler.ask(event, item.answer, state.players)
+            if letter and item.line:
+                self._totals.add_refusals((item.line, letter.reason))
         if state.details:
             self._details.save(session_id, state.details)
         self._sessions[session_id] = state
 
-    async def _play_item(self, state: _SessionRun, item: ReplayItem) -> Outputs | None:
-        event, letter = event_of(item)
-        self._note_refusal(item, letter)
-        if event is None:
-            self._totals.counts["unanswerable"] += item.purpose == Purpose.TRAFFIC
-            return None
-        if item.purpose == Purpose.PROBE:
-            if self._sampler and isinstance(event, TurnEvent):
-                await self._sampler.ask(event, item.answer, state.players)
-            return None
-        if isinstance(event, TurnEvent) and not self._plan.learns:
+    async def _play_event(self, state: _SessionRun, item: ReplayItem, event: Event) -> Outputs:
+        """Play it on every side, and return the first side's outputs."""
+        plan, is_warm_up, first = self._plan, item.purpose == Purpose.WARM_UP, state.players[0]
+        if not plan.learns and isinstance(event, TurnEvent):
             event = _without_reports(event)
-        sums = self._sums_for(item)
-        histories = [player.session.history for player in state.players]
-        results = await self._play_sides(state, event, item.record, sums)
-        self._note_refusal(item, results[0].dead_letter)
-        if self._sampler and isinstance(event, TurnEvent) and item.purpose == Purpose.TRAFFIC:
-            state.waiting_case = self._sampler.follow(state.waiting_case, event, state.players[0].session, results)
-        if isinstance(event, TurnEvent | RejectedEvent) and results[0].reply:
-            played = []
-            for side, scorer in enumerate(state.scorers):
-                player, config = state.players[side], self._plan.sides[side].config
-                sums[side].add_request(results[side])
-                sums[side].add_costs(player.costs)
-                turn = ScoredTurn(event, histories[side], player.session, config, results[side])
-                sent = await turn.score(scorer, item.evidence, sums[side].counts)
-                played.append(PlayedSide(player.session, config, results[side], sent))
-            if item.purpose != Purpose.WARM_UP:
-                changed = self._count(state, item, results, sums)
-                if state.details:
-                    await state.details.add(event, played, changed)
-        if self._plan.by and item.purpose != Purpose.WARM_UP:
-            for side, (player, outputs) in enumerate(zip(state.players, results, strict=True)):
-                state.groups[side] = _group_of(self._plan.by, player.session, outputs) or state.groups[side]
-                self._totals.group(state.groups[side])[side].merge(sums[side])
-                self._whole_of(item)[side].merge(sums[side])
-        return results[0]
-
-    def _sums_for(self, item: ReplayItem) -> list[SideTotals]:
-        """Nothing reads a warm-up's totals, and an item's group is known only after it has been played."""
-        is_apart = item.purpose == Purpose.WARM_UP or self._plan.by
-        return [SideTotals() for _ in self._plan.sides] if is_apart else self._whole_of(item)
-
-    def _whole_of(self, item: ReplayItem) -> list[SideTotals]:
-        if self._plan.by_session and item.session_id not in self._totals.by_session:
-            self._totals.by_session[item.session_id] = [SideTotals() for _ in self._plan.sides]
-        return self._totals.by_session.get(item.session_id, self._totals.sides)
-
-    async def _play_sides(
-        self, state: _SessionRun, event: Event, record: Record, sums: list[SideTotals]
-    ) -> list[Outputs]:
         # Whichever side goes second finds the CPU's caches warm, and its processors look faster. So they take turns.
-        order = -1 if self._totals.counts["compared"] % 2 else 1
-        sides = list(zip(state.players, self._summaries, sums, strict=True))
-        return [
-            await player.play(event, record, summaries, totals.summaries)
-            for player, summaries, totals in sides[::order]
-        ][::order]
+        for player in state.players[:: -1 if self._totals.counts["compared"] % 2 else 1]:
+            await player.play(event, item.record)
+        for side, player in enumerate(state.players):
+            if plan.by and not is_warm_up:
+                state.groups[side] = _group_of(plan.by, player) or state.groups[side]
+            totals = SideTotals() if is_warm_up else self._totals.group(state.groups[side])[side]
+            totals.add_reply(player.outputs, player.summaries)
+            if plan.scored and player.outputs.reply:
+                totals.add_request(player.outputs.result, charge(player.session, event, player.outputs))
+                await state.scorers[side].add_turn(event, player, item.evidence, totals.counts)
+        if self._sampler and isinstance(event, TurnEvent) and item.purpose == Purpose.TRAFFIC:
+            results = [player.outputs for player in state.players]
+            state.waiting_case = self._sampler.follow(state.waiting_case, event, first.session, results)
+        if isinstance(event, TurnEvent | RejectedEvent) and first.outputs.reply and not is_warm_up:
+            changed = self._count(state, item)
+            if state.details:
+                await state.details.add(event, state.players, changed)
+        return first.outputs
 
-    def _note_refusal(self, item: ReplayItem, letter: DeadLetter | None) -> None:
-        if letter and item.line:
-            self._totals.add_refusals((item.line, letter.reason))
-
-    def _count(self, state: _SessionRun, item: ReplayItem, results: list[Outputs], sums: list[SideTotals]) -> bool:
-        """Returns whether the two sides differ."""
-        counts = self._totals.counts
+    def _count(self, state: _SessionRun, item: ReplayItem) -> bool:
+        """Count a turn and its session, and return whether the first two sides differ."""
+        counts, (new, *others) = self._totals.counts, state.players
         counts["turns"] += item.purpose == Purpose.TRAFFIC
         counts["sessions"] += not state.counted
         state.counted = True
-        for outputs, totals in zip(results, sums, strict=True):
-            if outputs.result:
-                totals.counts["requests"] += 1
-            elif outputs.reply and outputs.reply.error_code:
-                totals.errors[outputs.reply.error_code] += 1
-        if len(results) == 1:
+        if not others:
             return False
-        changed = _differ(*results[:2])
-        counts["compared"] += changed or results[0].result is not None
+        changed = _differ(new.outputs, others[0].outputs)
+        counts["compared"] += changed or new.outputs.result is not None
         counts["changed"] += changed
         counts["sessions_changed"] += changed and not state.changed
         state.changed |= changed
         return changed
 
 
-def _group_of(split: Split, session: Session, outputs: Outputs) -> str | None:
+def _group_of(split: str, player: Player) -> str | None:
     """An owner is named with its caller, since two callers may use one id for different people."""
+    session, outputs = player.session, player.outputs
+    if split == "session":
+        return session.id
     if split == "profile":
         return outputs.variant.profile if outputs.reply else None
     caller = caller_of(session.id)
@@ -218,16 +182,6 @@ def _group_of(split: Split, session: Session, outputs: Outputs) -> str | None:
 def _without_reports(event: TurnEvent) -> TurnEvent:
     forced = {"emit": True} if event.fields.get("overflow") else {}
     return replace(event, fields=event.fields | {"usage": None, "overflow": None} | forced)
-
-
-def event_of(item: ReplayItem) -> tuple[Event | None, DeadLetter | None]:
-    """There is no event for a record that the worker would dead-letter without a reply."""
-    if not item.from_log:
-        return ingest(item.record)
-    try:
-        return decode_event(item.record), None
-    except MalformedRecord:
-        return None, None
 
 
 def _differ(new: Outputs, old: Outputs) -> bool:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ctxstream.replay.comparison import METRICS, Metric
-from ctxstream.replay.money_text import dollars, what_is_modelled
 from ctxstream.replay.probe import figures
-from ctxstream.streams.system.terminal import counted, table
+from ctxstream.replay.totals import METRICS, Metric
+from ctxstream.streams.system.terminal import counted, dollars, table
 
 _FORMATS: dict[str, Callable[[float], str]] = {
     "count": "{:,.0f}".format,
@@ -18,8 +17,7 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     "microseconds": "{:,.1f} µs".format,
 }
 _ALWAYS_SHOWN = {"requests", "errors", "invalid", "over_budget", "compression", "summaries_requested"}
-_MAX_SETTING_LENGTH = 60
-_MAX_GROUPS = 50
+_MAX_SETTING_LENGTH, _MAX_GROUPS, _MAX_MODELS = 60, 50, 3
 _GROUP_COLUMNS = ("requests", "errors", "compression", "cost", "input_dollars", "dollars_saved")
 
 
@@ -57,13 +55,15 @@ def failure(check: dict[str, Any]) -> str:
     return f"Failed: {check['condition']} (it is {value:,}; the limit is {limit:,})"
 
 
-def changes(summary: dict[str, Any]) -> str:
-    if not summary["changed"]:
-        return f"No request changed, of {summary['compared']:,}."
-    return (
-        f"{summary['changed']:,} of {summary['compared']:,} requests changed "
-        f"({summary['changed'] / summary['compared']:.1%}), in {counted(summary['sessions_changed'], 'session')}."
-    )
+def what_is_modelled(summary: dict[str, Any]) -> Iterator[str]:
+    """State the prices and assumptions behind the dollars, or why there are none."""
+    if priced := [side for side in sides_of(summary) if side["input_dollars"] is not None]:
+        prices = _some([_price(**prices) for side in priced for prices in side["prices"]], "; ")
+        yield f"Dollars are modelled, at these prices for a million tokens. {prices}."
+        yield "Without ctxstream, each request holds the whole history. The prompt cache lasts five minutes."
+        yield "Recorded usage and surcharges for long inputs count. The model's output and batch discounts do not."
+    if unpriced := _some([model for side in sides_of(summary) for model in side["unpriced_models"]], ", "):
+        yield f'No price is known for {unpriced}. To see dollars, set input_price under [models."NAME"].'
 
 
 def setting_rows(summary: dict[str, Any]) -> Iterator[TableRow]:
@@ -112,21 +112,20 @@ def _group_lines(summary: dict[str, Any]) -> Iterator[str]:
 def as_text(summary: dict[str, Any]) -> Iterator[str]:
     names = [side["name"] for side in sides_of(summary)]
     yield headline(summary)
-    if summary["against"]:
-        yield changes(summary)
-    if settings := list(setting_rows(summary)):
-        yield ""
-        yield from (f"  {row.label}: {' → '.join(row.values)}" for row in settings)
+    if changed := summary.get("changed"):
+        share, sessions = changed / summary["compared"], counted(summary["sessions_changed"], "session")
+        yield f"{changed:,} of {summary['compared']:,} requests changed ({share:.1%}), in {sessions}."
+    elif summary["against"]:
+        yield f"No request changed, of {summary['compared']:,}."
+    if settings := [f"  {row.label}: {' → '.join(row.values)}" for row in setting_rows(summary)]:
+        yield from ("", *settings)
     yield ""
-    rows = [
-        TableRow("", "", names, "change" if summary["against"] else ""),
-        *metric_rows(summary),
-        *processor_rows(summary),
-    ]
+    heads = TableRow("", "", names, "change" if summary["against"] else "")
+    rows = [heads, *metric_rows(summary), *processor_rows(summary)]
     yield from table(([row.label, *row.values, row.change, row.verdict] for row in rows), range(1, len(names) + 2))
     if "groups" in summary:
         yield from ("", *_group_lines(summary))
-    if modelled := what_is_modelled(sides_of(summary)):
+    if modelled := list(what_is_modelled(summary)):
         yield from ("", *modelled)
     if "probe" in summary:
         yield from figures.as_text(summary)
@@ -145,6 +144,20 @@ def _row(metric: Metric, values: list[Any]) -> TableRow:
         change = f"{new / old - 1:+.1%}" if old else f"{new:+,.0f}"
     verdict = "better" if (new < old) == (metric.better == "lower") else "worse"
     return TableRow(metric.name, metric.label, shown, change, "" if metric.better == "neither" else verdict)
+
+
+def _price(model: str, input: float, cache_read: float, cache_write: float) -> str:
+    def rate(price: float) -> str:
+        return f"${price:.2f}" if price == round(price, 2) else f"${price:g}"
+
+    read = f", {rate(cache_read)} from the cache" if cache_read != input else ", no cache"
+    return f"{model}: {rate(input)}{read}" + (f", {rate(cache_write)} into it" if cache_write != input else "")
+
+
+def _some(texts: list[str], separator: str) -> str:
+    distinct = list(dict.fromkeys(texts))
+    others = [f"{len(distinct) - _MAX_MODELS:,} more"] if distinct[_MAX_MODELS:] else []
+    return separator.join([*distinct[:_MAX_MODELS], *others])
 
 
 def _setting(value: Any) -> str:

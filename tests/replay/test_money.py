@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from ctxstream.replay.report.opening import opening
+from ctxstream.replay.report.findings import findings
 from tests.replay.traffic import BUDGET, read_lines, say, support_chat, write_lines
 
 PRICES = """
@@ -49,7 +49,7 @@ def test_a_short_prefix_is_never_cached_and_a_long_one_is_written_and_then_read(
     assert new["uncached_input_dollars"] == pytest.approx(4 * (short + long + longer) / 1e6)
     assert (new["whole_history_dollars"], new["dollars_saved"]) == (new["input_dollars"], 0)
     assert new["prices"] == [{"model": "m", "input": 4, "cache_read": 1, "cache_write": 5}]
-    assert [finding.headline for finding in opening(summary)] == ["Nothing", "No history"]
+    assert [finding.headline for finding in findings(summary)] == ["Nothing", "No history"]
 
 
 def test_a_compaction_starts_the_cache_anew_while_the_whole_history_keeps_it(priced):
@@ -60,7 +60,7 @@ def test_a_compaction_starts_the_cache_anew_while_the_whole_history_keeps_it(pri
     assert new["whole_history_dollars"] == pytest.approx((5 * second["history"] + 1 * first["history"]) / 1e6)
     assert new["uncached_whole_history_dollars"] == pytest.approx(4 * (first["history"] + second["history"]) / 1e6)
     assert (new["shortened"], new["whole_too_long"]) == (1, 1)
-    assert "Without ctxstream, 1 request would be too long for the model." in opening(summary)[0].lines
+    assert "Without ctxstream, 1 request would be too long for the model." in findings(summary)[0].lines
 
 
 def test_another_model_has_no_use_of_the_cache(priced):
@@ -100,16 +100,16 @@ def test_the_table_gives_dollars_and_says_what_is_modelled(ctxstream, chats):
 
 def test_the_opening_says_so_when_a_configuration_costs_more(priced):
     summary, _ = priced([support_chat("ada")], "--against-set", "models.m.cache_write_price=4")
-    saved = opening(summary)[0]
+    saved = findings(summary)[0]
     assert (saved.headline[:10], saved.headline[-14:], saved.verdict) == ("Nothing: $", "more for input", "worse")
 
 
 def test_the_opening_counts_refused_turns_and_missing_evidence_as_lost(priced):
     assert (
-        opening(priced([say("s", "1", "Hi.", "nobody"), *chat(5)])[0])[1].headline == "1 turn that got an error reply"
+        findings(priced([say("s", "1", "Hi.", "nobody"), *chat(5)])[0])[1].headline == "1 turn that got an error reply"
     )
     asked = support_chat("ada") | {"qa": [{"question": "What was scanned?", "answer": "It", "evidence": [3]}]}
-    lost = opening(priced([asked], *BUDGET, "--set", "recall=false")[0])[1]
+    lost = findings(priced([asked], *BUDGET, "--set", "recall=false")[0])[1]
     assert "1 of 1 questions lacked some of their evidence." in lost.lines
 
 

@@ -64,11 +64,11 @@ async def test_each_session_gets_the_totals_that_it_would_have_alone(tmp_path, j
     file = write_lines(tmp_path / "turns.jsonl", interleaved_turns("ad"))
     sides = tuple(Side(str(size), Configuration({"max_context_tokens": size})) for size in (800, 1200, 9000))
     plan = Plan(sides, scored=True)
-    totals = await replay(plan._replace(by_session=True), FileSource(file).items(), jobs=jobs)
+    totals = await replay(plan._replace(by="session"), FileSource(file).items(), jobs=jobs)
     together = await replay(plan, FileSource(file).items())
     assert [side.counts for side in totals.sides] == [side.counts for side in together.sides]
-    assert totals.by_session.keys() == {"a", "d"}
-    for name, sums in totals.by_session.items():
+    assert totals.groups.keys() == {"a", "d"}
+    for name, sums in totals.groups.items():
         alone = await replay(plan, FileSource(file, SessionFilter(frozenset([name]))).items())
         assert [side.counts for side in sums] == [side.counts for side in alone.sides]
         assert 0 < sums[0].counts["tokens"] < sums[2].counts["tokens"]

@@ -7,11 +7,13 @@ import pytest
 from ctxstream.processors import Memory
 from ctxstream.processors.engine.result import TokenCounts
 from ctxstream.processors.formats import count_request
+from ctxstream.processors.formats.reading import read_new
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.testing import play
 from ctxstream.processors.tokens.calibration import Calibration
-from ctxstream.replay.scores import Scorer
-from ctxstream.replay.scores.text import messages_in
-from tests.replay.traffic import BUDGET, read_lines, say, write_lines
+from ctxstream.replay.scores.request import SentRequest
+from ctxstream.replay.scores.scorer import Scorer
+from tests.replay.traffic import BUDGET, read_lines, say, support_chat, write_lines
 
 
 def user(text):
@@ -21,6 +23,10 @@ def user(text):
 def calling(call_id="c", **arguments):
     function = {"name": "open", "arguments": json.dumps(arguments)}
     return {"role": "assistant", "tool_calls": [{"id": call_id, "type": "function", "function": function}]}
+
+
+def messages_in(turn):
+    return [message for fields in turn.get("messages") or [turn["message"]] for message in read_new(fields, None)]
 
 
 def add_turn(scorer, turn, counts):
@@ -139,6 +145,32 @@ def test_a_fault_in_a_long_run_of_growing_requests_counts_for_as_long_as_it_is_t
         messages += added
         scorer.add_request(result(messages), counts)
     assert counts["invalid"] == 4
+
+
+@pytest.mark.parametrize("target", ["openai", "openai_responses", "anthropic", "gemini", "bedrock"])
+def test_a_request_that_is_read_by_its_changes_equals_one_that_is_read_whole(target):
+    chat, sent, extensions = support_chat("ada"), SentRequest(), set()
+    for built in play(chat["messages"], {"target": target, "tools": chat["tools"], "max_context_tokens": 1500}):
+        (whole := SentRequest()).update(built)
+        sent.update(built)
+        assert sent.fields == json.loads(built.request_json)
+        assert (sent.sections, sent.tokens) == (whole.sections, whole.tokens)
+        assert sent.shared < 5 or len(sent.added_json) < len(built.request_json)
+        extensions.add(sent.extends_previous)
+    assert extensions == {True, False}
+
+
+def test_cache_marks_are_counted_in_the_whole_of_a_growing_request():
+    scorer, counts, messages = Scorer(), Counter(), []
+    for number in range(12):
+        mark = {"cache_control": {"type": "ephemeral"}} if number % 2 else {}
+        messages += [{"role": "assistant", "content": "Yes."}] * bool(number)
+        messages += [user([{"type": "text", "text": "Go on.", **mark}])]
+        claimed = result([])
+        claimed.settings = SessionConfig(target="anthropic")
+        claimed.request_json = json.dumps({"max_tokens": 9, "messages": messages}).encode()
+        scorer.add_request(claimed, counts)
+    assert counts["invalid"] == 3  # The fifth mark comes with the tenth request.
 
 
 def test_masked_text_and_text_that_the_caller_took_back_are_not_lost(ctxstream, tmp_path):

@@ -14,13 +14,12 @@ from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.messages.json_text import canonical, decoder, dumps, loads
 from ctxstream.processors.messages.message import arguments_text
 from ctxstream.processors.settings.known_models import ModelFacts
-from ctxstream.replay.money_text import dollars
 from ctxstream.replay.probe.cases import BuiltRequest, ProbeAnswer, ToolUse
 from ctxstream.streams.config.llm import ProbeConfig
 from ctxstream.streams.summarizer.endpoint import Endpoint
 from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason
 from ctxstream.streams.system.tasks import stop_all
-from ctxstream.streams.system.terminal import counted, note, progress
+from ctxstream.streams.system.terminal import counted, dollars, note, progress
 
 _KEPT_SECONDS = 30 * 24 * 3600
 _NOT_SENT = {

@@ -110,7 +110,7 @@ class Sampler:
     """A sampler fills one shard's sample."""
 
     def __init__(self, plan: Plan, sample: Sample) -> None:
-        self._sides, self._sample = plan.sides, sample
+        self._sample = sample
         self._api = probe.api if (probe := plan.sides[0].config.service.probe) else None
 
     def follow(
@@ -130,7 +130,7 @@ class Sampler:
         """Put a question to copies of the session, so that no request holds another question."""
         if not self._sample.admits(event.session_id, event.turn_id):
             return
-        played = [await player.try_out(event, side.config) for player, side in zip(players, self._sides, strict=True)]
+        played = [await player.try_out(event) for player in players]
         if case := self._case(event, played[0][0], [outputs for _, outputs in played]):
             self._sample.add(case._replace(question=event.fields["message"]["content"], answer=answer))
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ctxstream.replay.money_text import dollars
-from ctxstream.streams.system.terminal import counted, table
+from ctxstream.streams.system.terminal import counted, dollars, table
 
 SCORES = {"next_call_agreement": "Same next call", "next_tool_agreement": "Same next tool", "answer_f1": "Answer F1"}
 SIDES = ("new", "against", "whole")

@@ -1,1 +1,13 @@
-"""This is the HTML report. `details` gathers it during a replay, `page` writes it, and `report.js` draws it."""
+"""These are the HTML pages. `details` is gathered during a replay, `page` writes the report, and `report.js` draws it.
+
+The console shares the report's scripts, and the page of tune's `candidates` shares its style.
+"""
+
+from importlib.resources import files
+
+VIEWER_SCRIPTS = ("diff.js", "chart.js", "viewer.js")
+
+
+def asset(name: str, package: str = __name__) -> str:
+    """Read a script, a style sheet or a page that comes with a package."""
+    return files(package).joinpath(name).read_text(encoding="utf-8")

@@ -3,9 +3,9 @@
 import base64
 import hashlib
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
 from typing import Any
 
+from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.plugin.mask import Mask
 from ctxstream.processors.settings.texts import fill
@@ -13,13 +13,12 @@ from ctxstream.replay import table
 from ctxstream.replay.plan import Plan
 from ctxstream.replay.probe import figures
 from ctxstream.replay.probe.cases import Judged, ToolUse
+from ctxstream.replay.report import VIEWER_SCRIPTS, asset
 from ctxstream.replay.report.details import MAX_DETAIL_BYTES, MAX_SESSIONS, shorten
-from ctxstream.replay.report.opening import opening
+from ctxstream.replay.report.findings import findings
 from ctxstream.replay.totals import Totals
 from ctxstream.streams.session.settings import masking_of
 
-VIEWER_SCRIPTS = ("diff.js", "chart.js", "viewer.js")
-_SCRIPTS = (*VIEWER_SCRIPTS, "probe.js", "report.js")
 _MAX_CASES = 200
 
 
@@ -30,18 +29,48 @@ async def build_report(summary: dict[str, Any], totals: Totals, judged: Sequence
         if (room := room - len(session["details"])) < 0:
             break
         sessions.append(session | {"details": base64.b64encode(session["details"]).decode()})
-    for side in () if plan.unmasked else plan.sides:
-        masking = masking_of(side.config.settings(), side.config)
-        summary = await masking.apply(summary, _with_masked_settings)
-        judged = [await masking.apply(each, _masked_case) for each in judged]
-    if not plan.unmasked:  # A session's own settings may mask more than the configuration does.
-        config = plan.sides[0].config
-        judged = [await masking_of(each.case.state.settings, config).apply(each, _masked_case) for each in judged]
-    return _page(summary, sessions, judged)
+    maskings = [] if plan.unmasked else [masking_of(side.config.settings(), side.config) for side in plan.sides]
+    for masking in maskings if "settings_changed" in summary else ():
+        changed = await masking.apply(summary["settings_changed"], lambda mask, settings: mask.data(settings))
+        summary = summary | {"settings_changed": changed}
+    data = {
+        "summary": summary,
+        "headline": table.headline(summary),
+        "opening": [finding._asdict() for finding in findings(summary)],
+        "settings": [row._asdict() for row in table.setting_rows(summary)],
+        "metrics": [row._asdict() for row in table.metric_rows(summary)],
+        "processors": [row._asdict() for row in table.processor_rows(summary)],
+        "sessions": sessions,
+        "probe": await _probe_panel(summary, judged, plan, maskings) if judged else None,
+    }
+    script = "\n".join(map(asset, (*VIEWER_SCRIPTS, "probe.js", "report.js")))
+    # Users' text reaches the page only inside this JSON, where no `<` can end the element.
+    embedded = dumps(data).decode().replace("<", "\\u003c")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = fill(asset("report.html"), style=asset("report.css"), script=script, hash=script_hash, data=embedded)
+    return page.encode()
 
 
-def _with_masked_settings(mask: Mask, summary: dict[str, Any]) -> dict[str, Any]:
-    return summary | {name: mask.data(summary[name]) for name in summary.keys() & {"settings_changed"}}
+async def _probe_panel(
+    summary: dict[str, Any], judged: Sequence[Judged], plan: Plan, maskings: list[Masking]
+) -> dict[str, Any]:
+    """Gather what `probe.js` shows. The cases whose sides scored furthest apart come first."""
+    names, cases = figures.side_names(summary), []
+    sides = [side for side in ("against", "new", "whole") if any(side in each.answers for each in judged)]
+    for each in sorted(judged, key=_spread, reverse=True)[:_MAX_CASES]:
+        # A session's own settings may mask more than the configuration does.
+        for masking in maskings and [*maskings, masking_of(each.case.state.settings, plan.sides[0].config)]:
+            each = await masking.apply(each, _masked_case)
+        case, answers = each.case, [{"name": names[side], **_answer(each, side)} for side in sides]
+        texts = {"question": shorten(case.question), "recorded": _text(case.answer, case.calls)}
+        cases.append({"session": case.session_id, "turn": case.turn_id, **texts, "answers": answers})
+    rows = list(figures.rows(summary))
+    return {"headline": figures.headline(summary), "heads": figures.HEADS, "rows": rows, "cases": cases}
+
+
+def _spread(judged: Judged) -> float:
+    sums = [sum(marks.values()) for marks in judged.marks.values()]
+    return max(sums) - min(sums)
 
 
 def _masked_case(mask: Mask, judged: Judged) -> Judged:
@@ -56,65 +85,12 @@ def _masked_case(mask: Mask, judged: Judged) -> Judged:
     return judged._replace(case=case, answers=answers)
 
 
-def _page(summary: dict[str, Any], sessions: list[dict[str, Any]], judged: Sequence[Judged]) -> bytes:
-    data = {
-        "summary": summary,
-        "headline": table.headline(summary),
-        "opening": [finding._asdict() for finding in opening(summary)],
-        "settings": [row._asdict() for row in table.setting_rows(summary)],
-        "metrics": [row._asdict() for row in table.metric_rows(summary)],
-        "processors": [row._asdict() for row in table.processor_rows(summary)],
-        "sessions": sessions,
-        "probe": _probe_panel(summary, judged) if judged else None,
-    }
-    script = "\n".join(map(asset, _SCRIPTS))
-    # Users' text reaches the page only inside this JSON, where no `<` can end the element.
-    embedded = dumps(data).decode().replace("<", "\\u003c")
-    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = fill(asset("report.html"), style=asset("report.css"), script=script, hash=script_hash, data=embedded)
-    return page.encode()
-
-
-def asset(name: str) -> str:
-    """Read one of the report's files."""
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def _probe_panel(summary: dict[str, Any], judged: Sequence[Judged]) -> dict[str, Any]:
-    """Gather what `probe.js` shows. The cases whose sides scored furthest apart come first."""
-    names = figures.side_names(summary)
-    if not summary["probe"]["whole"]["requests"]:
-        del names["whole"]
-    return {
-        "headline": figures.headline(summary),
-        "heads": figures.HEADS,
-        "rows": list(figures.rows(summary)),
-        "cases": [_case(each, names) for each in sorted(judged, key=_spread, reverse=True)[:_MAX_CASES]],
-    }
-
-
-def _spread(judged: Judged) -> float:
-    sums = [sum(marks.values()) for marks in judged.marks.values()]
-    return max(sums) - min(sums)
-
-
-def _case(judged: Judged, names: dict[str, str]) -> dict[str, Any]:
-    case = judged.case
-    return {
-        "session": case.session_id,
-        "turn": case.turn_id,
-        "question": shorten(case.question),
-        "recorded": _text(case.answer, case.calls),
-        "answers": [_answer(judged, side, names[side]) for side in ("against", "new", "whole") if side in names],
-    }
-
-
-def _answer(judged: Judged, side: str, name: str) -> dict[str, Any]:
+def _answer(judged: Judged, side: str) -> dict[str, Any]:
     if (answer := judged.answers.get(side)) is None:
-        return {"name": name, "text": None}
+        return {"text": None}
     marks = judged.marks[side]
     labels = [f"{figures.SCORES[score]} {value:.0%}" for score, value in marks.items()] + ["cut off"] * answer.cut_off
-    return {"name": name, "text": _text(answer.text, answer.calls), "labels": labels, "score": min(marks.values())}
+    return {"text": _text(answer.text, answer.calls), "labels": labels, "score": min(marks.values())}
 
 
 def _text(said: str, calls: Iterable[ToolUse]) -> str:

@@ -1,5 +1,4 @@
-"""Judge requests from the outside, with no LLM. `docs/replay.md` defines each score."""
+"""Judge requests from the outside, with no LLM. `docs/replay.md` defines each score.
 
-from ctxstream.replay.scores.scorer import Scorer, SentRequest
-
-__all__ = ["Scorer", "SentRequest"]
+`request` reads what is new in each request, `needs` says what it should hold, and the `scorer` compares the two.
+"""

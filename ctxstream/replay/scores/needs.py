@@ -3,6 +3,8 @@
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import repeat
+from operator import contains
 
 from ctxstream.processors.formats.base import PER_MESSAGE
 from ctxstream.processors.ledger import purposes
@@ -11,7 +13,7 @@ from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.processors.messages.message import Message, ToolCall
 from ctxstream.processors.settings.conventions import Conventions
 from ctxstream.processors.tokens.counter import TokenCounter
-from ctxstream.replay.scores.text import argument_values, content_texts, identifiers, index_of, text_of
+from ctxstream.replay.scores.request import index_of, strings_in, text_of
 
 Need = tuple[str, Sequence[str]]
 """A need has the name of its score and some texts. It is lost if any of them is missing."""
@@ -20,6 +22,8 @@ _MAX_CHARACTERS, _MAX_UNREAD = 4 * 2**20, 2000
 _LONGEST_REQUEST = 4000
 _MIN_LINE_LENGTH = 20
 _VALUE_LENGTHS = range(3, 81)
+_RUN, _LETTER, _MARK = re.compile(r"[A-Za-z0-9_./-]{5,}"), re.compile("[A-Za-z]"), re.compile("[0-9_/]")
+"""An identifier is such a run that has a letter and a mark."""
 _OPEN_STATE = re.compile("pending|in.progress|not.started|todo")
 _HUNK_START = re.compile(r"(?m)^(?:@@|\*\*\* |--- |\+\+\+ ).*\n")
 _NOT_OLD_TEXT = re.compile("new|description|dir")
@@ -63,16 +67,15 @@ class Needs:
 
     def of_calls(self, message: Message) -> Iterator[Need]:
         """Yield the `identifiers`, `lines`, `values` and `edits` that this message's calls take from the history."""
-        values = set(argument_values(message))
-        for name in identifiers("\n".join(values)):
-            if any(name in text for text in reversed(self._texts)):
-                yield "identifiers", [name]
+        values = {value for call in message.tool_calls for value in strings_in(call.arguments)}
+        for run in set(_RUN.findall("\n".join(values))):
+            if _MARK.search(run) and _LETTER.search(run) and _is_in(self._texts, run):
+                yield "identifiers", [run]
         for line in {line.strip() for value in values if "\n" in value for line in value.split("\n")}:
-            if len(line) >= _MIN_LINE_LENGTH and any(line in result for result in reversed(self._results)):
+            if len(line) >= _MIN_LINE_LENGTH and _is_in(self._results, line):
                 yield "lines", [line]
         for value in values:
-            is_short = "\n" not in value and len(value) in _VALUE_LENGTHS
-            if is_short and any(value in text for text in reversed(self._texts)):
+            if "\n" not in value and len(value) in _VALUE_LENGTHS and _is_in(self._texts, value):
                 yield "values", [value]
         _, *readings = purposes.readings(Exchange((message,)), self.conventions)
         for call, reading in zip(message.tool_calls, readings, strict=True):
@@ -130,6 +133,14 @@ class Needs:
             self._plan.pop(reading.step, None)
         elif reading.step not in self._plan:
             self._plan[reading.step] = _wording([value for _, value in purposes.argument_values(call)])
+
+
+def content_texts(message: Message) -> list[str]:
+    return [text.strip() for text in message.all_text if text.strip()]
+
+
+def _is_in(texts: deque[str], wanted: str) -> bool:
+    return any(map(contains, reversed(texts), repeat(wanted)))
 
 
 def _old_text(hunk: str) -> str:

@@ -3,6 +3,7 @@
 rich is imported where it is used, so that the commands that need none of it start sooner.
 """
 
+import math
 import re
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -40,6 +41,12 @@ def warn(problem: str) -> None:
 def counted(count: int, noun: str) -> str:
     """Return a phrase such as `1 turn` or `1,200 turns`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def dollars(amount: float) -> str:
+    """Round to the cent, or to three figures below a dollar."""
+    decimals = min(2 - math.floor(math.log10(abs(amount))), 9) if 0 < abs(amount) < 1 else 2
+    return f"{'-' * (amount < 0)}${abs(amount):,.{decimals}f}"
 
 
 def iso_time(at: int) -> str:

@@ -3,23 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ctxstream.replay.money_text import dollars, what_is_modelled
 from ctxstream.replay.probe.figures import verdicts
-from ctxstream.replay.table import sides_of
-from ctxstream.streams.system.terminal import counted
+from ctxstream.replay.table import what_is_modelled
+from ctxstream.replay.totals import LOSSES
+from ctxstream.streams.system.terminal import counted, dollars
 
 Figures = dict[str, Any]
-
-_NEEDS = {
-    "instructions": "standing instructions were missing, counted once for each request",
-    "task": "shortened requests lost the first message that a person typed",
-    "request": "shortened requests lost the latest message that a person typed",
-    "plan": "shortened requests lost an open item of the plan",
-    "edits": "edits replaced text that their request did not show",
-    "lines": "lines that the next tool call quoted were missing",
-    "values": "values that the next tool call used were missing",
-    "identifiers": "identifiers that the next tool call used were missing",
-}
 
 
 class Finding(NamedTuple):
@@ -32,12 +21,12 @@ class Finding(NamedTuple):
     small_print: str
 
 
-def opening(summary: Figures) -> list[Finding]:
+def findings(summary: Figures) -> list[Finding]:
     """Compare with the other side if there is one, and otherwise with sending the whole history."""
     if not summary["new"]["requests"]:
         return []
     saving = _saving(summary["new"], summary["against"])
-    modelled = " ".join(what_is_modelled(sides_of(summary)))
+    modelled = " ".join(what_is_modelled(summary))
     return [Finding("What would be saved", *saving, list(_savings(summary)), modelled), _lost(summary)]
 
 
@@ -95,19 +84,16 @@ def _lost(summary: Figures) -> Finding:
     if not new["shortened"]:
         headline, verdict = (refused, "worse") if new["errors"] else ("No history", "")
         return Finding("What would be lost", headline, verdict, ["No request was shortened.", *lines], "")
-    return Finding(
-        "What would be lost",
-        f"Some history, in {new['shortened']:,} of {counted(new['requests'], 'request')}",
-        "",
-        (lines or ["This traffic has no later tool calls or questions to show whether it was needed."])
-        + ([f"Also {refused}."] if new["errors"] else []),
-        "Only the exact words count as kept. A summary may still carry their sense.",
-    )
+    headline = f"Some history, in {new['shortened']:,} of {counted(new['requests'], 'request')}"
+    lines = lines or ["This traffic has no later tool calls or questions to show whether it was needed."]
+    lines += [f"Also {refused}."] if new["errors"] else []
+    small_print = "Only the exact words count as kept. A summary may still carry their sense."
+    return Finding("What would be lost", headline, "", lines, small_print)
 
 
 def _losses(side: Figures, questions: int) -> dict[str, str]:
     """Return counts such as `3 of 40`, each under the words that follow it in the report."""
-    shares = {what: (side[f"{need}_lost"], side[f"{need}_used"]) for need, what in _NEEDS.items()}
+    shares = {what: (side[f"{need}_lost"], side[f"{need}_used"]) for need, what in LOSSES.items()}
     if questions:
         shares["questions lacked some of their evidence"] = 1 - side["evidence_recall"], questions
     return {what: f"{round(share * total):,} of {total:,}" for what, (share, total) in shares.items() if total}

@@ -1,14 +1,14 @@
-"""Show the outcome of a search: as a table with the TOML to paste, or as a page that plots cost against loss."""
+"""Show tune's candidates: as a table with the TOML to paste, or as a page that plots cost against loss."""
 
 from collections.abc import Iterator
 from html import escape
 from typing import Any
 
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.replay.report.page import asset
-from ctxstream.replay.tune.search import BUDGET
+from ctxstream.replay.report import asset
 from ctxstream.streams.system.terminal import counted, table
 
+_BUDGET = "max_context_tokens"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 500, 22, 230
 _STYLE = """
 svg { width: 100%; font-size: 11px; fill: var(--muted); } line { stroke: var(--line); }
@@ -55,7 +55,7 @@ def _toml(settings: dict[str, Any]) -> list[str]:
 
 
 def _label(candidate: dict[str, Any]) -> str:
-    return ", ".join(_toml(candidate["settings"])).replace(f"{BUDGET} = ", "budget ") or "current"
+    return ", ".join(_toml(candidate["settings"])).replace(f"{_BUDGET} = ", "budget ") or "current"
 
 
 def _title(loss: str) -> str:
@@ -103,7 +103,7 @@ def _plot(outcome: dict[str, Any], loss: str) -> Iterator[str]:
         kind = "best" if one["settings"] == outcome["recommended"] else "fails" if one["fails"] else ""
         yield f'<circle class="{kind}" cx="{left}" cy="{top}" r="4"><title>{_label(one)}</title></circle>'
         is_clear = all(abs(left - other_left) > 36 or abs(top - other_top) > 12 for other_left, other_top in labelled)
-        if is_clear and one["settings"].keys() <= {BUDGET}:
+        if is_clear and one["settings"].keys() <= {_BUDGET}:
             labelled.append((left, top))
-            name = f"{one['settings'][BUDGET] // 1000}k" if one["settings"] else "current"
+            name = f"{one['settings'][_BUDGET] // 1000}k" if one["settings"] else "current"
             yield f'<text x="{left}" y="{top - 11}" text-anchor="middle">{name}</text>'

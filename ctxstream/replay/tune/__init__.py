@@ -1,1 +1,0 @@
-"""Find the cheapest settings whose losses on recorded traffic stay within limits."""
