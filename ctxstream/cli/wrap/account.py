@@ -11,14 +11,13 @@ from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.calibration import read_cache_use, read_usage
 from ctxstream.replay.files.recorded import TURNS, Recorded
-from ctxstream.replay.money_text import dollars
 from ctxstream.streams.client.transport import KafkaTransport, encode_turn, with_id
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.in_process import InProcess
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session.cost import NANODOLLARS, Meter
-from ctxstream.streams.system.terminal import counted
+from ctxstream.streams.system.terminal import counted, dollars
 
 log = logging.getLogger(__name__)
 

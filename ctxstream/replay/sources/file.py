@@ -14,7 +14,7 @@ from ctxstream.replay.files.own_format import to_json
 from ctxstream.replay.files.readers.shapes import milliseconds
 from ctxstream.replay.files.recorded import SESSION_LOG
 from ctxstream.replay.plan import Purpose, ReplayItem
-from ctxstream.replay.scores.text import content_texts
+from ctxstream.replay.scores.needs import content_texts
 from ctxstream.replay.sources import SessionFilter, TrafficSource, session_of
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.system.terminal import note

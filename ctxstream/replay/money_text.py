@@ -1,3 +1,0 @@
-from ctxstream.streams.system.terminal import dollars
-
-__all__ = ["dollars"]

@@ -1,3 +1,0 @@
-from ctxstream.replay.scores.needs import content_texts
-
-__all__ = ["content_texts"]
