@@ -2,20 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import cache
+from functools import cache, cached_property
 from operator import call, itemgetter
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from ctxstream.adapters.manager import (
     READ_HISTORY,
-    ContextManager,
+    Adapter,
     Managed,
     ModelCall,
-    PerCall,
-    for_call,
     masked_copy,
     needs_extra,
     warn_of_unmasked,
@@ -26,7 +23,6 @@ from ctxstream.processors.formats.reading.pieces import UNSIGNED
 from ctxstream.processors.messages.message import BLOCK, Message
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.plugin.mask import Mask
-from ctxstream.streams.client import BlockingClient, Client
 
 with needs_extra("langchain"):
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
@@ -41,50 +37,42 @@ __all__ = ["ContextMiddleware"]
 _Request = ModelRequest[Any]
 _Response = ModelResponse[Any]
 _SAID = ("type", "role", "content", "tool_calls", "invalid_tool_calls", "tool_call_id", "status", "additional_kwargs")
-_MODELS_TEXTS = ("stop", "stop_sequences", "model_kwargs", "extra_body")
+_MODELS_TEXTS = ("stop", "stop_sequences", "model_kwargs", "extra_body", "kwargs")
 """These fields of a chat model may hold text that it sends. Its others include its address and its key."""
 
 
-class ContextMiddleware(AgentMiddleware[Any, Any]):
+class ContextMiddleware(Adapter[_Request], AgentMiddleware[Any, Any]):
     """Gives the model ctxstream's request on each call. The agent's state is left as it is. List it last."""
 
-    def __init__(
-        self,
-        client: Client | BlockingClient | None = None,
-        *,
-        settings: Mapping[str, Any] | None = None,
-        config: str | Path | Mapping[str, Any] | None = None,
-        session_id: PerCall[_Request] = None,
-        owner: PerCall[_Request] = None,
-    ) -> None:
-        """Without a `client`, the engine runs in this process, under `config`. The session is by default the thread."""
-        self._manager = ContextManager(Framework("langchain", _said, _states), client, settings, config)
-        self._session_id, self._owner = session_id or _thread, owner
+    def _describe(self) -> Framework:
+        return Framework("langchain", _said, _states, _masked)
+
+    @cached_property
+    def tools(self) -> Sequence[BaseTool]:  # type: ignore[override]
+        """LangChain adds these to the agent's."""
         name, description, parameters = READ_HISTORY
         tool = StructuredTool(name=name, description=description, args_schema=parameters, func=lambda **_: STAND_IN)
-        self.tools = [tool] if self._manager.offers_history else []
+        return [tool] if self.offers_history else []
 
     def wrap_model_call(self, request: _Request, handler: Callable[[_Request], _Response]) -> _Response:
-        return handler(_changed(self._manager.manage_blocking(self._call(request))))
+        return handler(_changed(self.manage_blocking(self._call(request))))
 
     async def awrap_model_call(
         self, request: _Request, handler: Callable[[_Request], Awaitable[_Response]]
     ) -> _Response:
-        return await handler(_changed(await self._manager.manage(self._call(request))))
+        return await handler(_changed(await self.manage(self._call(request))))
 
     def _call(self, request: _Request) -> ModelCall:
         names = (getattr(request.model, name, None) for name in ("model_name", "model", "model_id"))
         answers = (message for message in reversed(request.messages) if isinstance(message, AIMessage))
         return ModelCall(
-            for_call(self._session_id, request),
-            for_call(self._owner, request),
+            *self._ids(request, _thread(request)),
             next((name for name in names if name and isinstance(name, str)), None),
             request.system_prompt,
             request.messages,
             list(_tools(request)),
             next((answer.usage_metadata for answer in answers), None),
             request,
-            _masked,
         )
 
 

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from cachetools import LRUCache
 
@@ -62,7 +63,6 @@ class ModelCall(NamedTuple):
     """The usage that came with the model's last answer."""
     rest: Any = None
     """Whatever else the call sends. It may hold keys, so it is masked in this process, and no session sees it."""
-    mask_rest: Callable[[Mask, Any], Any] = Mask.parameters
 
 
 class Managed(NamedTuple):
@@ -77,18 +77,23 @@ class Managed(NamedTuple):
     rest: Any
 
 
-class ContextManager:
-    """It manages one adapter's calls. Raises `ConfigError` at once for a wrong option."""
+class Adapter(ABC, Generic[T]):
+    """Each framework's adapter derives from this. `T` is the framework's account of one model call."""
 
     def __init__(
         self,
-        framework: Framework,
-        client: Client | BlockingClient | None,
-        settings: Mapping[str, Any] | None,
-        config: str | Path | Mapping[str, Any] | None,
+        client: Client | BlockingClient | None = None,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        config: str | Path | Mapping[str, Any] | None = None,
+        session_id: PerCall[T] = None,
+        owner: PerCall[T] = None,
     ) -> None:
-        self._framework, self._settings = framework, plain(settings or {})
-        self._takes_request = framework.format == "openai_responses"
+        """Without a `client`, the engine runs in this process, under `config`. A wrong option raises `ConfigError`."""
+        super().__init__()
+        self._settings, self._session_id, self._owner = plain(settings or {}), session_id, owner
+        self._framework = self._describe()
+        self._takes_request = self._framework.format == "openai_responses"
         """If so, the framework's messages are a target's too, and the request's need not be read back."""
         if taken := [name for name in _FROM_THE_AGENT if self._settings.get(name) is not None]:
             raise ConfigError(*(f"settings.{name}: an adapter takes this from the agent" for name in taken))
@@ -120,8 +125,17 @@ class ContextManager:
         """Do what `manage` does, for code without an event loop."""
         return run_blocking(_THREAD, self._manage(call))
 
+    @abstractmethod
+    def _describe(self) -> Framework: ...
+
+    def _ids(self, given: T, usual_session_id: str | None = None) -> tuple[str | None, str | None]:
+        """Return a call's session id and owner. Ids are often numbers or UUIDs, so they are made strings."""
+        options = (one(given) if callable(one) else one for one in (self._session_id, self._owner))
+        session_id, owner = (None if value is None else str(value) for value in options)
+        return session_id or usual_session_id, owner
+
     async def _manage(self, call: ModelCall) -> Managed:
-        session_id, model = call.session_id or self._session_id(call), self._settings.get("model") or call.model
+        session_id, model = call.session_id or self._name_of(call), self._settings.get("model") or call.model
         target = "openai_responses" if self._takes_request else _target(model)
         # The tool is named in the request's markers only if this call can use it.
         can_read = self.offers_history and any(tool["name"] == HISTORY_TOOL_NAME for tool in call.tools)
@@ -136,7 +150,7 @@ class ContextManager:
             shown = transcript.requests.restored(items) if transcript.requests else items
             messages = [*range(len(opening) if sent_system == system else 0), *shown]
         masked_tools = dict(_changed_tools(settings.get("tools") or (), sent_tools))
-        rest = await self._masking.apply(call.rest, call.mask_rest, session_id) if self._masking else call.rest
+        rest = await self._masking.apply(call.rest, self._framework.mask_rest, session_id)
         return Managed(messages, None if sent_system == system else sent_system, masked_tools, rest)
 
     async def _request(self, session_id: str, call: ModelCall, history: WholeHistory) -> dict[str, Any]:
@@ -149,7 +163,7 @@ class ContextManager:
             _warn_once(f"changed a request: {warning}")
         return reply.request or {}
 
-    def _session_id(self, call: ModelCall) -> str:
+    def _name_of(self, call: ModelCall) -> str:
         """Name a conversation that has no id. Strangers open alike, so each early call gets a session to itself."""
         opening = id_at_second_answer(call.messages, self._framework)
         return f"agent-{digest(dumps([call.owner, self._settings, opening])) if opening else uuid.uuid4().hex}"
@@ -175,15 +189,10 @@ class ContextManager:
         return {name: value for name, value in settings.items() if self._settings.get(name, True) is not None}
 
 
-def for_call(option: PerCall[T], call: T) -> str | None:
-    """Return the option's value for this call. Ids are often numbers or UUIDs, so it is made a string."""
-    value = option(call) if callable(option) else option
-    return None if value is None else str(value)
-
-
 def masked_copy(mask: Mask, value: T, names: Iterable[str] | None = None) -> T:
     """Mask these of an object's attributes, or else all but its name. It is copied only if that changes it."""
-    given = {name: vars(value)[name] for name in names or vars(value).keys() - {"name"} if name in vars(value)}
+    attributes = getattr(value, "__dict__", {})
+    given = {name: attributes[name] for name in names or attributes.keys() - {"name"} if name in attributes}
     if (masked := mask.parameters(given)) != given:
         vars(value := copy(value)).update(masked)
     return value

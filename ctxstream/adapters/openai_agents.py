@@ -4,15 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ctxstream.adapters.manager import (
-    READ_HISTORY,
-    ContextManager,
-    ModelCall,
-    PerCall,
-    for_call,
-    needs_extra,
-    warn_of_unmasked,
-)
+from ctxstream.adapters.manager import READ_HISTORY, Adapter, ModelCall, PerCall, needs_extra, warn_of_unmasked
 from ctxstream.adapters.transcript import STAND_IN, Framework
 from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.sdk_objects import plain
@@ -28,7 +20,7 @@ __all__ = ["ContextFilter"]
 _Data = CallModelData[Any]
 
 
-class ContextFilter:
+class ContextFilter(Adapter[_Data]):
     """Gives the model ctxstream's request on each call. The run's items and its `Session` are left as they are."""
 
     def __init__(
@@ -40,16 +32,15 @@ class ContextFilter:
         session_id: PerCall[_Data] = None,
         owner: PerCall[_Data] = None,
     ) -> None:
-        """Without a `client`, the engine runs in this process, under `config`.
-
-        `agents` are given `read_history` if that is on, since a filter cannot add tools later.
-        """
-        self._manager = ContextManager(Framework("openai_responses", plain), client, settings, config)
-        self._session_id, self._owner = session_id, owner
+        """`agents` are given `read_history` if that is on, since a filter cannot add tools later."""
+        super().__init__(client, settings=settings, config=config, session_id=session_id, owner=owner)
         if not all(isinstance(agent, Agent) for agent in agents):
             raise TypeError("ContextFilter takes agents first; pass a client as client=")
-        if self._manager.offers_history:
+        if self.offers_history:
             _register_history_tool(agents)
+
+    def _describe(self) -> Framework:
+        return Framework("openai_responses", plain)
 
     async def __call__(self, data: _Data) -> ModelInputData:
         items, instructions = data.model_data.input, data.model_data.instructions
@@ -58,9 +49,8 @@ class ContextFilter:
                 "the input opens with a tool's result, as when OpenAI holds the history; "
                 "use a Session in place of previous_response_id or conversation_id"
             )
-        session_id, owner = for_call(self._session_id, data), for_call(self._owner, data)
-        call = ModelCall(session_id, owner, _model_name(data.agent), instructions, items, await _tools(data))
-        managed = await self._manager.manage(call)
+        call = ModelCall(*self._ids(data), _model_name(data.agent), instructions, items, await _tools(data))
+        managed = await self.manage(call)
         for name in managed.masked_tools:
             warn_of_unmasked(name)
         messages = [items[one] if type(one) is int else one for one in managed.messages]

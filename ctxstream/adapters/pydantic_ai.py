@@ -5,25 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import compress, count, groupby
-from pathlib import Path
 from typing import Any
 
-from ctxstream.adapters.manager import (
-    READ_HISTORY,
-    ContextManager,
-    ModelCall,
-    PerCall,
-    for_call,
-    masked_copy,
-    needs_extra,
-)
+from ctxstream.adapters.manager import READ_HISTORY, Adapter, ModelCall, masked_copy, needs_extra
 from ctxstream.adapters.request import file_marker, stored_file, thought_signature
 from ctxstream.adapters.transcript import STAND_IN, Framework
 from ctxstream.processors.formats.reading.pieces import UNSIGNED
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import Message, Part
 from ctxstream.processors.plugin.mask import Mask
-from ctxstream.streams.client import BlockingClient, Client
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import FunctionToolset, RunContext, Tool, ToolDefinition
@@ -36,38 +26,19 @@ __all__ = ["ContextCapability"]
 _Piece = ai.ModelResponse | ai.ModelRequestPart
 _Records = list[tuple[int, _Piece]]
 """A request's parts that record the state of the run, each with the index of the message that it precedes."""
-_CONVERSATION = {
-    "system-prompt",
-    "user-prompt",
-    "tool-return",
-    "retry-prompt",
-    "retry-feedback",
-    "speech",
-    "compaction",
-}
+_SAID = ("system-prompt", "user-prompt", "tool-return", "retry-prompt", "retry-feedback", "speech", "compaction")
 _UNSAID = ("timestamp", "metadata")
 _LINKS = {"image": ai.ImageUrl, "audio": ai.AudioUrl, "video": ai.VideoUrl, "file": ai.DocumentUrl}
 
 
-class ContextCapability(AbstractCapability[Any]):
+class ContextCapability(Adapter[RunContext[Any]], AbstractCapability[Any]):
     """Gives the model ctxstream's request on each call. The run's history is left as it is. List it last."""
 
-    def __init__(
-        self,
-        client: Client | BlockingClient | None = None,
-        *,
-        settings: Mapping[str, Any] | None = None,
-        config: str | Path | Mapping[str, Any] | None = None,
-        session_id: PerCall[RunContext[Any]] = None,
-        owner: PerCall[RunContext[Any]] = None,
-    ) -> None:
-        """Without a `client`, the engine runs in this process, under `config`. The session is the conversation."""
-        super().__init__()
-        self._manager = ContextManager(Framework("pydantic_ai", _said, _states), client, settings, config)
-        self._session_id, self._owner = session_id, owner
+    def _describe(self) -> Framework:
+        return Framework("pydantic_ai", _said, _states, _masked_rest)
 
     def get_toolset(self) -> FunctionToolset[Any] | None:
-        if not self._manager.offers_history:
+        if not self.offers_history:
             return None
         name, description, parameters = READ_HISTORY
         return FunctionToolset([Tool.from_schema(lambda **_: STAND_IN, name, description, parameters)])
@@ -81,17 +52,15 @@ class ContextCapability(AbstractCapability[Any]):
         said, records = _apart(history)
         answer = next((one for one in reversed(history) if isinstance(one, ai.ModelResponse)), None)
         call = ModelCall(
-            for_call(self._session_id, ctx) or ctx.conversation_id,
-            for_call(self._owner, ctx),
+            *self._ids(ctx, ctx.conversation_id),
             request_context.model.model_name,
             ai.InstructionPart.join(parameters.instruction_parts or []),
             said,
             list(_tools(parameters)),
             answer.usage if answer and answer.usage.input_tokens else None,
             (request_context.model_settings, parameters, records),
-            _masked_rest,
         )
-        managed = await self._manager.manage(call)
+        managed = await self.manage(call)
         settings, parameters, masked = managed.rest
         if managed.messages != list(range(len(said))) or masked != records:
             history = _grouped(_pieces(managed.messages, said, masked[::-1], answer.provider_name if answer else None))
@@ -115,7 +84,7 @@ def _apart(history: Sequence[ai.ModelMessage]) -> tuple[list[_Piece], _Records]:
 
 @cache
 def _is_record(kind: type) -> bool:
-    return not issubclass(kind, ai.ModelResponse) and getattr(kind, "part_kind", None) not in _CONVERSATION
+    return not issubclass(kind, ai.ModelResponse) and getattr(kind, "part_kind", None) not in _SAID
 
 
 def _states(pieces: Sequence[_Piece]) -> Iterator[Any]:

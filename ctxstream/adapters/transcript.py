@@ -11,6 +11,7 @@ from ctxstream.adapters.request import RequestReader
 from ctxstream.processors.formats.reading import check, read_new
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
+from ctxstream.processors.plugin.mask import Mask
 from ctxstream.streams.client.sync import Json, WholeHistory
 from ctxstream.streams.session.sync import chained_ids, system_length
 
@@ -21,13 +22,14 @@ _COPIES_OF_TEXT, _BYTES_PER_MESSAGE = 3, 2500
 
 
 class Framework(NamedTuple):
-    """These say how a framework's messages are read."""
+    """These say how a framework's messages are read, and how the rest of its calls is masked."""
 
     format: str
     said: Callable[[Any], Json]
     """It returns a copy of a message, as JSON in `format` that reads as one message."""
     states: Callable[[Sequence[Any]], Iterable[Any]] = iter
     """It gives a quick view of each message's own values, which differs whenever what the message says does."""
+    mask_rest: Callable[[Mask, Any], Any] = Mask.parameters
 
     def read(self, given: Any, index: int) -> tuple[Json, Message]:
         """Return the message as JSON and as it reads. Raises `InvalidMessage`, which names its index."""

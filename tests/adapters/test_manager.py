@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from ctxstream.adapters.manager import ContextManager, ModelCall
+from ctxstream.adapters.manager import Adapter, ModelCall
 from ctxstream.adapters.transcript import Framework
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.client import BrokerUnreachable, Client, ProcessorFailed, ReplyTimeout
@@ -30,8 +30,15 @@ from tests.support.sessions import Driver
 from tests.support.waiting import wait_until
 
 SMALL = {"max_context_tokens": 1500}
-PLAIN = Framework("langchain", copy.deepcopy)
 PROSE = "Every bed so far is too wet."
+
+
+def adapter(client, settings, config, said=copy.deepcopy):
+    class Plain(Adapter):
+        def _describe(self):
+            return Framework("langchain", said)
+
+    return Plain(client, settings=settings, config=config)
 
 
 def chat(length, start=0):
@@ -59,7 +66,7 @@ def summarizer():
 
 def with_summary(summarizer, session_id="plot", **config):
     """A manager whose session has the LLM's summary of a long chat. Starting over would lose that."""
-    manager = ContextManager(PLAIN, None, SMALL, {"summarizer": summarizer.settings(), **config})
+    manager = adapter(None, SMALL, {"summarizer": summarizer.settings(), **config})
     wait_until(lambda: PROSE in str(shown(manager, chat(61), session_id=session_id)), "the LLM's summary")
     summarizer.hold()
     return manager
@@ -72,7 +79,7 @@ _MESSAGES = st.builds(said, st.sampled_from("ab"), st.sampled_from(["user", "ass
     st.lists(st.tuples(st.integers(0, 8), st.lists(_MESSAGES, max_size=4)), max_size=8), st.sampled_from(["x", None])
 )
 def test_whatever_came_before_under_an_id_the_model_gets_this_calls_history(changes, session_id):
-    manager, history = ContextManager(PLAIN, None, None, None), [said("Hello")]
+    manager, history = adapter(None, None, None), [said("Hello")]
     for dropped, added in changes:
         history = [*history[: max(len(history) - dropped, 1)], *added, said("Well?")]
         assert shown(manager, history, session_id=session_id) == [one["content"] for one in history]
@@ -80,7 +87,7 @@ def test_whatever_came_before_under_an_id_the_model_gets_this_calls_history(chan
 
 
 async def test_calls_at_the_same_time_under_one_id_each_get_their_own_history():
-    manager = ContextManager(PLAIN, None, None, None)
+    manager = adapter(None, None, None)
 
     async def converse(start):
         for length in range(1, 12, 2):
@@ -133,7 +140,7 @@ def test_strangers_with_the_same_words_share_neither_a_session_nor_its_settings(
 
     def ask(owner=None, **settings):
         call = call_of(chat(length), None, owner=owner)
-        return str(ContextManager(PLAIN, client, settings, None).manage_blocking(call).messages)
+        return str(adapter(client, settings, None).manage_blocking(call).messages)
 
     assert "For Acme" in ask(profile="acme")
     assert "For Acme" not in ask() + ask("amy") + ask("bob")
@@ -141,7 +148,7 @@ def test_strangers_with_the_same_words_share_neither_a_session_nor_its_settings(
 
 
 def test_strangers_of_whom_nothing_is_known_do_not_meet_at_their_greeting():
-    manager = ContextManager(PLAIN, client := Served(), None, None)
+    manager = adapter(client := Served(), None, None)
     shown(manager, [said("Hi")], session_id=None)
     shown(manager, [said("Hi")], session_id=None)
     assert len(client.session_ids) == 2
@@ -155,16 +162,16 @@ def test_the_environment_applies_in_process(variable, config, tmp_path, monkeypa
     (tmp_path / "on.toml").write_text("redact = true")
     (tmp_path / "off.toml").write_text("redact = false")
     history = [said(f"My key is {SECRET}")]
-    assert SECRET in shown(ContextManager(PLAIN, None, None, config), history)[0]
+    assert SECRET in shown(adapter(None, None, config), history)[0]
     monkeypatch.setenv(f"CTXSTREAM_{variable}", "on.toml" if variable == "CONFIG" else "true")
-    assert SECRET not in shown(ContextManager(PLAIN, None, None, config), history)[0]
+    assert SECRET not in shown(adapter(None, None, config), history)[0]
 
 
 @pytest.mark.parametrize("config", [None, {}])
 def test_a_misspelt_variable_shows_before_the_first_call(config, monkeypatch):
     monkeypatch.setenv("CTXSTREAM_REDACTION", "true")
     with pytest.raises(CtxstreamError, match="did you mean CTXSTREAM_REDACT"):
-        ContextManager(PLAIN, None, None, config)
+        adapter(None, None, config)
 
 
 def test_a_changed_old_message_is_gone_from_the_summary_too(summarizer):
@@ -175,7 +182,7 @@ def test_a_changed_old_message_is_gone_from_the_summary_too(summarizer):
 @pytest.mark.parametrize("session_id", ["plot", None])
 def test_a_later_call_converts_only_its_new_messages_and_those_that_name_its_session(session_id):
     history, converted = chat(43), []
-    manager = ContextManager(Framework("langchain", lambda one: converted.append(one) or dict(one)), None, None, None)
+    manager = adapter(None, None, None, lambda one: converted.append(one) or dict(one))
     shown(manager, history[:41], session_id=session_id)
     converted.clear()
 
@@ -188,7 +195,7 @@ def test_a_later_call_converts_only_its_new_messages_and_those_that_name_its_ses
 def test_a_system_message_with_a_picture_stays_at_the_head_of_the_history():
     picture = {"type": "image_url", "image_url": {"url": "https://example.com/bed.png"}}
     head = {"type": "system", "content": [{"type": "text", "text": "Mind this bed."}, picture]}
-    manager = ContextManager(PLAIN, None, None, None)
+    manager = adapter(None, None, None)
     for length in (1, 3, 5):
         managed = manager.manage_blocking(call_of([head, *chat(length)]))
         assert "Mind this bed." in managed.new_system and len(managed.messages) == length
@@ -196,7 +203,7 @@ def test_a_system_message_with_a_picture_stays_at_the_head_of_the_history():
 
 def test_a_retry_does_not_report_an_earlier_requests_usage_again():
     def sent(retries):
-        manager = ContextManager(PLAIN, None, SMALL, None)
+        manager = adapter(None, SMALL, None)
         shown(manager, chat(15))
         shown(manager, chat(17))
         for _ in range(retries):
@@ -215,12 +222,12 @@ def test_a_session_that_memory_had_no_room_for_is_sent_again(summarizer):
 
 def test_a_history_larger_than_a_turn_may_be_is_taken():
     history = [said(f"Note {number}.", ("user", "assistant")[number % 2]) for number in range(10_001)]
-    assert shown(ContextManager(PLAIN, None, SMALL, None), history)[-1] == "Note 10000."
+    assert shown(adapter(None, SMALL, None), history)[-1] == "Note 10000."
 
 
 def test_the_models_own_count_makes_later_requests_smaller():
     def largest(factor):
-        manager, sizes = ContextManager(PLAIN, None, SMALL, None), []
+        manager, sizes = adapter(None, SMALL, None), []
         for length in range(1, 80, 2):
             usage = {"input_tokens": factor * sizes[-1]} if sizes else None
             texts = shown(manager, chat(length), usage=usage)
@@ -236,7 +243,7 @@ def test_a_plugins_failure_comes_with_its_cause(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     config = {"pipelines": {"own": {"processors": ["default", "broken_provider:Broken"]}}}
     with pytest.raises(ProcessorFailed) as failure:
-        shown(ContextManager(PLAIN, None, {"pipeline": "own"}, config), chat(1))
+        shown(adapter(None, {"pipeline": "own"}, config), chat(1))
     assert isinstance(failure.value.__cause__.__cause__, ZeroDivisionError)
 
 
@@ -245,7 +252,7 @@ async def test_no_call_goes_out_unmanaged_when_the_workers_are_away(service):
     await ensure_topics(service)
     client = Client(service.brokers, prefix=service.prefix, timeout=1)
     with pytest.raises((ReplyTimeout, BrokerUnreachable)):
-        await ContextManager(PLAIN, client, None, None).manage(call_of(chat(1)))
+        await adapter(client, None, None).manage(call_of(chat(1)))
     await client.close()
 
 
@@ -265,7 +272,7 @@ async def test_no_call_goes_out_unmanaged_when_the_workers_are_away(service):
 )
 def test_a_wrong_option_shows_before_the_first_call(client, settings, config, problem):
     with pytest.raises(CtxstreamError, match=problem):
-        ContextManager(PLAIN, client, settings, config)
+        adapter(client, settings, config)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +296,7 @@ def test_a_step_in_process_is_a_child_of_the_callers_span(monkeypatch):
     provider.add_span_processor(SimpleSpanProcessor(spans))
     monkeypatch.setattr(tracing, "_tracer", tracer := provider.get_tracer("test"))  # The global one is set for good.
     with tracer.start_as_current_span("agent") as agent:
-        shown(ContextManager(PLAIN, None, SMALL, None), chat(1))
+        shown(adapter(None, SMALL, None), chat(1))
     [step] = [span for span in spans.get_finished_spans() if span.parent == agent.context]
     assert step.name == "ctxstream step"
     assert step.attributes["ctxstream.tokens.budget"] == 1500
@@ -305,7 +312,7 @@ def test_a_claude_session_that_reports_no_usage_is_priced_with_the_frameworks_ow
         return reply
 
     client = SimpleNamespace(transport=SimpleNamespace(ask=ask))
-    manager = ContextManager(PLAIN, client, {"model": "claude-own"}, None)
+    manager = adapter(client, {"model": "claude-own"}, None)
     for length in (61, 63):
         shown(manager, chat(length), session_id="s")
 

@@ -4,7 +4,7 @@ import copy
 
 import aiohttp
 
-from ctxstream.adapters.manager import ContextManager, ModelCall
+from ctxstream.adapters.manager import Adapter, ModelCall
 from ctxstream.adapters.transcript import Framework
 from ctxstream.gateway.server import serve
 from ctxstream.gateway.state import Gateway
@@ -14,6 +14,11 @@ from ctxstream.streams.client.errors import raise_for_error
 from ctxstream.streams.config import Configuration
 from tests.streams.storage.test_recorded import FORMAT_2, apart, opened
 from tests.support.model_apis import model_apis
+
+
+class ForItems(Adapter):
+    def _describe(self):
+        return Framework("openai_responses", dict)
 
 
 class RecordedSession:
@@ -49,7 +54,7 @@ async def test_the_gateways_session_takes_only_the_new_messages():
 
 async def test_an_adapters_session_starts_over_once_and_then_counts_as_resending():
     session = RecordedSession("adapter")
-    manager = ContextManager(Framework("openai_responses", dict), session, None, None)
+    manager = ForItems(session)
     items = session.recorded["last_call"]
     for number in range(2):
         items.extend(added := [assistant(f"Shelf {number} is counted."), user("Go on.")])

@@ -187,3 +187,11 @@ async def test_a_masking_plugin_covers_the_settings(llm, tmp_path, monkeypatch):
     agent = Agent(PydanticAI.model(llm.url, "openai"), capabilities=[capability])
     await agent.run(TASK, model_settings={"stop_sequences": ["End of Plot 9"]})
     assert llm.calls[0].body["stop"] == ["End of [place]"]
+
+
+async def test_the_models_own_settings_are_masked(llm):
+    llm.script(Answer("Yes."))
+    model = PydanticAI.model(llm.url, "anthropic")
+    model.settings["stop_sequences"] = [f"Stop at {SECRET}"]
+    await Agent(model, capabilities=[ContextCapability(settings={"redact": True})]).run(TASK)
+    assert llm.calls[0].body["stop_sequences"] == ["Stop at [redacted]"]
