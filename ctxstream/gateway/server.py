@@ -40,7 +40,7 @@ _TRACED_HEADERS = {
 
 
 async def run_gateway(config: Configuration, in_process: bool) -> None:
-    """Returns after SIGTERM or SIGINT, once the calls under way have ended or had `DRAIN_SECONDS`."""
+    """Serve until SIGTERM or SIGINT, and then until the calls under way have ended or had `DRAIN_SECONDS`."""
     sessions = InProcess(config) if in_process else None
     gateway, stop, service = Gateway(config, sessions), asyncio.Event(), config.service
 
@@ -65,18 +65,16 @@ async def run_gateway(config: Configuration, in_process: bool) -> None:
 
 @asynccontextmanager
 async def serve(gateway: Gateway, host: str, port: int | socket.socket) -> AsyncIterator[int]:
-    """Yields the port, which the system picks if `port` is 0. It may also be given as a socket that listens."""
+    """Yield the port, which the system picks if `port` is 0. It may also be given as a socket that listens."""
     async with AsyncExitStack() as stack:
         stack.push_async_callback(gateway.workers.close)
         stack.push_async_callback(stop_all, asyncio.create_task(gateway.workers.connect()))
         app = _application(gateway, await stack.enter_async_context(open_session()))
-        (logger := logging.getLogger("aiohttp.server")).disabled = True
+        logging.getLogger("aiohttp.server").disabled = True  # Like the access log, it would quote URLs that hold keys.
         runner = web.AppRunner(
             app,
             handler_cancellation=True,  # A caller that hangs up ends its call.
-            # Both would log URLs or headers, which may hold keys.
             access_log=None,
-            logger=logger,
             shutdown_timeout=DRAIN_SECONDS / 2,  # aiohttp waits this long twice before it cancels a call.
             read_bufsize=2**16,  # What a connection buffers is outside the bound on memory.
             max_field_size=LONGEST_HEADER,
