@@ -11,7 +11,7 @@ from ctxstream.processors.formats.convert import Converter, left_out
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME, Exchange, is_first_use
 from ctxstream.processors.messages.json_text import HeldJson, JsonObject, dumps, hold_items, loads
-from ctxstream.processors.messages.message import Message, Part, ToolCall, is_blank, text_part
+from ctxstream.processors.messages.message import Message, Part, ToolCall, Value, is_blank, text_part
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
@@ -32,7 +32,7 @@ class Attachment(NamedTuple):
     is_large: bool
 
 
-class Rendered(Struct, frozen=True):
+class Rendered(Value, frozen=True):
     """Some messages as they are sent: JSON objects separated by commas. It may be empty."""
 
     json: HeldJson = b""
@@ -189,29 +189,25 @@ class Format(Converter):
     def rendered(self, messages: Sequence[Message], known: KnownCounts | None = None, head: bool = False) -> Rendered:
         """Render and count. `known` holds the tokens of bodies that were counted before."""
         may_pause()
-        messages, warnings = _sendable(self.ready(messages))
-        items = self.render_head(messages) if head else self.render(messages)
-        body, marked, marks, mark_at = self.write(items, head)
+        items, body, piece = self.write(self.ready(messages), head)
         tokens = self.tokens(items, body, known, head) if items else 0
-        held = body if head else hold_items(items, body)
-        return Rendered(held, tokens, messages, warnings, marked, marks, mark_at, self.attachments(messages))
+        return piece.replace(json=body if head else hold_items(items, body), tokens=tokens)
 
     def joined(self, run: Sequence[Rendered]) -> Rendered:
         """Render a run that `joins` put together as one piece. It is not counted again."""
-        messages, warnings = _sendable(self.mend(run))
-        items = self.render(messages)
-        body, marked, marks, mark_at = self.write(items, head=False)
-        warnings = (*(warning for one in run for warning in one.warnings), *warnings)
-        tokens = sum(one.tokens for one in run)
-        return Rendered(hold_items(items, body), tokens, messages, warnings, marked, marks, mark_at)
+        items, body, piece = self.write(self.mend(run), head=False)
+        warnings = tuple([warning for one in (*run, piece) for warning in one.warnings])
+        return piece.replace(json=hold_items(items, body), tokens=sum(one.tokens for one in run), warnings=warnings)
 
-    def write(self, items: list[JsonObject], head: bool) -> tuple[bytes, bytes, int, int]:
-        """Return the `body`, `marked`, `marks` and `mark_at` of these objects, and take any cache marks out of them."""
-        return to_body(items), b"", 0, 0
-
-    def attachments(self, messages: Sequence[Message]) -> tuple[Attachment, ...]:
-        """List the images and documents, if the API limits how many a request may hold."""
-        return ()
+    def write(self, messages: Sequence[Message], head: bool) -> tuple[list[JsonObject], bytes, Rendered]:
+        """Return the API's objects and their JSON, both without cache marks, and the rest of what a piece holds."""
+        warnings: tuple[str, ...] = ()
+        for message in messages:
+            warnings += message.warnings
+        if warnings:
+            messages = tuple([message for message in messages if not message.is_gone])
+        items = self.render_head(messages) if head else self.render(messages)
+        return items, to_body(items), Rendered(b"", 0, messages, warnings)
 
     def tokens(self, items: list[JsonObject], body: bytes, known: KnownCounts | None, head: bool) -> int:
         """Count the objects of a piece, unless the same body has been counted before."""
@@ -281,14 +277,6 @@ def continues_results(earlier: Sequence[Message], later: Message) -> bool:
         if message.role == "tool" and message.origin.position == later.origin.position:
             return later.role in ("user", "tool")
     return False
-
-
-def _sendable(messages: Sequence[Message]) -> tuple[Sequence[Message], tuple[str, ...]]:
-    """Return the messages of which something is left, and the warnings of all."""
-    warnings: tuple[str, ...] = ()
-    for message in messages:
-        warnings += message.warnings
-    return tuple([message for message in messages if not message.is_gone]) if warnings else messages, warnings
 
 
 def _without_deferred(tools: Sequence[JsonObject]) -> list[JsonObject]:

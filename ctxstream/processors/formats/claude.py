@@ -69,8 +69,8 @@ class ClaudeFormat(Format):
         """Say whether a cache mark may be set on a rendered block."""
 
     def refuses_stale_reasoning(self, settings: SessionConfig) -> bool:
-        behavior = lookup(settings.request_params, self.params_at + "thinking.block_binding.prefix_mismatch_behavior")
-        return self.binds_reasoning and behavior != "drop_block"
+        params, path = settings.request_params, self.params_at + "thinking.block_binding.prefix_mismatch_behavior"
+        return self.binds_reasoning and not (params and lookup(params, path) == "drop_block")
 
     def asks_for_compaction(self, settings: SessionConfig, last: Exchange) -> bool:
         return bool(settings.request_params and lookup(settings.request_params, self.params_at + "compaction"))
@@ -104,13 +104,15 @@ class ClaudeFormat(Format):
             others.append(Message("user", self.settings.texts.closing))
         return others + directives
 
-    def write(self, items: list[JsonObject], head: bool) -> tuple[bytes, bytes, int, int]:
-        body, mark_at = to_body(items), self._mark_at(items, head) if self.sets_marks else 0
+    def write(self, messages: Sequence[Message], head: bool) -> tuple[list[JsonObject], bytes, Rendered]:
+        items, body, piece = super().write(messages, head)
+        mark_at = self._mark_at(items, head) if self.sets_marks else 0
+        piece = piece.replace(mark_at=mark_at, attachments=attachments_in(piece.messages))
         if self.mark_key.encode() not in body or not any(self._marked_blocks(items)):
-            return body, b"", 0, mark_at
-        items[:] = from_body(body)  # The blocks may be the messages' own.
+            return items, body, piece
+        items = from_body(body)  # The blocks may be the messages' own, which must not change.
         marks = [block.pop(self.mark_key) for block in list(self._marked_blocks(items))]
-        return to_body(items), body, len(marks), mark_at
+        return items, to_body(items), piece.replace(marked=body, marks=len(marks))
 
     def set_marks(self, layout: Layout, at_end: JsonObject | None = None) -> tuple[bytes, bytes]:
         """Put cache marks into the layout's bodies, and return the bodies of the tools and the head with theirs.
@@ -138,9 +140,6 @@ class ClaudeFormat(Format):
     def marks_written(self, items: list[JsonObject]) -> list[JsonObject]:
         """Return objects whose blocks have their marks under `mark_key`, in the form that the API takes."""
         return items
-
-    def attachments(self, messages: Sequence[Message]) -> tuple[Attachment, ...]:
-        return tuple(attachments_in(messages))
 
     @abstractmethod
     def in_agreement(self, documents: list[Part]) -> list[Part]:
@@ -231,13 +230,15 @@ def longest_side(media: Media) -> int:
     return max(image_size(media.data) or (0,))
 
 
-def attachments_in(messages: Sequence[Message]) -> Iterator[Attachment]:
+def attachments_in(messages: Sequence[Message]) -> tuple[Attachment, ...]:
+    found = []
     for index, message in enumerate(messages):
-        for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
+        for number, part in enumerate(message.content) if type(message.content) is list else ():
             if (kind := kind_of(part)) in ("image", "file", "document"):
                 media = Media.of(part) or Media("")
                 is_large = kind == "image" and longest_side(media) > _LARGE_SIDE
-                yield Attachment((index, number), part, kind == "image", len(media.data), is_large)
+                found.append(Attachment((index, number), part, kind == "image", len(media.data), is_large))
+    return tuple(found)
 
 
 def _excess(attachments: Sequence[Attachment], limits: AttachmentLimits, older: int) -> set[int]:

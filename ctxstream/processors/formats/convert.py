@@ -205,6 +205,8 @@ def as_turn(message: Message) -> Message:
 
 
 class _Adapter:
+    """Adapts one message, and gathers the warnings and the sources' addresses for what it loses."""
+
     def __init__(self, message: Message, target: Converter) -> None:
         self._message, self._target = message, target
         self._warnings: list[str] = []
@@ -215,13 +217,13 @@ class _Adapter:
         if isinstance(message.content, list):
             message = message.replace(content=self._content(message.content))
         calls = tuple(map(self._call, message.tool_calls))
-        if self._target.name != "openai":
-            if not message.content and (spoken := lookup(message.extra.get("audio"), "transcript")):
-                message = message.replace(content=spoken) if isinstance(spoken, str) else message
+        if self._target.name != "openai" and message.extra:
+            if not message.content and isinstance(spoken := lookup(message.extra.get("audio"), "transcript"), str):
+                message = message.replace(content=spoken or message.content)
             self._warnings += [left_out(what) for name, what in _CHAT_FIELDS.items() if message.extra.get(name)]
             message = message.replace(extra={"is_error": True} if message.failed else {})
-            if message.name and message.role != "tool":
-                self._warnings.append((sent_as_text if message.role == "user" else left_out)("a speaker's name"))
+        if self._target.name != "openai" and message.name and message.role != "tool":
+            self._warnings.append((sent_as_text if message.role == "user" else left_out)("a speaker's name"))
         return message.replace(tool_calls=calls, native=self._own(message.native)).warn(*self._warnings)
 
     def _content(self, given: list[Part]) -> list[Part] | None:
@@ -274,8 +276,11 @@ class _Adapter:
         return call.replace(native=self._own(call.native))
 
     def _own(self, native: Any) -> dict[str, Any]:
+        if not native:
+            return {}
         own = {name: fields for name, fields in native.items() if _BELONGS_TO.get(name, name) == self._target.name}
-        self._lose({name: fields for name, fields in native.items() if name not in own})
+        if len(own) < len(native):
+            self._lose({name: fields for name, fields in native.items() if name not in own})
         return own
 
     def _lose(self, fields: dict[str, Any]) -> None:

@@ -93,17 +93,6 @@ class Gemini(Format):
     def count(self, item: JsonObject) -> int:
         return PER_MESSAGE + 1 + sum(map(self.count_part, item["parts"] if "role" in item else [item]))
 
-    def request(self, layout: Layout, settings: SessionConfig) -> bytes:
-        config: JsonObject = {"maxOutputTokens": settings.max_output_tokens} if settings.max_output_tokens else {}
-        for name, value in settings.request_params.items():
-            is_group = to_camel(name) in _FOLDED_INTO_CONFIG and isinstance(value, dict)
-            config |= {to_camel(key): item for key, item in (value.items() if is_group else [(name, value)])}
-        if self.tools:
-            config["tools"] = Raw(b"[%b]" % self.tools_body)
-        if layout.head.json:
-            config["systemInstruction"] = Raw(b'{"parts":[%b]}' % layout.head.body)
-        return self.join_request({"model": settings.model, "config": config}, b"", layout)
-
     def count_part(self, part: JsonObject) -> int:
         count, signature = self.costs.text, str(part.get("thoughtSignature", ""))
         match part:
@@ -122,6 +111,17 @@ class Gemini(Format):
             case _:
                 return self.costs.json(part)
         return tokens + (self.costs.reasoning("", signature) if signature else 0)
+
+    def request(self, layout: Layout, settings: SessionConfig) -> bytes:
+        config: JsonObject = {"maxOutputTokens": settings.max_output_tokens} if settings.max_output_tokens else {}
+        for name, value in settings.request_params.items():
+            is_group = to_camel(name) in _FOLDED_INTO_CONFIG and isinstance(value, dict)
+            config |= {to_camel(key): item for key, item in (value.items() if is_group else [(name, value)])}
+        if self.tools:
+            config["tools"] = Raw(b"[%b]" % self.tools_body)
+        if layout.head.json:
+            config["systemInstruction"] = Raw(b'{"parts":[%b]}' % layout.head.body)
+        return self.join_request({"model": settings.model, "config": config}, b"", layout)
 
 
 def _part(part: Part) -> JsonObject:

@@ -100,12 +100,26 @@ class OpenAIChat(ChatConverter, Format):
                 tokens += self.costs.json(value)
         return tokens
 
+    def count_part(self, part: Part) -> int:
+        match part:
+            case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
+                return self.costs.text(text)
+            case {"type": "image_url", "image_url": image}:
+                return self.costs.media("image", image["url"], image.get("detail"))
+            case {"type": "file", "file": dict(file)}:
+                return self.costs.media("", str(file.get("file_data") or ""))
+            case {"type": "input_audio", "input_audio": {"data": str(data)}}:
+                return self.costs.media("audio", data)
+            case {"type": "video_url", "video_url": {"url": str(url)}}:
+                return self.costs.media("video", url)
+        return self.costs.json(part)
+
     def count_tools(self, tools: list[JsonObject]) -> int:
         is_openai = self.model.is_openai
         return _count_functions(tools, self.counter, self.model.tokenizer) if is_openai else super().count_tools(tools)
 
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
-        fields: dict[str, Any] = {"model": settings.model}
+        fields: JsonObject = {"model": settings.model}
         if settings.max_output_tokens and not {"max_tokens", "max_completion_tokens"} & settings.request_params.keys():
             # OpenAI has retired the older name, and compatible servers may know only that one.
             fields["max_completion_tokens" if self.model.is_openai else "max_tokens"] = settings.max_output_tokens
@@ -136,22 +150,8 @@ class OpenAIChat(ChatConverter, Format):
         tokens += self.costs.text(tool["arguments"] if "arguments" in tool else tool["input"])
         return tokens + (self.costs.json(call["extra_content"]) if "extra_content" in call else 0)
 
-    def count_part(self, part: Part) -> int:
-        match part:
-            case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
-                return self.costs.text(text)
-            case {"type": "image_url", "image_url": image}:
-                return self.costs.media("image", image["url"], image.get("detail"))
-            case {"type": "file", "file": dict(file)}:
-                return self.costs.media("", str(file.get("file_data") or ""))
-            case {"type": "input_audio", "input_audio": {"data": str(data)}}:
-                return self.costs.media("audio", data)
-            case {"type": "video_url", "video_url": {"url": str(url)}}:
-                return self.costs.media("video", url)
-        return self.costs.json(part)
 
-
-def _count_functions(tools: list[dict[str, Any]], counter: TokenCounter, tokenizer: str) -> int:
+def _count_functions(tools: list[JsonObject], counter: TokenCounter, tokenizer: str) -> int:
     """Count definitions as OpenAI's cookbook does. Its formula covers flat parameters; the rest counts as JSON."""
     tokens = 12 if tools else 0
     for tool in tools:
@@ -177,7 +177,7 @@ def _count_property(name: str, schema: Any, counter: TokenCounter) -> int:
     return tokens + _count_rest(schema, ("type", "description", "enum"), counter)
 
 
-def _count_rest(schema: dict[str, Any], counted: tuple[str, ...], counter: TokenCounter) -> int:
+def _count_rest(schema: JsonObject, counted: tuple[str, ...], counter: TokenCounter) -> int:
     rest = {key: value for key, value in schema.items() if key not in counted}
     return counter.count(dumps(rest).decode()) if rest else 0
 

@@ -88,6 +88,18 @@ class OpenAIResponses(Format):
                 return PER_MESSAGE + max(shown, costs.reasoning("", str(item.get("encrypted_content", ""))))
         return PER_MESSAGE + costs.json(item)
 
+    def count_part(self, part: JsonObject) -> int:
+        match part:
+            case {"type": "input_image"}:
+                return self.costs.media("image", str(part.get("image_url", "")), str(part.get("detail", "")))
+            case {"type": "input_file"}:
+                return self.costs.media("", str(part.get("file_data", "")))
+            case {"type": "input_audio"}:
+                return self.costs.media("audio", str(part.get("audio_url", "")))
+            case {"text": str(text)} | {"refusal": str(text)}:
+                return self.costs.text(text)
+        return self.costs.json(part)
+
     def request(self, layout: Layout, settings: SessionConfig) -> bytes:
         cap = {"max_output_tokens": settings.max_output_tokens} if settings.max_output_tokens else {}
         return self.join_request({"model": settings.model, **cap, **settings.request_params}, self.tools_json, layout)
@@ -102,18 +114,6 @@ class OpenAIResponses(Format):
         kind = "custom_tool_call_output" if is_custom else "function_call_output"
         item = {"type": kind, "call_id": message.tool_call_id, "output": _content(message)}
         return item if "type" in own else merged(item, own)
-
-    def count_part(self, part: JsonObject) -> int:
-        match part:
-            case {"type": "input_image"}:
-                return self.costs.media("image", str(part.get("image_url", "")), str(part.get("detail", "")))
-            case {"type": "input_file"}:
-                return self.costs.media("", str(part.get("file_data", "")))
-            case {"type": "input_audio"}:
-                return self.costs.media("audio", str(part.get("audio_url", "")))
-            case {"text": str(text)} | {"refusal": str(text)}:
-                return self.costs.text(text)
-        return self.costs.json(part)
 
 
 def _is_item(part: Part) -> bool:
@@ -182,7 +182,7 @@ def _message_fields(piece: Part | ToolCall) -> JsonObject | None:
 
 
 def _items(own: JsonObject | None, pieces: list[Any]) -> Iterator[JsonObject]:
-    """`own` is None for calls and other items, and otherwise the fields of the message that these parts make."""
+    """Write a run of calls and other items, or else of parts, which make a message with the fields in `own`."""
     if own is None:
         yield from (_call(piece) if isinstance(piece, ToolCall) else piece["block"] for piece in pieces)
     elif all(one["type"] == BLOCK or native_of(one, NAME).get("type") in ("output_text", "refusal") for one in pieces):

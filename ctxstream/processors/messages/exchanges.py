@@ -55,8 +55,6 @@ class Exchange(Value, frozen=True):
     def results_by_call(self) -> list[list[Message]]:
         """Return each call's results in order of arrival. Calls that share an id take results in turn."""
         calls = self.messages[0].tool_calls
-        if len(self.messages) == 1:
-            return [[] for _ in calls]
         if len(calls) == 1:
             return [[result for result in self.messages[1:] if result.tool_call_id == calls[0].id]]
         results: list[list[Message]] = [[] for _ in calls]
@@ -72,8 +70,16 @@ class Exchange(Value, frozen=True):
         """Return the ids of the calls that have no result, except async ones and those to the tools in `ignoring`."""
         if not (calls := self.messages[0].tool_calls):
             return []
-        pairs = zip(calls, self.results_by_call(), strict=True)
-        return [call.id for call, results in pairs if not (results or call.name in ignoring or call.is_async)]
+        results: dict[str | None, int] = defaultdict(int)
+        waiting = []
+        for result in self.messages[1:]:
+            results[result.tool_call_id] += 1
+        for call in calls:
+            if results[call.id]:
+                results[call.id] -= 1
+            elif not (call.name in ignoring or call.is_async):
+                waiting.append(call.id)
+        return waiting
 
 
 class Grouping:

@@ -8,6 +8,7 @@ import gc
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import repeat
 from typing import Any, NoReturn, TypeVar
 
@@ -45,6 +46,8 @@ def _as_base_type(value: Any) -> str | int:
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder(enc_hook=_as_base_type).encode
 _encode_sorted = msgspec.json.Encoder(enc_hook=_as_base_type, order="sorted").encode
+_copied = partial(msgspec.to_builtins, enc_hook=_as_base_type)
+"""Copies a value's dicts and lists, and shares its strings."""
 
 
 def loads(text: bytes | str, decode: Callable[[bytes | str], Any] = _decode) -> Any:
@@ -205,12 +208,6 @@ def weight_of(held: HeldJson) -> int:
 def value_of(held: HeldJson) -> Any:
     """Return the value with dicts and lists of its own, which the caller may change."""
     return loads(held) if isinstance(held, bytes) else _copied(held.values[0])
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: item if type(item) is str else _copied(item) for name, item in value.items()}
-    return list(map(_copied, value)) if isinstance(value, list) else value
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:

@@ -50,9 +50,8 @@ class Value(Struct, frozen=True):
     if TYPE_CHECKING:
 
         def replace(self, **changes: Any) -> Self: ...
-        def _replace(self, **changes: Any) -> Self: ...
     else:
-        replace = _replace = Struct.__replace__
+        replace = Struct.__replace__
 
 
 class Origin(Value, frozen=True):
@@ -95,7 +94,7 @@ class ToolCall(Value, frozen=True):
     @property
     def is_async(self) -> bool:
         """Say whether the model went on without waiting for the result, as OpenAI's Responses API allows."""
-        return bool(self.native.get("openai_responses", {}).get("async"))
+        return bool(self.native and self.native.get("openai_responses", {}).get("async"))
 
     @property
     def arguments_object(self) -> dict[str, Any]:

@@ -160,7 +160,7 @@ def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
 
 
 def _own_copy(message: Message) -> Message:
-    calls = tuple([call._replace(extra=_copy(call.extra), native=_copy(call.native)) for call in message.tool_calls])
+    calls = tuple([call.replace(extra=_copy(call.extra), native=_copy(call.native)) for call in message.tool_calls])
     content = copy.deepcopy(message.content) if type(message.content) is list else message.content
     return message.replace(content=content, tool_calls=calls, extra=_copy(message.extra), native=_copy(message.native))
 

@@ -126,7 +126,7 @@ class Mask:
 
     def _call(self, call: ToolCall) -> ToolCall:
         arguments = self.json(call.arguments) or self.text(call.arguments)
-        return call._replace(arguments=arguments, extra=self._fields(call.extra), native=self._fields(call.native))
+        return call.replace(arguments=arguments, extra=self._fields(call.extra), native=self._fields(call.native))
 
     def _fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Mask the fields, and drop those that cannot be masked."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pydantic.alias_generators import to_camel
 
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
+from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.settings.validation import StrictModel
 
 _SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
@@ -112,7 +113,8 @@ def read_tools(definitions: Iterable[dict[str, Any]], target: str) -> list[Tool]
     tools, names = [], set()
     rule, in_words = _NAMES.get(target, _USUAL_NAMES)
     for index, definition in enumerate(definitions):
-        for tool in _read(_without_nulls(definition), f"tool {index}"):
+        cleaned = _without_nulls(definition) if b"null" in dumps(definition) else dict(definition)
+        for tool in _read(cleaned, f"tool {index}"):
             if tool.format == "openai_responses":  # Its types have these two even when they are null.
                 tool.definition.update({name: None for name in _NULLABLE if definition.get(name, "") is None})
             if tool.kind != "native":

@@ -49,7 +49,7 @@ class ToolMessageReorder(Transform):
     def _one_result(self, answers: list[Message], call: ToolCall, caller: Message, scope: Scope) -> Message:
         if not answers:
             scope.count("unanswered_calls")
-            origin = caller.origin._replace(kind="added")
+            origin = caller.origin.replace(kind="added")
             texts = scope.settings.texts
             missing = Message("tool", texts.pending_result if call.is_async else texts.missing_result, origin=origin)
             return missing.warn("changed: a call that has no result got a note for one")
@@ -59,7 +59,7 @@ class ToolMessageReorder(Transform):
         scope.count("repeated_results", len(answers) - 1)
         if not self.keep_strays:
             return latest
-        latest = latest.replace(origin=latest.origin._replace(pinned=any(one.origin.pinned for one in answers)))
+        latest = latest.replace(origin=latest.origin.replace(pinned=any(one.origin.pinned for one in answers)))
         latest = latest.warn("changed: several results of one call were joined")
         if any(isinstance(answer.content, list) for answer in answers):
             return latest.replace(content=[part for answer in answers for part in answer.parts])

@@ -63,7 +63,7 @@ def as_user_message(result: Message, label: str | None) -> Message:
 
 def _named(call: ToolCall, target: str) -> ToolCall:
     name = _plugin_name(call.plugin) if call.plugin else acceptable_name(call.name, target)
-    return call if name is call.name else call._replace(name=name, plugin=None)
+    return call if name is call.name else call.replace(name=name, plugin=None)
 
 
 def _plugin_name(plugin: Mapping[str, Any]) -> str:

@@ -86,7 +86,7 @@ class ChangeFinder:
             )
         if old.tool_calls != new.tool_calls:
             for place, was, call in zip(_calls(holders), old.tool_calls, new.tool_calls, strict=True):
-                if was._replace(arguments=call.arguments) != call:
+                if was.replace(arguments=call.arguments) != call:
                     raise NoChangesSuffice
                 if was != call:
                     path = next((path for path in _ARGUMENTS if lookup(place.value, path)), "")

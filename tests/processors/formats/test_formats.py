@@ -188,3 +188,22 @@ def test_a_format_keeps_no_prompt_of_the_sessions_that_it_served():
     shared = format_for(SessionConfig())
     body = shared.rendered([Message("system", "Ann has measles.")], head=True).body
     assert sys.getrefcount(body) == sys.getrefcount(alone := bytes(bytearray(body))) and alone == body
+
+
+def test_our_mark_passes_over_a_directive_at_the_end():
+    directive = {"role": "system", "content": "Be brief, señor.", "output_config": {"effort": "low"}}
+    messages = build_context([user("Go"), directive], {"target": "anthropic"}).request["messages"]
+    assert messages == [user([{"type": "text", "text": "Go", "cache_control": {"type": "ephemeral"}}]), directive]
+
+
+def test_our_cache_point_passes_over_a_document_that_cannot_precede_one():
+    sheet = {"document": {"format": "csv", "source": {"bytes": b"a,b"}, "name": "sheet"}}
+    built = build_context([{"role": "user", "content": [{"text": "Sum it"}, sheet]}], {"target": "bedrock"})
+    assert built.request["messages"][0]["content"] == [{"text": "Sum it"}, {"cachePoint": {"type": "default"}}, sheet]
+
+
+def test_our_mark_before_the_callers_for_an_hour_lasts_an_hour_too():
+    question = user([{"type": "text", "text": "Go", "cache_control": {"type": "ephemeral", "ttl": "1h"}}])
+    request = build_context([question], {"target": "anthropic", "system_prompt": "Be brief."}).request
+    assert request["system"][0]["cache_control"] == {"type": "ephemeral", "ttl": "1h"}
+    assert request["messages"] == [question]

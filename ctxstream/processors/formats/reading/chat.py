@@ -72,12 +72,13 @@ def refuse_misplaced_content(fields: JsonObject) -> None:
 
 def read(fields: JsonObject, origin: Origin, format: str | None) -> list[Message]:
     role, content = fields["role"], fields.get("content")
-    if role == "function":
-        role, origin = "tool", origin.replace(kind="tool")
-    calls = _calls(fields, origin) if role == "assistant" else ()
-    call_id = (fields.get("tool_call_id") or "") if role == "tool" else None
     extra = {} if _READ_HERE.issuperset(fields) else rest(fields, *_READ_HERE)
-    message = Message(role, content, calls, call_id, fields.get("name"), extra, origin)
+    if role in ("tool", "function"):
+        origin = origin if role == "tool" else origin.replace(kind="tool")
+        message = Message("tool", content, (), fields.get("tool_call_id") or "", fields.get("name"), extra, origin)
+    else:
+        calls = _calls(fields, origin) if role == "assistant" else ()
+        message = Message(role, content, calls, None, fields.get("name"), extra, origin)
     if role == "system" and (options := {name: extra[name] for name in _SYSTEM_OPTIONS if extra.get(name)}):
         message = message.replace(native={"anthropic": options})
     elif type(content) is not list:

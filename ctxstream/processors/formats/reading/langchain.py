@@ -5,15 +5,7 @@ from typing import Any
 from ctxstream.processors.formats.reading import chat, pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, rest
 from ctxstream.processors.formats.reading.pieces import Piece, opaque, with_native
-from ctxstream.processors.messages.message import (
-    NATIVE,
-    Message,
-    Origin,
-    Part,
-    ToolCall,
-    image_part,
-    text_part,
-)
+from ctxstream.processors.messages.message import NATIVE, Message, Origin, Part, ToolCall, image_part, text_part
 
 NAME = "langchain"
 
@@ -81,7 +73,7 @@ def _calls(data: Fields) -> list[ToolCall]:
 
 
 def _part(given: dict[str, Any]) -> Part | None:
-    """Content is LangChain's own blocks, or those of whichever provider answered."""
+    """Read one of LangChain's own blocks, or one of whichever provider answered."""
     block = Fields(rest(given, "index", NATIVE))
     match block:
         case {"type": "text"} | {"text": _} if block.get("type", "text") in ("text", "text-plain"):

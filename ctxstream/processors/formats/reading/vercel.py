@@ -5,13 +5,7 @@ from itertools import groupby
 from ctxstream.processors.formats.reading import pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, objects_in
 from ctxstream.processors.formats.reading.pieces import Piece, opaque
-from ctxstream.processors.messages.message import (
-    Message,
-    Origin,
-    Part,
-    ToolCall,
-    text_part,
-)
+from ctxstream.processors.messages.message import Message, Origin, Part, ToolCall, text_part
 
 NAME = "vercel"
 
@@ -48,13 +42,13 @@ def read(fields: Fields, origin: Origin) -> list[Message]:
 
 
 def _marked(holder: Fields, found: list[Piece]) -> list[Piece]:
-    """A message or a part may ask for a cache mark."""
+    """Add the cache mark that a message or a part asks for."""
     mark = lookup(holder, "providerOptions.anthropic.cacheControl")
     return pieces.with_cache_mark(found, mark) if isinstance(mark, dict) else found
 
 
 def _shown_pieces(part: Fields) -> list[Piece]:
-    """In a UIMessage, one part is both a call and its result."""
+    """Read a UIMessage's part, which may be both a call and its result."""
     kind = part.need("type", str)
     if kind == "tool-invocation":  # As version 4 of the SDK has it.
         old = part.need("toolInvocation", dict)
@@ -114,9 +108,8 @@ def _reasoning(part: Fields) -> Part:
     for path in ("anthropic.signature", "bedrock.signature", "google.thoughtSignature"):
         if signature := _option(part, path):
             return pieces.reasoning(text, path, signature)
-    return pieces.reasoning(
-        text, "openai", _option(part, "openai.reasoningEncryptedContent"), _option(part, "openai.itemId")
-    )
+    encrypted = _option(part, "openai.reasoningEncryptedContent")
+    return pieces.reasoning(text, "openai", encrypted, _option(part, "openai.itemId"))
 
 
 def _result(part: Fields) -> Message:
