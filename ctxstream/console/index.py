@@ -114,6 +114,7 @@ class ListedSession(Struct, gc=False):
     whole: int = 0
     paid: int = 0
     paid_whole: int = 0
+    resends: bool = False
     meter: Meter = field(default_factory=Meter)
 
     @property
@@ -159,6 +160,7 @@ class SessionIndex:
             return
         entry.offsets.append(offset)
         entry.seq, entry.at, entry.owner, entry.erased_at = row.seq, row.active_at, row.owner, row.erased_at or 0
+        entry.resends = row.resends
         self.entries[session_id] = entry
         try:
             await self._describe(entry, row)
@@ -178,7 +180,9 @@ class SessionIndex:
         if isinstance(reply.metadata, dict) and isinstance(client := reply.metadata.get("client"), str):
             entry.client = sys.intern(client[:40])
         with suppress(CtxstreamError):
-            if (cost := entry.meter.request(self.settings(entry), tokens.context, tokens.history, reply.at)).is_priced:
+            settings = self.settings(entry)
+            cost = entry.meter.request(settings, tokens.context, tokens.history, reply.at, resends=entry.resends)
+            if cost.is_priced:
                 entry.paid, entry.paid_whole = entry.paid + cost.sent, entry.paid_whole + cost.whole
         entry.context, entry.history, entry.requests = tokens.context, tokens.history, entry.requests + 1
         entry.sent, entry.whole = entry.sent + tokens.context, entry.whole + tokens.history

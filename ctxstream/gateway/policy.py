@@ -3,6 +3,7 @@
 from typing import Any
 
 from ctxstream.gateway.access import Problem
+from ctxstream.processors import KnowledgeProvider, MemoriesProvider
 from ctxstream.processors.compaction.budget import TokenBudget
 from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.engine.plan import is_built_in
@@ -10,7 +11,6 @@ from ctxstream.processors.errors import ConfigError, ProcessorError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform, applies, flattened
 from ctxstream.processors.plugin.mask import CannotMask
-from ctxstream.processors.providers.snippets import KnowledgeProvider, MemoriesProvider
 from ctxstream.processors.settings.models import input_budget, model_facts
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.pipelines import build_engines

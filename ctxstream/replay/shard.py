@@ -139,7 +139,8 @@ class Shard:
             totals = SideTotals() if is_warm_up else self._totals.group(state.groups[side])[side]
             totals.add_reply(player.outputs, player.summaries)
             if plan.scored and player.outputs.reply:
-                totals.add_request(player.outputs.result, charge(player.session, event, player.outputs))
+                costs = charge(player.session, event, player.outputs)
+                totals.add_request(player.outputs.result, costs, player.session.resends)
                 await state.scorers[side].add_turn(event, player, item.evidence, totals.counts)
         if self._sampler and isinstance(event, TurnEvent) and item.purpose == Purpose.TRAFFIC:
             results = [player.outputs for player in state.players]

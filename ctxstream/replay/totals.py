@@ -105,7 +105,7 @@ class SideTotals:
         if summaries:
             self.summaries.update(summaries)
 
-    def add_request(self, result: ContextResult | None, costs: Iterable[Cost]) -> None:
+    def add_request(self, result: ContextResult | None, costs: Iterable[Cost], resends: bool = False) -> None:
         """Add a turn's costs, and the tokens, prices, actions and processor times of its request, if it has one."""
         counts = self.counts
         for cost in costs:
@@ -122,7 +122,8 @@ class SideTotals:
             self.unpriced_models[name] += 1
         else:
             cached = (model.cache_read_price or 0, model.cache_write_price or price)
-            self.prices[Prices(name, price, *(cached if uses_cache(result.settings, model) else (price, price)))] += 1
+            caches = uses_cache(result.settings, model, resends)
+            self.prices[Prices(name, price, *(cached if caches else (price, price)))] += 1
             counts["uncached_input_dollars"] += round((call_price(model, tokens) or 0) * NANODOLLARS)
             counts["uncached_whole_history_dollars"] += round((call_price(model, whole) or 0) * NANODOLLARS)
         if result.summary:

@@ -78,7 +78,7 @@ class Account:
         if (tokens := reply.tokens) and not turn.get("overflow"):
             self._sums.update(calls=1, tokens=tokens.context, whole_tokens=tokens.history)
         if tokens and settings and reply.edits:
-            costs.append(meter.request(settings, tokens.context, tokens.history, int(time.time() * 1000)))
+            costs.append(meter.request(settings, tokens.context, tokens.history, int(time.time() * 1000), resends=True))
             budget = min(tokens.budget, settings.compact_from_tokens or tokens.budget)
             if 2 * reply.edits.fixed_tokens > budget:
                 self._warning = (
