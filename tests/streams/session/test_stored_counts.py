@@ -17,8 +17,8 @@ HISTORY = [system("Be brief."), *chat(30), *tool_loop(30)]
 def tokenized(monkeypatch):
     """Every text that the default model's tokenizer is given from now on."""
     texts, counter = [], Costs(SessionConfig()).counter
-    encode = counter._encode
-    monkeypatch.setattr(counter, "_encode", lambda text: texts.append(text) or encode(text))
+    count = counter._count
+    monkeypatch.setattr(counter, "_count", lambda text: texts.append(text) or count(text))
     return texts
 
 
