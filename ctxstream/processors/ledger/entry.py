@@ -11,7 +11,7 @@ from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 
 
 class Shortening(Struct, frozen=True):
-    """How the memory has an exchange shown."""
+    """The ways in which compaction has shortened an exchange."""
 
     cleared: frozenset[int] = frozenset()
     """The indexes of the calls whose results are placeholders."""
@@ -46,9 +46,9 @@ class Entry:
 
     def __init__(self, exchange: Exchange, source: Exchange) -> None:
         self.exchange = exchange
-        """As stored."""
+        """The exchange as it is stored."""
         self.source = source
-        """As far as the pipeline has taken it. The ledger applies the remaining transforms."""
+        """The exchange as far as the pipeline has taken it. The ledger applies the remaining transforms."""
         opening, *results = exchange.messages
         origin = opening.origin
         kind, position, pinned, through = origin.kind, origin.position, origin.pinned, origin.through
@@ -65,7 +65,7 @@ class Entry:
             self.end = max(self.end, result.origin.position)
             self.permanent = self.permanent or result.origin.pinned
         self.prepared: Sequence[Message] | None = None
-        """After the transforms, before compaction."""
+        """The messages after the transforms, and before compaction."""
         self.whole: Rendered | None = None
         self.shown = NOTHING
         self.shortening: Shortening | None = None
@@ -74,5 +74,5 @@ class Entry:
 
     @property
     def key(self) -> tuple[int, int]:
-        """What `Memory.cleared_results` knows it by. The steps of one stored message share their position."""
+        """Return its name in `Memory.cleared_results`. The steps of one stored message share their position."""
         return self.end, self.exchange.messages[0].origin.step

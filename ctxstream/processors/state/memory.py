@@ -1,11 +1,11 @@
-"""What compaction has decided about a session. Remembering it is what keeps each request a prefix of the next."""
+"""What compaction has decided about a session. Remembering it keeps each request a prefix of the next."""
 
 from typing import NamedTuple
 
 from ctxstream.processors.tokens.calibration import Calibrations
 
 REWOUND = (-1, 0)
-"""For `Memory.sent`: the last request started with all that is still stored, as `Memory.view` shows it."""
+"""As `Memory.sent`, this says that the last request started with all that is still stored, as `Memory.view` shows it."""
 
 
 class Item(NamedTuple):
@@ -19,7 +19,7 @@ class Item(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """LLM prose for positions below `prose_through`, and the local summary's sections up to the cut."""
+    """A summary has an LLM's prose for positions below `prose_through`, and local sections from there to the cut."""
 
     prose: str = ""
     prose_through: int = 0
@@ -27,19 +27,19 @@ class Summary(NamedTuple):
     """The start and end of the assistant's answers, of other agents' reports and of notices."""
     calls: tuple[Item, ...] = ()
     keywords: tuple[Item, ...] = ()
-    """Only in summaries of storage format 1, and not shown."""
+    """Only summaries of storage format 1 have these, and they are not shown."""
     identifiers: tuple[Item, ...] = ()
     said: tuple[Item, ...] = ()
     """What people typed, and instructions for which the request itself has no room."""
     results: tuple[Item, ...] = ()
-    """Only in summaries of storage format 2, and shown until the next compaction."""
+    """Only summaries of storage format 2 have these, and they are shown until the next compaction."""
     files: tuple[Item, ...] = ()
     """The files that calls have changed."""
     lost: tuple[Item, ...] = ()
     """The positions of the newest items that `said` and `files` had no room for. They have no text."""
 
     def before(self, position: int, excluding: int = -1) -> "Summary":
-        """Without anything taken from `position` onwards, or from the message at `excluding`."""
+        """Return it without anything taken from `position` onwards, or from the message at `excluding`."""
         lists = [
             tuple(item for item in items if item.position < position and item.position != excluding)
             for items in self[2:]
@@ -54,7 +54,7 @@ class SummaryTask(NamedTuple):
     id: str
     previous: str
     transcript: tuple[tuple[str, str], ...]
-    """Role and text of each message."""
+    """Each message is given by its role and its text."""
     max_tokens: int
 
 
@@ -70,7 +70,7 @@ class Pending(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """All numbers but the token counts are positions of stored messages."""
+    """A session's compaction state. All its numbers but the token counts are positions of stored messages."""
 
     cut: int = 0
     """Exchanges that end below this are covered by the summary."""
@@ -81,14 +81,14 @@ class Memory(NamedTuple):
     clips: tuple[tuple[int, int], ...] = ()
     """Oversized exchanges, each with the tokens that any one of its texts may keep."""
     tail_clip: tuple[int, int] | None = None
-    """The same for knowledge and memories, with the user request that they belong to."""
+    """Knowledge and memories are clipped in the same way, for the user request at this position."""
     floor: int = 0
     """Messages below this have left the window, so only the summary knows them."""
     covered_tokens: int = 0
 
     summary: Summary = Summary()
     summary_room: int | None = None
-    """Set while the summary is squeezed to make room for the current request."""
+    """It is set while the summary is squeezed to make room for the current request."""
     source: str | None = None
     """Who wrote the summary's latest part: `llm` or `local`."""
     reason: str | None = None
@@ -117,22 +117,22 @@ class Memory(NamedTuple):
     """What the model API's usage and overflow errors have shown about our counts. It must stay the last field."""
 
     def calibrated(self, calibration: Calibrations) -> "Memory":
-        """With another `calibration`. Every request changes it, and `_replace` would look at each field."""
+        """Return it with another `calibration`. Every request changes it, and `_replace` would look at each field."""
         return tuple.__new__(Memory, (*self[:-1], calibration))
 
     @property
     def view(self) -> object:
-        """Equal for memories that show the same messages in the same form."""
+        """Return a value that is equal for memories that show the same messages in the same form."""
         shown = (self.cut, self.held, self.kept, self.notes_cut, self.floor)
         return shown, self.cleared, self.cleared_results, self.clips, self.reasoning_floor
 
     @property
     def compacted_below(self) -> int:
-        """The position below which messages may be cleared or summarized. It is 0 until the first compaction."""
+        """Return the position below which messages may be cleared or summarized. It is 0 before any compaction."""
         return max(self.cut, self.cleared, self.cleared_results[-1][0] + 1 if self.cleared_results else 0)
 
     def awaits(self, request_id: str) -> bool:
-        """Whether the summary request with this id is still unanswered."""
+        """Say whether the summary request with this id is still unanswered."""
         pending = self.pending
         return pending is not None and pending.id == request_id and pending.text is None and pending.failure is None
 
