@@ -16,6 +16,7 @@ from aiokafka.conn import AIOKafkaConnection
 from aiokafka.conn import collect_hosts as collect_hosts
 from aiokafka.producer.message_accumulator import BatchBuilder as BatchBuilder
 from aiokafka.protocol.commit import OffsetFetchRequest
+from aiokafka.protocol.group import HeartbeatRequest
 from aiokafka.protocol.metadata import MetadataRequest as MetadataRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
@@ -42,8 +43,7 @@ class GroupMember(AIOKafkaConsumer):  # type: ignore[misc]
     async def start(self) -> None:
         await super().start()
         self._fetcher._fetch_task.cancel()
-        self._raise_offset_fetch_errors()
-        self._record_heartbeats()
+        self._coordinator._send_req = partial(self._ask_coordinator, self._coordinator._send_req)
         self.started = True
 
     async def stop(self) -> None:
@@ -59,13 +59,11 @@ class GroupMember(AIOKafkaConsumer):  # type: ignore[misc]
         silence_ms = 1000 * (time.monotonic() - self.confirmed_at)
         return bool(silence_ms < self._session_timeout_ms and self._coordinator.generation > 0)
 
-    @property
-    def has_coordinator(self) -> bool:
-        """Tell whether a broker is known to coordinate the group."""
-        return self._coordinator.coordinator_id is not None
+    async def poll(self, fatal: Collection[type]) -> bool:
+        """Count as active, and tell whether a broker is known to coordinate the group.
 
-    async def poll(self, fatal: Collection[type]) -> None:
-        """Count as active. If an error has stopped aiokafka's coordination, rejoin, or raise it if it is `fatal`."""
+        If an error has stopped aiokafka's coordination, this rejoins, or raises the error if it is `fatal`.
+        """
         with self._subscription.fetch_context():
             try:
                 self._coordinator.check_errors()
@@ -73,37 +71,24 @@ class GroupMember(AIOKafkaConsumer):  # type: ignore[misc]
                 if type(error) in fatal or self._coordinator._coordination_task.done():
                     raise
                 self._coordinator.request_rejoin()
+        return self._coordinator.coordinator_id is not None
 
     async def committed_offsets(self, partitions: Collection[TopicPartition]) -> Any:
         """Return the offsets with their metadata, for any partitions of the group."""
         return await self._coordinator.fetch_committed_offsets(partitions)
 
-    def _record_heartbeats(self) -> None:
-        beat = self._coordinator._do_heartbeat
-
-        async def beat_and_record() -> bool:
-            sent_at = time.monotonic()
-            if accepted := bool(await beat()):
-                self.confirmed_at = sent_at
-            return accepted
-
-        self._coordinator._do_heartbeat = beat_and_record
-
-    def _raise_offset_fetch_errors(self) -> None:
+    async def _ask_coordinator(self, send: Any, request: Any) -> Any:
+        sent_at, response = time.monotonic(), await send(request)
+        error = errors.for_code(getattr(response, "error_code", 0))
+        if isinstance(request, HeartbeatRequest) and error in (errors.NoError, errors.RebalanceInProgressError):
+            self.confirmed_at = sent_at
         # aiokafka ignores an OffsetFetch reply's top-level error. So after a broker's restart "the group is loading"
         # reads as "nothing is committed", and the group rewinds. Raised, the error is retried by aiokafka itself.
-        coordinator, send = self._coordinator, self._coordinator._send_req
-
-        async def send_and_check(request: Any) -> Any:
-            response = await send(request)
-            if isinstance(request, OffsetFetchRequest) and (code := getattr(response, "error_code", 0)):
-                error = errors.for_code(code)
-                if error in (errors.NotCoordinatorForGroupError, errors.GroupCoordinatorNotAvailableError):
-                    coordinator.coordinator_dead()
-                raise error(coordinator.group_id)
-            return response
-
-        coordinator._send_req = send_and_check
+        if isinstance(request, OffsetFetchRequest) and error is not errors.NoError:
+            if error in (errors.NotCoordinatorForGroupError, errors.GroupCoordinatorNotAvailableError):
+                self._coordinator.coordinator_dead()
+            raise error(self._coordinator.group_id)
+        return response
 
 
 class CheckedConnection(AIOKafkaConnection):  # type: ignore[misc]

@@ -50,15 +50,11 @@ class TopicReport:
     """These keep fewer copies than the cluster allows. Workers warn, and `ctxstream topics verify` fails."""
 
 
-async def ensure_topics(
-    service: ServiceConfig, wait: bool = False, only: Collection[str] | None = None
-) -> dict[str, int]:
-    """Create (unless switched off) and verify the topics, or `only` those named. Return their partition counts."""
-    return (await prepare_topics(service, wait, only)).partitions
+async def ensure_topics(service: ServiceConfig, wait: bool = False, only: Collection[str] | None = None) -> TopicReport:
+    """Create (unless switched off) and verify the topics, or `only` those named.
 
-
-async def prepare_topics(service: ServiceConfig, wait: bool, only: Collection[str] | None = None) -> TopicReport:
-    """With `wait`, an unreachable cluster is logged once and waited for. A refused login or an unfit topic raises."""
+    With `wait`, an unreachable cluster is logged once and waited for. A refused login or an unfit topic always raises.
+    """
     for attempt in count():
         try:
             report = await survey_topics(service, create=service.kafka.create_topics, only=only)

@@ -91,7 +91,7 @@ class _LlmWorker:
         while True:
             async with outlasting_outage(service):  # Each attempt has new connections.
                 topics = (self._topic, names.session_log, names.dead_letters)
-                counts = await ensure_topics(service, wait=True, only=topics)
+                counts = (await ensure_topics(service, wait=True, only=topics)).partitions
                 partitions = [TopicPartition(self._topic, number) for number in range(counts[self._topic])]
                 async with (
                     open_writer(service, names.session_log) as session_log,

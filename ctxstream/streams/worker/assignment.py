@@ -109,7 +109,6 @@ class Assignment:
             log.info("serving", extra={"partitions": self._partitions, "restore_seconds": seconds})
             tasks.create_task(self._sweep.run())
             tasks.create_task(self._maintain())
-            tasks.create_task(self._keep_changelog_compacting())
 
     async def _lost(self, skipping: Collection[TopicPartition] = ()) -> dict[TopicPartition, range]:
         """Find what Kafka has deleted unread of `turns` and the session log, whichever workers own the partitions."""
@@ -162,16 +161,12 @@ class Assignment:
             await self._offsets.commit()
 
     async def _maintain(self) -> None:
+        lag_seconds = 3600 * self._services.config.service.kafka.retention_hours.history
         while True:
             if self._services.group.member.is_member:
                 self._services.store.maintain(self._partitions)
-            await asyncio.sleep(_MAINTENANCE_SECONDS)
-
-    async def _keep_changelog_compacting(self) -> None:
-        """Kafka compacts only closed segments, and closes one only at a write. Erased text must not wait for a turn."""
-        lag_seconds = 3600 * self._services.config.service.kafka.retention_hours.history
-        while True:
             await asyncio.sleep(min(_MAINTENANCE_SECONDS, max(lag_seconds, 1)))
+            # Kafka compacts only closed segments, and closes one only at a write. Erased text must not wait for a turn.
             for partition in self._partitions:
                 self._writer.put_row(partition, row_key("", 0), None)  # No session has this id.
             self._writer.send_soon()

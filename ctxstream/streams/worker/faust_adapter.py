@@ -9,10 +9,10 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import faust
-import faust.app
 import mode
 from aiokafka import TopicPartition, errors
 from aiokafka.structs import OffsetAndMetadata
@@ -80,8 +80,6 @@ class Group(driver.Consumer):
 
     logger = _FAUST_LOG
     app: "App"
-    queues: dict[str, asyncio.Queue[Any]]
-    """Each topic's agent reads one of these. Faust starts the agents before it joins the group."""
 
     @property
     def member(self) -> GroupMember:
@@ -97,28 +95,28 @@ class Group(driver.Consumer):
         member: GroupMember | None = self._thread._consumer
         if member is None or not member.started:
             return -math.inf
-        await self._on_thread(member.poll(_REFUSALS))
+        has_coordinator = await self._on_thread(member.poll(_REFUSALS))
         # There are no heartbeats while the group is forming.
-        return time.monotonic() if self.app.rebalancing and member.has_coordinator else member.confirmed_at
+        return time.monotonic() if self.app.rebalancing and has_coordinator else member.confirmed_at
 
     async def deliver(self, tp: TopicPartition, offset: int, batch: object) -> None:
         """Queue an event for the topic's agent, which runs the batch. It is in a list since Faust asks its length."""
         place, generation = TP(*tp), self.app.consumer_generation_id
         message = Message(*place, offset, 0, 0, None, None, [batch], None, tp=place, generation_id=generation)  # type: ignore[arg-type]
         event = self.app.create_event(None, [batch], None, message)  # Faust's conductor would try to decode it.
-        await self.queues[tp.topic].put(event)
+        await self.app.queues[tp.topic].put(event)
 
     async def committed(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, OffsetAndMetadata]:
         """Return the group's offsets, for those of the partitions that have one."""
-        return dict(await self._retry(self.member.committed_offsets, partitions))
+        return await self._retry(self.member.committed_offsets, partitions)
 
     async def beginnings(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
         """Return the first offset that each partition still holds."""
-        return dict(await self._retry(self.member.beginning_offsets, partitions))
+        return await self._retry(self.member.beginning_offsets, partitions)
 
     async def ends(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
         """Return the high water marks, which lie past any open transaction."""
-        return dict(await self._retry(self.member.end_offsets, partitions))
+        return await self._retry(self.member.end_offsets, partitions)
 
     async def try_commit(self, offsets: Mapping[TopicPartition, OffsetAndMetadata]) -> bool:
         """Return whether the commit worked. A failed one costs only repeated work, but Faust would crash."""
@@ -139,12 +137,11 @@ class Group(driver.Consumer):
     def _new_consumer_thread(self) -> _GroupThread:
         return _GroupThread(self, loop=self.loop, beacon=self.beacon)
 
-    async def _retry(self, look_up: Any, partitions: Collection[TopicPartition]) -> Any:
+    async def _retry(self, look_up: Any, partitions: Collection[TopicPartition]) -> dict[TopicPartition, Any]:
         while True:
-            try:
-                return await self._on_thread(look_up(list(partitions)))
-            except errors.KafkaError:
-                await asyncio.sleep(RETRY_SECONDS)
+            with suppress(errors.KafkaError):
+                return dict(await self._on_thread(look_up(list(partitions))))
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _on_thread(self, work: Coroutine[Any, Any, T]) -> T:
         # Faust's `call_thread` cannot be cancelled, and two calls that wait for a broker block all others.
@@ -185,7 +182,7 @@ class _Tables(TableManager):
         self.app.on_rebalance_end()
 
     def on_partitions_revoked(self, revoked: Any) -> None:
-        pass
+        """There is no recovery to stop."""
 
     async def wait_until_recovery_completed(self) -> bool:
         return False
@@ -196,12 +193,10 @@ class App(faust.App):
 
     logger = _FAUST_LOG
 
-    class BootStrategy(faust.app.BootStrategy):
-        enable_kafka_producer = False
-        enable_sensors = False
-
     def __init__(self, service: ServiceConfig) -> None:
         self.service_config, self.names = service, Names.of(service)
+        self.queues: dict[str, asyncio.Queue[Any]] = {}
+        """Each topic's agent reads one of these. Faust starts the agents before it joins the group."""
         super().__init__(
             self.names.process_group,
             TableManager=_Tables,
@@ -212,7 +207,6 @@ class App(faust.App):
             table_standby_replicas=0,
             topic_allow_declare=False,
             topic_disable_leader=True,
-            web_enabled=False,
         )
         self._add_agent("ingest", self.names.turns)
         self._add_agent("session", self.names.session_log)
@@ -220,9 +214,17 @@ class App(faust.App):
     def _add_agent(self, name: str, topic: str) -> None:
         @self.agent(self.topic(topic, acks=False), name=name)
         async def agent(stream: Any) -> None:
-            self.group.queues[topic] = stream.channel.queue  # The channel is a copy of the topic's, with its own queue.
+            self.queues[topic] = stream.channel.queue  # The channel is a copy of the topic's, with a queue of its own.
             async for [batch] in stream:
                 await batch.run()
+
+    async def serve(self) -> None:
+        """Run until cancelled, and raise if Faust stops before that."""
+        await self.start()
+        await self.wait_until_stopped()
+        if isinstance(self.crash_reason, Exception):
+            raise self.crash_reason
+        raise CtxstreamError("Faust stopped unexpectedly; log_level=debug shows its own log")
 
     @property
     def group(self) -> Group:
@@ -230,22 +232,12 @@ class App(faust.App):
         return self.consumer
 
     def on_init_dependencies(self) -> Iterable[mode.ServiceT]:
-        """Faust would time every event, for statistics that nothing reads."""
-        services = super().on_init_dependencies()
-        self.sensors.remove(self.monitor)
-        return services
+        """Faust would also start a producer and a web server, and time every event for statistics that nobody reads."""
+        return [self.consumer, self.agents, self.topics, self.tables]
 
     async def on_first_start(self) -> None:
         """Faust would create directories of its own under the working directory."""
 
-    def _new_consumer(self) -> Group:
-        group = Group(
-            self.transport,
-            callback=self.topics.on_message,
-            on_partitions_revoked=self._on_partitions_revoked,
-            on_partitions_assigned=self._on_partitions_assigned,
-            loop=self.loop,
-            beacon=self.beacon,
-        )
-        group.queues = {}
-        return group
+    def _new_consumer(self) -> Any:
+        self.transport.Consumer = Group  # type: ignore[misc]
+        return super()._new_consumer()

@@ -114,7 +114,7 @@ class Feed:
             while not batch.finished.done():
                 await asyncio.wait([batch.finished], timeout=_DELIVERY_SECONDS)
                 # Faust empties its queues, and drops events, whenever its flow is suspended or resumed.
-                if not batch.taken and group.queues[tp.topic].empty():
+                if not batch.taken and group.app.queues[tp.topic].empty():
                     self._services.metrics.repaired_holes.value += 1
                     await group.deliver(tp, fetched.start, batch)
         finally:

@@ -97,7 +97,7 @@ class Lanes:
 
     async def _until_one_may_start(self) -> None:
         while True:
-            await self._until(lambda: bool(self._ready) and not self._closed and self._has_capacity())
+            await self._until(self._may_start)
             if self._writer.room < 0:
                 await self._writer.make_room()
             elif not self._sessions.overfill_cache:
@@ -109,8 +109,9 @@ class Lanes:
                 if self.running and self._sessions.overfill_cache and self._finished == finished:
                     await self._next_change()
 
-    def _has_capacity(self) -> bool:
-        return self.running < self._limits.concurrent_sessions and self._pacer.paused < _MOST_PAUSED
+    def _may_start(self) -> bool:
+        has_capacity = self.running < self._limits.concurrent_sessions and self._pacer.paused < _MOST_PAUSED
+        return has_capacity and bool(self._ready) and not self._closed
 
     async def _work(self, stop_at: float) -> None:
         """Apply at least one event, and more until `stop_at`."""

@@ -54,16 +54,13 @@ class Pacer:
 
     async def run(self, work: Callable[..., Awaitable[None]], *arguments: object) -> None:
         """Run a task's work, in which `paced` may then be used."""
+        pause_hook.set(self._pause_if_due)
         await greenback.with_portal_run(work, *arguments)
 
     async def paced(self, work: Awaitable[T]) -> T:
         """Await one piece of work, pausing it at `may_pause` whenever it has used up a slice."""
         self._pause_at = None
-        token = pause_hook.set(self._pause_if_due)
-        try:
-            return await work
-        finally:
-            pause_hook.reset(token)
+        return await work
 
     def _pause_if_due(self) -> None:
         if (pause_at := self._pause_at) is not None and time.monotonic() < pause_at:
@@ -93,7 +90,7 @@ class Pacer:
 
 
 def _is_own_stack() -> bool:
-    """A plugin that calls the engine may be holding a lock, so it is never paused."""
+    """Only paced work may pause, and never inside a plugin, which may be holding a lock while it calls the engine."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is Pacer.paced.__code__:
             return True

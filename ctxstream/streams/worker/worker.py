@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import signal
 import threading
 import time
 from contextlib import AsyncExitStack, suppress
@@ -15,7 +14,6 @@ from aiokafka import TopicPartition
 from aiokafka.cluster import ClusterMetadata
 from aiokafka.errors import KafkaError
 
-from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.tokens import load_vocabulary
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.config.pipelines import names_plugins
@@ -24,10 +22,10 @@ from ctxstream.streams.kafka.client import Client, with_failover
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable, RecordTooLarge
 from ctxstream.streams.kafka.patches import is_not_an_abandoned_request, share_compressor
-from ctxstream.streams.kafka.topics import prepare_topics
+from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.http import Pulse, serve_http
 from ctxstream.streams.observability.metrics import StreamMetrics
-from ctxstream.streams.system.tasks import first_of, stop_all
+from ctxstream.streams.system.tasks import first_of, stop_all, stop_signal
 from ctxstream.streams.worker.assignment import Assignment
 from ctxstream.streams.worker.cache import SessionCache
 from ctxstream.streams.worker.faust_adapter import METADATA_MAX_AGE_MS, App, Group
@@ -44,8 +42,8 @@ _SILENCE_SECONDS = 3
 _FETCH_TIMEOUT_MS = 30_000  # Event Hubs asks for more than 20 s.
 _EXIT_SECONDS = 28
 _LARGE_BLOCK_BYTES = 30 * 2**20
-GC_THRESHOLDS = (4000, 5, 1000)
-"""Young objects are collected in pauses of a few milliseconds, and the hot sessions seldom."""
+GC_THRESHOLDS = (4000, -1, 6000)
+"""New objects are examined once, in short pauses, and then count as old. So the hot sessions are seldom examined."""
 
 
 def run_worker(config: Configuration) -> None:
@@ -68,13 +66,10 @@ class _ProcessWorker:
         self._assignment: Assignment | None = None
         self._serving: asyncio.Task[None] | None = None
         self._assignment_over = asyncio.Event()
-        self._stopping = asyncio.Event()
         self._failure: Exception | None = None
 
     async def run(self) -> None:
-        service, pulse = self._config.service, Pulse()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+        service, pulse, self._stopping = self._config.service, Pulse(), stop_signal()
         with (
             serve_http(service.http_host, service.http_port, self._metrics, pulse, self._unready) as port,
             self._watchdog.watching(),
@@ -111,7 +106,7 @@ class _ProcessWorker:
         service = self._config.service
         self._adopt(self._config)
         self._phase = "waiting for Kafka"
-        topology = Topology(service, await prepare_topics(service, wait=True))
+        topology = Topology(service, await ensure_topics(service, wait=True))
         client = await _connect(service, topology)
         cleanup.push_async_callback(client.close)
         app = App(service)
@@ -124,7 +119,7 @@ class _ProcessWorker:
         app.on_partitions_revoked.connect(self._release)
         _tune_memory()
         self._phase = "joining the group"
-        starting = asyncio.create_task(_run_app(app))
+        starting = asyncio.create_task(app.serve())
         cleanup.push_async_callback(self._leave, app, starting)
         await first_of(starting, self._watch_kafka(app.group), _watch_topics(topology, client.cluster))
 
@@ -195,14 +190,6 @@ async def _connect(service: ServiceConfig, topology: Topology) -> Client:
             await client.set_topics(topology.inputs)
             return client
         await asyncio.sleep(RETRY_SECONDS)
-
-
-async def _run_app(app: App) -> None:
-    await app.start()
-    await app.wait_until_stopped()
-    if isinstance(app.crash_reason, Exception):
-        raise app.crash_reason
-    raise CtxstreamError("Faust stopped unexpectedly; log_level=debug shows its own log")
 
 
 async def _watch_topics(topology: Topology, cluster: ClusterMetadata) -> None:

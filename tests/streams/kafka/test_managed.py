@@ -141,4 +141,5 @@ async def test_a_failed_login_says_which_side_refused(managed, idp, changes, err
 async def test_a_provider_of_ones_own_logs_in_with_extensions(managed, prefix):
     login = {"token_provider": lambda: unsigned_jwt(60), "extensions": {"logicalCluster": "lkc-1"}}
     kafka = {"sasl": {"mechanism": "OAUTHBEARER"} | login, "partitions": 1}
-    assert len(await ensure_topics(ServiceConfig(brokers=managed.oauth_address, prefix=prefix, kafka=kafka))) == 6
+    report = await ensure_topics(ServiceConfig(brokers=managed.oauth_address, prefix=prefix, kafka=kafka))
+    assert len(report.partitions) == 6

@@ -40,7 +40,7 @@ async def grow(service, topics, count):
 
 
 async def test_workers_that_start_together_agree_on_the_topics(service):
-    results = await asyncio.gather(*(ensure_topics(service) for _ in range(3)))
+    results = [one.partitions for one in await asyncio.gather(*(ensure_topics(service) for _ in range(3)))]
     assert results == [{spec.name: 2 for spec in topic_specs(service)}] * 3
     report = await survey_topics(service)
     assert (report.problems, report.warnings) == ([], [])
@@ -94,7 +94,7 @@ async def test_turns_and_contexts_may_grow(service):
     names = Names.of(service)
     await ensure_topics(service)
     await grow(service, [names.turns, names.contexts], 3)
-    assert (await ensure_topics(service))[names.turns] == 3
+    assert (await ensure_topics(service)).partitions[names.turns] == 3
 
 
 async def test_a_history_that_expires_is_refused_and_a_small_limit_is_warned_of(service):

@@ -47,7 +47,7 @@ def last_words(worker):
 class Backend:
     def __init__(self, service):
         self.service, self.names = service, Names.of(service)
-        self.partitions = asyncio.run(ensure_topics(service))
+        self.partitions = asyncio.run(ensure_topics(service)).partitions
         self.client = {"bootstrap.servers": service.brokers, "log_level": 0, "reconnect.backoff.max.ms": 200}
         self.admin = AdminClient(self.client)
         self._producer = Producer(self.client | {"message.max.bytes": 2**25, "linger.ms": 1, **IN_ORDER})
