@@ -163,8 +163,7 @@ class _Archive:
             if (common := common + rarity[stem]) >= _LEAST_SHARE_OF_WORDS * possible:
                 candidates.update(found[stem])
         for index in candidates:
-            places = [(stem, lines[index].find(stem)) for stem, own in found.items() if own and own[0] <= index]
-            held = [(rarity[stem], at) for stem, at in places if at >= 0]
+            held = [(rarity[stem], at) for stem in found if (at := lines[index].find(stem)) >= 0]
             if (score := sum(one for one, _ in held)) >= _LEAST_SHARE_OF_WORDS * possible:
                 number = bisect_right(firsts, index) - 1
                 start = offsets[index] - offsets[firsts[number]] + index - firsts[number]
