@@ -1,4 +1,4 @@
-"""The compactors: when a request is compacted, and by which steps."""
+"""The compactors decide when a request is compacted, and by which steps."""
 
 from ctxstream.processors.compaction.oversized import cut_hopeless, restore_cut_text, squeeze, use_free_room
 from ctxstream.processors.compaction.selection import Selection, essentials, headroom, pointed_to
@@ -13,7 +13,7 @@ from ctxstream.processors.state.memory import Memory
 from ctxstream.processors.tokens.counter import remembering_counts
 
 _LEAST_GAIN = 0.15
-"""Of the threshold. Where less could be freed, compaction waits for the limit."""
+"""Where less than this share of the threshold could be freed, compaction waits for the limit."""
 _CLOCK_STEP_MS = 20_000
 """The time of the last request is stored only this precisely, so that most turns leave the memory as it is."""
 _LIMITED_SUMMARY_TOKENS = 4000

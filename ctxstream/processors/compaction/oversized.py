@@ -11,7 +11,7 @@ from ctxstream.processors.ledger.summary import essential_sizes
 from ctxstream.processors.state.memory import Memory
 
 _Candidate = Callable[[int], Memory]
-"""Gives the memory in which something is cut to that many tokens."""
+"""It gives the memory in which something is cut to that many tokens."""
 
 _SHORTEST_CLIP = 8
 _WORTHWHILE_CLIP = 64

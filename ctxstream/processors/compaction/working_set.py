@@ -38,9 +38,9 @@ _HALF_LIFE = 9
 """After this many messages, the naming of a file counts half as much."""
 _OTHER_OUTPUT_ATTENTION = 0.02
 _DAMPING, _AGING = 0.5, 0.16
-"""Exponents of the attention that a file gets, and of a result's own age."""
+"""These are the exponents of the attention that a file gets, and of a result's own age."""
 _PATCH_WORTH, _EDIT_WORTH = 0.2, 0.4
-"""Beside a view's. A change is safely on disk, and the lines of a patch cannot be quoted as they stand."""
+"""A view is worth 1. A change is safely on disk, and the lines of a patch cannot be quoted as they stand."""
 _LINE = re.compile(r"\n[ \t0-9:|→+-]*+(.{11,}\S)")
 """It finds the lines of 12 characters or more, without line numbers, indentation and the signs of a diff."""
 

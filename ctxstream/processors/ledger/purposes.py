@@ -37,7 +37,8 @@ _OPEN_STATES, _CLOSED_STATES = "pending|in.progress|not.started|todo", "complete
 _PLAN_STATE = re.compile(rf""": ?["'](?:({_OPEN_STATES})|{_CLOSED_STATES})["']""")
 _STEP_NUMBER = re.compile(r"\b\d{1,4}\b")
 _POINTS_BACK = re.compile(r"(?i)\b(?:unchanged|not (?:been )?(?:changed|modified)|already (?:been )?read|same as)\b")
-_NOT_PROSE = re.compile(r"[\W\d_](?<! )| (?= )")
+_NOT_PROSE = re.compile(r"[\W\d_](?<! (?! ))")
+"""It finds all but letters and single spaces."""
 
 
 class Reading(Struct):
@@ -68,17 +69,15 @@ class Reading(Struct):
 
 
 def purposes(exchanges: Iterable[Exchange], conventions: Conventions) -> dict[int, Purpose]:
-    """The purpose of each stored message, by position. One that holds several has that of the last."""
+    """Return the purpose of each stored message, by position. One that holds several has that of the last."""
     found: dict[int, Purpose] = {}
     is_opening = True
     for exchange in exchanges:
-        first = exchange.messages[0]
         own, *of_calls = readings(exchange, conventions)
+        first, last = exchange.messages[0], of_calls[-1] if of_calls and own.purpose == "answer" else own
         is_opening = is_opening and first.role != "assistant"
-        purpose = "instructions" if is_opening and own.purpose == "notice" else own.purpose
-        found |= dict.fromkeys(
-            first.origin.positions, of_calls[-1].purpose if of_calls and purpose == "answer" else purpose
-        )
+        purpose = "instructions" if is_opening and own.purpose == "notice" else last.purpose
+        found |= dict.fromkeys(first.origin.positions, purpose)
         found |= {result.origin.position: call.purpose for call in of_calls for result in call.messages}
     return found
 
@@ -89,10 +88,8 @@ def readings(exchange: Exchange, conventions: Conventions) -> tuple[Reading, ...
     own = Reading(_purpose_of(first, conventions), messages=exchange.messages)
     if first.role != "tool":
         own.files = _named_files(first.text[:_LONGEST_SCANNED].split("\n"))
-    if first.origin.kind == "user":
-        own.is_typed = own.purpose == "words" or (
-            own.purpose == "instructions" and bool(typed_text(first, conventions))
-        )
+    if first.origin.kind == "user" and own.purpose in ("words", "instructions"):
+        own.is_typed = own.purpose == "words" or bool(typed_text(first, conventions))
     found = [own]
     for index, (call, results) in enumerate(calls_of(exchange)):
         found.append(reading := _read_call(call, results, conventions))
@@ -103,7 +100,7 @@ def readings(exchange: Exchange, conventions: Conventions) -> tuple[Reading, ...
 
 
 def calls_of(exchange: Exchange) -> list[tuple[ToolCall, Sequence[Message]]]:
-    """Each call with its results. A result that answers no call gets a blank one."""
+    """Pair each call with its results. A result that answers no call gets a blank one."""
     first = exchange.messages[0]
     if first.role == "tool":
         return [(ToolCall("", first.name or "", "{}"), [first])]
@@ -111,20 +108,20 @@ def calls_of(exchange: Exchange) -> list[tuple[ToolCall, Sequence[Message]]]:
 
 
 def typed_text(message: Message, conventions: Conventions) -> str:
-    """A user message's text, without the notices that a harness has put before it."""
+    """Return a user message's text, without the notices that a harness has put before it."""
     texts = (_after_notices(part["text"], conventions) for part in message.parts if part["type"] == "text")
     return "\n".join(filter(None, texts))
 
 
 def instructions_in(text: str, conventions: Conventions) -> int | None:
-    """The offset at which a skill or a rule file starts in the text, if it holds one."""
+    """Return the offset at which a skill or a rule file starts in the text, if it holds one."""
     patterns = _instruction_patterns(tuple(conventions.marks.items()), conventions.instruction_files)
     text = "\n" + text
     return min([found.start(1) - 1 for pattern in patterns if (found := pattern.search(text))], default=None)
 
 
 def argument_values(call: ToolCall) -> list[tuple[str, str]]:
-    """A call's values at any depth, each with its nearest name, and with JSON escapes undone."""
+    """List a call's values at any depth, each with its nearest name, and with JSON escapes undone."""
     try:
         unvisited, values = [("", loads(call.arguments))], []
     except JsonError:
@@ -139,16 +136,12 @@ def argument_values(call: ToolCall) -> list[tuple[str, str]]:
 
 
 @lru_cache(maxsize=16)
-def _instruction_patterns(
-    more_marks: tuple[tuple[str, str], ...], more_files: tuple[str, ...]
-) -> list[re.Pattern[str]]:
+def _instruction_patterns(own_marks: tuple[tuple[str, str], ...], own_files: tuple[str, ...]) -> list[re.Pattern[str]]:
     """They find a line that starts with a mark, or a header that names a rule file: in plain text, and within JSON."""
-    marks = [
-        re.escape(mark) for mark, purpose in (BUILT_IN.marks | dict(more_marks)).items() if purpose == "instructions"
-    ]
-    files = "|".join(map(re.escape, BUILT_IN.instruction_files + more_files))
+    marks = [mark for mark, purpose in (BUILT_IN.marks | dict(own_marks)).items() if purpose == "instructions"]
+    files = "|".join(map(re.escape, BUILT_IN.instruction_files + own_files))
     headers = rf"<[a-z]+[-_][\w-]+>\n.{{0,300}}[ /\\](?:{files})\b|--- [^\n\\]{{0,40}}: \S{{0,300}}(?:{files}) ---"
-    starts = "|".join([*marks, headers, r"---\nname: .*\ndescription: "])
+    starts = "|".join([*map(re.escape, marks), headers, r"---\nname: .*\ndescription: "])
     # A pattern that opens with a fixed character scans several times as fast as one that opens with a choice.
     return [re.compile(rf"{line_break}({starts})") for line_break in (r"\n", r"\\n")]
 
@@ -198,7 +191,8 @@ def _read_call(call: ToolCall, results: Sequence[Message], conventions: Conventi
     values = [value for _, value in argument_values(call)]
     output = "\n".join([result.text for result in results])
     failed = failure_in(output[:_SHORT_TEXT], any(result.failed for result in results)) is not None
-    changed, named = _changed_files(values, output), _named_files(values)
+    changed = _changed_files(values, output)
+    files = changed or _named_files(values)
     marked = _marked(output, conventions)
     marked = None if marked == "plan" and len(output) >= _SHORT_TEXT else marked  # A long result adds no step.
     purpose = conventions.tools.get(call.name) or BUILT_IN.tools.get(call.name) or marked
@@ -207,22 +201,22 @@ def _read_call(call: ToolCall, results: Sequence[Message], conventions: Conventi
     if purpose == "plan" or (purpose is None and not changed and _is_plan(call, values, output)):
         return _read_plan(call, output)
     if purpose not in (None, "output") or call.name in conventions.tools:
-        return Reading(purpose or "output", changed or named if purpose in ("change", "view") else ())
+        return Reading(purpose or "output", files if purpose in ("change", "view") else ())
     if changed:
         return Reading("output" if failed else "change", changed)
     rule_files = BUILT_IN.instruction_files + conventions.instruction_files
-    reads_rules = len(named) == 1 and _base_name(named[0]) in rule_files and not failed
+    reads_rules = len(files) == 1 and _base_name(files[0]) in rule_files and not failed
     if reads_rules or instructions_in(output, conventions) is not None:
-        return Reading("instructions", named)
+        return Reading("instructions", files)
     if len(output) < _LONGEST_REPLY and any(_is_answered(value, output) for value in values[:_SHORTEST_TASK]):
         return Reading("words")
-    if not named and _is_prose(max(values, key=len, default=""), _SHORTEST_TASK) and _is_prose(output, _SHORT_TEXT):
+    if not files and _is_prose(max(values, key=len, default=""), _SHORTEST_TASK) and _is_prose(output, _SHORT_TEXT):
         return Reading("delegation")
-    return Reading("view" if named and not failed else "output", named, points_back=may_point_back(output))
+    return Reading("view" if files and not failed else "output", files, points_back=may_point_back(output))
 
 
 def may_point_back(output: str) -> bool:
-    """Whether a result is a short remark that nothing has changed. It is quick, so that every turn can ask."""
+    """Say whether a result is a short remark that nothing has changed. It is quick, so that every turn can ask."""
     return len(output) < _SHORT_TEXT and bool(_POINTS_BACK.search(output))
 
 
@@ -231,10 +225,8 @@ def _base_name(path: str) -> str:
 
 
 def _named_files(values: Iterable[str]) -> tuple[str, ...]:
-    texts = filter(_DOT_AND_LETTER.search, values)
-    words = _WORD_WITH_DOT.findall(
-        " ".join([one for text in texts for one in text[:_LONGEST_REPLY].split() if "." in one])
-    )
+    texts = (value[:_LONGEST_REPLY] for value in filter(_DOT_AND_LETTER.search, values))
+    words = _WORD_WITH_DOT.findall(" ".join([word for text in texts for word in text.split() if "." in word]))
     return tuple(dict.fromkeys([word for word in words if _EXTENSION.search(word) and "://" not in word]))
 
 
@@ -246,11 +238,8 @@ def _changed_files(values: Sequence[str], output: str) -> tuple[str, ...]:
     words = [value for value in values if len(value) < _SHORT_TEXT and "\n" not in value]
     paths = [one for one in words if (_FILE.fullmatch(one) or one.startswith("/")) and "://" not in one]
     start = output[: 2 * _SHORT_TEXT].partition("\n")[0]
-    confirmed = (
-        [path for path in paths if "/" in path and path in start and f"{path}/" not in start]
-        if _CONFIRMS_CHANGE.search(start)
-        else []
-    )
+    echoed = [path for path in paths if "/" in path and path in start and f"{path}/" not in start]
+    confirmed = echoed if echoed and _CONFIRMS_CHANGE.search(start) else []
     if patched or not (paths := confirmed or list(filter(_EXTENSION.search, paths))):
         return tuple(dict.fromkeys(patched or written))
     path = max(paths, key=lambda one: one.count("/"))
@@ -276,7 +265,7 @@ def _read_plan(call: ToolCall, output: str) -> Reading:
 
 
 def _is_answered(value: str, output: str) -> bool:
-    """Whether the value is a question that the output repeats in quotes, as a question tool does beside the answer."""
+    """A question tool repeats its question in quotes, beside the answer."""
     return value.endswith(("?", "？")) and " " in value and any(f'"{value}"{sign}' in output for sign in "=:")
 
 

@@ -14,7 +14,7 @@ PROSE_SHARE = 0.6
 PASTE_TOKENS = 800
 """A message that is longer is mostly pasted text. It loses its middle before any other is given up."""
 ROUTINE = 1.0
-"""The weight of a message that says little that others do not."""
+"""This is the weight of a message that says little that others do not."""
 _CALLS_SHARE, _INDEX_SHARE = 0.25, 0.2
 _SMALL_INDEX_TOKENS, _SMALL_INDEX_SHARE = 400, 0.75
 """In a small summary the index gets more, since it holds the most facts for its size."""
@@ -27,7 +27,7 @@ _HALF_LIFE = 10
 
 
 def summary_message(memory: Memory, target: Format) -> Message | None:
-    """The message that stands for what was removed. It is there, if only as a mark, whenever anything is covered."""
+    """Write the message that stands for what was removed. There is one, if only a mark, whenever anything is."""
     summary, texts = memory.summary, target.settings.texts
     if (room := memory.summary_room) is not None:
         for_words = min(sum(essential_sizes(summary, target)), room)
@@ -45,7 +45,7 @@ def summary_message(memory: Memory, target: Format) -> Message | None:
 
 
 def summary_body(summary: Summary, texts: Texts) -> str:
-    """The LLM's prose, what was said and done in the order in which it happened, the changed files and the index."""
+    """Write the LLM's prose, what was said and done in the order of events, the changed files and the index."""
     notes = [note for note in summary.notes if note.position >= summary.prose_through]
     lines = [summary.prose] if summary.prose else []
     for heading, items, separator in (
@@ -59,7 +59,7 @@ def summary_body(summary: Summary, texts: Texts) -> str:
 
 
 def essential_sizes(summary: Summary, target: Format) -> list[int]:
-    """The tokens of each item that should stay word for word."""
+    """Count the tokens of each item that should stay word for word."""
     return [target.counter.scaled(_price(item, target)) for item in (*summary.said, *summary.files)]
 
 
@@ -110,7 +110,7 @@ def fitted(
 
 
 def by_worth(items: Iterable[Item], favours_short: bool = False) -> list[Item]:
-    """The items by their weight and their age, the best first."""
+    """Sort the items by their weight and their age, the best first."""
     items = list(items)
     newest = max((item.position for item in items), default=0)
 
@@ -130,7 +130,7 @@ class _Space:
         return self._target.counter.clip(text, tokens, self._target.settings.texts.cut_mark)
 
     def take(self, items: Iterable[Item], leaving: int = 0) -> list[Item]:
-        """Those that fit whole, tried in the order given."""
+        """Take those that fit whole, trying them in the order given."""
         chosen: list[Item] = []
         misses = 0
         for item in items:
@@ -142,7 +142,7 @@ class _Space:
         return chosen
 
     def take_said(self, items: Sequence[Item]) -> list[Item]:
-        """All if they fit. If not, pastes lose their middle, then routine messages go, and then the oldest."""
+        """Take all if they fit. If not, pastes lose their middle, then routine messages go, and then the oldest."""
         longest = max(min(PASTE_TOKENS, self.left // 2), _WORTH_CUTTING)
         prices = {item: _price(item, self._target) for item in items}
         # The newest messages stay even if they are routine, since "yes" or "the second one" may still matter.
@@ -169,7 +169,7 @@ def _price(item: Item, target: Format) -> int:
 
 
 def _claim(items: Iterable[Item], share: float) -> int:
-    """The share, or less if the items seem not to need it."""
+    """Return the share, or less if the items seem not to need it."""
     return int(min(share, sum([len(item.text) + 4 for item in items]) / _CHARACTERS_PER_TOKEN))
 
 

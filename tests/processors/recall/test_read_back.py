@@ -80,6 +80,19 @@ def test_a_match_in_a_very_long_line_is_shown_with_the_offset_to_read_on_from():
     )
 
 
+def test_a_line_is_found_whole_after_letters_whose_lower_case_is_longer():
+    history = [*HISTORY[:2], result("log", "İİİİ İzmir\n\n\n\nThe flue was BLOCKED by soot.")]
+    assert answer(history, SETTINGS, query="soot blocked").endswith("@12:\n\n\nThe flue was BLOCKED by soot.")
+
+
+@pytest.mark.parametrize("arguments", [{"query": "cone six"}, {"id": "slow"}])
+def test_a_page_lacks_what_came_after_its_call(arguments):
+    history = [user("Fire it."), assistant(None, call("slow")), reading(**arguments), result("slow", "It is cone six.")]
+    messages = build_context(history, {"history_tool": True}).messages
+    [page] = [message["content"] for message in messages if message.get("tool_call_id") == "read"]
+    assert page.startswith(("Nothing matches", "No message"))
+
+
 def test_a_search_skips_the_tools_own_calls_and_results():
     earlier = [*HISTORY, assistant(None, call("first", "read_history", query="held 879 unicorns"))]
     assert answer(earlier, SETTINGS, query="unicorns").startswith("Nothing matches")
