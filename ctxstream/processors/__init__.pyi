@@ -9,11 +9,14 @@ from .messages.exchanges import Exchange
 from .messages.message import Message, ToolCall
 from .plugin.base import BaseProcessor, BaseProvider, Compactor, Conditional, MessageTransform, Sequential, Transform
 from .plugin.context import PipelineContext, Scope
-from .providers.history_summary import HistorySummaryProvider
-from .providers.inbox_guide import InboxGuideProvider
-from .providers.snippets import KnowledgeProvider, MemoriesProvider
-from .providers.system_role import SystemRoleInjector
-from .providers.tool_system_role import ToolSystemRoleProvider
+from .providers import (
+    HistorySummaryProvider,
+    InboxGuideProvider,
+    KnowledgeProvider,
+    MemoriesProvider,
+    SystemRoleInjector,
+    ToolSystemRoleProvider,
+)
 from .recall.recall import Recall
 from .settings.session import SessionConfig
 from .settings.tools import resolve_tool_name, tool_name

@@ -55,7 +55,7 @@ async def assemble(
         room = plan.budget.widened(stored.calibration, ledger.fixed_tokens + room.limit // 2)
         ledger.begin(state, surroundings, shown, room, plan.schema_tokens)
     await _compact(ledger, compactors, steps, plan.masking)
-    ledger.end_compaction()
+    ledger.scratch.clear()  # It may hold megabytes.
     if ledger.memory is not shown:
         ledger.memory = stamped(ledger.memory, plan)
     draft = _draft(ledger)

@@ -8,11 +8,14 @@ from ctxstream.processors.compaction.budget import HistoryLimit, TokenBudget
 from ctxstream.processors.engine.engine import ContextEngine, RunOptions, Settings
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.providers.history_summary import HistorySummaryProvider
-from ctxstream.processors.providers.inbox_guide import InboxGuideProvider
-from ctxstream.processors.providers.snippets import KnowledgeProvider, MemoriesProvider
-from ctxstream.processors.providers.system_role import SystemRoleInjector
-from ctxstream.processors.providers.tool_system_role import ToolSystemRoleProvider
+from ctxstream.processors.providers import (
+    HistorySummaryProvider,
+    InboxGuideProvider,
+    KnowledgeProvider,
+    MemoriesProvider,
+    SystemRoleInjector,
+    ToolSystemRoleProvider,
+)
 from ctxstream.processors.recall.recall import Recall
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.validation import did_you_mean

@@ -24,7 +24,7 @@ from ctxstream.processors.tokens.known import KnownCounts
 
 Prepare = Callable[[Exchange], Exchange]
 Answer = Callable[["Ledger", Entry, Sequence[Message], int | None], Sequence[Message]]
-"""Adds the results that ctxstream gives itself to an entry's messages, each within that many tokens if given."""
+"""This adds the results that ctxstream gives itself to an entry's messages, each within that many tokens if given."""
 
 _IS_QUESTION = attrgetter("is_question")
 
@@ -43,7 +43,7 @@ class RenderedSurroundings(Struct, frozen=True):
 
 
 class Ledger:
-    """What a compactor works on: the request as a given `Memory` would have it, and its size in `tokens`.
+    """A compactor works on a ledger, which has the request as a given `Memory` would show it, and its `tokens`.
 
     Appending costs only the new exchanges. Adopting a memory that shows other things walks all of them.
     """
@@ -51,18 +51,13 @@ class Ledger:
     state: AgentState
 
     def __init__(
-        self,
-        target: Format,
-        prepare: Prepare,
-        earlier: "Ledger | None",
-        answer: Answer,
-        known: KnownCounts,
+        self, target: Format, prepare: Prepare, earlier: "Ledger | None", answer: Answer, known: KnownCounts
     ) -> None:
         """With the `known` counts and what `earlier` derived, starting afresh costs little."""
         self.target = target
         self.known = known
         self.budget = self.limit = self.threshold = 0
-        """This run's, in our own tokens: the budget, the most that a request may take, and where compaction starts."""
+        """The budget, the most that a request may take, and where compaction starts, all in our own tokens."""
         self.entries: list[Entry] = []
         self.question: Entry | None = None
         """The current user request."""
@@ -71,14 +66,14 @@ class Ledger:
         self.surroundings = RenderedSurroundings()
         self.memory = Memory()
         self.derived: dict[str, Any] = earlier.derived if earlier else {}
-        """For compactors to keep what they can make again, such as a search index. It outlives edits."""
+        """Compactors keep here what they can make again, such as a search index. It outlives edits."""
 
         self.shown: list[Entry] = []
         """The entries that are shown, in order. `pieces` and `bodies` run parallel to it."""
         self.pieces: list[Rendered] = []
         self.bodies: list[HeldJson] = []
         self.attachments = 0
-        """How many of them the pieces have."""
+        """How many attachments the pieces have."""
         self._unsent: dict[str, int] = {}
         """The warnings of entries of which nothing is left, each with the index of the first that has it."""
         self.turn_start = 0
@@ -87,9 +82,9 @@ class Ledger:
         self.opening = self.closing = NOTHING
         """User messages for a request that would start with the assistant's, or not give the model its turn."""
         self.fixed_tokens = 0
-        """What no compaction can lower."""
+        """The tokens that no compaction can lower."""
         self.tokens = 0
-        """The whole request, except for `quotation`, which takes only what room is left."""
+        """The tokens of the whole request, except for `quotation`, which takes only what room is left."""
         self.quoted: Collection[int] = ()
         """The positions of the messages in `quotation`."""
         self._prepare, self._answer = prepare, answer if target.offers_history else None
@@ -121,10 +116,6 @@ class Ledger:
         self.actions, self.summary_task, self.quotation, self.quoted = {}, None, NOTHING, ()
         self.scratch.clear()
         self.adopt(memory)
-
-    def end_compaction(self) -> None:
-        """Let go of `scratch`, which may hold megabytes."""
-        self.scratch.clear()
 
     def splice(self, start: int, entries: Sequence[Entry]) -> None:
         """Replace the entries from `start` on. `begin` must follow."""
@@ -182,18 +173,18 @@ class Ledger:
 
     @property
     def question_position(self) -> int:
-        """The position of the latest user message, or -1."""
+        """Return the position of the latest user message, or -1."""
         return self.question.position if self.question else -1
 
     @property
     def answer_position(self) -> int:
-        """The position at which the model last spoke, or -1."""
+        """Return the position at which the model last spoke, or -1."""
         answers = (entry for entry in reversed(self.entries) if entry.kind == "assistant" and self.messages(entry))
         return next((entry.position for entry in answers), -1)
 
     @property
     def unsent(self) -> list[str]:
-        """The warnings about entries that the request lacks, and which so cannot report for themselves."""
+        """Return the warnings about entries that the request lacks, and which so cannot report for themselves."""
         warnings = list(self._unsent)
         if self.memory.cut and self.memory.cut > (spoke := self.answer_position) + 1:
             new = takewhile(lambda entry: entry.position > spoke, reversed(self.entries))
@@ -203,7 +194,7 @@ class Ledger:
 
     @property
     def first_entries(self) -> list[Entry]:
-        """The exchanges before the model's first answer. A greeting that precedes the first question is no answer."""
+        """Return the entries before the model's first answer. A greeting before the first question is no answer."""
         first: list[Entry] = []
         is_asked = False
         for entry in self.entries:
@@ -219,12 +210,12 @@ class Ledger:
 
     @property
     def room(self) -> int:
-        """The tokens that the conversation may take."""
+        """Return the tokens that the conversation may take."""
         return self.limit - self.fixed_tokens
 
     @property
     def insertions(self) -> list[tuple[int, Rendered]]:
-        """ctxstream's own messages in order, each with the index in `shown` before which it goes."""
+        """Return ctxstream's own messages in order, each with the index in `shown` before which it goes."""
         if self.surroundings.preface is self.opening is self.summary is self.quotation is self.tail is self.closing:
             return []
         places = (
@@ -239,17 +230,17 @@ class Ledger:
 
     @property
     def history_tokens(self) -> int:
-        """What the conversation's messages would cost with nothing cleared, cut or summarized."""
+        """Return what the conversation's messages would cost with nothing cleared, cut or summarized."""
         return self.memory.covered_tokens + self._whole_tokens
 
     def messages(self, entry: Entry) -> Sequence[Message]:
-        """An entry's messages after the transforms, before compaction."""
+        """Return an entry's messages after the transforms, before compaction."""
         if entry.prepared is None:
             entry.prepared = self._prepare(entry.source).messages
         return entry.prepared
 
     def shows(self, entry: Entry) -> bool:
-        """Whether the entry is in the request, and not only in the summary."""
+        """Say whether the entry is in the request, and not only in the summary."""
         memory = self.memory
         if caller := entry.exchange.caller:  # A late result is valid only after its call, which looks open without it.
             return any(one.exchange.messages[0] is caller.messages[0] and self.shows(one) for one in self.entries)
@@ -260,18 +251,18 @@ class Ledger:
         return entry is self.question or (entry.is_question and entry.end == memory.held)
 
     def whole(self, entry: Entry) -> Rendered:
-        """The entry as rendered with nothing shortened."""
+        """Render the entry with nothing shortened."""
         if entry.whole is None:
             entry.whole = self.target.rendered(self._answered(entry, self.messages(entry)), self.known)
         return entry.whole
 
     def size(self, entry: Entry) -> int:
-        """The entry's tokens with none of its results cleared."""
+        """Return the entry's tokens with none of its results cleared."""
         is_cut = entry.position in self._clips and not self.cleared_calls(entry)
         return entry.shown.tokens if is_cut else self.whole(entry).tokens
 
     def cleared_calls(self, entry: Entry) -> frozenset[int]:
-        """The indexes of the entry's calls whose results are cleared."""
+        """Return the indexes of the entry's calls whose results are cleared."""
         if entry.permanent or not entry.is_tool_use:
             return frozenset()
         if entry.end >= self.memory.cleared:
@@ -280,7 +271,7 @@ class Ledger:
         return frozenset(index for index, (call, _) in enumerate(calls_of(entry.exchange)) if call.name not in exempt)
 
     def note(self, text: str | None, kind: str) -> Rendered:
-        """A user message of ctxstream's own."""
+        """Render a user message of ctxstream's own."""
         return self.target.rendered([Message("user", text, origin=Origin(kind))], self.known) if text else NOTHING
 
     def count(self, action: str, times: int = 1) -> None:
@@ -325,7 +316,7 @@ class Ledger:
             self._whole_tokens += whole_tokens
 
     def rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
-        """The entry as it would be shown with that shortening."""
+        """Render the entry as it would be shown with that shortening."""
         whole = self.whole(entry)
         messages = shortened(self.messages(entry), entry.exchange, shortening, self.target, self.scratch)
         messages = self._answered(entry, messages, shortening.clip)

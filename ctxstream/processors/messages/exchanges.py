@@ -102,6 +102,8 @@ class Grouping:
         self._uses: dict[str, int] = {}
         self._next_number = 0
         self._instructions: object = None
+        self._stand_in = 0
+        """The index of the last stand-in, which gets any result for an earlier call, as that may change it too."""
         for message in messages:
             self.add(message)
 
@@ -124,7 +126,7 @@ class Grouping:
         elif self._waiting:
             self._waiting.clear()
         if message.role == "tool" and message.tool_call_id in self._callers:
-            self._add_result(message, self._callers[message.tool_call_id])
+            self._add_result(message, max(self._callers[message.tool_call_id], self._stand_in))
         elif message.role == "assistant" and self._continues(message):
             last = self._exchanges.pop()
             ids, numbers = self._claim_all(message)
@@ -139,8 +141,9 @@ class Grouping:
 
     def skip(self, stand_in: Exchange, calls: Iterable[tuple[str, str, int]]) -> None:
         """Put one stand-in for exchanges that are not read. Each of their calls is its id, portable id and number."""
+        self._stand_in = len(self._exchanges)
         for call_id, portable_id, number in calls:
-            self._callers[call_id], self._uses[portable_id], self._next_number = len(self._exchanges), 0, number + 1
+            self._callers[call_id], self._uses[portable_id], self._next_number = self._stand_in, 0, number + 1
         self._exchanges.append(stand_in)
         self.arrived.clear()  # The next message does not follow these.
 

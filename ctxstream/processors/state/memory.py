@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ctxstream.processors.tokens.calibration import Calibrations
 
 REWOUND = (-1, 0)
-"""As `Memory.sent`, this says that the last request started with all that is still stored, as `Memory.view` shows it."""
+"""In `Memory.sent`, this means that the last request started with all that is still stored and shown."""
 
 
 class Item(NamedTuple):

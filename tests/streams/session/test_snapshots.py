@@ -97,6 +97,15 @@ def test_a_late_result_reaches_a_frozen_call_and_a_new_call_does_not_take_its_id
     assert texts(driver.send(result("late", "at last"), emit=True))[43] == "at last"
 
 
+def test_a_late_result_is_joined_to_the_frozen_message_that_follows_its_call():
+    history = [*chat(10), assistant(None, call("late")), *chat(20)[1:]]
+    live, restarted = (Driver(target="bedrock", repair=False) for _ in range(2))
+    for driver in (live, restarted):
+        driver.send(op="replace", messages=history)
+    restart_from(restarted, snapshot.take(restarted.session))
+    assert restarted.send(result("late", "7"), emit=True) == live.send(result("late", "7"), emit=True)
+
+
 def test_a_snapshot_does_not_keep_what_a_new_configuration_would_render_otherwise():
     driver = Driver()
     driver.send(op="replace", messages=chat(20))

@@ -1,1 +1,0 @@
-"""Processors that add context."""
