@@ -66,7 +66,7 @@ class ModelCall(NamedTuple):
 
 
 class Managed(NamedTuple):
-    """The request for a call."""
+    """This is what the model is to get in the place of a call."""
 
     messages: list[Any]
     """The indexes of the call's own messages, and changed or new ones: a `Message`, or an item of the Responses API."""

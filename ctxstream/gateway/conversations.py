@@ -191,7 +191,7 @@ class Conversations:
         visit.when_answered(compare)
 
     async def _report(self, visit: Visit, seconds: float, **fields: Any) -> None:
-        """The session ignores this if it has moved on."""
+        """Send a turn that only reports on the visit's request. The session ignores it if it has moved on."""
         turn = {"session_id": visit.session_id, "op": "sync", "messages": [], "omitted": visit.hashes._asdict()}
         with suppress(Problem):
             await self._workers.ask(turn | visit.labels | fields, seconds)

@@ -56,7 +56,7 @@ class Share:
         return self._allowance.taken + size <= (most + most // 8 if is_small else most)
 
     def take(self, size: int) -> None:
-        """Raises `Problem` if there is no room."""
+        """Add to the share, or raise `Problem` if there is no room."""
         if not self.has_room_for(size):
             raise _overloaded()
         self._taken += size

@@ -53,10 +53,10 @@ class ModelAnswer:
         """An error that came in the place of an answer, as JSON."""
         self._is_complete = False
         self.broke_off = False
-        """Once it is closed: whether the model API stopped before the end."""
+        """Once the body has ended, this tells whether the model API stopped too early."""
 
     def add(self, chunk: bytes) -> None:
-        """Of a stream, only the unfinished event is held."""
+        """Take the body's next bytes. A stream is read as it comes, so only its unfinished event is held."""
         if len(self._unread) > _MOST_HELD_BYTES:
             self._is_read, self._unread = False, bytearray()
         if not self._is_read:
@@ -131,7 +131,7 @@ def open_session() -> aiohttp.ClientSession:
 async def forward(
     session: aiohttp.ClientSession, request: web.Request, url: URL, body: bytes
 ) -> aiohttp.ClientResponse:
-    """Returns once the headers have come. Release the response. Raises `Problem`."""
+    """Send the body, and return the response once its headers have come. Release it after use. Raises `Problem`."""
     headers = _passed_on(request.headers)
     for name in [name for name in headers if name.lower().startswith("x-ctxstream-")]:
         headers.popall(name, None)

@@ -319,3 +319,17 @@ def test_a_claude_session_that_reports_no_usage_is_priced_with_the_frameworks_ow
     assert driver.outputs.result.settings.target == "anthropic"
     microdollars_a_token = costs[-1].whole / 1000 / driver.outputs.result.tokens.history
     assert prices["cache_read_price"] < microdollars_a_token < 1.3
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 4), st.lists(_MESSAGES, max_size=4)), min_size=1, max_size=6),
+    st.sampled_from(["claude-sonnet-5-5", "gpt-5.4"]),
+)
+def test_a_target_that_joins_messages_gives_the_same_request_whatever_came_before(changes, model):
+    config = {"redact_patterns": ["b"]}
+    manager, history = adapter(None, {"model": model}, config), [said("Hello")]
+    for dropped, added in changes:
+        history = [*history[: max(len(history) - dropped, 1)], *added, said("Well?")]
+        kept = [one for one in manager.manage_blocking(call_of(history)).messages if isinstance(one, int)]
+        assert len(set(kept)) == len(kept)
+    assert shown(manager, history) == shown(adapter(None, {"model": model}, config), history)
