@@ -97,8 +97,7 @@ class Shard:
 
         # The notes give each failure with its reason. With no handler, Python would print a bare line as well.
         logging.getLogger(summarizer.__name__).addHandler(logging.NullHandler())
-        service = side.config.service
-        llm = summarizer.Summaries(service, summarizer.cache_directory(service), models=side.config.settings().models)
+        llm = summarizer.Summaries(side.config, summarizer.cache_directory(side.config.service))
         return self.resources.push_async_exit(llm)
 
     async def _play_session(

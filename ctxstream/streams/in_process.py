@@ -31,7 +31,7 @@ class InProcess:
     def __init__(self, config: Configuration, parse_reply: Callable[[bytes], Any] = loads) -> None:
         """Raises `ConfigError` now for a plugin that cannot be loaded, or a summarizer without its key."""
         config.engines  # noqa: B018
-        Summaries(config.service, None).cache.close()  # The one in use is made later, on the thread that uses it.
+        Summaries(config, None).cache.close()  # The one in use is made later, on the thread that uses it.
         self._config, self._parse_reply = config, parse_reply
         most = max(config.service.worker.cache_bytes, 1)
         # A session that is larger than the cache has all of it to itself.
@@ -42,7 +42,7 @@ class InProcess:
 
     def configure(self, config: Configuration) -> None:
         """Use another configuration from the next turn on. The sessions stay."""
-        self._summaries.configure(config.service, config.settings().models)
+        self._summaries.configure(config)
         self._config = config
 
     @property
@@ -75,7 +75,7 @@ class InProcess:
 
     @cached_property
     def _summaries(self) -> Summaries:
-        return Summaries(self._config.service, None, models=self._config.settings().models)
+        return Summaries(self._config, None)
 
     async def _summarize(self, request: SummaryRequest) -> None:
         await self._apply(await self._summaries.answer(request))

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.metrics import GatewayMetrics, StreamMetrics
 from ctxstream.streams.summarizer import Summaries
 from grafana.source import render
@@ -33,7 +33,7 @@ def test_panels_are_explained_and_fill_the_grid_without_overlap(name):
 
 @pytest.fixture
 async def exported():
-    async with Summaries(ServiceConfig(), None) as summaries:
+    async with Summaries(Configuration(), None) as summaries:
         text = (StreamMetrics().render(ready=True) + summaries.metrics.render(ready=True)).decode()
     text += GatewayMetrics().render(ready=True).decode()
     return {name for name in re.findall(r"# TYPE (\w+)", text) if not name.startswith("ctxstream_process_")}

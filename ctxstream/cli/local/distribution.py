@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.config.service import user_cache
 from ctxstream.streams.system.terminal import note, progress
-from ctxstream.streams.system.user_cache import user_cache
 
 KAFKA_VERSION = "4.3.2"
 _KAFKA = f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}"

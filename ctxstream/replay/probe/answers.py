@@ -15,7 +15,7 @@ from ctxstream.processors.messages.json_text import canonical, decoder, dumps, l
 from ctxstream.processors.messages.message import arguments_text
 from ctxstream.processors.settings.known_models import ModelFacts
 from ctxstream.replay.probe.cases import BuiltRequest, ProbeAnswer, ToolUse
-from ctxstream.streams.config.llm import ProbeConfig
+from ctxstream.streams.config.service import ProbeConfig
 from ctxstream.streams.summarizer.endpoint import Endpoint
 from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason
 from ctxstream.streams.system.tasks import stop_all

@@ -13,11 +13,10 @@ from ctxstream.replay.probe.cases import BuiltRequest, Case, Judged, ProbeAnswer
 from ctxstream.replay.probe.figures import SCORES, SIDES
 from ctxstream.replay.probe.marks import Marked, comparisons, marks_of, means
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.config.llm import ProbeConfig
+from ctxstream.streams.config.service import ProbeConfig, user_cache
 from ctxstream.streams.summarizer.endpoint import Endpoint, new_http_client
 from ctxstream.streams.summarizer.failure import Reason
 from ctxstream.streams.system.terminal import counted
-from ctxstream.streams.system.user_cache import user_cache
 
 _UNLIMITED = {"max_context_tokens": 2**31, "context_compression_threshold": 1, "max_turns": None, "history_count": None}
 

@@ -12,7 +12,7 @@ from ctxstream.processors.settings.known_models import ModelEntry, call_price, l
 from ctxstream.processors.settings.models import CACHE_LIFE_MS, model_facts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.calibration import CacheUse
-from ctxstream.streams.config.llm import SummarizerConfig
+from ctxstream.streams.config.service import SummarizerConfig
 
 NANODOLLARS = 10**9
 """Sums are whole numbers of nanodollars, so that they do not depend on the order of adding."""

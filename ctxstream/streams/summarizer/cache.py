@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.config.llm import SummarizerConfig
+from ctxstream.streams.config.service import SummarizerConfig, user_cache
 from ctxstream.streams.records.events import ForgetRequest, SummaryRequest
-from ctxstream.streams.system.user_cache import user_cache
 
 log = logging.getLogger(__name__)
 

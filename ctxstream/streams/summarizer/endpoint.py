@@ -3,14 +3,13 @@
 import asyncio
 import os
 import re
-import time
 from typing import Any, NamedTuple
 
 import httpx
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
-from ctxstream.streams.config.llm import EndpointConfig, SummarizerConfig
+from ctxstream.streams.config.service import EndpointConfig, SummarizerConfig
 from ctxstream.streams.observability.tracing import annotate, calling_model, fail
 from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason, classify
 from ctxstream.streams.summarizer.prompt import Prompt
@@ -22,8 +21,6 @@ _MAX_RESPONSE_BYTES = 8 * 2**20
 _SHORTEST_SECRET = 8  # Local servers take any key, and masking "x" would ruin a summary.
 _PROXY_VARIABLES = ("all_proxy", "http_proxy", "https_proxy", "no_proxy")
 _LEAST_THINKING_BUDGET = 1024
-_CHECK_TOKENS, _CHECK_SECONDS = 16, 20
-_CHECK_PROMPT = Prompt("Be brief.", "Say OK.")
 _MEANINGS = {
     Reason.AUTH: "refused the key",
     Reason.QUOTA: "says that the account is out of credit",
@@ -136,16 +133,14 @@ def new_http_client() -> httpx.AsyncClient:
     raise ConfigError(f"calls to an LLM cannot use the proxy in {place}: {problem}")
 
 
-async def check_summarizer(config: SummarizerConfig, place: str = "summarizer") -> str:
-    """Try the endpoint with a call of a few tokens. Returns a line saying what answered, or raises `ConfigError`."""
+async def check_summarizer(config: SummarizerConfig, place: str) -> None:
+    """Try the endpoint with a call of a few tokens. Raises `ConfigError` if that fails."""
     async with new_http_client() as client:
-        endpoint = Endpoint(config, client, place)
-        started = time.monotonic()
+        endpoint, prompt = Endpoint(config, client, place), Prompt("Be brief.", "Say OK.")
         try:
-            await endpoint.complete(config, _CHECK_PROMPT, _CHECK_TOKENS, config.timeout_seconds or _CHECK_SECONDS)
+            await endpoint.complete(config, prompt, cap=16, seconds=config.timeout_seconds or 20)
         except ModelCallFailed as failure:
             raise ConfigError(f"{place}: {endpoint.explain(failure)}") from None
-    return f"{config.model} answered at {endpoint.address} in {time.monotonic() - started:.1f} s"
 
 
 def _read_key(variable: str | None, place: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ctxstream.processors.settings.texts import fill
 from ctxstream.processors.tokens import count_text
-from ctxstream.streams.config.llm import SummarizerConfig
+from ctxstream.streams.config.service import SummarizerConfig
 from ctxstream.streams.records.events import SummaryRequest, TranscriptLine
 from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason
 

@@ -10,8 +10,7 @@ from weakref import WeakValueDictionary
 
 import httpx
 
-from ctxstream.processors.settings.known_models import ModelEntry
-from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.metrics import SummaryMetrics
 from ctxstream.streams.records.events import ForgetRequest, SummaryEvent, SummaryRequest
 from ctxstream.streams.summarizer.cache import CacheKey, SummaryAnswer, SummaryCache
@@ -29,7 +28,7 @@ _LOG_EVERY_SECONDS = 10
 class Summaries:
     """Use it in `async with`, and call `answer` for each request."""
 
-    def __init__(self, service: ServiceConfig, directory: Path | None, models: Mapping[str, ModelEntry] = {}) -> None:
+    def __init__(self, config: Configuration, directory: Path | None) -> None:
         """The cache is kept in `directory`, or in memory. Raises `CtxstreamError` for a bad key or directory."""
         self.metrics = SummaryMetrics(self._statuses, lambda: self.cache.size)
         self._client: httpx.AsyncClient | None = None
@@ -38,7 +37,7 @@ class Summaries:
         self._same_content: WeakValueDictionary[CacheKey, asyncio.Lock] = WeakValueDictionary()
         self._running: dict[asyncio.Timeout, SummaryRequest] = {}
         self._quiet_until: dict[tuple[str, Reason], float] = {}
-        self.configure(service, models)
+        self.configure(config)
         self.cache = SummaryCache(directory)
         self.cache.drop_expired()
 
@@ -55,20 +54,19 @@ class Summaries:
         """The configured summarizers are named `default` and `profile:NAME`."""
         return list(self._summarizers)
 
-    def configure(self, service: ServiceConfig, models: Mapping[str, ModelEntry] = {}) -> None:
-        """Apply a new configuration and its `models`. Spending carries over. On `ConfigError` nothing changes."""
-        summarizers = {}
-        for profile, place, config in service.summarizers():
+    def configure(self, config: Configuration) -> None:
+        """Apply a new configuration. Spending carries over. On `ConfigError` nothing changes."""
+        service, summarizers = config.service, {}
+        for profile, place, llm in service.summarizers():
             name = DEFAULT if profile is None else f"profile:{profile}"
-            if (old := self._summarizers.get(name)) and old.config == config:
+            if (old := self._summarizers.get(name)) and old.config == llm:
                 summarizers[name] = old
-            else:
-                limits = old.limits if old else UsageLimits(config, self._share)
-                self._client = self._client or new_http_client()  # An idle worker needs none, nor a usable proxy.
-                endpoint = Endpoint(config, self._client, place)
-                summarizers[name] = Summarizer(name, config, endpoint, limits, self.metrics.of[name])
+                continue
+            self._client = self._client or new_http_client()  # An idle worker needs none, nor a usable proxy.
+            limits = old.limits if old else UsageLimits(llm, self._share)
+            summarizers[name] = Summarizer(name, llm, Endpoint(llm, self._client, place), limits, self.metrics.of[name])
         for summarizer in summarizers.values():
-            summarizer.limits.config, summarizer.models = summarizer.config, models
+            summarizer.limits.config, summarizer.models = summarizer.config, config.settings().models
             served = [one for one in (None, *service.profiles) if service.summarizer_for(one) == summarizer.config]
             summarizer.metrics.requests.declare(reason.value for reason in Reason)
             summarizer.metrics.cost.declare(one or DEFAULT for one in served)

@@ -12,8 +12,7 @@ from functools import partial
 
 from ctxstream.processors.settings.known_models import ModelEntry
 from ctxstream.processors.tokens import count_text
-from ctxstream.streams.config.llm import SummarizerConfig
-from ctxstream.streams.config.service import DAY_SECONDS
+from ctxstream.streams.config.service import DAY_SECONDS, SummarizerConfig
 from ctxstream.streams.observability.metrics import SummarizerMetrics
 from ctxstream.streams.records.events import SummaryRequest
 from ctxstream.streams.session.cost import summary_price

@@ -45,7 +45,7 @@ async def run_worker(config: Configuration) -> None:
     """Returns after SIGTERM or SIGINT, once the calls under way are answered and committed."""
     directory = cache_directory(config.service)
     try:
-        async with Summaries(config.service, directory, models=config.settings().models) as summaries:
+        async with Summaries(config, directory) as summaries:
             await _LlmWorker(config, summaries).run()
     except sqlite3.Error as error:  # Carrying on would leave a forgotten session on the disk.
         raise CtxstreamError(f"cannot update the summary cache in {directory}: {error}") from None
@@ -65,9 +65,7 @@ class _LlmWorker:
             log.info("LLM worker started", extra={"summarizers": summaries.names, "http_port": port})
             if not summaries.names:
                 log.info("no summarizer is configured, so summaries are local and this worker is idle")
-            reloading = watch_config(
-                self._config, lambda new: summaries.configure(new.service, new.settings().models), summaries.metrics
-            )
+            reloading = watch_config(self._config, summaries.configure, summaries.metrics)
             await first_of(self._wait_for_stop(), self._serve(), reloading, self._sweep(), pulse.beat())
         log.info("LLM worker stopped")
 

@@ -17,9 +17,9 @@ import rocksdict
 from msgspec.structs import replace
 
 from ctxstream.processors.errors import CtxstreamError
+from ctxstream.streams.config.service import user_cache
 from ctxstream.streams.storage.codec import decode_checkpoint, encode_checkpoint
 from ctxstream.streams.storage.rows import Checkpoint, row_key, row_prefix, split_row_key
-from ctxstream.streams.system.user_cache import user_cache
 from ctxstream.streams.worker.faust_adapter import App, PartitionStore
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from ctxstream.processors.tokens import count_text
-from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.summarizer import Summaries
 from tests.support.llm_server import LlmServer
 
@@ -26,7 +26,7 @@ async def open_summaries(llm, tmp_path):
     async with AsyncExitStack() as stack:
 
         async def make(api="openai", **settings):
-            service = ServiceConfig(summarizer=llm.settings(api, **{"backoff_seconds": 0.001} | settings))
-            return await stack.enter_async_context(Summaries(service, tmp_path))
+            config = Configuration({"summarizer": llm.settings(api, **{"backoff_seconds": 0.001} | settings)})
+            return await stack.enter_async_context(Summaries(config, tmp_path))
 
         yield make

@@ -3,8 +3,7 @@
 import pytest
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.settings.known_models import ModelEntry
-from ctxstream.streams.config import Configuration, ServiceConfig
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.summarizer import Summaries
 from tests.support.llm_server import Raw, Text
 from tests.support.summaries import metric, summary_request
@@ -136,11 +135,11 @@ async def test_a_recorded_request_can_be_given_its_time_again(open_summaries):
 
 async def test_prices_come_from_the_table_of_models_and_the_cost_goes_to_the_profile(llm):
     tier = {"above_tokens": 999, "input_factor": 2}
-    models = {"small": ModelEntry(input_price=3, output_price=20, price_tiers=[tier])}
-    service = ServiceConfig(summarizer=llm.settings(model="small"), profiles={"shop": {}})
+    models = {"small": {"input_price": 3, "output_price": 20, "price_tiers": [tier]}}
+    config = Configuration({"summarizer": llm.settings(model="small"), "profiles": {"shop": {}}, "models": models})
     llm.script(Text("Leeks.", usage=(1000, 100)))
 
-    async with Summaries(service, None, models=models) as summaries:
+    async with Summaries(config, None) as summaries:
         await summaries.answer(summary_request(profile="shop"))
 
     shown = summaries.metrics.render(ready=True)
@@ -200,7 +199,7 @@ async def test_base_urls_work_as_people_write_them(open_summaries, llm, api, giv
 
 async def test_a_profile_uses_its_own_summarizer_or_else_the_default(llm):
     profiles = {"pro": {"summarizer": llm.settings("anthropic", model="large")}, "free": {}}
-    async with Summaries(ServiceConfig(summarizer=llm.settings(), profiles=profiles), None) as summaries:
+    async with Summaries(Configuration({"summarizer": llm.settings(), "profiles": profiles}), None) as summaries:
         for profile in ("pro", "free", "since removed", None):
             await summaries.answer(summary_request(profile=profile))
 
@@ -212,7 +211,7 @@ async def test_a_configuration_with_a_missing_key_is_refused_and_the_old_one_sta
     summaries = await open_summaries()
 
     with pytest.raises(ConfigError, match="api_key_env: the environment variable GARDEN_KEY is not set"):
-        summaries.configure(ServiceConfig(summarizer=llm.settings(model="other", api_key_env="GARDEN_KEY")))
+        summaries.configure(Configuration({"summarizer": llm.settings(model="other", api_key_env="GARDEN_KEY")}))
 
     await summaries.answer(summary_request())
     assert llm.calls[0].body["model"] == "scripted"

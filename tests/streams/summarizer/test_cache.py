@@ -6,7 +6,7 @@ import time
 import pytest
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import ForgetRequest
 from ctxstream.streams.summarizer import Summaries, cache_directory
 from ctxstream.streams.summarizer.cache import FILE_NAME
@@ -34,9 +34,9 @@ async def test_a_repeat_is_free_at_once_after_a_restart_and_when_overdue(open_su
 
 async def test_by_default_it_is_private_and_not_in_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    service = ServiceConfig(prefix="shop")
+    config = Configuration({"prefix": "shop"})
 
-    async with Summaries(service, cache_directory(service)):
+    async with Summaries(config, cache_directory(config.service)):
         folder = tmp_path / "ctxstream/summarize/shop"
         assert (folder / FILE_NAME).exists() and folder.stat().st_mode & 0o777 == 0o700
 
@@ -135,4 +135,4 @@ def test_an_unusable_directory_is_one_line(tmp_path):
     (tmp_path / "file").touch()
 
     with pytest.raises(CtxstreamError, match=r"cannot keep the summary cache in .*: Not a directory"):
-        Summaries(ServiceConfig(), tmp_path / "file" / "data")
+        Summaries(Configuration(), tmp_path / "file" / "data")

@@ -1,7 +1,7 @@
 import pytest
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.streams.config.llm import SummarizerConfig
+from ctxstream.streams.config.service import SummarizerConfig
 from ctxstream.streams.summarizer import check_summarizer
 from tests.support.llm_server import Failure, HangUp, Raw, Text
 
@@ -9,7 +9,7 @@ from tests.support.llm_server import Failure, HangUp, Raw, Text
 async def test_a_working_endpoint_costs_one_tiny_call(llm, api):
     llm.script(Text(None, finish="length"))  # A reasoning model spends so small a cap on thinking.
 
-    assert "scripted answered" in await check_summarizer(SummarizerConfig(**llm.settings(api)))
+    await check_summarizer(SummarizerConfig(**llm.settings(api)), "summarizer")
     [call] = llm.calls
     assert [value for name, value in call.body.items() if name.startswith("max_")] == [16]
 

@@ -7,7 +7,7 @@ import pytest
 from openai.types.responses.response_create_params import ResponseCreateParamsNonStreaming
 
 from ctxstream.processors.errors import ConfigError
-from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.summarizer import Summaries
 from tests.support.llm_server import Failure, Raw
 from tests.support.summaries import summary_request
@@ -86,5 +86,5 @@ async def test_an_unusable_proxy_is_one_line_that_hides_its_password(open_summar
         await open_summaries()
 
     assert "hunter2" not in str(refusal.value)
-    async with Summaries(ServiceConfig(), None) as idle:
+    async with Summaries(Configuration(), None) as idle:
         assert idle.names == []

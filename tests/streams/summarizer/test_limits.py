@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.config import Configuration
 from ctxstream.streams.summarizer import summarizer
 from tests.support.llm_server import Failure, Text
 from tests.support.summaries import metric, summary_request
@@ -75,7 +75,7 @@ async def test_a_reload_changes_the_limit_but_not_what_was_spent(open_summaries,
     llm.default = Text("Leeks.", usage=(900, 50))
     await reasons(summaries, 1)
 
-    summaries.configure(ServiceConfig(summarizer=llm.settings(tokens_per_day=1000)))
+    summaries.configure(Configuration({"summarizer": llm.settings(tokens_per_day=1000)}))
 
     assert await reasons(summaries, 1) == ["daily_limit"]
 
