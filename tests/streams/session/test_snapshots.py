@@ -99,7 +99,7 @@ def test_a_late_result_reaches_a_frozen_call_and_a_new_call_does_not_take_its_id
 
 def test_a_late_result_is_joined_to_the_frozen_message_that_follows_its_call():
     history = [*chat(10), assistant(None, call("late")), *chat(20)[1:]]
-    live, restarted = (Driver(target="bedrock", repair=False) for _ in range(2))
+    live, restarted = (Driver(model="mistral-large-latest", repair=False) for _ in range(2))
     for driver in (live, restarted):
         driver.send(op="replace", messages=history)
     restart_from(restarted, snapshot.take(restarted.session))
