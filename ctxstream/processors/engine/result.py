@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -84,8 +83,7 @@ class Explanation(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-@dataclass(slots=True)
-class ContextResult:
+class ContextResult(Struct):
     """A request, and an account of how it was made."""
 
     request_json: bytes

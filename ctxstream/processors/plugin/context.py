@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, SupportsIndex
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ctxstream.processors.formats.base import Format
 from ctxstream.processors.messages.message import Message
@@ -59,8 +61,7 @@ class Scope:
             self.counters[what] = self.counters.get(what, 0) + times
 
 
-@dataclass(slots=True)
-class PipelineContext:
+class PipelineContext(Struct):
     """What `BaseProcessor.process` and a provider's hooks are given: the run's input, and the request so far."""
 
     state: AgentState
@@ -68,19 +69,19 @@ class PipelineContext:
     metadata: Metadata
     scope: Scope
     abort_reason: str | None = None
-    compactors: tuple[Any, ...] = field(default=(), repr=False)
+    compactors: tuple[Any, ...] = ()
     """The compactors met so far. They run after all other processors, so that the budget holds for the final text."""
-    repairs_ends: bool = field(default=False, repr=False)
+    repairs_ends: bool = False
     """Whether the finished request is made to start and end on the user's side."""
 
     @property
     def settings(self) -> SessionConfig:
-        """The session's settings, with the turn's overrides."""
+        """Return the session's settings, with the turn's overrides."""
         return self.state.settings
 
     @property
     def is_aborted(self) -> bool:
-        """Whether a processor has called `abort`."""
+        """Say whether a processor has called `abort`."""
         return self.abort_reason is not None
 
     def abort(self, reason: str) -> "PipelineContext":

@@ -15,11 +15,13 @@ from ctxstream.processors.messages.stored import StoredMessage
 class History:
     """An immutable sequence with cheap appends: a history and its extensions share one list."""
 
-    __slots__ = ("_length", "_messages", "size", "weight")
+    __slots__ = ("_length", "_messages", "last", "size", "weight")
 
     def __init__(self, messages: Iterable[StoredMessage] = ()) -> None:
         self._messages = list(messages)
         self._length = len(self._messages)
+        self.last = self._messages[-1] if self._messages else None
+        """The newest message, as stored."""
         bodies = [message.json for message in self._messages]
         self.size = sum(map(len, bodies))
         self.weight = sum(map(weight_of, bodies))
@@ -44,17 +46,17 @@ class History:
         return self.extend(stored)
 
     def extend(self, messages: Sequence[StoredMessage]) -> "History":
-        start, end = self._length, self._length + len(messages)
-        longer = object.__new__(History)
-        longer._messages = shared = self._messages
+        shared, start, size, weight, last = self._messages, self._length, self.size, self.weight, self.last
         if len(shared) == start:
-            shared.extend(messages)
-        elif shared[start:end] != list(messages):
-            longer._messages = [*shared[:start], *messages]
-        longer._length, longer.size, longer.weight = end, self.size, self.weight
-        for message in messages:
-            longer.size += len(message.json)
-            longer.weight += weight_of(message.json)
+            shared += messages
+        elif shared[start : start + len(messages)] != list(messages):
+            shared = [*shared[:start], *messages]
+        for last in messages:
+            size += len(last.json)
+            weight += weight_of(last.json)
+        longer = object.__new__(History)
+        longer._messages, longer._length, longer.last = shared, start + len(messages), last
+        longer.size, longer.weight = size, weight
         return longer
 
     def added_since(self, earlier: "History") -> list[StoredMessage] | None:
@@ -65,11 +67,6 @@ class History:
         if self._messages is not earlier._messages and self._messages[:start] != earlier._messages[:start]:
             return None
         return self._messages[start : self._length]
-
-    @property
-    def last(self) -> StoredMessage | None:
-        """Return the newest message, as stored."""
-        return self._messages[self._length - 1] if self._length else None
 
     def __len__(self) -> int:
         return self._length
