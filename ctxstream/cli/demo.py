@@ -12,7 +12,7 @@ import click
 from ctxstream.cli.local.demo import ReplyTotals, TurnByTurn, outage_turns
 from ctxstream.cli.local.stack import Stack, local_stack
 from ctxstream.cli.options import FORMAT, command
-from ctxstream.cli.playback import play
+from ctxstream.cli.traffic import play
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.replay.files import FileTurn, read_turns
 from ctxstream.replay.files.inputs import is_among

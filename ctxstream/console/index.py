@@ -1,16 +1,18 @@
 """The index knows a little about every live session: from its rows on `history`, and its replies on `contexts`."""
 
 import hashlib
+import pickle
 import sys
 from array import array
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from heapq import nlargest
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from cachetools import LRUCache
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.formats.reading import read
@@ -58,6 +60,7 @@ class ReplyFigures(Struct):
     edits: _Edits = _Edits()
     at: int = 0
     checksum: str | None = None
+    """A reply to the proxy has no checksum, but a digest of its `edits`, which is empty if there are none."""
 
     @classmethod
     def of(cls, record: Record) -> "ReplyFigures | None":
@@ -72,17 +75,6 @@ class ReplyFigures(Struct):
 
 
 _REPLY = decoder(ReplyFigures)
-
-
-class Sent(NamedTuple):
-    """This is what a worker's reply said of the request that it really made."""
-
-    config: str
-    context: int
-    history: int
-    checksum: str | None
-    edits: str
-    """A reply to the proxy has no checksum, but this digest of its edits. It is empty if there are none."""
 
 
 class ListedSession(Struct, gc=False):
@@ -121,6 +113,10 @@ class ListedSession(Struct, gc=False):
     def has_first_row(self) -> bool:
         return self.first_seq <= self.seq_before + 1
 
+    @property
+    def searched(self) -> str:
+        return f"{self.words} {self.id} {self.owner or ''} {self.model} {self.client}".casefold()
+
     def shown(self) -> dict[str, Any]:
         """Return what the page gets to see."""
         return {name: getattr(self, name) for name in (*_SHOWN, *_SUMMED)}
@@ -134,8 +130,7 @@ class SessionIndex:
         self.entries: dict[str, ListedSession] = {}
         self.being_forgotten: Collection[str] = ()
         self._ended = LRUCache[str, int](_MOST_ENDED)
-        columns = ", ".join(Sent._fields)
-        self._sent = scratch_database(f"sent (session, turn, {columns}, PRIMARY KEY (session, turn)) WITHOUT ROWID")
+        self._sent = scratch_database("sent (session, turn, reply, PRIMARY KEY (session, turn)) WITHOUT ROWID")
 
     async def add_row(self, record: Record) -> None:
         """Take in a record of `history`. Raises `MalformedRecord` or `NewerFormat`."""
@@ -172,10 +167,8 @@ class SessionIndex:
         entry = self.entries.get(reply.session_id)
         if entry is None or reply.seq <= entry.seq_before or reply.at <= entry.erased_at:
             return
-        tokens = reply.tokens
-        sent = Sent(reply.config, tokens.context, tokens.history, reply.checksum, reply.edits.digest)
-        values = (entry.id, reply.turn_id, *sent)
-        if not self._sent.execute("INSERT OR IGNORE INTO sent VALUES (?, ?, ?, ?, ?, ?, ?)", values).rowcount:
+        tokens, row = reply.tokens, (entry.id, reply.turn_id, pickle.dumps(replace(reply, metadata=None)))
+        if not self._sent.execute("INSERT OR IGNORE INTO sent VALUES (?, ?, ?)", row).rowcount:
             return
         if isinstance(reply.metadata, dict) and isinstance(client := reply.metadata.get("client"), str):
             entry.client = sys.intern(client[:40])
@@ -187,10 +180,10 @@ class SessionIndex:
         entry.context, entry.history, entry.requests = tokens.context, tokens.history, entry.requests + 1
         entry.sent, entry.whole = entry.sent + tokens.context, entry.whole + tokens.history
 
-    def sent(self, session_id: str, turn_id: str) -> Sent | None:
+    def sent(self, session_id: str, turn_id: str) -> ReplyFigures | None:
         """Return None if Kafka had deleted the turn's reply before the console could read it."""
-        found = self._sent.execute("SELECT * FROM sent WHERE session = ? AND turn = ?", (session_id, turn_id))
-        return next((Sent(*values[2:]) for values in found), None)
+        found = self._sent.execute("SELECT reply FROM sent WHERE session = ? AND turn = ?", (session_id, turn_id))
+        return next((pickle.loads(reply) for (reply,) in found), None)
 
     def settings(self, entry: ListedSession) -> SessionConfig:
         """Return the settings in force for the session. Raises `ConfigError`."""
@@ -210,11 +203,7 @@ class SessionIndex:
         for name, value in filters.items():
             found = [entry for entry in found if getattr(entry, name) == value]
         for word in words.casefold().split():
-            found = [
-                one
-                for one in found
-                if word in f"{one.words} {one.id} {one.owner or ''} {one.model} {one.client}".casefold()
-            ]
+            found = [entry for entry in found if word in entry.searched]
         return {
             "count": len(found),
             "sums": {name: sum(map(attrgetter(name), found)) for name in _SUMMED},

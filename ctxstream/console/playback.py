@@ -8,6 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import astuple
 
 from ctxstream.console.index import ListedSession, SessionIndex
 from ctxstream.processors.engine.result import ContextResult
@@ -110,11 +111,11 @@ class _Playback:
         if isinstance(event, TurnEvent) and (held := event.fields.get("edits")):
             # The proxy may have sent the call on without the edits that the worker then chose.
             observes = self._config.service.gateway.mode == "observe"
-            if (observes and sent.edits) or (held["forwarded"] and held["digest"] != sent.edits):
+            if (observes and sent.edits.digest) or (held["forwarded"] and held["digest"] != sent.edits.digest):
                 return {"matches": False, "config": sent.config}
         checksum = sent.checksum and result and hashlib.sha256(result.request_json).hexdigest()
-        matches = result is not None and (sent.context, sent.history, sent.checksum) == (*result.tokens[:2], checksum)
-        return {"matches": matches, "config": sent.config, "tokens": sent.context}
+        matches = result is not None and astuple(sent.tokens) == result.tokens[:2] and sent.checksum == checksum
+        return {"matches": matches, "config": sent.config, "tokens": sent.tokens.context}
 
 
 def _runs(entry: ListedSession) -> Iterator[tuple[int, int]]:

@@ -99,7 +99,8 @@ class SessionDetails:
         side.sent.update(result)
         added = side.sent.sections[side.sent.shared :]
         # Explaining is slow. Most requests only gain messages as they arrived, and need no explanation.
-        is_plain = side.sent.extends_previous and {section.text for section in added} <= _texts_of(self._arrived)
+        has_all = len(side.sent.sections) - bool(side.sent.tools) == len(player.session.history)
+        is_plain = (side.sent.extends_previous or has_all) and _texts_of(self._arrived) >= {one.text for one in added}
         authors = [()] * len(added) if is_plain else await side.authors(player, result, added)
         others = maskings[:index] + maskings[index + 1 :]  # A request has its own side's masking already.
         return {
@@ -227,10 +228,10 @@ def shorten(text: str) -> str:
 
 
 def _texts_of(arrived: list[StoredMessage]) -> set[str]:
-    """Some formats send a message's text and each of its calls apart."""
+    """Some formats send a message's text and each of its calls apart. Tool definitions have the empty text."""
     messages = [message for stored in arrived for message in read(stored)]
     calls = [text_of(call.to_dict()) for message in messages for call in message.tool_calls]
-    return {*calls, *(text_of(one.to_dict()) for one in messages), *(one.text for one in messages)}
+    return {"", *calls, *(text_of(one.to_dict()) for one in messages), *(one.text for one in messages)}
 
 
 def _shown(section: Section) -> tuple[str, str]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.plugin.mask import Mask
 from ctxstream.processors.settings.texts import fill
 from ctxstream.replay import table
 from ctxstream.replay.plan import Plan
+from ctxstream.replay.player import masked
 from ctxstream.replay.probe import figures
 from ctxstream.replay.probe.cases import Judged, ToolUse
 from ctxstream.replay.report import VIEWER_SCRIPTS, asset
@@ -59,10 +59,10 @@ async def _probe_panel(
     sides = [side for side in ("against", "new", "whole") if any(side in each.answers for each in judged)]
     for each in sorted(judged, key=_spread, reverse=True)[:_MAX_CASES]:
         # A session's own settings may mask more than the configuration does.
-        for masking in maskings and [*maskings, masking_of(each.case.state.settings, plan.sides[0].config)]:
-            each = await masking.apply(each, _masked_case)
-        case, answers = each.case, [{"name": names[side], **_answer(each, side)} for side in sides]
-        texts = {"question": shorten(case.question), "recorded": _text(case.answer, case.calls)}
+        own = maskings and [*maskings, masking_of(each.case.state.settings, plan.sides[0].config)]
+        case = each.case
+        texts = {"question": await _text(case.question, (), own), "recorded": await _text(case.answer, case.calls, own)}
+        answers = [{"name": names[side], **await _answer(each, side, own)} for side in sides]
         cases.append({"session": case.session_id, "turn": case.turn_id, **texts, "answers": answers})
     rows = list(figures.rows(summary))
     return {"headline": figures.headline(summary), "heads": figures.HEADS, "rows": rows, "cases": cases}
@@ -73,25 +73,18 @@ def _spread(judged: Judged) -> float:
     return max(sums) - min(sums)
 
 
-def _masked_case(mask: Mask, judged: Judged) -> Judged:
-    def masked(calls: Sequence[ToolUse]) -> tuple[ToolUse, ...]:
-        return tuple(ToolUse(name, mask.json(arguments) or mask.text(arguments)) for name, arguments in calls)
-
-    case = judged.case
-    case = case._replace(question=mask.text(case.question), answer=mask.text(case.answer), calls=masked(case.calls))
-    answers = {
-        side: one._replace(text=mask.text(one.text), calls=masked(one.calls)) for side, one in judged.answers.items()
-    }
-    return judged._replace(case=case, answers=answers)
-
-
-def _answer(judged: Judged, side: str) -> dict[str, Any]:
+async def _answer(judged: Judged, side: str, maskings: list[Masking]) -> dict[str, Any]:
     if (answer := judged.answers.get(side)) is None:
         return {"text": None}
     marks = judged.marks[side]
     labels = [f"{figures.SCORES[score]} {value:.0%}" for score, value in marks.items()] + ["cut off"] * answer.cut_off
-    return {"text": _text(answer.text, answer.calls), "labels": labels, "score": min(marks.values())}
+    return {"text": await _text(answer.text, answer.calls, maskings), "labels": labels, "score": min(marks.values())}
 
 
-def _text(said: str, calls: Iterable[ToolUse]) -> str:
-    return shorten("\n".join(filter(None, [said.strip(), *(f"{call.name}({call.arguments})" for call in calls)])))
+async def _text(said: str, calls: Iterable[ToolUse], maskings: list[Masking]) -> str:
+    lines = [(await masked(said, maskings)).strip()]
+    for name, arguments in calls:
+        for masking in maskings:
+            arguments = await masking.apply(arguments, lambda mask, text: mask.json(text) or mask.text(text))
+        lines.append(f"{name}({arguments})")
+    return shorten("\n".join(filter(None, lines)))

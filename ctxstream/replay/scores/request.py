@@ -3,6 +3,8 @@
 import re
 from bisect import bisect
 from collections.abc import Iterable, Iterator
+from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -12,6 +14,7 @@ from ctxstream.processors.formats import plain_format
 from ctxstream.processors.messages.json_text import JsonError, decoder, loads
 
 _RAW_FIELDS, _RAW_ITEMS = decoder(dict[str, Raw]), decoder(list[Raw])
+_TEXT = attrgetter("text")
 _LINE_NUMBER = re.compile(r"(?m)^ *\d+[→\t]")
 _HOLDS_TEXT = (
     *("content", "parts", "text", "output", "toolResult", "toolUse", "functionCall"),
@@ -78,6 +81,11 @@ class SentRequest:
                 section = Section(field, value, sum(map(format.count, value if field == "system" else [value])), text)
             self.sections.append(section)
             self.tokens += section.tokens
+
+    def find(self, passage: str, start: int = 0) -> int:
+        """Return the index of the last section from `start` on that has the passage, or -1."""
+        found = index_of(passage, map(_TEXT, islice(reversed(self.sections), len(self.sections) - start)))
+        return -1 if found is None else len(self.sections) - 1 - found
 
     def _parse(self, text: bytes) -> int:
         """Parse from the first message whose bytes have changed, and return its index.

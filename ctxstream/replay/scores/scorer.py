@@ -17,7 +17,7 @@ from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.replay.player import Player, masked
 from ctxstream.replay.scores.needs import Needs
-from ctxstream.replay.scores.request import SentRequest, index_of
+from ctxstream.replay.scores.request import SentRequest
 from ctxstream.streams.records.events import Event, TurnEvent
 
 _CALL_ID = re.compile(rb'"(?:id|call_id|toolUseId)":"([^"]*)"')
@@ -31,8 +31,8 @@ class Scorer:
     def __init__(self) -> None:
         self.sent, self._needs, self._rules = SentRequest(), Needs(), _Rules()
         self._is_judged = False
-        self._first_holders: dict[str, int] = {}
-        """For each text that was sought in the last request, this counts the leading sections that lack it."""
+        self._holders: dict[str, int] = {}
+        """For each text that the last request should have kept, this has the index of a section with it, or -1."""
 
     @property
     def weight(self) -> int:
@@ -85,24 +85,21 @@ class Scorer:
         plain_history = (history / result.memory.calibration[0].factor - unwritten) / model.token_safety_factor
         self._is_judged = round(plain_history) > budget or claimed < _SHORTENED * history
         self._needs.conventions = result.settings.conventions
-        earlier, self._first_holders = self._first_holders, {}
+        earlier, self._holders = self._holders, {}
         for name, texts in self._needs.standing(budget) if self._is_judged else ():
             counts[f"{name}_used"] += 1
             counts[f"{name}_lost"] += not all(self._still_has(text, earlier.get(text)) for text in texts)
 
     def _holds(self, texts: Iterable[str]) -> bool:
         """Tell whether the latest request has each of these, word for word."""
-        return all(index_of(text, (one.text for one in reversed(self.sent.sections))) is not None for text in texts)
+        return all(self.sent.find(text) >= 0 for text in texts)
 
-    def _still_has(self, text: str, first_holder: int | None) -> bool:
-        """Search only the sections that the last request's search says nothing of."""
-        sections = self.sent.sections
-        if first_holder is None or first_holder >= self.sent.shared:
-            start = 0 if first_holder is None else self.sent.shared
-            found = index_of(text, (section.text for section in sections[start:]))
-            first_holder = len(sections) if found is None else start + found
-        self._first_holders[text] = first_holder
-        return first_holder < len(sections)
+    def _still_has(self, text: str, holder: int | None) -> bool:
+        """Search only if the section that had the text has changed. If none had it, only new ones can."""
+        if holder is None or not 0 <= holder < self.sent.shared:
+            holder = self.sent.find(text, self.sent.shared if holder == -1 else 0)
+        self._holders[text] = holder
+        return holder >= 0
 
 
 class _Rules:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ctxstream.cli.playback import Played
+from ctxstream.cli.traffic import Played
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.replay.files import Conversation, FileTurn, read_traffic
 from ctxstream.streams.config import Configuration
