@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -27,7 +26,7 @@ from ctxstream.streams.config.service import DEFAULT_PORT
 from ctxstream.streams.in_process import InProcess
 from ctxstream.streams.observability.http import METRICS_TYPE, cannot_listen
 from ctxstream.streams.observability.tracing import annotate, fail, may_trace, span, trace_in
-from ctxstream.streams.system.tasks import first_of, stop_all
+from ctxstream.streams.system.tasks import first_of, stop_all, stop_signal
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ _TRACED_HEADERS = {
 async def run_gateway(config: Configuration, in_process: bool) -> None:
     """Serve until SIGTERM or SIGINT, and then until the calls under way have ended or had `DRAIN_SECONDS`."""
     sessions = InProcess(config) if in_process else None
-    gateway, stop, service = Gateway(config, sessions), asyncio.Event(), config.service
+    gateway, stop, service = Gateway(config, sessions), stop_signal(), config.service
 
     def configure(new: Configuration) -> None:
         if sessions:
@@ -51,8 +50,6 @@ async def run_gateway(config: Configuration, in_process: bool) -> None:
         if sessions:
             sessions.configure(new)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     gc.freeze()  # A parsed history is thousands of short-lived objects, and each collection would walk the modules.
     gc.set_threshold(20_000, 20, 50)
     return_large_blocks()
