@@ -19,7 +19,7 @@ from ctxstream.processors.compaction.selection import (
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.purposes import Reading, argument_values
-from ctxstream.processors.pausing import may_pause
+from ctxstream.processors.pausing import may_pause, with_pauses
 
 # Shares of the room that is free to choose.
 _SMALL_ROOM, _LARGE_ROOM = 2000, 100_000
@@ -99,7 +99,7 @@ class _WorkingSet:
         self._shown: dict[int, int] = {}
         """For each line of the views that stay, the position of the newest that has it."""
         is_current = True
-        for entry in reversed(window):
+        for entry in with_pauses(reversed(window)):
             age, readings = _HALF_LIFE + self._newest - entry.end, chosen.entries[entry]
             if is_current and readings[0].is_typed:
                 age, is_current = min(age, 2 * _HALF_LIFE), False
@@ -135,6 +135,7 @@ class _WorkingSet:
         """Yield the calls by their worth, which falls as newer views with the same lines are taken."""
         queue = sorted(self._ranked())
         while queue:
+            may_pause()
             rank, number, worth = heapq.heappop(queue)
             entry, reading = self._calls[number]
             repeated = len(self._repeated(entry, reading)) / max(len(_lines(reading)), 1)

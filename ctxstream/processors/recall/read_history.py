@@ -25,7 +25,7 @@ from ctxstream.processors.ledger.shorten import results_in
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
 from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.processors.messages.message import Message, ToolCall
-from ctxstream.processors.pausing import may_pause
+from ctxstream.processors.pausing import may_pause, with_pauses
 from ctxstream.processors.recall.recall import terms
 from ctxstream.processors.settings.models import input_budget
 from ctxstream.processors.settings.texts import fill
@@ -120,7 +120,7 @@ class _Archive:
     @cached_property
     def _lines(self) -> tuple[list[str], list[int], list[int]]:
         """All lines in lower case, the characters before each, and the index of each source's first line."""
-        split = [_lower(source.text).split("\n") for source in self.sources]
+        split = [_lower(source.text).split("\n") for source in with_pauses(self.sources)]
         lines = [line for own in split for line in own]
         return lines, [0, *accumulate(map(len, lines))], [0, *accumulate(map(len, split))]
 
@@ -162,7 +162,7 @@ class _Archive:
             # A line with only the commonest words cannot score enough, and there may be thousands of those.
             if (common := common + rarity[stem]) >= _LEAST_SHARE_OF_WORDS * possible:
                 candidates.update(found[stem])
-        for index in candidates:
+        for index in with_pauses(candidates):
             held = [(rarity[stem], at) for stem in found if (at := lines[index].find(stem)) >= 0]
             if (score := sum(one for one, _ in held)) >= _LEAST_SHARE_OF_WORDS * possible:
                 number = bisect_right(firsts, index) - 1
@@ -200,7 +200,7 @@ def _answer(given: str, archive: _Archive, before: float, tokens: int, target: F
 def _sources(ledger: Ledger) -> Iterator[_Source]:
     """Yield the history's messages, without the tool's own calls and results."""
     own = (HISTORY_TOOL_NAME, ledger.target.history_tool_name)
-    for entry in ledger.entries:
+    for entry in with_pauses(ledger.entries):
         messages = ledger.messages(entry)
         for message in messages:
             if (origin := message.origin).kind not in ("tool", "added") and origin.position >= 0:
