@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import nullcontext
-from typing import NamedTuple
 
 from ctxstream.streams.admin.cluster import Cluster, Progress
 from ctxstream.streams.kafka.reader import read_topic
@@ -13,15 +12,10 @@ from ctxstream.streams.storage.rows import Status, parse_row_key
 
 NO_CALLER = "-"
 """This stands for the caller of sessions that came with no token."""
+Listed = tuple[str, Status | None]
+"""This is a session's id with the status in its newest row, or with None if that row cannot be read."""
 _NewestRows = dict[str, tuple[int, Status | None]]
 """This maps each session of one partition to the offset and the status of its newest row."""
-
-
-class Listed(NamedTuple):
-    """This describes a session as its newest row does. `status` is None if that row cannot be read."""
-
-    session_id: str
-    status: Status | None
 
 
 def is_of_caller(session_id: str, caller: str | None) -> bool:
@@ -51,7 +45,7 @@ async def stored_sessions(cluster: Cluster, progress: Progress | None = None) ->
             found[session_id] = max(status, found.get(session_id), key=_recency)
     for session_id, status in found.items():
         if status is None or status.seq:
-            yield Listed(session_id, status)
+            yield session_id, status
 
 
 def _note_row(newest: _NewestRows, record: Record) -> None:

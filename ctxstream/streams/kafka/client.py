@@ -71,7 +71,7 @@ class Client(AIOKafkaClient):  # type: ignore[misc]
 
     async def bootstrap(self) -> None:
         servers = self._bootstrap_servers
-        if len(servers) > 1 and (awake := await _first_answer(self._greet, random.sample(servers, len(servers)))):
+        if len(servers) > 1 and (awake := await first_answer(self._greet, random.sample(servers, len(servers)))):
             self._bootstrap_servers = [awake]
         try:
             await super().bootstrap()
@@ -128,7 +128,7 @@ class Client(AIOKafkaClient):  # type: ignore[misc]
             f"bootstrap {host}:{port}": BrokerMetadata(None, host, port, None) for host, port, _ in self.hosts
         }
         self.cluster._bootstrap_brokers = configured
-        if (metadata := await _first_answer(ask, [*self._brokers_to_ask(), *configured])) is None:
+        if (metadata := await first_answer(ask, [*self._brokers_to_ask(), *configured])) is None:
             cluster_metadata.failed_update(None)
         elif metadata.brokers:
             cluster_metadata.update_metadata(metadata)
@@ -189,15 +189,17 @@ class Client(AIOKafkaClient):  # type: ignore[misc]
                 writer.transport.abort()  # Closing alone waits until what is unsent has gone.
 
 
-async def _first_answer(ask: Callable[[Any], Awaitable[T | None]], candidates: Iterable[Any]) -> T | None:
-    """Ask one after another, without waiting long for any, until one gives something other than None."""
+async def first_answer(
+    ask: Callable[[Any], Awaitable[T | None]], candidates: Iterable[Any], patience: float = _ASK_AGAIN_SECONDS
+) -> T | None:
+    """Ask one after another, waiting up to `patience` seconds between them, until one gives other than None."""
     unasked, waiting = list(candidates), set[asyncio.Task[Any]]()
     try:
         while unasked or waiting:
             if unasked:
                 waiting.add(asyncio.ensure_future(ask(unasked.pop(0))))
-            patience = _ASK_AGAIN_SECONDS if unasked else None
-            done, waiting = await asyncio.wait(waiting, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            timeout = patience if unasked else None
+            done, waiting = await asyncio.wait(waiting, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 if (answer := task.result()) is not None:
                     return answer  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
@@ -14,7 +14,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.config.kafka import KafkaConfig, TlsConfig
-from ctxstream.streams.kafka.client import with_failover
+from ctxstream.streams.kafka.client import first_answer, with_failover
 from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, ClusterError, RecordTooLarge
 from ctxstream.streams.kafka.oauth import NoToken, read_secret, token_provider
 from ctxstream.streams.kafka.patches import (
@@ -50,7 +50,7 @@ logging.getLogger("aiokafka").addHandler(logging.NullHandler())
 def client_options(service: ServiceConfig, **options: Any) -> dict[str, Any]:
     """Return the keyword arguments that every aiokafka client takes, with `options` on top."""
     usual = {"client_id": "ctxstream", "connections_max_idle_ms": _IDLE_MS, "metadata_max_age_ms": _IDLE_MS}
-    return {"bootstrap_servers": _servers(service), **usual, **_security_options(service.kafka), **options}
+    return {"bootstrap_servers": listed_brokers(service), **usual, **_security_options(service.kafka), **options}
 
 
 def new_consumer(service: ServiceConfig, **options: Any) -> AIOKafkaConsumer:
@@ -93,18 +93,20 @@ async def check_connection(service: ServiceConfig) -> None:
 
     aiokafka's own bootstrap reports a wrong password and a closed port alike.
     """
-    security = _security_options(service.kafka)
-    attempts = [asyncio.create_task(_greet(server, security, service)) for server in _servers(service)]
-    failures = []
-    try:
-        for attempt in asyncio.as_completed(attempts):
-            if (failure := await attempt) is None:
-                return
-            failures.append(failure)
-    finally:
-        for task in attempts:
-            task.cancel()
-    raise next((failure for failure in failures if isinstance(failure, AccessRefused)), failures[0])
+    security, failures = _security_options(service.kafka), []
+
+    async def greet(server: str) -> Any:
+        [(host, port, _)] = collect_hosts([server])
+        try:
+            connection = CheckedConnection(host, port, request_timeout_ms=_CONNECT_TIMEOUT_MS, **security)
+            await connection.connect()
+            with closing(connection):
+                return await connection.send(MetadataRequest([]))
+        except (OSError, ValueError, errors.KafkaError) as error:
+            failures.append(_diagnose(error, server, service))
+
+    if await first_answer(greet, listed_brokers(service), patience=0) is None:
+        raise next((failure for failure in failures if isinstance(failure, AccessRefused)), failures[0])
 
 
 @asynccontextmanager
@@ -167,8 +169,7 @@ def _security_options(kafka: KafkaConfig) -> dict[str, Any]:
         if sasl.mechanism == "OAUTHBEARER":
             options["sasl_oauth_token_provider"] = token_provider(sasl)
         else:
-            password = read_secret("password_file", sasl.password_file) if sasl.password_file else sasl.password
-            options |= {"sasl_plain_username": sasl.username, "sasl_plain_password": password}
+            options |= {"sasl_plain_username": sasl.username, "sasl_plain_password": read_secret(sasl, "password")}
     return options
 
 
@@ -192,7 +193,7 @@ def _reason(error: OSError) -> str | None:
     return "not a PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
 
 
-def _servers(service: ServiceConfig) -> list[str]:
+def listed_brokers(service: ServiceConfig) -> list[str]:
     servers = [server.strip() for server in service.brokers.split(",") if server.strip()]
     try:
         valid = all(host and "/" not in host and 0 < port < 2**16 for host, port, _ in collect_hosts(servers))
@@ -201,20 +202,6 @@ def _servers(service: ServiceConfig) -> list[str]:
     if not servers or not valid:
         raise ConfigError(f"brokers: expected HOST:PORT, separated by commas, not {service.brokers!r}")
     return servers
-
-
-async def _greet(server: str, security: dict[str, Any], service: ServiceConfig) -> ClusterError | None:
-    [(host, port, _)] = collect_hosts([server])
-    try:
-        connection = CheckedConnection(host, port, request_timeout_ms=_CONNECT_TIMEOUT_MS, **security)
-        await connection.connect()
-        try:
-            await connection.send(MetadataRequest([]))
-        finally:
-            connection.close()
-    except (OSError, ValueError, errors.KafkaError) as error:
-        return _diagnose(error, server, service)
-    return None
 
 
 def _diagnose(error: Exception, server: str, service: ServiceConfig) -> ClusterError:

@@ -93,28 +93,24 @@ def token_provider(sasl: SaslConfig) -> TokenProvider:
     return provider
 
 
-def read_secret(setting: str, file: Path) -> str:
-    """Return the file's text without its line end. `setting` names the file in errors."""
+def read_secret(sasl: SaslConfig, setting: str) -> str:
+    """Return the setting's value, or the text of the file that `<setting>_file` names, without its line end."""
+    file: Path | None = getattr(sasl, f"{setting}_file")
     try:
-        return file.read_text(encoding="utf-8-sig").rstrip("\r\n")
+        return file.read_text(encoding="utf-8-sig").rstrip("\r\n") if file else getattr(sasl, setting) or ""
     except (OSError, UnicodeDecodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
-        raise ConfigError(f"kafka.sasl.{setting}: cannot read {file}: {reason}") from None
+        raise ConfigError(f"kafka.sasl.{setting}_file: cannot read {file}: {reason}") from None
 
 
 def _token_source(sasl: SaslConfig) -> Callable[[], Awaitable[Token]]:
     """This raises `ConfigError` at once for what cannot be loaded. The source itself raises `NoToken`."""
     if sasl.token_url:
-        _client_secret(sasl)
+        read_secret(sasl, "client_secret")
         return functools.partial(_ask_endpoint, sasl)
     if sasl.aws_region:
         return functools.partial(_call, "AWS's signer", _msk_signer(sasl.aws_region))
     return functools.partial(_call, "kafka.sasl.token_provider", _own_function(sasl.token_provider))
-
-
-def _client_secret(sasl: SaslConfig) -> str:
-    file = sasl.client_secret_file
-    return read_secret("client_secret_file", file) if file else sasl.client_secret or ""
 
 
 async def _ask_endpoint(sasl: SaslConfig) -> Token:
@@ -124,7 +120,7 @@ async def _ask_endpoint(sasl: SaslConfig) -> Token:
     form = {"grant_type": "client_credentials", "scope": sasl.scope, "audience": sasl.audience}
     asked_at = time.time()
     try:
-        login = quote_plus(sasl.client_id or ""), quote_plus(_client_secret(sasl))
+        login = quote_plus(sasl.client_id or ""), quote_plus(read_secret(sasl, "client_secret"))
         async with httpx.AsyncClient(timeout=_TIMEOUT_SECONDS, auth=login) as http:
             response = await http.post(str(sasl.token_url), data={name: text for name, text in form.items() if text})
     except (httpx.HTTPError, httpx.InvalidURL, ConfigError) as error:

@@ -14,7 +14,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, open_consumer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, listed_brokers, open_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
 from ctxstream.streams.kafka.layout import DAY_MS, PREFERRED_REPLICAS, TopicSpec, chosen_settings, topic_specs
 from ctxstream.streams.kafka.names import Names
@@ -255,7 +255,7 @@ def _too_few_copies(specs: list[TopicSpec], configs: Mapping[str, dict[str, str]
 
 def _fewer_brokers(service: ServiceConfig, brokers: int, created: Collection[str]) -> list[str]:
     """A broker that is away is not listed, so a cluster of three looks like a smaller one."""
-    listed = len([server for server in service.brokers.split(",") if server.strip()])
+    listed = len(listed_brokers(service))
     if not created or service.kafka.replication_factor or brokers >= PREFERRED_REPLICAS or max(brokers, listed) == 1:
         return []
     return [

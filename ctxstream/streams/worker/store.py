@@ -8,7 +8,7 @@ import itertools
 import logging
 import shutil
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,10 +66,10 @@ class HistoryStore(PartitionStore):
     def open(self, partition: int) -> Checkpoint:
         """Open a partition, or wipe it if it is damaged, and return how far it has come."""
         try:
-            saved = self.database(partition).get(_CHECKPOINT_KEY)
-        except Exception as error:  # rocksdict has no exception types.
+            saved = self._checked(lambda: self.database(partition).get(_CHECKPOINT_KEY))
+        except StoreError as error:
             if "Corruption" not in str(error) and "No such file" not in str(error):
-                raise self._failure(error) from None
+                raise
             return self.wipe(partition, "its files are damaged")
         self.checkpoints[partition] = decode_checkpoint(saved) if saved else Checkpoint(current_at=time.time())
         return self.checkpoints[partition]
@@ -99,17 +99,11 @@ class HistoryStore(PartitionStore):
             else:
                 batch.put(key, value)
         batch.put(_CHECKPOINT_KEY, encode_checkpoint(checkpoint))
-        try:
-            self.database(partition).write(batch)
-        except Exception as error:
-            raise self._failure(error) from None
+        self._checked(self.database(partition).write, batch)
         self.checkpoints[partition] = checkpoint
 
     def snapshot(self, partition: int, session_id: str) -> bytes | None:
-        try:
-            value: bytes | None = self.database(partition).get(_SNAPSHOTS + row_prefix(session_id))
-        except Exception as error:
-            raise self._failure(error) from None
+        value: bytes | None = self._checked(self.database(partition).get, _SNAPSHOTS + row_prefix(session_id))
         return value
 
     def rows(self, partition: int, session_id: str, after: int = -1) -> Iterator[tuple[int, bytes]]:
@@ -120,10 +114,7 @@ class HistoryStore(PartitionStore):
         while cursor.valid() and (key := cursor.key()).startswith(prefix):
             yield int(key[start:]), cursor.value()
             cursor.next()
-        try:
-            cursor.status()  # A failed read otherwise looks like the end of the session.
-        except Exception as error:
-            raise self._failure(error) from None
+        self._checked(cursor.status)  # A failed read otherwise looks like the end of the session.
 
     def newest_rows(self, partition: int, after: str | None, max_bytes: int) -> list[Newest]:
         """Return the next sessions in key order. It seeks from one to the next, so long histories cost no more."""
@@ -159,8 +150,12 @@ class HistoryStore(PartitionStore):
     async def stop(self) -> None:
         self.keep_only(())
 
-    def _failure(self, error: Exception) -> StoreError:
-        return StoreError(f"the local state in {self.path} failed: {error}. It is safe to delete, and is then restored")
+    def _checked(self, operation: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return operation(*arguments)
+        except Exception as error:  # rocksdict has no exception types.
+            problem = f"the local state in {self.path} failed: {error}. It is safe to delete, and is then restored"
+            raise StoreError(problem) from None
 
     def _close(self, partition: int) -> None:
         self.checkpoints.pop(partition, None)

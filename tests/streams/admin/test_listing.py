@@ -49,4 +49,4 @@ async def test_a_session_that_moves_while_the_list_is_read_is_listed_once(servic
     await produce(service, history, [row("stays", 0), row("moves", 1)])
     async with open_cluster(service) as cluster:
         listed = [one async for one in stored_sessions(cluster, lambda _: nullcontext(move_at_the_first_record))]
-    assert not moves and sorted(one.session_id for one in listed) == ["moves", "stays"]
+    assert not moves and sorted(session_id for session_id, _ in listed) == ["moves", "stays"]
