@@ -17,7 +17,7 @@ from benchmarks.speed.peers.headroom import HeadroomLibrary
 from benchmarks.speed.peers.trimming import trimmed
 from benchmarks.speed.workloads import Message, Workload
 from ctxstream.processors import ContextResult
-from ctxstream.processors.formats import count_request
+from ctxstream.processors.formats import plain_format
 from ctxstream.processors.formats.base import REPLY_PRIMER
 from ctxstream.processors.formats.reading import read_new
 from ctxstream.processors.messages.json_text import dumps
@@ -111,9 +111,10 @@ def _headroom(library: HeadroomLibrary, budget: int) -> Policy:
 
 def _langchain(budget: int) -> Policy:
     counted: list[tuple[Message, int]] = []
+    count = plain_format("openai").count
 
     def trim(history: list[Message]) -> list[Message]:
-        counted.extend((message, count_request({"messages": [message]})) for message in history[len(counted) :])
+        counted.extend((message, REPLY_PRIMER + count(message)) for message in history[len(counted) :])
         return [message for message, _ in trimmed(counted, budget)]
 
     return trim

@@ -6,7 +6,8 @@ import pytest
 
 from ctxstream.processors import Memory
 from ctxstream.processors.engine.result import TokenCounts
-from ctxstream.processors.formats import count_request
+from ctxstream.processors.formats import plain_format
+from ctxstream.processors.formats.base import REPLY_PRIMER
 from ctxstream.processors.formats.reading import read_new
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.testing import play
@@ -14,6 +15,11 @@ from ctxstream.processors.tokens.calibration import Calibration
 from ctxstream.replay.scores.request import SentRequest
 from ctxstream.replay.scores.scorer import Scorer
 from tests.replay.traffic import BUDGET, read_lines, say, support_chat, write_lines
+
+
+def count_request(request):
+    format = plain_format("openai")
+    return REPLY_PRIMER + format.count_tools(request.get("tools", [])) + sum(map(format.count, request["messages"]))
 
 
 def user(text):

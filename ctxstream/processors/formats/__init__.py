@@ -1,11 +1,9 @@
 """The formats that requests are written in. A new one is a file and a line here, and one in `reading`."""
 
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 from ctxstream.processors.formats.anthropic import Anthropic
-from ctxstream.processors.formats.base import REPLY_PRIMER, Format
+from ctxstream.processors.formats.base import Format
 from ctxstream.processors.formats.bedrock import Bedrock
 from ctxstream.processors.formats.gemini import Gemini
 from ctxstream.processors.formats.openai import OpenAIChat
@@ -13,20 +11,13 @@ from ctxstream.processors.formats.openai_responses import OpenAIResponses
 from ctxstream.processors.formats.reading import read
 from ctxstream.processors.settings.session import SessionConfig
 
-__all__ = ["FORMATS", "count_request", "format_for", "plain_format", "read"]
+__all__ = ["FORMATS", "format_for", "plain_format", "read"]
 
 FORMATS: dict[str, type[Format]] = {one.name: one for one in (OpenAIChat, OpenAIResponses, Anthropic, Gemini, Bedrock)}
 
 
 def format_for(settings: SessionConfig) -> Format:
     return FORMATS[settings.target](settings)
-
-
-def count_request(request: Mapping[str, Any], target: str = "openai") -> int:
-    """Count a finished request afresh in `o200k_base`, with no safety factor."""
-    format = plain_format(target)
-    tools, head, messages = format.sections(request)
-    return REPLY_PRIMER + format.count_tools(tools) + sum(map(format.count, [*head, *messages]))
 
 
 @lru_cache

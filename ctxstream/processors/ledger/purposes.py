@@ -12,7 +12,7 @@ from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.failures import failure_in
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
 from ctxstream.processors.messages.message import Message, ToolCall, kind_of
-from ctxstream.processors.settings.conventions import BUILT_IN, Conventions, Purpose
+from ctxstream.processors.settings.session import BUILT_IN, Conventions, Purpose
 
 _LASTING_PARTS = {"compaction", "tool_reference", "tool_search_output", "tool_search_tool_result"}
 _LASTING_PARTS |= {"tool_addition", "tool_removal", "toolAddition", "toolRemoval"}

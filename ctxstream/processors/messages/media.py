@@ -25,7 +25,7 @@ _BY_SUFFIX = mimetypes.MimeTypes().types_map[True] | {".webp": "image/webp", ".m
 
 
 class Media(NamedTuple):
-    """It has either `data`, which is base64, or a `link`. `media_type` may be only `image`, say, or empty."""
+    """A file as `data`, which is base64, or as a `link`. `media_type` may be only `image`, say, or empty."""
 
     media_type: str
     data: str = ""

@@ -205,7 +205,7 @@ class Message(Value, frozen=True):
         return self if content == self.content else self.replace(content=content)
 
     def map_all_text(self, change: Change, change_arguments: Change) -> "Message":
-        """Like `map_text`, but also within documents, search results, citations, a refusal and blocks of unknown types.
+        """Do as `map_text` does, and also within documents, search results, citations, a refusal and unknown blocks.
 
         `change_arguments` gets the arguments of each call, server tools' included, and must keep valid JSON valid.
         Ids, media and signed reasoning are passed over, since a provider takes them back only unchanged.
@@ -305,6 +305,6 @@ def quoted(text: str) -> str:
 
 
 def element(tag: str, body: str = "", /, **attributes: object) -> str:
-    """`body` is trusted: pass anything else through `quoted` first. Attributes that are None are left out."""
+    """Write one of our tags, without the attributes that are None. Untrusted text must go through `quoted` first."""
     written = "".join(f' {name}="{html.escape(str(value))}"' for name, value in attributes.items() if value is not None)
     return f"<{tag}{written}>\n{body}\n</{tag}>" if body else f"<{tag}{written}/>"

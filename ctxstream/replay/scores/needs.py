@@ -11,7 +11,7 @@ from ctxstream.processors.ledger import purposes
 from ctxstream.processors.messages.exchanges import Exchange, Grouping
 from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.processors.messages.message import Message, ToolCall
-from ctxstream.processors.settings.conventions import Conventions
+from ctxstream.processors.settings.session import Conventions
 from ctxstream.processors.tokens.counter import TokenCounter
 from ctxstream.replay.scores.request import index_of, strings_in, text_of
 

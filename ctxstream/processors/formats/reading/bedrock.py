@@ -39,7 +39,7 @@ def read(fields: Fields, origin: Origin) -> list[Message]:
 
 
 def _marked(piece: Piece, cache_point: Fields) -> Piece:
-    """A cache point travels with the block before it."""
+    """Put a cache point on the piece before it, with which it then travels."""
     if isinstance(piece, dict):
         return piece | {NATIVE: {NAME: {**(lookup(piece, f"{NATIVE}.{NAME}") or {}), **cache_point}}}
     return piece and piece.replace(native={NAME: {**piece.native[NAME], **cache_point}})
