@@ -67,20 +67,13 @@ class Condition(NamedTuple):
 
     def check(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Return the outcome as `--json` prints it."""
-        value = self._figure(summary, self.left)
-        limit = self.factor * (self._figure(summary, self.right) if self.right else 1)
+        against = {f"against.{name}": value for name, value in (summary["against"] or {}).items()}
+        known = summary | summary["new"] | against | (figures.by_name(summary) if "probe" in summary else {})
+        for name in filter(None, (self.left, self.right)):
+            if known[name] is None:  # A gate that has nothing to measure must not pass.
+                raise _refusal(self.text, f"this traffic gives no {name.removeprefix('against.')}")
+        value, limit = known[self.left], self.factor * (known[self.right] if self.right else 1)
         return {"condition": self.text, "value": value, "limit": limit, "failed": _COMPARISONS[self.sign](value, limit)}
-
-    def _figure(self, summary: dict[str, Any], name: str) -> float:
-        side, _, figure = name.rpartition(".")
-        if name in figures.NAMES:
-            value = figures.by_name(summary)[name]
-        else:
-            value = summary[side or "new"][figure] if figure in _UNITS else summary[figure]
-        if value is None:
-            # A gate that has nothing to measure must not pass.
-            raise _refusal(self.text, f"this traffic gives no {name if side == 'whole' else figure}")
-        return value
 
 
 def _refusal(text: str, cause: str) -> CtxstreamError:

@@ -52,9 +52,9 @@ async def test_sessions_that_wait_on_disk_go_on_unchanged(tmp_path):
         async def sink(session_id, line, headers):
             lines.append(line)
 
-        plan = Plan((Side("new", config),), scored=True, cache_bytes=cache_bytes)
+        plan = Plan((Side("new", config),), scored=True, detailed=True, cache_bytes=cache_bytes)
         totals = await replay(plan, FileSource(file).items(), [sink])
-        return lines, totals.counts, totals.sides[0].counts
+        return lines, totals.counts, totals.sides[0].counts, totals.details
 
     assert await play(cache_bytes=1) == await play(cache_bytes=2**30)
 

@@ -5,16 +5,12 @@ from html import escape
 from typing import Any
 
 from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.settings.texts import fill
 from ctxstream.replay.report import asset
 from ctxstream.streams.system.terminal import counted, table
 
 _BUDGET = "max_context_tokens"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 500, 22, 230
-_STYLE = """
-svg { width: 100%; font-size: 11px; fill: var(--muted); } line { stroke: var(--line); }
-circle { fill: var(--new); fill-opacity: .8; } .fails { fill: none; stroke: var(--history); stroke-width: 1.5; }
-.best { fill: var(--better); r: 8px; } .limit { stroke: var(--budget); stroke-dasharray: 4; }
-"""
 
 
 def as_text(outcome: dict[str, Any]) -> list[str]:
@@ -25,7 +21,6 @@ def as_text(outcome: dict[str, Any]) -> list[str]:
 
 def as_html(outcome: dict[str, Any]) -> bytes:
     """The page has no script, and loads nothing."""
-    style = asset("report.css") + _STYLE
     rows = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>" for row in _rows(outcome))
     plots = "".join(
         f'<section class="panel"><h2>{_title(loss)} against cost</h2><svg viewBox="0 0 530 270" role="img">'
@@ -34,14 +29,9 @@ def as_html(outcome: dict[str, Any]) -> bytes:
     )
     toml = "\n".join(_toml(outcome["recommended"] or {}))
     notes = "".join(f"<li>{escape(note)}</li>" for note in outcome["notes"])
-    return f"""<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>ctxstream tune</title><style>{style}</style>
-<header><p class="brand">ctxstream tune</p><h1>{escape(outcome["verdict"])}</h1>
-<p class="muted">{escape(_headline(outcome))}</p></header><ul id="notes">{notes}</ul>
-<pre class="panel" {"" if toml else "hidden"}>{escape(toml)}</pre>
-<p class="muted">Each point is a candidate. The large one is recommended, a hollow one fails, and the dashed line is the
-limit.</p><div class="halves">{plots}</div><div class="panel scrolls"><table>{rows}</table></div></html>
-""".encode(errors="replace")
+    texts = {"verdict": escape(outcome["verdict"]), "headline": escape(_headline(outcome)), "toml": escape(toml)}
+    page = fill(asset("candidates.html"), style=asset("report.css"), notes=notes, plots=plots, rows=rows, **texts)
+    return page.encode(errors="replace")
 
 
 def _headline(outcome: dict[str, Any]) -> str:

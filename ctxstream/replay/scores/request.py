@@ -44,16 +44,15 @@ class SentRequest:
         """This many sections lead both this request and the previous one."""
         self.extends_previous = False
         self.tokens = self.shared_tokens = 0
-        self.removed_json = self.added_json = b""
-        """These bytes ended the previous request, and those took their place."""
-        self._json = b""
+        self.json = self.removed_json = self.added_json = b""
+        """The removed bytes ended the previous request, and the added ones took their place."""
         self._ends: list[int] = []
         """Each message ends at this offset of the JSON."""
 
     @property
     def weight(self) -> int:
         """Estimate the bytes of memory that this takes."""
-        return 4 * len(self._json) + 700 * len(self.sections)
+        return 4 * len(self.json) + 700 * len(self.sections)
 
     def update(self, result: ContextResult) -> None:
         """Take in the session's next request."""
@@ -92,7 +91,7 @@ class SentRequest:
 
         Every format writes the list of messages last, so all other fields are unchanged if the first message is.
         """
-        earlier, ends = memoryview(self._json), self._ends
+        earlier, ends = memoryview(self.json), self._ends
 
         def differs(end: int) -> bool:
             return not text.startswith(earlier[:end])
@@ -100,7 +99,7 @@ class SentRequest:
         unchanged = bisect(ends, False, key=differs) if ends and differs(ends[-1]) else len(ends)
         del ends[unchanged:], self.messages[unchanged:]
         end = ends[-1] if ends else 0
-        self.removed_json, self.added_json, self._json = self._json[end:], text[end:], text
+        self.removed_json, self.added_json, self.json = self.json[end:], text[end:], text
         if unchanged:
             listed = b"[0" + self.added_json[:-1]  # The number stands in for the unchanged messages.
             self.messages += loads(listed)[1:]

@@ -118,8 +118,9 @@ class _Rules:
         ids = set(_CALL_ID.findall(new))
         is_local = sent.extends_previous and self._start > 0 and ids.isdisjoint(self._call_ids)
         self._call_ids.update(ids)
-        self._marks += _cache_marks(sent.added_json) - _cache_marks(sent.removed_json)
         if target in ("anthropic", "bedrock"):  # They limit a request's cache marks, and its documents' names.
+            kept = self._marks - _cache_marks(sent.removed_json)
+            self._marks = kept + _cache_marks(sent.added_json) if is_local else _cache_marks(sent.json)
             is_local = is_local and self._marks <= _MOST_MARKS and b'"document"' not in new
         if is_local:
             opening = next((index for index, one in enumerate(messages, 1) if one.get("role") == "user"), self._start)
