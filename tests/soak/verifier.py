@@ -154,7 +154,7 @@ class Verifier:
             for key, value in rows.items():
                 session_id, offset = split_row_key(key)
                 restored.setdefault(session_id, Session(session_id)).load([(offset, value)])
-        states = [{id: _state(one) for id, one in both.items() if one.exists} for both in (restored, self._sessions)]
+        states = [{id: _state(one) for id, one in both.items() if one.rows} for both in (restored, self._sessions)]
         differing = [id for id in states[0].keys() | states[1].keys() if states[0].get(id) != states[1].get(id)]
         self._fault("restored sessions that differ from the replay", differing)
         self.seen["live sessions at the end"] = sum(bool(one.history) for one in restored.values())
@@ -198,8 +198,9 @@ def _read_disk(disk):
     """Each partition's number, changelog position and rows in key order."""
     for path in disk.glob("history-*.db"):
         with rocksdict.Rdict(str(path), rocksdict.Options(raw_mode=True)) as db:
-            rows = dict(db.items())
-        position = json.loads(rows.popitem()[1])["position"] if rows else 0  # The checkpoint has the last key.
+            checkpoint = db.get(b"\xff" * 64)
+            rows = {key: value for key, value in db.items() if key[0] != 0xFF}  # Not the checkpoint or snapshots.
+        position = json.loads(checkpoint)["position"] if checkpoint else 0
         yield int(path.stem.rpartition("-")[2]), position, rows
 
 
