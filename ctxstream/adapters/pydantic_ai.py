@@ -88,7 +88,8 @@ def _is_record(kind: type) -> bool:
 
 
 def _states(pieces: Sequence[_Piece]) -> Iterator[Any]:
-    return ([*map(vars, one.parts)] if isinstance(one, ai.ModelResponse) else vars(one) for one in pieces)
+    """Plain dicts are compared in C, which dataclasses are not."""
+    return ([*map(vars, one.parts)] if type(one) is ai.ModelResponse else one.__dict__ for one in pieces)
 
 
 def _with_tools(parameters: ModelRequestParameters, masked: Mapping[str, tuple[str, Any]]) -> ModelRequestParameters:

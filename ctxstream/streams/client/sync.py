@@ -100,7 +100,7 @@ async def sync(
 async def _send(ask: Ask, history: WholeHistory, held: Held, fields: Json) -> Reply:
     """Send one turn, or several if one would be too large."""
     count, most = len(history.ids), MAX_TURN_MESSAGES - len(history.system)
-    start = history.ids.index(held.through) + 1 if held.through else 0
+    start = next(end for end in range(count, 0, -1) if history.ids[end - 1] == held.through) if held.through else 0
     while held.system != history.hashes.system and 0 < start < count and history.roles[start] in SYSTEM_ROLES:
         start -= 1  # It would be taken for a part of the system prompt.
     while True:
