@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import click
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.system.terminal import warn
 
 COMMANDS = {

@@ -8,7 +8,7 @@ import click
 from pydantic import ValidationError
 
 from ctxstream.cli.options import KAFKA, command
-from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.processors import ConfigError, CtxstreamError
 from ctxstream.processors.settings.models import shutdown_warning
 from ctxstream.streams.config import ConfigSources, Configuration, ServiceConfig
 from ctxstream.streams.config.pipelines import build_engines

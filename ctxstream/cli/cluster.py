@@ -9,7 +9,7 @@ import click
 from aiokafka.structs import OffsetAndMetadata
 
 from ctxstream.cli.options import KAFKA, command
-from ctxstream.processors.errors import ConfigError
+from ctxstream.processors import ConfigError
 from ctxstream.streams.admin import repartition as moving
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.config import Configuration, ServiceConfig

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ctxstream.cli.options import KAFKA, command
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import JsonError, dumps
 from ctxstream.replay.sources.bounds import parse_time
 from ctxstream.streams.admin.cluster import open_cluster

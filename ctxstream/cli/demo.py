@@ -13,7 +13,7 @@ from ctxstream.cli.local.demo import ReplyTotals, TurnByTurn, outage_turns
 from ctxstream.cli.local.stack import Stack, local_stack
 from ctxstream.cli.options import FORMAT, command
 from ctxstream.cli.traffic import play
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.replay.files import FileTurn, read_turns
 from ctxstream.replay.files.inputs import is_among
 from ctxstream.streams.config import Configuration

@@ -7,7 +7,7 @@ import click
 from pydantic import BaseModel
 
 from ctxstream.cli.options import command
-from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors import SessionConfig
 from ctxstream.streams.config import ConfigSources, ServiceConfig
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.turn import Turn

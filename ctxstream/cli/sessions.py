@@ -6,7 +6,7 @@ from functools import partial
 import click
 
 from ctxstream.cli.options import KAFKA, command
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.replay.sources.bounds import Bounds
 from ctxstream.streams.admin.cluster import open_cluster

@@ -8,16 +8,16 @@ from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
-from ctxstream.processors.errors import ConfigError
+from ctxstream.processors import ConfigError, SessionConfig
 from ctxstream.processors.messages.json_text import JsonError, canonical, checked_dumps, dumps, loads
-from ctxstream.processors.settings.session import SessionConfig, read_only
+from ctxstream.processors.settings.session import read_only
 from ctxstream.processors.settings.validation import describe, did_you_mean
 from ctxstream.streams.config.service import Profile, ServiceConfig
 from ctxstream.streams.config.sources import ConfigSources
 from ctxstream.streams.records.wire import caller_of
 
 if TYPE_CHECKING:
-    from ctxstream.processors.engine.engine import ContextEngine
+    from ctxstream.processors import ContextEngine
 
 BUILT_IN_PIPELINES = ("default", "lobechat")
 OPERATOR_ONLY = {*ServiceConfig.model_fields, "redact_patterns", "tokenizer", "models"}

@@ -10,9 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
-from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.processors import ConfigError, CtxstreamError, SessionConfig
 from ctxstream.processors.settings.models import model_facts, shutdown_warning
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.streams.config.configuration import Configuration
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from ctxstream.processors.errors import ConfigError
-from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors import ConfigError, SessionConfig
 from ctxstream.processors.settings.validation import annotation_at
 from ctxstream.streams.config.service import ServiceConfig
 from ctxstream.streams.system.textfile import DAMAGED, open_text

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ctxstream.processors.errors import ProcessorError
+from ctxstream.processors import ProcessorError
 
 _OWN = "ctxstream"
 _KAFKA_LIBRARIES = ("aiokafka", "faust", "mode")

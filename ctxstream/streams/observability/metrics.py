@@ -12,7 +12,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily
 
-from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors import ContextResult
 from ctxstream.processors.settings.session import Target
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import log_shutdown

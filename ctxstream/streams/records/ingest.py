@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from pydantic import ValidationError
 
-from ctxstream.processors.errors import InvalidMessage
+from ctxstream.processors import InvalidMessage
 from ctxstream.processors.formats.reading import check
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads, nests_deeper
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH

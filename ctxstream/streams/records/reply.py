@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import field_serializer
 from pydantic.json_schema import SkipJsonSchema
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.streams.records.wire import Tolerant

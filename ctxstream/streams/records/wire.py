@@ -7,7 +7,7 @@ from typing import Any, Self
 from msgspec import Struct
 from pydantic import BaseModel, ConfigDict
 
-from ctxstream.processors.errors import CtxstreamError, ProcessorError
+from ctxstream.processors import CtxstreamError, ProcessorError
 from ctxstream.processors.messages.json_text import JsonError, loads
 
 FORMAT = 3

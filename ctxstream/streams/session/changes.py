@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ctxstream.processors import Message
 from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.messages.json_text import JsonError, loads
-from ctxstream.processors.messages.message import CALL_SLOT, Message, Part, kind_of, server_tool_ids, text_part
+from ctxstream.processors.messages.message import CALL_SLOT, Part, kind_of, server_tool_ids, text_part
 from ctxstream.processors.messages.stored import StoredMessage
 
 Changes = dict[int, list[list[Any]]]

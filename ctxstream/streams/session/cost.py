@@ -7,10 +7,9 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors import ContextResult, SessionConfig
 from ctxstream.processors.settings.known_models import ModelEntry, call_price, look_up
 from ctxstream.processors.settings.models import CACHE_LIFE_MS, model_facts
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.calibration import CacheUse
 from ctxstream.streams.config.service import SummarizerConfig
 

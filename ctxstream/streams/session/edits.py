@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from ctxstream.processors.compaction.budget import TokenBudget
+from ctxstream.processors import BaseProcessor, BaseProvider, TokenBudget
 from ctxstream.processors.compaction.selection import headroom
 from ctxstream.processors.engine.plan import is_built_in
 from ctxstream.processors.formats.base import Rendered, from_body
@@ -15,7 +15,6 @@ from ctxstream.processors.ledger.shorten import shortened
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.message import SYSTEM_ROLES, server_tool_ids
 from ctxstream.processors.messages.stored import StoredMessage
-from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider
 from ctxstream.streams.config.service import WindowConfig
 from ctxstream.streams.session.changes import ChangeFinder, Changes, NoChangesSuffice
 from ctxstream.streams.session.ops import Change, Fields

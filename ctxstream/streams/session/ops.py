@@ -6,17 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ctxstream.processors import AgentState, History, Memory, SessionConfig
 from ctxstream.processors.engine.engine import snippets
 from ctxstream.processors.formats.reading import opens_with, read, read_new, stored_message
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.message import RESTATED, SYSTEM_ROLES
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.pausing import may_pause
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.validation import frozen
-from ctxstream.processors.state.agent import AgentState
-from ctxstream.processors.state.history import History
-from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import messages_of
 from ctxstream.streams.records.wire import Refusal

@@ -6,11 +6,9 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ctxstream.processors.engine.result import ContextResult
-from ctxstream.processors.errors import ProcessorError
+from ctxstream.processors import ContextResult, Memory, ProcessorError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.stored import StoredMessage
-from ctxstream.processors.state.memory import Memory
 from ctxstream.processors.tokens.calibration import holds_hosted_call, is_plausible, read_usage, with_usage
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import RejectedEvent, SummaryRecord, SummaryRequest, TranscriptLine, TurnEvent

@@ -6,15 +6,13 @@ from typing import Any, NamedTuple, TypedDict, get_args
 
 from msgspec import Struct
 
+from ctxstream.processors import ConfigError, Memory, RedactionProcessor, SessionConfig
 from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.engine.plan import COMPACTION_POLICY, policy_checksum
-from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.json_text import decoder, dumps, json_to_keep, loads
 from ctxstream.processors.plugin.base import flattened
 from ctxstream.processors.settings.models import input_budget
-from ctxstream.processors.settings.session import PersonalKind, SessionConfig
-from ctxstream.processors.state.memory import Memory
-from ctxstream.processors.transforms.redact import RedactionProcessor
+from ctxstream.processors.settings.session import PersonalKind
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.wire import Refusal, caller_of
 

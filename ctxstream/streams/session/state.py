@@ -7,11 +7,8 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from ctxstream.processors.engine.cache import RenderCache
-from ctxstream.processors.errors import ConfigError
+from ctxstream.processors import ConfigError, History, Memory, RenderCache
 from ctxstream.processors.messages.stored import StoredMessage
-from ctxstream.processors.state.history import History
-from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.wire import caller_of
 from ctxstream.streams.session.cost import Meter

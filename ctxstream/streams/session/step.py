@@ -1,8 +1,15 @@
 """The step: an event from the session log in, a row and outputs out. It does no I/O and reads no clock."""
 
-from ctxstream.processors.engine.cache import RenderCache
-from ctxstream.processors.engine.result import ContextResult, Explanation
-from ctxstream.processors.errors import CannotFit, ConfigError, CtxstreamError, InvalidMessage, ProcessorError
+from ctxstream.processors import (
+    CannotFit,
+    ConfigError,
+    ContextResult,
+    CtxstreamError,
+    InvalidMessage,
+    ProcessorError,
+    RenderCache,
+)
+from ctxstream.processors.engine.result import Explanation
 from ctxstream.processors.ledger.frozen import Thaw
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.recall.read_history import look_up

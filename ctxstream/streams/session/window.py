@@ -2,8 +2,7 @@
 
 import math
 
-from ctxstream.processors.settings.session import SessionConfig
-from ctxstream.processors.state.history import History
+from ctxstream.processors import History, SessionConfig
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.config.service import DAY_SECONDS, WindowConfig
 from ctxstream.streams.records.events import ExpireEvent

@@ -10,10 +10,10 @@ from typing import Any, TypedDict, TypeVar, get_type_hints
 from msgspec import UNSET, Raw, Struct, UnsetType, convert
 from msgspec.structs import asdict, replace
 
+from ctxstream.processors import Memory
 from ctxstream.processors.messages.json_text import decoder, dumps, hold_text, loads
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.pausing import may_pause
-from ctxstream.processors.state.memory import Memory
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.wire import FORMAT, MalformedRecord, Record, Refusal, load_versioned
 from ctxstream.streams.storage.rows import Checkpoint, CommitNote, Row, Status

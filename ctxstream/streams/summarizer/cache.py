@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.config.service import SummarizerConfig, user_cache
 from ctxstream.streams.records.events import ForgetRequest, SummaryRequest

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from ctxstream.processors.errors import ConfigError
+from ctxstream.processors import ConfigError
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
 from ctxstream.streams.config.service import EndpointConfig, SummarizerConfig
 from ctxstream.streams.observability.tracing import annotate, calling_model, fail

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import watch_config
 from ctxstream.streams.kafka.fetcher import watch_fetches

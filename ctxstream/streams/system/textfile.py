@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import IO, Any, TextIO
 from zipfile import BadZipFile
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd
