@@ -11,9 +11,10 @@ import socket
 import sys
 import traceback
 from contextlib import suppress
-from dataclasses import replace
 from types import FrameType
 from typing import Any, NoReturn
+
+from msgspec.structs import replace
 
 from ctxstream.processors.engine.plan import is_built_in
 from ctxstream.processors.plugin.base import BaseProcessor
