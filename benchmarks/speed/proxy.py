@@ -122,7 +122,7 @@ def _run(budget: int, measure: Callable[[_Bench], Awaitable[list[Row]]]) -> list
         options = [f"--set={one}" for one in (*settings, "prefix=proxy", "gateway.deadline_seconds=60")]
         worker, gateway = (ours.commands.worker(name, *options) for name in ("process", "gateway"))
         headroom.wait_ready()
-        pids = {"proxy": gateway.pid, "worker": worker.pid, "broker": ours.broker.pid}
+        pids = {"proxy": gateway.pid, "worker": worker.pid, "broker": ours.broker.child.pid}
         proxies = [_Proxy("ctxstream", gateway.url, pids), _Proxy("headroom", headroom.url, {"proxy": headroom.pid})]
         return asyncio.run(with_model(port, proxies))
 

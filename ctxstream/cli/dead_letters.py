@@ -10,7 +10,7 @@ import click
 from ctxstream.cli.options import KAFKA, command
 from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import JsonError, dumps
-from ctxstream.replay.sources.bounds import parse_time
+from ctxstream.replay.sources import parse_time
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.admin.erased import read_letters, turn_in
 from ctxstream.streams.admin.listing import stored_sessions

@@ -20,8 +20,7 @@ from ctxstream.replay.output import Export, open_output
 from ctxstream.replay.plan import Plan, Side, Sink, Split, SummaryMode
 from ctxstream.replay.report import candidates
 from ctxstream.replay.report.page import build_report
-from ctxstream.replay.sources import SessionFilter, TrafficSource, parse_share
-from ctxstream.replay.sources.bounds import Bounds
+from ctxstream.replay.sources import Bounds, SessionFilter, TrafficSource, parse_share
 from ctxstream.replay.sources.file import FileSource
 from ctxstream.replay.summary import summarize
 from ctxstream.replay.tune import Search

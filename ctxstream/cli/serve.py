@@ -9,9 +9,8 @@ from pathlib import Path
 
 import click
 
-from ctxstream.cli.local.broker import LocalBroker, data_folder
+from ctxstream.cli.local.broker import KAFKA_VERSION, LocalBroker, data_folder
 from ctxstream.cli.local.child import LOOPBACK, free_port
-from ctxstream.cli.local.distribution import KAFKA_VERSION
 from ctxstream.cli.local.stack import Stack, local_stack
 from ctxstream.cli.options import KAFKA, PORT, PREFIX, WORKER, command, shorthand
 from ctxstream.streams.config import Configuration, ServiceConfig

@@ -8,7 +8,7 @@ import click
 from ctxstream.cli.options import KAFKA, command
 from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.replay.sources.bounds import Bounds
+from ctxstream.replay.sources import Bounds
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.admin.erasure import choose, erase
 from ctxstream.streams.admin.listing import NO_CALLER, is_of_caller, stored_sessions

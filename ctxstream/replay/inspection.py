@@ -8,12 +8,11 @@ from typing import Any
 from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.engine.result import ContextResult, Explanation
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.replay.files.recorded import SESSION_LOG
+from ctxstream.replay.files.own_format import SESSION_LOG
 from ctxstream.replay.plan import Side
 from ctxstream.replay.player import Player, masked
 from ctxstream.replay.scores.request import SentRequest
-from ctxstream.replay.sources import SessionFilter, TrafficSource
-from ctxstream.replay.sources.bounds import Bounds
+from ctxstream.replay.sources import Bounds, SessionFilter, TrafficSource
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.session import Session, explain

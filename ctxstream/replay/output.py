@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.replay.files import Recorded
-from ctxstream.replay.files.recorded import SESSION_LOG, TURNS
+from ctxstream.replay.files.own_format import SESSION_LOG, TURNS, Recorded
 from ctxstream.replay.plan import Purpose, ReplayItem
 from ctxstream.replay.scratch import scratch_database
 from ctxstream.replay.sources import TrafficSource

@@ -50,11 +50,11 @@ class LocalCluster:
 
     @contextmanager
     def frozen(self, node):
-        os.kill(self.brokers[node].pid, signal.SIGSTOP)
+        os.kill(self.brokers[node].child.pid, signal.SIGSTOP)
         try:
             yield
         finally:
-            os.kill(self.brokers[node].pid, signal.SIGCONT)
+            os.kill(self.brokers[node].child.pid, signal.SIGCONT)
 
     def coordinator(self):
         """The node that coordinates every group."""

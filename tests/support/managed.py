@@ -9,9 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote_plus
 
-from ctxstream.cli.local.broker import LocalBroker
+from ctxstream.cli.local.broker import LocalBroker, java_command
 from ctxstream.cli.local.child import free_port
-from ctxstream.cli.local.distribution import java_command
 
 CAP = 2**20
 CLIENT_ID, CLIENT_SECRET = "ctxstream", "s3cret+/:é"

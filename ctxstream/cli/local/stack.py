@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ctxstream.cli.local.broker import LocalBroker, data_folder
 from ctxstream.cli.local.child import LOOPBACK, Child, free_port
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.system.terminal import note
 
@@ -67,7 +67,7 @@ class Stack:
 
 @contextmanager
 def local_stack(
-    config: Configuration, chosen_folder: Path | None = None, port: int | None = None, **servers: int
+    config: Configuration, chosen_folder: Path | None = None, port: int = 0, **servers: int
 ) -> Iterator[Stack]:
     """Yield a stack that is ready. On exit the workers stop and then the broker, gracefully if the folder is kept.
 

@@ -22,7 +22,7 @@ import click
 from ctxstream.cli.options import PREFIX, command, shorthand
 from ctxstream.cli.wrap import process
 from ctxstream.cli.wrap.agents import AGENTS, Launch
-from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.processors import ConfigError, CtxstreamError
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.observability.logs import configure_logging
 from ctxstream.streams.system.terminal import warn

@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+from ctxstream.processors import SessionConfig
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.calibration import read_cache_use, read_usage
-from ctxstream.replay.files.recorded import TURNS, Recorded
+from ctxstream.replay.files.own_format import TURNS, Recorded
 from ctxstream.streams.client.transport import KafkaTransport, encode_turn, with_id
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.in_process import InProcess

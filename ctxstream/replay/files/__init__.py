@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 from ctxstream.replay.files.entries import FileEntry
 from ctxstream.replay.files.inputs import Paths
-from ctxstream.replay.files.own_format import is_conversation, session_id_of, to_json
-from ctxstream.replay.files.recorded import TURNS, Recorded, is_recorded
+from ctxstream.replay.files.own_format import TURNS, Recorded, is_conversation, is_recorded, session_id_of, to_json
 from ctxstream.replay.files.translation import Tell, Translation
 from ctxstream.replay.scratch import scratch_database
 from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.records.wire import MalformedRecord
 from ctxstream.streams.storage.codec import decode_event
 from ctxstream.streams.system import terminal
+from ctxstream.streams.system.tasks import interruptible
 
 __all__ = ["Conversation", "FileHistory", "FileTurn", "Recorded", "read_histories", "read_traffic", "read_turns"]
 
@@ -29,7 +29,7 @@ _SESSION_ID = re.compile(r'"session_id"\s*:\s*"([^"\\]{1,512})"')
 
 
 class FileTurn(NamedTuple):
-    """This is a record for `turns`, which ingest may yet refuse. `key` is None if it names no session."""
+    """A file's turn is a record for `turns`, which ingest may yet refuse. `key` is None if it names no session."""
 
     key: bytes | None
     value: bytes
@@ -37,7 +37,7 @@ class FileTurn(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """A conversation is an entry with a list of messages, not yet validated. It starts at `line` of its file."""
+    """A conversation is an entry with a list of messages, not yet validated. Its `times` may date each message."""
 
     session_id: str
     messages: list[Any]
@@ -45,9 +45,7 @@ class Conversation(NamedTuple):
     qa: Any
     line: int
     turn_fields: Mapping[int, dict[str, Any]] = {}
-    """These fields go into a message's turn as well, by the message's index."""
     times: Any = None
-    """This may list the time of each message."""
 
     def turns(self) -> Iterator[FileTurn]:
         """Yield one turn for each message, named by its index. The settings go with the first."""
@@ -118,7 +116,7 @@ def read_histories(
     paths: Paths, warn: Tell = terminal.warn, *, format: str | None = None, tell: Tell = lambda _: None
 ) -> Iterator[FileHistory]:
     """Yield a result for each entry, bad ones included. Raises `CtxstreamError` if the file cannot be read further."""
-    for entry in Translation(paths, format, warn, tell, as_histories=True):
+    for entry in interruptible(iter(Translation(paths, format, warn, tell, as_histories=True))):
         (messages, settings), problem = _messages_and_settings(entry.fields), entry.fault
         if not isinstance(messages, list):
             problem = problem or ("messages: missing" if messages is None else "messages: must be a list")

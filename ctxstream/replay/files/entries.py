@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.formats import reading
 from ctxstream.processors.messages.json_text import JsonError, loads
 from ctxstream.streams.system.textfile import DAMAGED, DamagedFile, open_text, plain_name
@@ -43,7 +43,6 @@ class FileEntry(NamedTuple):
 
     @property
     def fields(self) -> dict[str, Any]:
-        """Return the object, with a bare list of messages put under `messages`. Any other value has no fields."""
         if isinstance(self.value, list):
             return {"messages": self.value}
         return self.value if isinstance(self.value, dict) else {}
@@ -95,8 +94,6 @@ def _value_in(text: str) -> Any:
 
 
 class _Scanner:
-    """A scanner takes entries from a stream of text. `line` is the current line, counted from 1."""
-
     def __init__(self, file: str, stream: TextIO) -> None:
         self.file, self.line, self._column = file, 1, 0
         self._stream, self._text, self._at = stream, "", 0

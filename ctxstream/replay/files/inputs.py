@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import IO
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.replay.files.entries import STANDARD_INPUT, FileEntry, read_entries
 from ctxstream.streams.system.textfile import DAMAGED, DamagedFile, plain_name
 
@@ -33,7 +33,6 @@ def _as_list(paths: Paths) -> list[str | Path]:
 
 
 def name_of(paths: Paths) -> str:
-    """Name the paths in a few words."""
     first, *others = _as_list(paths)
     return (STANDARD_INPUT if str(first) == "-" else str(first)) + (f" and {len(others):,} more" if others else "")
 

@@ -1,25 +1,59 @@
-"""Tell what an entry in ctxstream's own format is, and find the files of other tools that only resemble ours."""
+"""Read entries in ctxstream's own format, and tell it from the files of other tools that only resemble it."""
 
+import base64
 import json
 import re
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from ctxstream.processors.errors import InvalidMessage
+from ctxstream.processors import CtxstreamError, InvalidMessage
 from ctxstream.processors.formats.reading import check, read_new, recognized
 from ctxstream.processors.messages.json_text import JsonError, dumps
 from ctxstream.replay.files.entries import FileEntry
-from ctxstream.replay.files.recorded import is_recorded
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 
+TURNS, SESSION_LOG = "turns", "session-log"
 _MAX_ID_LENGTH = 500
 _CHANGES_WITHIN_ONE = re.compile(r"(?i)content|text|time|date|created|updated|model|turn|round|step|^ts$")
 
 
+class Recorded(NamedTuple):
+    """A line of an export is a record of `turns` or the session log, with its position and time."""
+
+    topic: str
+    record: Record
+    line: int = 0
+    warm_up: bool = False
+    """Such a record lay before the exported range, and only brings its session up to date."""
+
+    def encode(self) -> bytes:
+        """Write one line of JSON. Bytes that are not UTF-8 are written in base64."""
+        record = self.record
+        headers = [(name, _written(value)) for name, value in record.headers]
+        position = {"recorded": self.topic, "partition": record.partition, "offset": record.offset, "at": record.at}
+        if self.warm_up:
+            position["warm_up"] = True
+        return dumps(position | {"key": _written(record.key), "value": _written(record.value), "headers": headers})
+
+    @classmethod
+    def parse(cls, entry: FileEntry) -> "Recorded":
+        fields = entry.fields
+        try:
+            headers = [(str(name), _as_bytes(value)) for name, value in fields.get("headers", ())]
+            partition, offset, at = (int(fields[name]) for name in ("partition", "offset", "at"))
+            record = Record(partition, offset, at, _as_bytes(fields["key"]), _as_bytes(fields["value"]), headers)
+        except (KeyError, TypeError, ValueError) as error:
+            raise CtxstreamError(f"{entry.place}: not an exported record: {type(error).__name__}: {error}") from None
+        return cls(fields["recorded"], record, entry.line, fields.get("warm_up") is True)
+
+
+def is_recorded(fields: dict[str, Any]) -> bool:
+    return fields.get("recorded") in (TURNS, SESSION_LOG) and "messages" not in fields
+
+
 def is_conversation(fields: dict[str, Any]) -> bool:
-    """Tell a whole conversation from a single turn."""
     is_whole = fields.get("session_id") is None or "tools" in fields or "qa" in fields
     return is_whole and "messages" in fields and "op" not in fields
 
@@ -113,3 +147,16 @@ def _conversation_field(messages: list[dict[str, Any]]) -> str | None:
         if len(runs) > 1 and is_dialogue:
             return name
     return None
+
+
+def _written(data: bytes | None) -> Any:
+    try:
+        return None if data is None else data.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(data or b"").decode()}
+
+
+def _as_bytes(value: Any) -> bytes | None:
+    if value is None:
+        return None
+    return value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import chain, groupby, islice
 from operator import itemgetter
 
-from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.processors import ConfigError, CtxstreamError
 from ctxstream.replay.files.call_log import CallLog
 from ctxstream.replay.files.entries import STANDARD_INPUT, FileEntry, is_message, joined
 from ctxstream.replay.files.inputs import Paths, inputs, name_of
@@ -14,7 +14,6 @@ from ctxstream.replay.files.own_format import entry_misfit, is_conversation, mes
 from ctxstream.replay.files.readers import all_readers, reader_of
 from ctxstream.replay.files.readers.base import Chat, FileReader, LoggedCall, Malformed, OwnFormat
 from ctxstream.streams.records.turn import Turn
-from ctxstream.streams.system.tasks import interruptible
 from ctxstream.streams.system.terminal import counted
 from ctxstream.streams.system.textfile import DamagedFile
 
@@ -45,7 +44,7 @@ class Translation:
 
     def __iter__(self) -> Iterator[FileEntry]:
         """Entries that were already in our format may be invalid."""
-        for entry in interruptible(self._all()):
+        for entry in self._all():
             self._entries += 1
             self._conversations += self._as_histories or (not entry.problem and is_conversation(entry.fields))
             yield entry
@@ -111,12 +110,12 @@ class Translation:
                     raise Malformed(entry.fault)
                 for part in reader.split(entry.fields):
                     with self._tolerating(entry.place, reader):
-                        yield from self._sorted(reader.read(part), entry.line, log)
+                        yield from self._entries_of(reader.read(part), entry.line, log)
         with self._tolerating(entry.file, reader):
-            yield from self._sorted(reader.rest(), entry.line, log)
+            yield from self._entries_of(reader.rest(), entry.line, log)
 
-    def _sorted(self, items: Iterable[Chat | LoggedCall], line: int, log: CallLog) -> Iterator[FileEntry]:
-        """Conversations go on, and calls wait."""
+    def _entries_of(self, items: Iterable[Chat | LoggedCall], line: int, log: CallLog) -> Iterator[FileEntry]:
+        """Yield each whole conversation at once, and keep each call in the log until all are known."""
         for item in items:
             item.line = item.line or line
             self._note_model(item)

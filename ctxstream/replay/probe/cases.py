@@ -5,17 +5,18 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors import AgentState, ContextResult, History
 from ctxstream.processors.formats import read
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.state.agent import AgentState
-from ctxstream.processors.state.history import History
 from ctxstream.replay.plan import Plan
 from ctxstream.replay.player import Player
 from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.session import Session
 from ctxstream.streams.session.ops import Change
 from ctxstream.streams.session.outputs import Outputs
+
+Marks = Mapping[str, Mapping[str, float]]
+"""Each side that answered a case has its scores, by name."""
 
 
 class BuiltRequest(NamedTuple):
@@ -24,8 +25,6 @@ class BuiltRequest(NamedTuple):
 
 
 class ToolUse(NamedTuple):
-    """`arguments` is text, and usually a JSON object."""
-
     name: str
     arguments: str
 
@@ -51,11 +50,9 @@ class Case(NamedTuple):
 
 
 class Judged(NamedTuple):
-    """`answers` and `marks` are by side, and a side's marks are by the name of the score."""
-
     case: Case
     answers: Mapping[str, ProbeAnswer]
-    marks: Mapping[str, Mapping[str, float]]
+    marks: Marks
 
 
 class Sample:
@@ -77,7 +74,6 @@ class Sample:
         return sorted(self._cases.values(), key=lambda case: (case.session_id, len(case.state.history), case.turn_id))
 
     def admits(self, session_id: str, turn_id: str) -> bool:
-        """Tell whether a case for this turn would be kept, for now."""
         return self._highest is None or _rank(session_id, turn_id) <= self._highest
 
     def add(self, case: Case) -> None:
@@ -107,8 +103,6 @@ def _rank(session_id: str, turn_id: str) -> bytes:
 
 
 class Sampler:
-    """A sampler fills one shard's sample."""
-
     def __init__(self, plan: Plan, sample: Sample) -> None:
         self._sample = sample
         self._api = probe.api if (probe := plan.sides[0].config.service.probe) else None

@@ -4,33 +4,22 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import combinations, product
 from math import sqrt
 from statistics import NormalDist, fmean, pstdev
-from typing import Any, NamedTuple
+from typing import Any
 
-from ctxstream.replay.probe.cases import Case, ProbeAnswer, ToolUse
+from ctxstream.replay.probe.cases import Case, Marks, ProbeAnswer, ToolUse
 from ctxstream.replay.probe.figures import SCORES, SIDES
 
-Marked = Mapping[str, Mapping[str, float]]
-"""For one case, this gives the scores by name of each of the `SIDES` that answered it."""
 _Z = NormalDist().inv_cdf(0.975)
 _ARTICLES = {"a", "an", "the"}
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese.
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
-class Difference(NamedTuple):
-    """`low` and `high` bound the 95% confidence interval of the mean `change`."""
-
-    change: float
-    low: float
-    high: float
-
-
 def marks_of(case: Case, answer: ProbeAnswer) -> dict[str, float]:
-    """Give an answer the scores that apply to its case."""
     if not case.calls:
         said = answer.text.rpartition("</think>")[2]  # Some servers leave a model's reasoning in its text.
         wanted, given = _words(case.answer), _words(said)
@@ -41,26 +30,31 @@ def marks_of(case: Case, answer: ProbeAnswer) -> dict[str, float]:
     }
 
 
-def means(cases: Sequence[Marked], side: str) -> dict[str, float | None]:
-    """Return a side's mean of each score, or None where no case has it."""
+def totals(cases: Sequence[Marks]) -> dict[str, Any]:
+    return {
+        "requests": len(cases),
+        "requests_by_score": {name: sum(name in case["new"] for case in cases) for name in SCORES},
+        "whole": {"requests": sum("whole" in case for case in cases), **means(cases, "whole")},
+        "comparisons": list(_comparisons(cases)),
+    }
+
+
+def means(cases: Sequence[Marks], side: str) -> dict[str, float | None]:
     marks = {name: [case[side][name] for case in cases if name in case.get(side, ())] for name in SCORES}
     return {name: fmean(values) if values else None for name, values in marks.items()}
 
 
-def comparisons(cases: Sequence[Marked]) -> Iterator[dict[str, Any]]:
+def _comparisons(cases: Sequence[Marks]) -> Iterator[dict[str, Any]]:
     """Compare each score of each two sides, on the cases that both answered."""
     for name, (side, baseline) in product(SCORES, combinations(SIDES, 2)):
         if shared := [case for case in cases if name in case.get(side, ()) and baseline in case]:
             scores, bases = ([case[each][name] for case in shared] for each in (side, baseline))
-            difference = paired_difference(scores, bases)
-            verdict = "better" if difference.low > 0 else "worse" if difference.high < 0 else None
             what = {"name": name, "side": side, "baseline": baseline, "requests": len(shared)}
-            both = {"score": fmean(scores), "baseline_score": fmean(bases)}
-            yield what | both | difference._asdict() | {"verdict": verdict}
+            yield what | {"score": fmean(scores), "baseline_score": fmean(bases)} | paired_difference(scores, bases)
 
 
-def paired_difference(scores: Sequence[float], baseline: Sequence[float]) -> Difference:
-    """Compare two sides' scores, from 0 to 1, on the same cases.
+def paired_difference(scores: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
+    """Give the mean change between two sides' scores on the same cases, with its 95% confidence interval.
 
     The interval is the normal one, after one win and one loss are added to the differences. Without those, a few
     cases that all fall alike would give an interval of no width.
@@ -68,7 +62,9 @@ def paired_difference(scores: Sequence[float], baseline: Sequence[float]) -> Dif
     differences = [score - base for score, base in zip(scores, baseline, strict=True)]
     padded = [*differences, 1.0, -1.0]
     change, centre, margin = fmean(differences), fmean(padded), _Z * pstdev(padded) / sqrt(len(padded))
-    return Difference(change, max(min(centre - margin, change), -1), min(max(centre + margin, change), 1))
+    low, high = max(min(centre - margin, change), -1), min(max(centre + margin, change), 1)
+    verdict = "better" if low > 0 else "worse" if high < 0 else None
+    return {"change": change, "low": low, "high": high, "verdict": verdict}
 
 
 def _agreement(recorded: Iterable[Hashable], answered: Iterable[Hashable]) -> float:

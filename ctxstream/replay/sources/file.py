@@ -2,21 +2,21 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain, count
 from typing import Any
 
-from ctxstream.processors.errors import InvalidMessage
+from ctxstream.processors import History, InvalidMessage
 from ctxstream.processors.formats import read
-from ctxstream.processors.state.history import History
 from ctxstream.replay.files import Conversation, FileTurn, Recorded, read_traffic
 from ctxstream.replay.files.inputs import Paths, name_of
-from ctxstream.replay.files.own_format import to_json
+from ctxstream.replay.files.own_format import SESSION_LOG, to_json
 from ctxstream.replay.files.readers.shapes import milliseconds
-from ctxstream.replay.files.recorded import SESSION_LOG
 from ctxstream.replay.plan import Purpose, ReplayItem
 from ctxstream.replay.scores.needs import content_texts
 from ctxstream.replay.sources import SessionFilter, TrafficSource, session_of
 from ctxstream.streams.records.wire import Record
+from ctxstream.streams.system.tasks import interruptible
 from ctxstream.streams.system.terminal import note
 
 FILE_TIME = 1_767_225_600_000
@@ -24,41 +24,36 @@ FILE_TIME = 1_767_225_600_000
 _LONGEST_PAUSE_MS = 15 * 60_000
 """A pause this long outlasts the prompt cache. A much longer one would make the session expire."""
 
-_EVERY_SESSION = SessionFilter()
+_ITEMS_AT_ONCE = 64
 _QUESTION_STRIDE = 4
 _SHORT_REPLY = {"role": "assistant", "content": "Noted."}
 _QUESTION_PARTITION = 2**31 - 1
 
 
+@dataclass
 class FileSource(TrafficSource):
-    """This reads files once.
+    """With `ask_questions`, some questions of its `qa` follow each conversation, and with `ask_for_probe` all do."""
 
-    With `ask_questions`, some questions from its `qa` follow each conversation. With `ask_for_probe`, all of them do.
-    """
+    paths: Paths
+    selection: SessionFilter = field(default_factory=SessionFilter)
+    _: KW_ONLY
+    format: str | None = None
+    ask_questions: bool = False
+    ask_for_probe: bool = False
+    with_tools: bool = True
 
-    def __init__(
-        self,
-        paths: Paths,
-        selection: SessionFilter = _EVERY_SESSION,
-        *,
-        format: str | None = None,
-        ask_questions: bool = False,
-        ask_for_probe: bool = False,
-        with_tools: bool = True,
-    ) -> None:
-        self._selection, self._with_tools = selection, with_tools
-        self._ask_questions, self._ask_for_probe = ask_questions, ask_for_probe
+    def __post_init__(self) -> None:
         self._offsets, self._question_offsets = count(), count()
-        self._traffic = read_traffic(paths, format=format, tell=note)
-        self._first = next(self._traffic, None)
-        self.name, self.is_log = name_of(paths), isinstance(self._first, Recorded) and self._first.topic == SESSION_LOG
+        traffic = read_traffic(self.paths, format=self.format, tell=note)
+        first = next(interruptible(traffic), None)
+        self.name, self.is_log = name_of(self.paths), isinstance(first, Recorded) and first.topic == SESSION_LOG
+        self._traffic = chain([first] if first else (), traffic)
 
     async def items(self) -> AsyncIterator[ReplayItem]:
-        for entry in chain(filter(None, [self._first]), self._traffic):
-            for item in self._items_of(entry):
-                self.advance()
-                if self._selection.keeps(item.session_id):
-                    yield item
+        for item in interruptible(chain.from_iterable(map(self._items_of, self._traffic)), _ITEMS_AT_ONCE):
+            self.advance()
+            if self.selection.keeps(item.session_id):
+                yield item
 
     def _items_of(self, entry: FileTurn | Conversation | Recorded) -> Iterator[ReplayItem]:
         if isinstance(entry, Recorded):
@@ -68,7 +63,7 @@ class FileSource(TrafficSource):
         elif isinstance(entry, FileTurn):
             yield self._item(entry)
         else:
-            if not self._with_tools and isinstance(entry.settings, dict):
+            if not self.with_tools and isinstance(entry.settings, dict):
                 entry = entry._replace(settings={name: v for name, v in entry.settings.items() if name != "tools"})
                 entry = entry._replace(turn_fields={})  # The recorded usage counts the tools.
             yield from map(self._item, entry.turns(), _arrivals(entry))
@@ -84,10 +79,10 @@ class FileSource(TrafficSource):
             if not isinstance(item, dict) or not isinstance(item.get("question"), str) or item.get("answer") is None:
                 continue
             question, answer = {"role": "user", "content": item["question"]}, item["answer"]
-            if self._ask_for_probe:
+            if self.ask_for_probe:
                 answer = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
                 yield self._added(chat, f"qa-{index}", question, purpose=Purpose.PROBE, answer=answer)
-            if self._ask_questions and (evidence := _evidence(item.get("evidence"), chat.messages)):
+            if self.ask_questions and (evidence := _evidence(item.get("evidence"), chat.messages)):
                 with_evidence.append((question, evidence))
         for index, (question, evidence) in enumerate(with_evidence[::_QUESTION_STRIDE], 1):
             yield self._added(chat, f"question-{index}", question, purpose=Purpose.QUESTION, evidence=evidence)

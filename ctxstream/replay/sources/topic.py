@@ -5,12 +5,11 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
-from ctxstream.processors.errors import CtxstreamError
-from ctxstream.replay.files.recorded import SESSION_LOG, TURNS
+from ctxstream.processors import CtxstreamError
+from ctxstream.replay.files.own_format import SESSION_LOG, TURNS
 from ctxstream.replay.plan import Purpose, ReplayItem
 from ctxstream.replay.scratch import scratch_database
-from ctxstream.replay.sources import SessionFilter, TrafficSource, session_of
-from ctxstream.replay.sources.bounds import Bounds
+from ctxstream.replay.sources import Bounds, SessionFilter, TrafficSource, session_of
 from ctxstream.streams.admin.erased import Erased
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.names import Names

@@ -4,6 +4,8 @@ import asyncio
 import signal
 import threading
 from collections.abc import Coroutine, Iterator
+from contextlib import ExitStack
+from itertools import islice
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
@@ -55,18 +57,22 @@ def interrupt_on_termination() -> None:
         signal.signal(signal.SIGHUP, interrupt)
 
 
-def interruptible(items: Iterator[_Item]) -> Iterator[_Item]:
-    """Let Ctrl-C end a long wait for the next item. `asyncio.run` would put it off until the next `await`."""
+def interruptible(items: Iterator[_Item], at_once: int = 1) -> Iterator[_Item]:
+    """Let Ctrl-C end a long wait for the next item. `asyncio.run` would put it off until the next `await`.
+
+    Swapping the handler costs more than reading a short line, so `at_once` items can be fetched for each swap.
+    """
     while True:
-        usual = signal.getsignal(signal.SIGINT)
-        may_swap = callable(usual) and threading.current_thread() is threading.main_thread()
+        usual, fetched = signal.getsignal(signal.SIGINT), list[_Item]()
         try:
-            if may_swap:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-            item = next(items)
-        except StopIteration:
+            with ExitStack() as swap:
+                if callable(usual) and threading.current_thread() is threading.main_thread():
+                    swap.callback(signal.signal, signal.SIGINT, usual)
+                    signal.signal(signal.SIGINT, signal.default_int_handler)
+                fetched.extend(islice(items, at_once))
+        except Exception:
+            yield from fetched  # The caller may stop before it gets to the fault.
+            raise
+        if not fetched:
             return
-        finally:
-            if may_swap:
-                signal.signal(signal.SIGINT, usual)
-        yield item
+        yield from fetched

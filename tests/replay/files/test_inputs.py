@@ -16,6 +16,10 @@ from tests.support.commands import CTXSTREAM, clean_environment
 from tests.support.waiting import TIMEOUT
 
 
+def turns(count):
+    return [{"session_id": "s", "id": f"t{n}", "message": {"role": "user", "content": "Hello."}} for n in range(count)]
+
+
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -142,6 +146,29 @@ def test_a_signal_ends_a_command_that_is_still_reading(tmp_path, command, number
     ):
         process.send_signal(number)
         assert process.wait(TIMEOUT) == 130
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_replay_that_waits_for_more_turns(tmp_path, number):
+    os.mkfifo(tmp_path / "log")
+    command = [*CTXSTREAM, "replay", tmp_path / "log", "--export", tmp_path / "out"]
+    with subprocess.Popen(command, env=clean_environment()) as process, open(tmp_path / "log", "w") as log:
+        print(as_lines(turns(3000)), file=log, flush=True)  # More than a pipe holds, so most have been read.
+        process.send_signal(number)
+        assert process.wait(TIMEOUT) == 130
+
+
+def test_the_signal_handler_is_not_swapped_for_each_turn(ctxstream, tmp_path, monkeypatch):
+    swaps, swap = [], signal.signal
+    monkeypatch.setattr(signal, "signal", lambda *arguments: swaps.append(arguments) or swap(*arguments))
+    assert ctxstream("replay", write(tmp_path / "log", as_lines(turns(1000))), "--export", "out").status == 0
+    assert len(swaps) < 100
+
+
+def test_a_turn_just_before_damage_can_be_inspected(ctxstream, tmp_path):
+    file = write(tmp_path / "cut.json", json.dumps(turns(3))[:-20])
+    assert ctxstream("inspect", "s", "--file", file, "--turn", "t1", "--json").json["seq"] == 2
+    assert "it ends too early" in ctxstream("inspect", "s", "--file", file, "--turn", "t2").err
 
 
 def test_one_value_that_never_ends_is_refused(read, tmp_path, monkeypatch):

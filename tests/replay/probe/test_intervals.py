@@ -17,10 +17,10 @@ def test_the_interval_holds_the_true_difference_about_19_times_in_20(pairs, win,
             chance = (
                 comb(pairs, wins) * comb(pairs - wins, losses) * win**wins * loss**losses * (1 - win - loss) ** ties
             )
-            covered += chance * (found.low <= win - loss <= found.high)
+            covered += chance * (found["low"] <= win - loss <= found["high"])
     assert covered > 0.93
 
 
 def test_sides_that_always_agree_are_not_called_equal():
     few, many = (paired_difference([0.5] * count, [0.5] * count) for count in (10, 1000))
-    assert few.low < -0.2 < -0.01 < many.low < 0 < many.high < 0.01 < 0.2 < few.high
+    assert few["low"] < -0.2 < -0.01 < many["low"] < 0 < many["high"] < 0.01 < 0.2 < few["high"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ctxstream.cli.local import demo
+from ctxstream.cli import demo
 from ctxstream.streams.client import AccessRefused, BrokerUnreachable, Client, TooLarge
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import check_connection

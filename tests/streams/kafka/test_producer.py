@@ -22,12 +22,12 @@ async def test_a_delivery_outlasts_the_producer_that_it_was_queued_on(tmp_path):
         await ensure_topics(service, only=[turns])
         async with open_writer(service, turns) as writer:
             await writer.deliver(b"s", b"first")
-            os.kill(broker.pid, signal.SIGSTOP)
+            os.kill(broker.child.pid, signal.SIGSTOP)
             try:
                 delivery = asyncio.create_task(writer.deliver(b"s", b"second"))
                 await asyncio.sleep(0.1)
                 await writer.close()  # As when another write has failed.
             finally:
-                os.kill(broker.pid, signal.SIGCONT)
+                os.kill(broker.child.pid, signal.SIGCONT)
             await asyncio.wait_for(delivery, TIMEOUT)
         assert {record.value for record in await read_all(service, turns)} == {b"first", b"second"}

@@ -45,9 +45,9 @@ def test_intake_stops_while_writes_are_not_acknowledged_and_sigterm_still_works(
         worker = commands.worker("process", *QUICK_FAILOVER, "--set", "worker.in_flight_bytes=65536")
         backend.send_backlog(20, range(400))
         wait_until(lambda: metric(worker, "turns_total") > 0)
-        os.kill(broker.pid, signal.SIGSTOP)
+        os.kill(broker.child.pid, signal.SIGSTOP)
         stepped = metric(worker, "turns_total")
         wait_until(lambda: not worker.is_ready(), "the worker to notice")
         assert metric(worker, "turns_total") - stepped < 300
         assert worker.stop() == 0
-        os.kill(broker.pid, signal.SIGCONT)
+        os.kill(broker.child.pid, signal.SIGCONT)

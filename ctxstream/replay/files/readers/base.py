@@ -7,8 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from ctxstream.processors.formats.reading.fields import lookup
-
-JsonObject = dict[str, Any]
+from ctxstream.processors.messages.json_text import JsonObject as JsonObject
 
 
 class Chat(Struct):
@@ -19,7 +18,6 @@ class Chat(Struct):
     tools: Any = None
     model: Any = None
     turn_fields: dict[int, JsonObject] = {}
-    """These fields go into a message's turn as well, by the message's index."""
     line: int = 0
     """By default this is the line of the entry that gave the chat."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject, LoggedCall, Malformed, path_to
 from ctxstream.replay.files.readers.shapes import blocks_of, dated
 

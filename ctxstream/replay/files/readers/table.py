@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 from unicodedata import normalize
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.formats.reading.fields import as_text
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.messages.schema import MessageShape

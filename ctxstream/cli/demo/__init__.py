@@ -1,26 +1,50 @@
-"""This package holds the conversation that `ctxstream demo` plays, and shows what came of it or of the user's own."""
+"""`ctxstream demo` plays the conversation in `outage.json`, or the user's own, through a local stack."""
 
+import asyncio
+import itertools
 import statistics
 import textwrap
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import aclosing, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from ctxstream.cli.traffic import Played
+import click
+
+from ctxstream.cli.local.stack import Stack, local_stack
+from ctxstream.cli.options import FORMAT, command
+from ctxstream.cli.traffic import Played, play
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import loads
-from ctxstream.replay.files import Conversation, FileTurn, read_traffic
+from ctxstream.replay.files import Conversation, FileTurn, read_traffic, read_turns
+from ctxstream.replay.files.inputs import is_among
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.reply import Reply
-from ctxstream.streams.system.terminal import counted
+from ctxstream.streams.system.tasks import first_of, interrupt_on_termination
+from ctxstream.streams.system.terminal import counted, note, progress, table
 
+REPLY_TIMEOUT_SECONDS = 300
 _SHOWN_ERRORS = 3
 _MESSAGE_WIDTH, _BAR_WIDTH = 36, 10
 _WHAT_IS_DONE = {"cleared": "result", "summarized": "message", "cut": "message", "recalled": "message"}
 
 
-def outage_turns(config: Configuration) -> Iterator[FileTurn]:
+@command()
+@click.argument("files", metavar="[FILE]...", nargs=-1)
+@FORMAT
+@click.option("--output", metavar="FILE", type=Path, help="write every reply here, one a line")
+def demo(config: Configuration, files: tuple[str, ...], format: str | None, output: Path | None) -> None:
+    """Play a conversation through a local stack and show what happens. FILE holds your own; - is standard input."""
+    interrupt_on_termination()
+    turns, report = (_opened(files, format), ReplyTotals()) if files else (_outage_turns(config), TurnByTurn())
+    with _created(output, files) if output else nullcontext() as replies, local_stack(config) as stack:
+        asyncio.run(first_of(_play(stack, turns, report, replies), stack.watch()))
+    print("", *table(report.rows()), sep="\n")
+
+
+def _outage_turns(config: Configuration) -> Iterator[FileTurn]:
     """Yield the turns of `outage.json`, with traces on. What the user has configured wins over that file's settings."""
     [chat] = read_traffic(Path(__file__).with_name("outage.json"))
     assert isinstance(chat, Conversation)
@@ -30,9 +54,22 @@ def outage_turns(config: Configuration) -> Iterator[FileTurn]:
     return chat._replace(settings=settings).turns()
 
 
-class ReplyTotals:
-    """This adds up the replies to any turns."""
+def _opened(paths: tuple[str, ...], format: str | None) -> Iterator[FileTurn]:
+    """A file that cannot be read is reported before Kafka starts."""
+    turns = read_turns(paths, format=format, tell=note)
+    return itertools.chain(list(itertools.islice(turns, 1)), turns)
 
+
+def _created(path: Path, played: tuple[str, ...]) -> BinaryIO:
+    if is_among(path, played):
+        raise CtxstreamError(f"--output {path} would overwrite the file being played")
+    try:
+        return path.open("wb")
+    except OSError as error:
+        raise CtxstreamError(f"cannot write {path}: {error.strerror}") from None
+
+
+class ReplyTotals:
     in_flight = 256
 
     def __init__(self) -> None:
@@ -120,3 +157,15 @@ class TurnByTurn(ReplyTotals):
         if message["role"] == "tool":
             return f"  {self._tool_names[message['tool_call_id']]}: {len(message['content'].splitlines())} lines"
         return textwrap.shorten(f"{message['role']}: {message['content']}", _MESSAGE_WIDTH, placeholder="...")
+
+
+async def _play(stack: Stack, turns: Iterable[FileTurn], report: ReplyTotals, output: BinaryIO | None) -> None:
+    # One partition keeps the file's order, and gives a turn without an id the one that `replay` gives it.
+    playing = play(stack.config.service, turns, in_flight=report.in_flight, partition=0, timeout=REPLY_TIMEOUT_SECONDS)
+    with progress("turns answered", shown=not isinstance(report, TurnByTurn)) as advance:
+        async with aclosing(playing):
+            async for played in playing:
+                advance()
+                report.add(played)
+                if output and played.reply:
+                    output.write(played.reply + b"\n")
