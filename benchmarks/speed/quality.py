@@ -4,13 +4,13 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from cliffcompaction.config import Config
 from cliffcompaction.dialects import openai_chat
 from cliffcompaction.engine import Engine
+from msgspec.structs import replace
 
 from benchmarks.speed.measuring import Row, Run
 from benchmarks.speed.peers.headroom import HeadroomLibrary
