@@ -5,18 +5,12 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Layout, Rendered, blocks_of, continues_results
-from ctxstream.processors.formats.claude import (
-    LONGEST_SIDE,
-    AttachmentLimits,
-    ClaudeFormat,
-    longest_side,
-    without_thinking,
-)
+from ctxstream.processors.formats.base import PER_CALL, Layout, Rendered, blocks_of, continues_results
+from ctxstream.processors.formats.claude import ClaudeFormat, is_oversized, with_possible_thinking
 from ctxstream.processors.formats.convert import COMMON_PARTS, as_turn, is_server_tool, left_out
 from ctxstream.processors.formats.reading.fields import lookup, rest
 from ctxstream.processors.messages.json_text import JsonObject, dumps
-from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
+from ctxstream.processors.messages.media import PDF, Media
 from ctxstream.processors.messages.message import (
     BLOCK,
     NATIVE,
@@ -35,7 +29,6 @@ from ctxstream.processors.settings.tools import Tool
 from ctxstream.processors.tokens.known import KnownCounts
 
 _LARGEST_IMAGE = 10_000_000
-_LARGEST_ATTACHMENTS = 26_000_000  # Of the 32 MB that a request may have.
 _PART_FIELDS = ("cache_control", "citations", "transformations")
 _NOT_FROM_THE_MODEL = ("image", "document", "search_result")
 _ONLY_THINKING, _TYPE = set(THINKING_TYPES).issuperset, itemgetter("type")
@@ -47,12 +40,12 @@ class Anthropic(ClaudeFormat):
     name = "anthropic"
     mark_key = "cache_control"
     own_mark = b',"cache_control":{"type":"ephemeral"}'
+    most_documents, most_base64 = sys.maxsize, 26_000_000  # A whole request may have 32 MB.
 
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
         self._deferred = {str(one.get("name")): one for one in self.tools if one.get("defer_loading")}
-        images = 600 if (self.model.context_window or 0) > 200_000 else 100
-        self.limits = AttachmentLimits(images, sys.maxsize, _LARGEST_ATTACHMENTS)
+        self.most_images = 600 if (self.model.context_window or 0) > 200_000 else 100
 
     def takes(self, part: Part, message: Message) -> bool:
         kind, from_model = part["type"], message.role == "assistant"
@@ -67,10 +60,8 @@ class Anthropic(ClaudeFormat):
         return message.role not in SYSTEM_ROLES and kind != "tool_result" and "openai" not in message.native
 
     def takes_media(self, media: Media, role: str) -> bool:
-        if media.kind != "image":
-            return role != "assistant" and media.media_type == PDF
-        is_small = len(media.data) <= _LARGEST_IMAGE and longest_side(media) <= LONGEST_SIDE
-        return role != "assistant" and is_small and (bool(media.link) or media.media_type in WEB_IMAGE_TYPES)
+        is_image = media.is_web_image and len(media.data) <= _LARGEST_IMAGE and not is_oversized(media)
+        return role != "assistant" and (is_image or media.media_type == PDF)
 
     def takes_field(self, name: str, message: Message) -> bool:
         return name in _PART_FIELDS or (self.name in message.native and name != "prompt_cache_breakpoint")
@@ -134,11 +125,6 @@ class Anthropic(ClaudeFormat):
             tokens += self.counter.scaled(self.costs.json([self._deferred[name] for name in names]))
         return tokens
 
-    def count(self, item: JsonObject) -> int:
-        tokens = PER_MESSAGE + 1 + self.count_content(item.get("content") if "role" in item else [item])
-        may_need_turn = item.get("role") == "system"
-        return tokens + (self.count({"role": "user", "content": self.settings.texts.closing}) if may_need_turn else 0)
-
     def count_part(self, part: JsonObject) -> int:
         costs = self.costs
         match part.get("type"):
@@ -161,8 +147,8 @@ class Anthropic(ClaudeFormat):
         params, cap = settings.request_params, output_cap(settings)
         fields = {"model": settings.model, "max_tokens": None, **params}
         fields["max_tokens"] = DEFAULT_OUTPUT_TOKENS if cap is None else cap
-        if params and self.must_stop_thinking(layout, params):
-            fields = without_thinking(fields)
+        if params:
+            fields = with_possible_thinking(fields, layout)
         tools, head = self.set_marks(layout, at_end if isinstance(at_end := params.get(self.mark_key), dict) else None)
         middle = (tools and b'"tools":[%b],' % tools) + (head and b'"system":[%b],' % head)
         return self.join_request(fields, middle, layout)

@@ -85,6 +85,7 @@ class Format(Converter):
     head_at: ClassVar[str] = ""
     messages_at: ClassVar[str] = "messages"
     """These are the dotted paths to a request's `Sections`."""
+    content_key: ClassVar[str] = "content"
     head_is_message: ClassVar[bool] = False
     """Whether the system prompt stands among the messages."""
     reads_params: ClassVar[tuple[str, ...]] = ()
@@ -126,10 +127,6 @@ class Format(Converter):
         """Write adapted messages as the API's objects. They are one exchange, or several that `joins` put together."""
 
     @abstractmethod
-    def count(self, item: JsonObject) -> int:
-        """Count the tokens of one rendered object, before the safety factor."""
-
-    @abstractmethod
     def count_part(self, part: JsonObject) -> int:
         """Count the tokens of one of the parts or blocks in a rendered object."""
 
@@ -139,12 +136,10 @@ class Format(Converter):
 
     @classmethod
     def sections(cls, request: Mapping[str, Any]) -> Sections:
-        """Take a finished request of this format apart."""
         tools, head = lookup(request, cls.tools_at) or [], lookup(request, cls.head_at) or []
         return Sections(tools, [text_part(head)] if isinstance(head, str) else head, request[cls.messages_at])
 
     def call_ids(self, exchange: Exchange) -> tuple[str, ...]:
-        """Return the ids that the exchange's calls are sent with."""
         if (rule := self.own_call_ids) is None:
             return exchange.portable_ids
         return tuple(
@@ -158,6 +153,10 @@ class Format(Converter):
     def render_head(self, messages: Sequence[Message]) -> list[JsonObject]:
         """Write the system messages that open the request as the API's objects."""
         return self.render(messages)
+
+    def count(self, item: JsonObject) -> int:
+        """Count the tokens of a rendered turn, or of a block of the system prompt, before the safety factor."""
+        return PER_MESSAGE + 1 + self.count_content(item.get(self.content_key) if "role" in item else [item])
 
     def count_content(self, content: str | list[JsonObject] | None) -> int:
         return self.costs.text(content) if isinstance(content, str) else sum(map(self.count_part, content or ()))

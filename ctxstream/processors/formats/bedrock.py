@@ -7,14 +7,8 @@ from typing import Any
 
 from msgspec import Raw
 
-from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Layout, Rendered, blocks_of, merged, to_body
-from ctxstream.processors.formats.claude import (
-    LONGEST_SIDE,
-    AttachmentLimits,
-    ClaudeFormat,
-    longest_side,
-    without_thinking,
-)
+from ctxstream.processors.formats.base import PER_CALL, Layout, Rendered, blocks_of, merged, to_body
+from ctxstream.processors.formats.claude import ClaudeFormat, is_oversized, with_possible_thinking
 from ctxstream.processors.formats.convert import as_turn, with_prefix
 from ctxstream.processors.formats.reading.bedrock import DOCUMENT_TYPES, JSON, NAME, VIDEO_TYPES
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
@@ -23,7 +17,6 @@ from ctxstream.processors.messages.media import WEB_IMAGE_TYPES, Media
 from ctxstream.processors.messages.message import (
     BLOCK,
     NATIVE,
-    SYSTEM_ROLES,
     THINKING_TYPES,
     Message,
     Part,
@@ -56,7 +49,7 @@ class Bedrock(ClaudeFormat):
     mark_key = "cachePoint"
     own_mark = b'},{"cachePoint":{"type":"default"}'
     own_call_ids = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-    limits = AttachmentLimits(images=20, documents=5, size=25_000_000)
+    most_images, most_documents, most_base64 = 20, 5, 25_000_000
 
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
@@ -87,7 +80,7 @@ class Bedrock(ClaudeFormat):
             return False
         if media.kind in ("audio", "video"):
             return not self._is_claude and (role, media.kind) != ("tool", "audio")
-        return media.kind != "image" or longest_side(media) <= LONGEST_SIDE
+        return media.kind != "image" or not is_oversized(media)
 
     def takes_mark(self, block: JsonObject) -> bool:
         """A cache point cannot follow reasoning, or a document that is no PDF."""
@@ -104,7 +97,7 @@ class Bedrock(ClaudeFormat):
         for message in messages:
             if message.role == "tool":
                 role, blocks = "user", [self._result(message)]
-            elif message.role in SYSTEM_ROLES and message.is_directive:
+            elif message.is_directive:
                 role, blocks = "system", blocks_of(message, _part, _call)
             else:
                 turn = as_turn(message)
@@ -149,11 +142,8 @@ class Bedrock(ClaudeFormat):
 
     def count(self, item: JsonObject) -> int:
         blocks = item["content"] if "role" in item else [item]
-        tokens = PER_MESSAGE + 1 + sum(map(self.count_part, blocks))
-        if item.get("role") == "system":  # It may need a user's turn before it.
-            tokens += self.count({"role": "user", "content": [{"text": self.settings.texts.closing}]})
         may_need_parting = "document" in set().union(*blocks) or (self._parts_results and "toolResult" in blocks[0])
-        return tokens + (self.count(self._results_seen) if may_need_parting else 0)
+        return super().count(item) + (self.count(self._results_seen) if may_need_parting else 0)
 
     def count_part(self, part: JsonObject) -> int:
         count = self.costs.text
@@ -181,8 +171,8 @@ class Bedrock(ClaudeFormat):
         fields: JsonObject = {"modelId": settings.model, **settings.request_params}
         if cap := output_cap(settings):
             fields["inferenceConfig"] = _with_fields(fields.get("inferenceConfig"), maxTokens=cap)
-        if _EXTRA_FIELDS in fields and self.must_stop_thinking(layout, fields):
-            fields[_EXTRA_FIELDS] = without_thinking(fields[_EXTRA_FIELDS])
+        if _EXTRA_FIELDS in fields:
+            fields[_EXTRA_FIELDS] = with_possible_thinking(fields[_EXTRA_FIELDS], layout)
         tools, head = self.set_marks(layout)
         if not tools and layout.has_calls:
             tools = to_body(self._stand_in)  # The API refuses calls in a request that offers no tool.

@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from ctxstream.processors.formats.base import Attachment, Format, Layout, Rendered, from_body, to_body
 from ctxstream.processors.formats.convert import left_out, names_of, omitted
@@ -19,7 +19,6 @@ from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.media import image_size
 
 THINKING_IS_OFF = "changed: thinking is off until the next question, since this turn has no thinking block"
-LONGEST_SIDE = 8000
 
 _LARGE_SIDE, _MOST_WITH_A_LARGE_IMAGE = 2000, 20
 _MOST_MARKS = 4
@@ -36,18 +35,7 @@ _DEFINITION_BY_TYPE = {
 _THINKS_UNBOUND = re.compile(r"claude-(\d|[a-z]+-4|(fable|mythos)-(5|preview)$|(opus|sonnet|haiku)-5(-[0-4])?$)")
 
 
-class AttachmentLimits(NamedTuple):
-    """The most that one request may hold."""
-
-    images: int
-    documents: int
-    size: int
-    """The length of all attachments together, in base64."""
-
-
 class ClaudeFormat(Format):
-    """What Anthropic's API and Bedrock's have in common."""
-
     head_at = "system"
     params_at: ClassVar[str] = ""
     """The start of the path to Claude's own parameters, such as `thinking`, within `request_params`."""
@@ -55,7 +43,10 @@ class ClaudeFormat(Format):
     """The key under which a rendered block has a cache mark."""
     own_mark: ClassVar[bytes]
     """Our own mark, as the JSON that goes before a block's closing brace."""
-    limits: AttachmentLimits
+    most_images: int
+    most_documents: int
+    most_base64: int
+    """These limit the attachments of one request: their numbers, and their length together."""
 
     def __init__(self, settings: SessionConfig) -> None:
         super().__init__(settings)
@@ -75,17 +66,6 @@ class ClaudeFormat(Format):
     def asks_for_compaction(self, settings: SessionConfig, last: Exchange) -> bool:
         return bool(settings.request_params and lookup(settings.request_params, self.params_at + "compaction"))
 
-    def must_stop_thinking(self, layout: Layout, params: Mapping[str, Any]) -> bool:
-        """Say whether manual thinking would refuse the running turn, whose block compaction may have made stale."""
-        if lookup(params, self.params_at + "thinking.type") != "enabled":
-            return False
-        pieces = (piece.messages for piece in islice(layout.pieces, layout.turn_start, None))
-        step = next((one[0] for one in pieces if one[0].role == "assistant" and one[-1].role != "user"), None)
-        if step is None or any(part["type"] in THINKING_TYPES for part in step.parts[:1]):
-            return False
-        layout.warnings.append(THINKING_IS_OFF)
-        return True
-
     def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
         """Join a directive to its neighbours, so that `mend` can put it in its place."""
         last, first = run[-1].messages[-1], later.messages[0]
@@ -103,6 +83,11 @@ class ClaudeFormat(Format):
         if directives and others and others[-1].role == "assistant" and not others[-1].is_paused:
             others.append(Message("user", self.settings.texts.closing))
         return others + directives
+
+    def count(self, item: JsonObject) -> int:
+        """Allow for the user's turn that `mend` may put before a directive."""
+        turn = {"role": "user", "content": self.settings.texts.closing}
+        return super().count(item) + (super().count(turn) if item.get("role") == "system" else 0)
 
     def write(self, messages: Sequence[Message], head: bool) -> tuple[list[JsonObject], bytes, Rendered]:
         items, body, piece = super().write(messages, head)
@@ -152,7 +137,7 @@ class ClaudeFormat(Format):
         answers = (at for at in reversed(range(len(pieces))) if pieces[at].messages[0].role == "assistant")
         newest = next(answers, 0)
         older = sum(index < min(newest, found[-1][0]) for index, _ in found)
-        gone = _excess([one for _, one in found], self.limits, older)
+        gone = self._excess([one for _, one in found], older)
         parts = {number: omitted(found[number][1].part, self.settings) for number in gone}
         documents = [number for number, (_, one) in enumerate(found) if not one.is_image and number not in gone]
         parts |= zip(documents, self.in_agreement([found[number][1].part for number in documents]), strict=True)
@@ -169,6 +154,27 @@ class ClaudeFormat(Format):
             if content != message.content:
                 changed.setdefault(index, list(pieces[index].messages))[at] = message.replace(content=content)
         return {index: self.rendered(messages) for index, messages in changed.items()}
+
+    def _excess(self, attachments: Sequence[Attachment], older: int) -> set[int]:
+        """Choose what to drop. The first `older` go in batches, since each change costs the prompt cache."""
+
+        def oldest(indexes: list[int], most: int) -> list[int]:
+            needed, batch = max(len(indexes) - most, 0), max(most // 4, 1)
+            batched = indexes[: math.ceil(needed / batch) * batch]
+            return indexes[:needed] + [index for index in batched[needed:] if index < older]
+
+        images = [index for index, one in enumerate(attachments) if one.is_image]
+        documents = [index for index, one in enumerate(attachments) if not one.is_image]
+        last_large = max((index for index in images if attachments[index].is_large), default=-1)
+        gone = {*oldest(images, self.most_images), *oldest(documents, self.most_documents)}
+        gone.update(index for index in oldest(images, _MOST_WITH_A_LARGE_IMAGE) if index <= last_large)
+        room = self.most_base64
+        for index in reversed(range(len(attachments))):
+            if attachments[index].size > room:
+                gone.add(index)
+            elif index not in gone:
+                room -= attachments[index].size
+        return gone
 
     def _mark_at(self, items: list[JsonObject], head: bool) -> int:
         """Find the closing brace of the last block that takes a mark, unless it has one. A directive gets none."""
@@ -216,6 +222,18 @@ def added_tool_tokens(model: ModelFacts, tools: list[JsonObject]) -> int:
     return _first_match(_TOOL_PROMPT_BY_MODEL, model.name) + definitions
 
 
+def with_possible_thinking(params: JsonObject, layout: Layout) -> JsonObject:
+    """Turn manual thinking off if it would refuse the running turn, whose block compaction may have made stale."""
+    if lookup(params, "thinking.type") != "enabled":
+        return params
+    pieces = (piece.messages for piece in islice(layout.pieces, layout.turn_start, None))
+    step = next((one[0] for one in pieces if one[0].role == "assistant" and one[-1].role != "user"), None)
+    if step is None or any(part["type"] in THINKING_TYPES for part in step.parts[:1]):
+        return params
+    layout.warnings.append(THINKING_IS_OFF)
+    return without_thinking(params)
+
+
 def without_thinking(params: Mapping[str, Any]) -> JsonObject:
     """Turn thinking off, and remove the edit that clears it, which the API would then refuse."""
     changed = {**params, "thinking": {"type": "disabled"}}
@@ -225,9 +243,9 @@ def without_thinking(params: Mapping[str, Any]) -> JsonObject:
     return changed
 
 
-def longest_side(media: Media) -> int:
-    """Return the image's longest side in pixels, or 0 if that cannot be told."""
-    return max(image_size(media.data) or (0,))
+def is_oversized(media: Media, longest_side: int = 8000) -> bool:
+    """Say whether an image is known to have a side of more pixels than this. The default is the most Claude takes."""
+    return max(image_size(media.data) or (0,)) > longest_side
 
 
 def attachments_in(messages: Sequence[Message]) -> tuple[Attachment, ...]:
@@ -236,31 +254,9 @@ def attachments_in(messages: Sequence[Message]) -> tuple[Attachment, ...]:
         for number, part in enumerate(message.content) if type(message.content) is list else ():
             if (kind := kind_of(part)) in ("image", "file", "document"):
                 media = Media.of(part) or Media("")
-                is_large = kind == "image" and longest_side(media) > _LARGE_SIDE
+                is_large = kind == "image" and is_oversized(media, _LARGE_SIDE)
                 found.append(Attachment((index, number), part, kind == "image", len(media.data), is_large))
     return tuple(found)
-
-
-def _excess(attachments: Sequence[Attachment], limits: AttachmentLimits, older: int) -> set[int]:
-    """Choose the attachments to drop. The first `older` go in batches, since each change costs the prompt cache."""
-
-    def oldest(indexes: list[int], most: int) -> list[int]:
-        needed, batch = max(len(indexes) - most, 0), max(most // 4, 1)
-        batched = indexes[: math.ceil(needed / batch) * batch]
-        return indexes[:needed] + [index for index in batched[needed:] if index < older]
-
-    images = [index for index, one in enumerate(attachments) if one.is_image]
-    documents = [index for index, one in enumerate(attachments) if not one.is_image]
-    last_large = max((index for index in images if attachments[index].is_large), default=-1)
-    gone = {*oldest(images, limits.images), *oldest(documents, limits.documents)}
-    gone.update(index for index in oldest(images, _MOST_WITH_A_LARGE_IMAGE) if index <= last_large)
-    room = limits.size
-    for index in reversed(range(len(attachments))):
-        if attachments[index].size > room:
-            gone.add(index)
-        elif index not in gone:
-            room -= attachments[index].size
-    return gone
 
 
 def _first_match(table: Mapping[str, int], name: str) -> int:

@@ -75,7 +75,6 @@ class Converter(ABC):
         return False
 
     def takes_name(self, message: Message) -> bool:
-        """Say whether the message's name can stay as it is."""
         return message.role == "tool"
 
     def takes_signature(self, call: ToolCall) -> bool:
@@ -276,8 +275,6 @@ class _Adapter:
         return call.replace(native=self._own(call.native))
 
     def _own(self, native: Any) -> dict[str, Any]:
-        if not native:
-            return {}
         own = {name: fields for name, fields in native.items() if _BELONGS_TO.get(name, name) == self._target.name}
         if len(own) < len(native):
             self._lose({name: fields for name, fields in native.items() if name not in own})

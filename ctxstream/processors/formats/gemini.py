@@ -7,18 +7,8 @@ from itertools import groupby
 from msgspec import Raw
 from pydantic.alias_generators import to_camel
 
-from ctxstream.processors.formats.base import (
-    PER_CALL,
-    PER_MESSAGE,
-    Format,
-    Layout,
-    Rendered,
-    blocks_of,
-    continues_results,
-    merged,
-)
+from ctxstream.processors.formats.base import PER_CALL, Format, Layout, Rendered, blocks_of, continues_results, merged
 from ctxstream.processors.formats.convert import as_turn
-from ctxstream.processors.formats.openai_repair import NO_SIGNATURE, SIGNS_CALLS
 from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.formats.reading.gemini import NAME, WHOLE_RESPONSE
 from ctxstream.processors.messages.json_text import JsonObject, dumps, object_in
@@ -26,6 +16,10 @@ from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import BLOCK, Message, Part, ToolCall, native_of
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
+
+SIGNS_CALLS = re.compile(r"gemini-([3-9]|\d\d)")
+NO_SIGNATURE = "skip_thought_signature_validator"
+"""Gemini 3 takes it in place of the signature on a call that it did not make."""
 
 _READS = re.compile(r"image/(png|jpeg|webp|hei[cf]|gif)|application/pdf|(audio|video|text)/[^*]+")
 _TEXT_ONLY_RESULTS = re.compile(r"gemini-[12]\b")
@@ -37,6 +31,7 @@ class Gemini(Format):
 
     name = NAME
     tools_at, head_at, messages_at = "config.tools", "config.systemInstruction.parts", "contents"
+    content_key = "parts"
     own_call_ids = re.compile(r".+")
 
     def __init__(self, settings: SessionConfig) -> None:
@@ -89,9 +84,6 @@ class Gemini(Format):
         """A turn with calls must follow a user's turn, so the model's neighbouring turns become one."""
         earlier, message = run[-1].messages, later.messages[0]
         return earlier[-1].role == message.role == "assistant" or continues_results(earlier, message)
-
-    def count(self, item: JsonObject) -> int:
-        return PER_MESSAGE + 1 + sum(map(self.count_part, item["parts"] if "role" in item else [item]))
 
     def count_part(self, part: JsonObject) -> int:
         count, signature = self.costs.text, str(part.get("thoughtSignature", ""))

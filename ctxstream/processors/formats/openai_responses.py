@@ -11,12 +11,10 @@ from ctxstream.processors.formats.reading.fields import rest
 from ctxstream.processors.formats.reading.openai_responses import CUSTOM, ITEM, NAME, PAIRED_BY, PAIRS
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import JsonObject, object_in
-from ctxstream.processors.messages.media import PDF, WEB_IMAGE_TYPES, Media
+from ctxstream.processors.messages.media import IMAGE_DETAILS, PDF, Media
 from ctxstream.processors.messages.message import BLOCK, ITEMS, NATIVE, Message, Part, ToolCall, kind_of, native_of
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
-
-_DETAILS = ("auto", "low", "high", "original")
 
 
 class OpenAIResponses(Format):
@@ -37,8 +35,7 @@ class OpenAIResponses(Format):
         return is_own_file or super().takes(part, message)
 
     def takes_media(self, media: Media, role: str) -> bool:
-        is_image = media.kind == "image" and (bool(media.link) or media.media_type in WEB_IMAGE_TYPES)
-        return role != "assistant" and (is_image or media.media_type == PDF)
+        return role != "assistant" and (media.is_web_image or media.media_type == PDF)
 
     def adapt(self, messages: Sequence[Message]) -> Sequence[Message]:
         messages = super().adapt(messages)
@@ -106,7 +103,7 @@ class OpenAIResponses(Format):
 
     def _result(self, message: Message, call: ToolCall | None) -> JsonObject:
         own = message.native.get(NAME, {})
-        if own and call and _type_of(call) in PAIRS and (payload := _payload(message)) is not None:
+        if own and call and _is_special(call) and (payload := _payload(message)) is not None:
             return {**own, **payload, PAIRED_BY.get(own["type"], "call_id"): call.id}
         if message.failed:
             message = with_prefix(message, self.settings.texts.failed_result + "\n")
@@ -120,9 +117,8 @@ def _is_item(part: Part) -> bool:
     return part["type"] == BLOCK and "within" not in part
 
 
-def _type_of(call: ToolCall) -> str | None:
-    kind: str | None = call.native.get(NAME, {}).get("type")
-    return kind
+def _is_special(call: ToolCall) -> bool:
+    return call.native.get(NAME, {}).get("type") in PAIRS
 
 
 def _payload(result: Message) -> JsonObject | None:
@@ -139,7 +135,7 @@ def _whole(message: Message, answers: Mapping[str | None, Message]) -> Message:
     """Keep the model's output as it came, if possible. Otherwise a call of a special type becomes a function's."""
 
     def is_intact(call: ToolCall) -> bool:
-        if _type_of(call) not in PAIRS:
+        if not _is_special(call):
             return True
         arguments, answer = object_in(call.arguments), answers.get(call.id)
         is_answered = answer is not None and _payload(answer) is not None
@@ -166,8 +162,7 @@ def _without_id(part: Part) -> Part:
 
 
 def _call_without_id(call: ToolCall) -> ToolCall:
-    needs_id = _type_of(call) in PAIRS
-    return call.replace(native={} if needs_id else {NAME: rest(call.native.get(NAME, {}), "id")})
+    return call.replace(native={} if _is_special(call) else {NAME: rest(call.native.get(NAME, {}), "id")})
 
 
 def _output_items(message: Message) -> list[JsonObject]:
@@ -218,7 +213,7 @@ def _input_part(part: Part) -> JsonObject:
         return merged({"type": "input_text", "text": part["text"]}, own)
     if part["type"] == "image_url":
         detail = part["image_url"].get("detail")
-        image = {"type": "input_image", "image_url": media.url, "detail": detail if detail in _DETAILS else "auto"}
+        image = {"type": "input_image", "image_url": media.url, "detail": detail if detail in IMAGE_DETAILS else "auto"}
         return merged(image, own)
     name = {"filename": media.name or "document.pdf"} if media.name or media.data else {}
     return merged({"type": "input_file", **name, "file_url" if media.link else "file_data": media.url}, own)

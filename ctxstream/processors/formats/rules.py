@@ -132,8 +132,7 @@ def _in_anthropic(request: JsonObject) -> Iterator[str]:
     roles, last = [message["role"] for message in messages], _listed(messages[-1].get("content") if messages else ())
     is_paused = any(block["type"].endswith(("_tool_use", "_tool_result")) for block in last)
     is_compacted = bool(messages) and any(block["type"] == "compaction" for block in _listed(messages[0]["content"]))
-    yield from _ends(["user"] * is_compacted + _around_system(roles) + ["user"] * is_paused)
-    yield from _misplaced_system(roles)
+    yield from _claude_roles(roles, is_compacted, is_paused)
 
 
 def _in_gemini(request: JsonObject) -> Iterator[str]:
@@ -185,15 +184,11 @@ def _in_bedrock(request: JsonObject) -> Iterator[str]:
     roles = [message["role"] for message in messages]
     yield from ["the roles do not alternate"] * any(one == other for one, other in pairwise(roles))
     yield from _marks([block["cachePoint"] for block in blocks if "cachePoint" in block])
-    yield from _ends(_around_system(roles))
-    yield from _misplaced_system(roles)
+    yield from _claude_roles(roles)
 
 
-def _around_system(roles: Sequence[str]) -> list[str]:
-    return [role for role in roles if role != "system"]
-
-
-def _misplaced_system(roles: Sequence[str]) -> Iterator[str]:
+def _claude_roles(roles: Sequence[str], is_compacted: bool = False, is_paused: bool = False) -> Iterator[str]:
+    yield from _ends(["user"] * is_compacted + [role for role in roles if role != "system"] + ["user"] * is_paused)
     if {("", "system"), ("assistant", "system"), ("system", "user")} & set(pairwise(["", *roles])):
         yield "a system message does not stand between a user's turn and the model's"
 

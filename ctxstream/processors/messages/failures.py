@@ -54,17 +54,11 @@ def failure_in(text: str, flagged: bool = False) -> str | None:
     is_short_answer = len(lines) <= 2 and len(text) <= _SHORT_ANSWER and code is None
     if _OPENS_WITH_ERROR.match(first) and not first.startswith("Traceback"):
         return first[:_LONGEST_REASON]
-    if (
-        flagged
-        or code
-        or "Traceback (most recent call last):" in text
-        or (is_short_answer and _SAYS_IT_FAILED.search(first))
-    ):
-        named = next(
-            (line for line in reversed(lines) if _NAMES_THE_ERROR.search(line)), lines[-1] if code and lines else first
-        )
-        return named.strip()[:_LONGEST_REASON] or text.strip()[:_LONGEST_REASON].partition("\n")[0]
-    return None
+    has_traceback = "Traceback (most recent call last):" in text
+    if not (flagged or code or has_traceback or (is_short_answer and _SAYS_IT_FAILED.search(first))):
+        return None
+    named = next(filter(_NAMES_THE_ERROR.search, reversed(lines)), lines[-1] if code and lines else first)
+    return named.strip()[:_LONGEST_REASON] or text.strip()[:_LONGEST_REASON].partition("\n")[0]
 
 
 def _is_wrapper(line: str) -> bool:

@@ -157,18 +157,16 @@ def _refuse_conversions(value: Any, depth: int) -> None:
         raise JsonError(f"JSON has no {type(value).__name__}")
 
 
-class _Parsed:
-    """Values whose JSON, separated by commas, is a long text."""
+class _Parsed(msgspec.Struct, eq=False):
+    """Values whose JSON, separated by commas, is a long text of `size` bytes."""
 
-    __slots__ = ("_size", "values", "weight")
-
-    def __init__(self, values: list[Any], text: bytes) -> None:
-        self.values, self._size = values, len(text)
-        # Beyond ASCII, a string is as wide as its widest character, and keeps its UTF-8 too once it has been written.
-        self.weight = _WORTH_SHARING + len(text) + (0 if text.isascii() else sys.getsizeof(text.decode()))
+    values: list[Any]
+    size: int
+    weight: int = 0
+    """It is 0 for rendered values, since the stored ones whose strings they share are weighed for them."""
 
     def __len__(self) -> int:
-        return self._size
+        return self.size
 
     def __bytes__(self) -> bytes:
         return b",".join(map(dumps, self.values))
@@ -187,17 +185,23 @@ HeldJson = bytes | _Parsed
 def hold(value: Any) -> HeldJson:
     """Hold a value in memory. A long one stays parsed, so that all that is read from it shares its strings."""
     text = json_to_keep(value)
-    return text if len(text) < _WORTH_SHARING else _Parsed([_copied(value)], text)
+    return text if len(text) < _WORTH_SHARING else _weighed(_copied(value), text)
 
 
 def hold_text(text: bytes) -> HeldJson:
     """Hold the value of this compact JSON."""
-    return text if len(text) < _WORTH_SHARING else _Parsed([loads(text)], text)
+    return text if len(text) < _WORTH_SHARING else _weighed(loads(text), text)
 
 
 def hold_items(items: list[Any], text: bytes) -> HeldJson:
     """Hold values whose compact JSON, separated by commas, is `text`. Their strings are not copied."""
-    return text if len(text) < _WORTH_SHARING * len(items) else _Parsed(_copied(items), text)
+    return text if len(text) < _WORTH_SHARING * len(items) else _Parsed(_copied(items), len(text))
+
+
+def _weighed(value: Any, text: bytes) -> _Parsed:
+    # Beyond ASCII, a string is as wide as its widest character, and keeps its UTF-8 too once it has been written.
+    wide = 0 if text.isascii() else sys.getsizeof(text.decode())
+    return _Parsed([value], len(text), _WORTH_SHARING + len(text) + wide)
 
 
 def weight_of(held: HeldJson) -> int:

@@ -7,9 +7,10 @@ from binascii import a2b_base64
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from ctxstream.processors.messages.message import Part, image_part
+from ctxstream.processors.messages.message import Part
 
 WEB_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+IMAGE_DETAILS = ("auto", "low", "high", "original")
 PDF = "application/pdf"
 
 _LINK = re.compile(r"[\w+.-]{1,20}://|data:")
@@ -68,6 +69,11 @@ class Media(NamedTuple):
         return kind if kind in ("image", "audio", "video") else "file"
 
     @property
+    def is_web_image(self) -> bool:
+        """Say whether this is a link to an image, or an image of a type that all the large APIs read."""
+        return self.kind == "image" and (bool(self.link) or self.media_type in WEB_IMAGE_TYPES)
+
+    @property
     def url(self) -> str:
         return self.link or f"data:{self.media_type or 'application/octet-stream'};base64,{self.data}"
 
@@ -95,6 +101,10 @@ class Media(NamedTuple):
         """Make a part of type `file`, whatever the media is."""
         source = {"file_url": self.link, "media_type": self.media_type} if self.link else {"file_data": self.url}
         return {"type": "file", "file": ({"filename": self.name} if self.name else {}) | source}
+
+
+def image_part(url: str) -> Part:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _type_by_suffix(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
@@ -264,11 +264,6 @@ def text_part(text: str) -> Part:
     return {"type": "text", "text": text}
 
 
-def image_part(url: str) -> Part:
-    """Make a content part for an image, given as a link or a `data:` URL."""
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
 def native_of(part: Part, format: str) -> dict[str, Any]:
     """Return the part's fields that only this format knows."""
     return dict(part[NATIVE].get(format, {})) if NATIVE in part else {}
@@ -279,15 +274,10 @@ def kind_of(part: Part) -> str:
     return str(part.get("kind")) if part["type"] == BLOCK else _KINDS.get(part["type"], str(part["type"]))
 
 
-def server_tool_ids(parts: Iterable[Part]) -> tuple[set[str], set[str]]:
+def server_tool_ids(parts: Sequence[Part]) -> tuple[set[str], set[str]]:
     """Return the ids of the calls to Anthropic's server tools among these parts, and of those that are answered."""
-    calls, results = set(), set()
-    for part in parts:
-        if part["type"].endswith("_tool_use"):
-            calls.add(str(part.get("id")))
-        elif part["type"].endswith("_tool_result"):
-            results.add(str(part.get("tool_use_id")))
-    return calls, results
+    calls = {str(part.get("id")) for part in parts if part["type"].endswith("_tool_use")}
+    return calls, {str(part.get("tool_use_id")) for part in parts if part["type"].endswith("_tool_result")}
 
 
 def arguments_text(value: object) -> str:

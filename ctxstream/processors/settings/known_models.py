@@ -15,10 +15,7 @@ from ctxstream.processors.settings.validation import Positive, StrictModel
 MediaRules = Literal[
     "gpt-4o", "gpt-4o-mini", "gpt-5.2", "gpt-5.4", "gpt-5.5", "gpt-5.6", "claude-4", "claude-5", "gemini"
 ]
-
 Family = Literal["openai", "mistral", "deepseek", "kimi", "qwen", "gemma"]
-CallIds = Literal["any", "nine_characters", "numbered"]
-ReasoningField = Literal["required", "optional", "refused"]
 
 
 class PriceTier(StrictModel):
@@ -59,9 +56,9 @@ class ModelEntry(StrictModel):
     """If false, later system messages become user text."""
     assistant_after_results: bool | None = None
     """Put an assistant turn between results and a user's message."""
-    call_ids: CallIds | None = None
+    call_ids: Literal["any", "nine_characters", "numbered"] | None = None
     """The form of its call ids."""
-    reasoning_content: ReasoningField | None = None
+    reasoning_content: Literal["required", "optional", "refused"] | None = None
     """Whether calls must return with this field."""
     json_arguments: bool | None = None
     """Wrap arguments that are not a JSON object."""
@@ -124,6 +121,19 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     r"o1-(mini|preview)": {"supports_tools": False},
     r"deepseek-reasoner": {"supports_tools": True},
 }
+_STRICT_TURNS = {"alternate_roles": True, "later_system_messages": False, "assistant_after_results": True}
+_CHAT_RULES: dict[Family, tuple[str, dict[str, Any]]] = {
+    # Most servers that imitate Chat Completions run the model's own chat template. The first pattern found applies.
+    "deepseek": (r"deepseek", {"reasoning_content": "required"}),  # Its distilled models carry their base's name too.
+    "mistral": (
+        r"(mi[sx]|minis|codes|pix|devs|magis|vox)tral",
+        _STRICT_TURNS | {"call_ids": "nine_characters", "reasoning_content": "refused"},
+    ),
+    "kimi": (r"kimi|moonshot", {"call_ids": "numbered", "reasoning_content": "required"}),
+    "qwen": (r"qwen|qwq", {"later_system_messages": False}),
+    "gemma": (r"gemma", _STRICT_TURNS),
+    "openai": (rf"^({_OPENAI})", {"json_arguments": False}),
+}
 _DECORATIONS = (
     r"^ft:|^[a-z-]+\.(?=[a-z]+\.[a-z])",  # A fine-tune's mark, or a Bedrock region.
     r"^[a-z]+\.(?=[a-z]{3})|(-v1|-v?\d(?=:\d$))?(:.*)?$",  # A Bedrock vendor; a version, or a tag after a colon.
@@ -142,6 +152,8 @@ class ModelFacts(ModelEntry):
     tokenizer: str = "o200k_base"
     token_safety_factor: float = 1.25
     counts_media_like: MediaRules = "gpt-5.2"
+    later_system_messages: bool = True
+    json_arguments: bool = True
 
 
 def look_up(
@@ -165,6 +177,10 @@ def _facts(model: str, entry: ModelEntry | None, tokenizer: str | None, chosen: 
     for pattern, family in _FAMILIES.items():
         if re.match(pattern, names[-1]):
             facts |= family
+    by_name = (rules for pattern, rules in _CHAT_RULES.values() if re.search(pattern, names[-1]))
+    facts |= _CHAT_RULES[entry.rules_like][1] if entry and entry.rules_like else next(by_name, {})
+    if names[0].startswith("groq/"):
+        facts["reasoning_content"] = "refused"
     configured = {"tokenizer": tokenizer} if tokenizer else {}
     configured |= entry.model_dump(exclude_none=True) if entry else {}
     if configured.get("tokenizer", "").endswith(".json"):

@@ -92,11 +92,8 @@ def stored_message(
     pinned = bool(fields.get("pinned"))
     if format:
         messages = read_new(fields, format)
-        roles, pinned, own_id = (
-            [one.role for one in messages],
-            pinned or messages[0].origin.pinned,
-            _id_of(fields, format),
-        )
+        roles, own_id = [one.role for one in messages], _id_of(fields, format)
+        pinned |= messages[0].origin.pinned
         first, kind = roles[0], "assistant" if "assistant" in roles else "user" if "user" in roles else roles[-1]
     else:
         first, kind, own_id = fields["role"], fields["role"], fields.get("id")
@@ -113,7 +110,7 @@ def opens_with(last: StoredMessage | None) -> bool:
 def read(stored: StoredMessage) -> list[Message]:
     """Read a stored message for processors. One that holds several tool results or steps gives several messages."""
     fields = value_of(stored.json)
-    at = _created_at(fields["created_at"], stored.at) if "created_at" in fields else stored.at
+    at = stored.at if fields.get("created_at") is None else _created_at(fields["created_at"], stored.at)
     return read_new(fields, stored.format, Origin(stored.kind, stored.position, stored.id, at, stored.pinned))
 
 
@@ -144,16 +141,14 @@ def _id_of(fields: Any, format: str) -> str | None:
     return _OWN_IDS[format](fields) if format in _OWN_IDS else fields.get("id")
 
 
-def _created_at(value: str | float | None, fallback: int | None) -> int | None:
+def _created_at(value: str | float, fallback: int | None) -> int | None:
     """Read a message's own time, which comes before the time of its arrival."""
     try:
         if isinstance(value, str):
             moment = datetime.fromisoformat(value)
             moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-        elif value is not None:
-            moment = datetime.fromtimestamp(value / 1000 if value > _LATEST_SECONDS else value, UTC)
         else:
-            return fallback
+            moment = datetime.fromtimestamp(value / 1000 if value > _LATEST_SECONDS else value, UTC)
     except (ValueError, OverflowError, OSError):
         return fallback
     return round(moment.timestamp() * 1000) if 1 < moment.year < 9999 else fallback

@@ -5,7 +5,8 @@ from typing import Any
 from ctxstream.processors.formats.reading import chat, pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, rest
 from ctxstream.processors.formats.reading.pieces import Piece, opaque, with_native
-from ctxstream.processors.messages.message import NATIVE, Message, Origin, Part, ToolCall, image_part, text_part
+from ctxstream.processors.messages.media import image_part
+from ctxstream.processors.messages.message import NATIVE, Message, Origin, Part, ToolCall, text_part
 
 NAME = "langchain"
 

@@ -65,7 +65,6 @@ def call(call_id: str | None, name: str, arguments: Any, signature: str | None =
 def result(
     call_id: str | None, content: Content, name: str | None = None, failed: bool = False, native: Mapping[str, Any] = {}
 ) -> Message:
-    """Make a tool's result, for `messages`."""
     content = _simplest(content) if isinstance(content, list) else content
     return Message("tool", content, (), call_id or "", name, {"is_error": True} if failed else {}, native=native)
 

@@ -90,10 +90,8 @@ def _response_piece(part: Fields) -> Piece:
         case "thinking" if part.get("id") in ("redacted_thinking", "redacted_content"):
             return {"type": "redacted_thinking", "data": part.need("signature", str)}
         case "thinking":
-            provider = part.optional("provider_name", str) or ""
-            return pieces.reasoning(
-                part.optional("content", str) or "", provider, part.get("signature"), part.get("id")
-            )
+            provider, text = part.optional("provider_name", str) or "", part.optional("content", str) or ""
+            return pieces.reasoning(text, provider, part.get("signature"), part.get("id"))
         case "tool-call":
             call_id, name = part.optional("tool_call_id", str), part.need("tool_name", str)
             signature = part.optional("provider_details.thought_signature", str)
