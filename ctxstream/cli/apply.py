@@ -13,7 +13,7 @@ from ctxstream.streams.records.events import Event, RejectedEvent
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, step
-from ctxstream.streams.system.terminal import note, print_json_line, warn
+from ctxstream.streams.system.terminal import print_json_line, warn
 
 
 @command()
@@ -24,7 +24,7 @@ async def apply(config: Configuration, files: tuple[str, ...], format: str | Non
     config.engines  # noqa: B018 - a plugin that cannot be loaded is one error, not one for each line
     configure_logging(config.service.log_level)
     failed = False
-    for history in read_histories(files or "-", format=format, tell=note):
+    for history in read_histories(files or "-", format=format):
         event = _as_event(history, history.session_id or f"line-{history.line:d}")
         _, outputs = await step(Session(event.session_id), 0, event, config)
         assert outputs.reply is not None

@@ -56,7 +56,7 @@ async def send(config: Configuration, files: tuple[str, ...], format: str | None
     service, names = config.service, Names.of(config.service)
     await ensure_topics(service, only=[names.turns, names.contexts] if wait else [names.turns])
     sent = rejected = 0
-    playing = play(service, read_turns(files, format=format, tell=note), replies=wait, timeout=timeout)
+    playing = play(service, read_turns(files, format=format), replies=wait, timeout=timeout)
     try:
         async with aclosing(playing):
             async for played in playing:

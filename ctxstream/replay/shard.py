@@ -15,7 +15,7 @@ from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.tokens.counter import remembering_counts
 from ctxstream.replay.plan import Plan, Purpose, ReplayItem, Side, Sink
 from ctxstream.replay.player import Player
-from ctxstream.replay.probe.cases import Case, Sample, Sampler
+from ctxstream.replay.probe.cases import Case, Sample
 from ctxstream.replay.report.details import DetailStore, SessionDetails
 from ctxstream.replay.scores.scorer import Scorer
 from ctxstream.replay.scratch import SpillingCache
@@ -52,8 +52,7 @@ class Shard:
     """A shard plays, scores and adds up the sessions that it is given."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._totals = plan, Totals(len(plan.sides), Sample(plan.probe))
-        self._sampler = Sampler(plan, self._totals.sample) if plan.probe else None
+        self._plan, self._totals = plan, Totals(len(plan.sides), Sample(plan))
         self.resources = AsyncExitStack()
         self._sessions = self.resources.enter_context(closing(SpillingCache(plan.cache_bytes)))
         self._details = self.resources.enter_context(closing(DetailStore()))
@@ -116,8 +115,8 @@ class Shard:
                 letter = letter or outputs.dead_letter
                 if outputs.reply and item.purpose == Purpose.TRAFFIC:
                     yield number, (session_id, outputs.reply.value, outputs.reply.headers)
-            elif self._sampler and isinstance(event, TurnEvent):
-                await self._sampler.ask(event, item.answer, state.players)
+            elif isinstance(event, TurnEvent):
+                await self._totals.sample.ask(event, item.answer, state.players)
             if letter and item.line:
                 self._totals.add_refusals((item.line, letter.reason))
         if state.details:
@@ -141,9 +140,9 @@ class Shard:
                 costs = charge(player.session, event, player.outputs)
                 totals.add_request(player.outputs.result, costs, player.session.resends)
                 await state.scorers[side].add_turn(event, player, item.evidence, totals.counts)
-        if self._sampler and isinstance(event, TurnEvent) and item.purpose == Purpose.TRAFFIC:
+        if plan.probe and isinstance(event, TurnEvent) and item.purpose == Purpose.TRAFFIC:
             results = [player.outputs for player in state.players]
-            state.waiting_case = self._sampler.follow(state.waiting_case, event, first.session, results)
+            state.waiting_case = self._totals.sample.follow(state.waiting_case, event, first.session, results)
         if isinstance(event, TurnEvent | RejectedEvent) and first.outputs.reply and not is_warm_up:
             changed = self._count(state, item)
             if state.details:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from ctxstream.replay.files import Recorded
+from ctxstream.replay.files.own_format import Recorded
 from ctxstream.replay.plan import Plan, Side
 from ctxstream.replay.run import replay
 from ctxstream.replay.sources import SessionFilter

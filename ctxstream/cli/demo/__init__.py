@@ -23,7 +23,7 @@ from ctxstream.replay.files.inputs import is_among
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.system.tasks import first_of, interrupt_on_termination
-from ctxstream.streams.system.terminal import counted, note, progress, table
+from ctxstream.streams.system.terminal import counted, progress, table
 
 REPLY_TIMEOUT_SECONDS = 300
 _SHOWN_ERRORS = 3
@@ -56,7 +56,7 @@ def _outage_turns(config: Configuration) -> Iterator[FileTurn]:
 
 def _opened(paths: tuple[str, ...], format: str | None) -> Iterator[FileTurn]:
     """A file that cannot be read is reported before Kafka starts."""
-    turns = read_turns(paths, format=format, tell=note)
+    turns = read_turns(paths, format=format)
     return itertools.chain(list(itertools.islice(turns, 1)), turns)
 
 

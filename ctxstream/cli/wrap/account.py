@@ -48,7 +48,6 @@ class Account:
         return reply
 
     def summary(self) -> list[str]:
-        """Say what was sent and saved."""
         sums = self._sums
         if not sums["calls"]:
             return ["no model call was managed; the command may have a base URL or a way of signing in of its own"]

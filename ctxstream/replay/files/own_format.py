@@ -20,7 +20,7 @@ _CHANGES_WITHIN_ONE = re.compile(r"(?i)content|text|time|date|created|updated|mo
 
 
 class Recorded(NamedTuple):
-    """A line of an export is a record of `turns` or the session log, with its position and time."""
+    """A line of an export is a Kafka record with its position and time, so that the file replays as its topic would."""
 
     topic: str
     record: Record

@@ -14,10 +14,10 @@ from ctxstream.replay.files.own_format import entry_misfit, is_conversation, mes
 from ctxstream.replay.files.readers import all_readers, reader_of
 from ctxstream.replay.files.readers.base import Chat, FileReader, LoggedCall, Malformed, OwnFormat
 from ctxstream.streams.records.turn import Turn
-from ctxstream.streams.system.terminal import counted
+from ctxstream.streams.system.terminal import counted, note
 from ctxstream.streams.system.textfile import DamagedFile
 
-Tell = Callable[[str], None]
+Warn = Callable[[str], None]
 _Recognized = Iterator[tuple[type[FileReader], FileEntry]]
 _MAX_UNKNOWN_FIRST_ENTRIES = 100
 _MAX_MODELS, _MAX_MODEL_LENGTH = 3, 80
@@ -30,14 +30,14 @@ class _UnknownFormat(CtxstreamError):
 
 
 class Translation:
-    """Iterate over it once. `warn` is told of each bad entry, and `tell`, at the end, what was found of other tools."""
+    """Iterate over it once. `warn` is told of each bad entry, and a note at the end says what was found."""
 
-    def __init__(self, paths: Paths, format: str | None, warn: Tell, tell: Tell, *, as_histories: bool = False) -> None:
+    def __init__(self, paths: Paths, format: str | None, warn: Warn, *, as_histories: bool = False) -> None:
         """With `as_histories`, each request stays an entry of its own, and nothing on standard input is held back."""
         self._named = None if format is None else all_readers().get(format)
         if format is not None and not self._named:
             raise ConfigError(f"--format: expected one of {', '.join(all_readers())}")
-        self._paths, self._warn, self._tell, self._as_histories = paths, warn, tell, as_histories
+        self._paths, self._warn, self._as_histories = paths, warn, as_histories
         self._labels, self._models = dict[str, None](), dict[str, None]()
         self._skipped = Counter[str]()
         self._entries = self._conversations = self._calls = 0
@@ -52,7 +52,7 @@ class Translation:
             account = f" ({self._account()})" if self._labels else ""
             raise CtxstreamError(f"{name_of(self._paths)} holds no turns or conversations{account}; {_known()}")
         if self._labels.keys() - {OwnFormat.label} or self._skipped.total():
-            self._tell(f"{name_of(self._paths)}: {self._account()}")
+            note(f"{name_of(self._paths)}: {self._account()}")
 
     def _account(self) -> str:
         skipped = ", ".join(f"{kind} ({count:,})" for kind, count in self._skipped.items() if count)

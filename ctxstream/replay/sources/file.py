@@ -8,16 +8,15 @@ from typing import Any
 
 from ctxstream.processors import History, InvalidMessage
 from ctxstream.processors.formats import read
-from ctxstream.replay.files import Conversation, FileTurn, Recorded, read_traffic
+from ctxstream.replay.files import Conversation, FileTurn, read_traffic
 from ctxstream.replay.files.inputs import Paths, name_of
-from ctxstream.replay.files.own_format import SESSION_LOG, to_json
+from ctxstream.replay.files.own_format import SESSION_LOG, Recorded, to_json
 from ctxstream.replay.files.readers.shapes import milliseconds
 from ctxstream.replay.plan import Purpose, ReplayItem
 from ctxstream.replay.scores.needs import content_texts
 from ctxstream.replay.sources import SessionFilter, TrafficSource, session_of
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.system.tasks import interruptible
-from ctxstream.streams.system.terminal import note
 
 FILE_TIME = 1_767_225_600_000
 """This is 2026-01-01 UTC. Each conversation in a file starts then, since the clock would make two replays differ."""
@@ -44,7 +43,7 @@ class FileSource(TrafficSource):
 
     def __post_init__(self) -> None:
         self._offsets, self._question_offsets = count(), count()
-        traffic = read_traffic(self.paths, format=self.format, tell=note)
+        traffic = read_traffic(self.paths, format=self.format)
         first = next(interruptible(traffic), None)
         self.name, self.is_log = name_of(self.paths), isinstance(first, Recorded) and first.topic == SESSION_LOG
         self._traffic = chain([first] if first else (), traffic)

@@ -1,4 +1,6 @@
+import io
 import json
+from contextlib import redirect_stderr
 from typing import NamedTuple
 
 import pytest
@@ -35,9 +37,10 @@ def read(tmp_path):
 
     def read(*entries, paths=None, format=None):
         (tmp_path / "log.jsonl").write_text(as_lines(entries))
-        sessions, told, warnings = {}, [], []
-        for turn in read_turns(paths or tmp_path / "log.jsonl", warnings.append, format=format, tell=told.append):
-            sessions.setdefault(turn.key.decode(), []).append(json.loads(turn.value))
-        return Read(sessions, "".join(told).partition(": ")[2], warnings)
+        sessions, warnings = {}, []
+        with redirect_stderr(io.StringIO()) as told:
+            for turn in read_turns(paths or tmp_path / "log.jsonl", warnings.append, format=format):
+                sessions.setdefault(turn.key.decode(), []).append(json.loads(turn.value))
+        return Read(sessions, told.getvalue().removesuffix("\n").partition(": ")[2], warnings)
 
     return read

@@ -7,7 +7,8 @@ import tracemalloc
 import pytest
 
 from ctxstream.processors.errors import CtxstreamError
-from ctxstream.replay.files import Recorded, read_histories, read_traffic, read_turns
+from ctxstream.replay.files import read_histories, read_traffic, read_turns
+from ctxstream.replay.files.own_format import Recorded
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.wire import Record
 

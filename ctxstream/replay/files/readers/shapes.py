@@ -43,7 +43,6 @@ _COLUMNS = {
 
 
 def first_of(fields: Mapping[str, Any], *names: str) -> Any:
-    """Return the first of these fields that is there and not null."""
     return next((value for value in map(fields.get, names) if value is not None), None)
 
 
@@ -56,7 +55,6 @@ def parsed(value: Any) -> Any:
 
 
 def dated(message: Any, at: Any) -> Any:
-    """Give the message this time, unless it has one of its own."""
     is_undated = isinstance(message, dict) and "created_at" not in message
     return message | {"created_at": at} if is_undated and at is not None else message
 
@@ -135,7 +133,6 @@ def usage_of(input_tokens: Any, output_tokens: Any) -> JsonObject | None:
 
 
 def tool_call(call_id: str | None, name: str, arguments: Any) -> JsonObject:
-    """Write a call in OpenAI's chat format."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments_text(arguments)}}
 
 
