@@ -67,7 +67,7 @@ class SummaryWriter:
                 self._add_identifiers(_texts_in(result.message), entry.end, found)
 
     def add_changed_files(self, entry: Entry) -> None:
-        """Readings are of the stored messages, so a name is listed only if no transform has masked it."""
+        """List a file only if no transform has masked its name, since readings are of the stored messages."""
         if files := [file for one in readings(self._ledger, entry) if one.purpose == "change" for file in one.files]:
             calls = [call for message in self._ledger.messages(entry) for call in message.tool_calls]
             text = "\n".join(value for call in calls for _, value in argument_values(call))
@@ -128,9 +128,8 @@ class SummaryWriter:
             weights |= dict.fromkeys(_identifiers_in(text, found).split(), own)
             for name, weight in weights.items():
                 if item := self._index.get(name):
-                    self._index[name] = Item(
-                        name, max(position, item.position), min(item.weight + weight, _MOST_WEIGHT)
-                    )
+                    total = min(item.weight + weight, _MOST_WEIGHT)
+                    self._index[name] = Item(name, max(position, item.position), total)
                 elif not _LINE_OF_FILE.search(name):
                     self._index[name] = Item(name, position, weight)
 
@@ -199,15 +198,8 @@ def _weighed(said: Sequence[Item]) -> tuple[Item, ...]:
     starts = (item.text[:_COMPARED_CHARACTERS].partition(": ")[2] for item in with_pauses(said))
     vocabularies = [set(words(start)) for start in starts]
     common = {word for word, uses in Counter(chain.from_iterable(vocabularies)).items() if uses > 2}
-    return tuple(
-        Item(
-            item.text,
-            item.position,
-            ROUTINE if len(own & common) > _ROUTINE_SHARE * len(own) else _DISTINCT,
-            item.subject,
-        )
-        for item, own in zip(said, vocabularies, strict=True)
-    )
+    weights = [ROUTINE if len(own & common) > _ROUTINE_SHARE * len(own) else _DISTINCT for own in vocabularies]
+    return tuple(Item(one.text, one.position, weight, one.subject) for one, weight in zip(said, weights, strict=True))
 
 
 def _texts_in(message: Message) -> list[tuple[str, float]]:

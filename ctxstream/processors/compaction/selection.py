@@ -42,14 +42,14 @@ class Selection:
         """Exchanges that end below this are shown only if they are in `staying`."""
         self.room = max(ledger.room - min(ledger.tail.tokens, ledger.room // 2), 0)
         self.usable = max(self.room - headroom(ledger), min(self.room, settings.compact_from_tokens or self.room) // 4)
-        """The room without what is kept free for recall, or for an LLM to work."""
+        """This is the room without what is kept free for recall, or for an LLM to work."""
         record = max(self.usable * _RECORD_SHARE, min(self.usable * _SMALL_RECORD_SHARE, SMALL_RECORD_TOKENS))
         for_prose = 0.0
         if has_llm(ledger):
             record = max(record, self.usable * _RECORD_SHARE_WITH_PROSE)
-            for_prose = record * PROSE_SHARE  # The most that an LLM is asked for. People's words leave it that.
+            for_prose = record * PROSE_SHARE  # An LLM is asked for this much, whatever people's words need.
         self.words = _room_for_words(ledger, self.usable)
-        """The summary's tokens for what people said and the changed files. `record` has those for the rest."""
+        """The summary gets these tokens for what people said and the changed files, and `record` for the rest."""
         self.record = int(max(min(record, _SUMMARY_SHARE * self.usable - self.words), for_prose))
         if settings.summary_max_tokens:
             self.limit_summary(settings.summary_max_tokens)
@@ -79,8 +79,7 @@ class Selection:
         price = sum(map(self.price_when_cleared, entries)) + sum(map(clearable.__getitem__, results))
         if price and self.tokens + price > limit:
             return False
-        for one in entries:
-            self.staying[one] = set()
+        self.staying |= {one: set() for one in entries}
         self.staying[entry] |= results
         self.tokens += price
         return True
@@ -97,7 +96,25 @@ class Selection:
 
     def clearable(self, entry: Entry) -> dict[int, int]:
         """Return the `savings` of those results that the retention strategy lets go."""
-        return {} if entry.end >= self._spared_from or entry.permanent else savings(self.ledger, entry)
+        return {} if entry.end >= self._spared_from or entry.permanent else self.savings(entry)
+
+    def savings(self, entry: Entry) -> dict[int, int]:
+        """Estimate the tokens that a placeholder saves for each result that may have one, by the index of its call."""
+        if entry.clearable is not None:
+            return entry.clearable
+        ledger, settings, sizes = self.ledger, self.ledger.state.settings, {}
+        for reading in readings(ledger, entry)[1:]:
+            text = "\n".join([result.text for result in reading.messages])
+            media = [part for result in reading.messages for part in result.parts if part["type"] != "text"]
+            size = len(text) + _CHARACTERS_PER_MEDIUM * len(media)
+            is_exempt = reading.call.name in settings.tool_response_retention_strategy.exempt_tools
+            stays = reading.purpose in ("words", "instructions") and not instructions_in(text, settings.conventions)
+            if size > _CHARACTERS_WORTH_CLEARING and not stays and not is_exempt:
+                sizes[reading.index] = size
+        saved = ledger.whole(entry).tokens - ledger.rendered(entry, Shortening(frozenset(sizes))).tokens if sizes else 0
+        total = sum(sizes.values())
+        entry.clearable = {index: saved * size // total for index, size in sizes.items() if saved > 0}
+        return entry.clearable
 
 
 def essentials(ledger: Ledger, entries: Iterable[Entry], with_answer: bool = True) -> Selection:
@@ -132,7 +149,6 @@ def essentials(ledger: Ledger, entries: Iterable[Entry], with_answer: bool = Tru
 
 
 def readings(ledger: Ledger, entry: Entry) -> tuple[Reading, ...]:
-    """Say what the entry's first message is for, and then each of its calls."""
     if entry.readings is None:
         may_pause()
         entry.readings = purposes.readings(entry.exchange, ledger.state.settings.conventions)
@@ -253,24 +269,6 @@ def _distinct(parts: Sequence[Part]) -> Iterable[Part]:
     for entry, reading in reversed(parts):
         newest.setdefault(dumps([message.content for message in reading.messages]), (entry, reading))
     return newest.values()
-
-
-def savings(ledger: Ledger, entry: Entry) -> dict[int, int]:
-    """Estimate the tokens that a placeholder saves for each result that may have one, by the index of its call."""
-    if entry.clearable is None:
-        settings, sizes = ledger.state.settings, {}
-        for reading in readings(ledger, entry)[1:]:
-            text = "\n".join([result.text for result in reading.messages])
-            media = [part for result in reading.messages for part in result.parts if part["type"] != "text"]
-            size = len(text) + _CHARACTERS_PER_MEDIUM * len(media)
-            is_exempt = reading.call.name in settings.tool_response_retention_strategy.exempt_tools
-            stays = reading.purpose in ("words", "instructions") and not instructions_in(text, settings.conventions)
-            if size > _CHARACTERS_WORTH_CLEARING and not stays and not is_exempt:
-                sizes[reading.index] = size
-        saved = ledger.whole(entry).tokens - ledger.rendered(entry, Shortening(frozenset(sizes))).tokens if sizes else 0
-        total = sum(sizes.values())
-        entry.clearable = {index: saved * size // total for index, size in sizes.items() if saved > 0}
-    return entry.clearable
 
 
 def _room_for_words(ledger: Ledger, room: int) -> int:

@@ -21,15 +21,15 @@ _MOST_SHARE_OF_REMOVED = 0.4
 def apply(chosen: Selection, prose: Summary | None = None) -> None:
     """Show what was chosen, and add the rest to the summary. `prose` is an LLM's account of what is below the cut."""
     ledger = chosen.ledger
-    before, tokens_before = ledger.memory, ledger.tokens
-    summary_tokens = int(ledger.summary.tokens / ledger.target.counter.safety_factor)
+    before, tokens_before, factor = ledger.memory, ledger.tokens, ledger.target.counter.safety_factor
+    summary_tokens = int(ledger.summary.tokens / factor)
     was_shown = {entry: ledger.cleared_calls(entry) for entry in ledger.shown}
     _move_cut(chosen)
-    leaving = [entry for entry in was_shown if not ledger.shows(entry)]
     if ledger.memory.view == before.view and prose is None:
         return
+    leaving = [entry for entry in was_shown if not ledger.shows(entry)]
     earlier = before.summary._replace(prose=prose.prose, prose_through=prose.prose_through) if prose else before.summary
-    words, record = (int(tokens / ledger.target.counter.safety_factor) for tokens in (chosen.words, chosen.record))
+    words, record = int(chosen.words / factor), int(chosen.record / factor)
     if prose is None:
         record = min(record, summary_tokens + int(max(tokens_before - ledger.tokens, 0) * _MOST_SHARE_OF_REMOVED))
     writer = SummaryWriter(ledger, earlier, words, record)
@@ -100,8 +100,7 @@ def ask(chosen: Selection) -> None:
     if not lines:
         return
     previous = summary_body(_known_before(memory.summary, start), state.settings.texts)
-    max_tokens = int(chosen.record * PROSE_SHARE / ledger.target.counter.safety_factor)
-    max_tokens = min(max(max_tokens, 1), _MOST_PROSE_TOKENS)
+    max_tokens = min(int(chosen.record * PROSE_SHARE / ledger.target.counter.safety_factor) or 1, _MOST_PROSE_TOKENS)
     request_id = hashlib.sha256(dumps([previous, lines, max_tokens])).hexdigest()[:32]
     ledger.summary_task = SummaryTask(request_id, previous, tuple(lines), max_tokens)
     now = state.now or 0
@@ -113,8 +112,7 @@ def ask(chosen: Selection) -> None:
 def take_answer(ledger: Ledger, choose: Callable[[Ledger, int], Selection]) -> None:
     """Swap in the awaited prose. If there will be none, the local summary takes over its span."""
     memory = ledger.memory
-    pending = memory.pending
-    if pending is None:
+    if (pending := memory.pending) is None:
         return
     if pending.text is not None:
         ledger.adopt(memory._replace(pending=None))
@@ -129,10 +127,9 @@ def take_answer(ledger: Ledger, choose: Callable[[Ledger, int], Selection]) -> N
 def _known_before(summary: Summary, start: int) -> Summary:
     """Keep the prose, and the items for messages that have left the window or that the transcript has no room for."""
     summary = summary.before(start)
-    said, calls = (
-        [one for one in items if one.position >= summary.prose_through] for items in (summary.said, summary.calls)
-    )
-    return summary._replace(said=tuple(said), calls=tuple(calls), results=(), identifiers=(), files=())
+    said = tuple(item for item in summary.said if item.position >= summary.prose_through)
+    calls = tuple(item for item in summary.calls if item.position >= summary.prose_through)
+    return summary._replace(said=said, calls=calls, results=(), identifiers=(), files=())
 
 
 def _transcript(chosen: Selection) -> tuple[list[tuple[str, str]], int]:

@@ -1,4 +1,4 @@
-"""Split English and Chinese text into sentences, words and identifiers, with no model or dictionary."""
+"""Read a message's text as sentences, words and identifiers, in English or Chinese, with no model or dictionary."""
 
 import re
 import string
@@ -36,7 +36,7 @@ _CJK_FILLER = re.compile(
 
 
 def sentences(text: str) -> list[str]:
-    prose = _CODE_BLOCK.sub("\n", text) if "```" in text else text
+    prose = _CODE_BLOCK.sub("\n", text)
     for end in _SENTENCE_ENDS:
         prose = prose.replace(end, end + "\n")
     return [sentence for part in prose.split("\n") if (sentence := part.strip())]

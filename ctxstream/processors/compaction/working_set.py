@@ -8,14 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from operator import countOf
 
-from ctxstream.processors.compaction.selection import (
-    SMALL_RECORD_TOKENS,
-    Part,
-    Selection,
-    essentials,
-    history_share,
-    savings,
-)
+from ctxstream.processors.compaction.selection import SMALL_RECORD_TOKENS, Part, Selection, essentials, history_share
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.purposes import Reading, argument_values
@@ -94,10 +87,10 @@ class _WorkingSet:
         self._calls: list[Part] = []
         """The newest comes first."""
         self._attention: dict[str, float] = defaultdict(float)
-        """How often and how lately each file was named. The names in the current request do not age."""
+        """It tells how often and how lately each file was named. The names in the current request do not age."""
         self._changes: dict[str, list[Part]] = defaultdict(list)
         self._shown: dict[int, int] = {}
-        """For each line of the views that stay, the position of the newest that has it."""
+        """Each line of the views that stay maps to the position of the newest that has it."""
         is_current = True
         for entry in with_pauses(reversed(window)):
             age, readings = _HALF_LIFE + self._newest - entry.end, chosen.entries[entry]
@@ -138,10 +131,11 @@ class _WorkingSet:
             may_pause()
             rank, number, worth = heapq.heappop(queue)
             entry, reading = self._calls[number]
+            if reading.purpose != "change" and reading.index not in self._chosen.savings(entry):
+                continue
             repeated = len(self._repeated(entry, reading)) / max(len(_lines(reading)), 1)
             if (lowered := -worth * (1 - repeated) ** 2) == rank:
-                if reading.purpose == "change" or reading.index in savings(self._chosen.ledger, entry):
-                    yield entry, reading
+                yield entry, reading
             elif lowered:
                 heapq.heappush(queue, (lowered, number, worth))
 

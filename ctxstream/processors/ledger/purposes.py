@@ -26,15 +26,14 @@ _HARNESS_TAG = re.compile(r"<(?!\w*(?:user|human|customer|query|question|request
 _FILE = re.compile(r"[\w~@+./\\:-]*+(?<=\w)")
 _WORD_WITH_DOT = re.compile(rf"(?<![^\s'\"=(`])[\w~@+/\\:-]*+\.{_FILE.pattern}")
 _DOT_AND_LETTER = re.compile(r"\.[A-Za-z]")
-_EXTENSION = re.compile(r"[^.:]\.[A-Za-z]\w{0,5}$")
+_EXTENSION = re.compile(r"\.(?<=[^.:]\.)[A-Za-z]\w{0,5}$")  # With the dot first, a search skips ahead to it.
 _PATCHED_FILE = re.compile(r"(?:\*\*\* (?:(?:Update|Add|Delete) File|Move to): |\+\+\+ b/)([^\n\"]{1,300}?)(?=\n|\\n)")
 _SED_IN_PLACE = r"""sed -i(?:'[^']*+'|"(?:\\.|[^"\\])*+"|\\.|[^'"\\\n;&|])* """
 _SHELL_WRITE = re.compile(
     rf"(?s)\b(?:cat (?:<<\S+ )?>>? ?|tee (?:-a )?|{_SED_IN_PLACE})([\w~./-]+\.[A-Za-z]\w{{0,5}})\b"
 )
 _CONFIRMS_CHANGE = re.compile(r"(?i)\b(?:updated|created|edited|modified|replaced|wrote|written)\b")
-_OPEN_STATES, _CLOSED_STATES = "pending|in.progress|not.started|todo", "completed|done|cancell?ed|deleted"
-_PLAN_STATE = re.compile(rf""": ?["'](?:({_OPEN_STATES})|{_CLOSED_STATES})["']""")
+_PLAN_STATE = re.compile(r""": ?["'](?:(pending|in.progress|not.started|todo)|completed|done|cancell?ed|deleted)["']""")
 _STEP_NUMBER = re.compile(r"\b\d{1,4}\b")
 _POINTS_BACK = re.compile(r"(?i)\b(?:unchanged|not (?:been )?(?:changed|modified)|already (?:been )?read|same as)\b")
 _NOT_PROSE = re.compile(r"[\W\d_](?<! (?! ))")
@@ -85,12 +84,10 @@ def purposes(exchanges: Iterable[Exchange], conventions: Conventions) -> dict[in
 def readings(exchange: Exchange, conventions: Conventions) -> tuple[Reading, ...]:
     """Read the exchange's first message, and then each of `calls_of` it."""
     first = exchange.messages[0]
-    own = Reading(_purpose_of(first, conventions), messages=exchange.messages)
-    if first.role != "tool":
-        own.files = _named_files(first.text[:_LONGEST_SCANNED].split("\n"))
-    if first.origin.kind == "user" and own.purpose in ("words", "instructions"):
-        own.is_typed = own.purpose == "words" or bool(typed_text(first, conventions))
-    found = [own]
+    purpose = _purpose_of(first, conventions)
+    files = () if first.role == "tool" else _named_files(first.text[:_LONGEST_SCANNED].split("\n"))
+    is_typed = purpose == "words" or (purpose == "instructions" and bool(typed_text(first, conventions)))
+    found = [Reading(purpose, files, messages=exchange.messages, is_typed=is_typed and first.origin.kind == "user")]
     for index, (call, results) in enumerate(calls_of(exchange)):
         found.append(reading := _read_call(call, results, conventions))
         reading.index, reading.call, reading.messages = index, call, results
@@ -137,7 +134,7 @@ def argument_values(call: ToolCall) -> list[tuple[str, str]]:
 
 @lru_cache(maxsize=16)
 def _instruction_patterns(own_marks: tuple[tuple[str, str], ...], own_files: tuple[str, ...]) -> list[re.Pattern[str]]:
-    """They find a line that starts with a mark, or a header that names a rule file: in plain text, and within JSON."""
+    """Compile patterns for a line that starts with a mark or names a rule file, in plain text and within JSON."""
     marks = [mark for mark, purpose in (BUILT_IN.marks | dict(own_marks)).items() if purpose == "instructions"]
     files = "|".join(map(re.escape, BUILT_IN.instruction_files + own_files))
     headers = rf"<[a-z]+[-_][\w-]+>\n.{{0,300}}[ /\\](?:{files})\b|--- [^\n\\]{{0,40}}: \S{{0,300}}(?:{files}) ---"
@@ -188,20 +185,20 @@ def _purpose_of(message: Message, conventions: Conventions) -> Purpose:
 
 
 def _read_call(call: ToolCall, results: Sequence[Message], conventions: Conventions) -> Reading:
+    if any(kind_of(part) in _LASTING_PARTS for result in results for part in result.parts):
+        return Reading("instructions")
     values = [value for _, value in argument_values(call)]
     output = "\n".join([result.text for result in results])
-    failed = failure_in(output[:_SHORT_TEXT], any(result.failed for result in results)) is not None
     changed = _changed_files(values, output)
     files = changed or _named_files(values)
     marked = _marked(output, conventions)
     marked = None if marked == "plan" and len(output) >= _SHORT_TEXT else marked  # A long result adds no step.
     purpose = conventions.tools.get(call.name) or BUILT_IN.tools.get(call.name) or marked
-    if any(kind_of(part) in _LASTING_PARTS for result in results for part in result.parts):
-        return Reading("instructions")
     if purpose == "plan" or (purpose is None and not changed and _is_plan(call, values, output)):
         return _read_plan(call, output)
     if purpose not in (None, "output") or call.name in conventions.tools:
         return Reading(purpose or "output", files if purpose in ("change", "view") else ())
+    failed = files and failure_in(output[:_SHORT_TEXT], any(result.failed for result in results)) is not None
     if changed:
         return Reading("output" if failed else "change", changed)
     rule_files = BUILT_IN.instruction_files + conventions.instruction_files
@@ -227,7 +224,7 @@ def _base_name(path: str) -> str:
 def _named_files(values: Iterable[str]) -> tuple[str, ...]:
     texts = (value[:_LONGEST_REPLY] for value in filter(_DOT_AND_LETTER.search, values))
     words = _WORD_WITH_DOT.findall(" ".join([word for text in texts for word in text.split() if "." in word]))
-    return tuple(dict.fromkeys([word for word in words if _EXTENSION.search(word) and "://" not in word]))
+    return tuple([word for word in filter(_EXTENSION.search, dict.fromkeys(words)) if "://" not in word])
 
 
 def _changed_files(values: Sequence[str], output: str) -> tuple[str, ...]:

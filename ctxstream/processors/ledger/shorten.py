@@ -26,7 +26,7 @@ from ctxstream.processors.messages.message import (
 from ctxstream.processors.settings.texts import fill
 
 Prices = dict[object, tuple[Part, int]]
-"""The parts that have been priced, by their identity. The search for a clip that fits would price them many times."""
+"""It keeps each part's price by the part's identity, since the search for a clip would price it many times."""
 
 _WORTH_A_NOTE = 32
 
@@ -42,12 +42,11 @@ class Result(Struct):
     is_flagged: bool
 
     def failure(self) -> str | None:
-        """Say what went wrong, or return None if nothing shows that the call failed."""
         return failure_in(self.message.text, self.is_flagged)
 
 
 def results_in(messages: Sequence[Message], stored: Exchange) -> list[Result]:
-    """`messages` were made from `stored`, which still has the error flags that some formats cannot carry."""
+    """List the results in `messages`. They were made from `stored`, which has error flags that some formats drop."""
     answers = [message for message in messages if message.origin.kind == "tool"]
     calls = {call.id: (index, call) for message in messages for index, call in enumerate(message.tool_calls)}
     originals = stored.results_by_call() if any(message.failed for message in stored.messages) else []
@@ -68,7 +67,6 @@ def results_in(messages: Sequence[Message], stored: Exchange) -> list[Result]:
 def shortened(
     messages: Sequence[Message], stored: Exchange, shortening: Shortening, target: Format, prices: Prices
 ) -> Sequence[Message]:
-    """Shorten the `messages`, which were made from `stored`."""
     if shortening.drops_thinking:
         messages = tuple(map(_without_thinking, messages))
     if shortening.cleared:

@@ -25,6 +25,9 @@ _MOST_MISSES, _MOST_LOST = 8, 8
 _HALF_LIFE = 10
 """After this many messages, a call or an identifier is worth half of what it was."""
 
+_Index = Callable[[Summary], Iterable[Item]]
+"""It gives the identifiers that a summary's other sections lack once they are cut, the best first."""
+
 
 def summary_message(memory: Memory, target: Format) -> Message | None:
     """Write the message that stands for what was removed. There is one, if only a mark, whenever anything is."""
@@ -63,23 +66,14 @@ def essential_sizes(summary: Summary, target: Format) -> list[int]:
     return [target.counter.scaled(_price(item, target)) for item in (*summary.said, *summary.files)]
 
 
-def fitted(
-    summary: Summary,
-    for_words: int,
-    for_record: int,
-    target: Format,
-    index: Callable[[Summary], Iterable[Item]] | None = None,
-) -> Summary:
-    """Keep what is worth most: in `for_words` tokens what was said and the changed files, and in `for_record` the rest.
-
-    `index` gives the identifiers that the other sections lack once they are cut, the best first.
-    """
+def fitted(summary: Summary, for_words: int, for_record: int, target: Format, index: _Index | None = None) -> Summary:
+    """Keep what is worth most: in `for_words` tokens what was said and the changed files, in `for_record` the rest."""
     through, space = summary.prose_through, _Space(for_words, target)
     files = space.take(_in_order(summary.files)[::-1], leaving=_claim(summary.said, for_words / 2))
     said = space.take_said(summary.said)
-    files += space.take(_in_order(set(summary.files).difference(files))[::-1])
-    whole = {*said, *files}
-    lost = [Item("", item.position, 0.0) for item in (*summary.said, *summary.files) if item not in whole]
+    files = _in_order(files + space.take(_in_order(set(summary.files).difference(files))[::-1]))
+    left_out = {*summary.said, *summary.files}.difference(said, files)
+    lost = _in_order({*summary.lost, *(Item("", item.position, 0.0) for item in left_out)})[-_MOST_LOST:]
 
     space.left = for_record
     prose = summary.prose if for_record > 0 else ""
@@ -95,29 +89,18 @@ def fitted(
     calls = space.take(by_worth(summary.calls, favours_short=True), leaving=for_index)
     # Notes that the prose covers are not shown. A few are kept in case an edit voids the prose.
     notes += _Space(for_record // 4, target).take(by_worth(one for one in summary.notes if one.position < through))
-    sections = Summary(
-        prose,
-        through,
-        _in_order(notes),
-        _in_order(calls),
-        said=_in_order(said),
-        files=_in_order(files),
-        lost=_in_order({*summary.lost, *lost})[-_MOST_LOST:],
-    )
+    sections = Summary(prose, through, _in_order(notes), calls, said=said, files=files, lost=lost)
     space.left = min(space.left, 2 * for_index)
-    identifiers = space.take(index(sections) if index else by_worth(summary.identifiers))
-    return sections._replace(identifiers=_in_order(identifiers))
+    return sections._replace(identifiers=space.take(index(sections) if index else by_worth(summary.identifiers)))
 
 
 def by_worth(items: Iterable[Item], favours_short: bool = False) -> list[Item]:
     """Sort the items by their weight and their age, the best first."""
     items = list(items)
-    newest = max((item.position for item in items), default=0)
-
-    def price(item: Item) -> float:
-        return (_HALF_LIFE + newest - item.position) / item.weight * (math.sqrt(len(item.text)) if favours_short else 1)
-
-    return sorted(items, key=price)
+    now = _HALF_LIFE + max(map(attrgetter("position"), items), default=0)
+    if favours_short:
+        return sorted(items, key=lambda item: (now - item.position) / item.weight * math.sqrt(len(item.text)))
+    return sorted(items, key=lambda item: (now - item.position) / item.weight)
 
 
 class _Space:
@@ -129,19 +112,18 @@ class _Space:
     def cut(self, text: str, tokens: int) -> str:
         return self._target.counter.clip(text, tokens, self._target.settings.texts.cut_mark)
 
-    def take(self, items: Iterable[Item], leaving: int = 0) -> list[Item]:
-        """Take those that fit whole, trying them in the order given."""
-        chosen: list[Item] = []
-        misses = 0
+    def take(self, items: Iterable[Item], leaving: int = 0) -> tuple[Item, ...]:
+        """Try the items in the order given, and return those that fit whole in the order of events."""
+        chosen, misses = [], 0
         for item in items:
             if (price := _price(item, self._target)) <= self.left - leaving:
                 chosen.append(item)
                 self.left -= price
             elif (misses := misses + 1) > _MOST_MISSES:
                 break
-        return chosen
+        return _in_order(chosen)
 
-    def take_said(self, items: Sequence[Item]) -> list[Item]:
+    def take_said(self, items: Sequence[Item]) -> tuple[Item, ...]:
         """Take all if they fit. If not, pastes lose their middle, then routine messages go, and then the oldest."""
         longest = max(min(PASTE_TOKENS, self.left // 2), _WORTH_CUTTING)
         prices = {item: _price(item, self._target) for item in items}
@@ -160,7 +142,7 @@ class _Space:
                 chosen[place], self.left = item._replace(text=self.cut(item.text, tokens)), 0
             elif excess > 0:
                 self.left -= excess
-        return chosen
+        return _in_order(chosen)
 
 
 def _price(item: Item, target: Format) -> int:

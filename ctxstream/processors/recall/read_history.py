@@ -9,7 +9,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, compress, islice, repeat
 from operator import attrgetter, contains
 from typing import NamedTuple
@@ -40,7 +40,7 @@ _MOST_WORDS = 32
 _MOST_MATCHES = 2000
 _LEAST_SHARE_OF_WORDS = 0.4
 _STARTS_LINE, _EXACT, _OTHER_SIGNS, _OTHER_CASE = 4.0, 3.0, 2.0, 0.5
-"""The scores of a phrase, and what it loses if it differs in case. Scattered words score 1 at most."""
+"""These are the scores of a phrase, and what it loses if it differs in case. Scattered words score 1 at most."""
 
 
 class _Source(NamedTuple):
@@ -119,7 +119,7 @@ class _Archive:
 
     @cached_property
     def _lines(self) -> tuple[list[str], list[int], list[int]]:
-        """All lines in lower case, the characters before each, and the index of each source's first line."""
+        """Return all lines in lower case, the characters before each, and the index of each source's first line."""
         split = [_lower(source.text).split("\n") for source in with_pauses(self.sources)]
         lines = [line for own in split for line in own]
         return lines, [0, *accumulate(map(len, lines))], [0, *accumulate(map(len, split))]
@@ -246,14 +246,12 @@ def _page_of_text(text: str, id: str, offset: int, tokens: int, target: Format) 
         return texts.history_no_more
     if offset + len(rest) == len(text) and target.counter.count(rest) <= tokens:
         return rest if rest.strip() else texts.empty_result
-
-    def footer(end: int) -> str:
-        return fill(texts.history_more_text, id=id, offset=end, characters=len(text) - end)
-
-    page = target.counter.edge(rest, tokens - target.counter.count(footer(len(text) // 2))) or rest[:1]
+    footer, half = partial(fill, texts.history_more_text, id=id), len(text) // 2
+    for_footer = target.counter.count(footer(offset=half, characters=len(text) - half))
+    page = target.counter.edge(rest, tokens - for_footer) or rest[:1]
     if (whole_lines := page.rfind("\n") + 1) > len(page) // 2:
         page = page[:whole_lines]
-    return page + footer(offset + len(page))
+    return page + footer(offset=offset + len(page), characters=len(text) - offset - len(page))
 
 
 def _page_of_hits(hits: Sequence[_Line], offset: int, tokens: int, target: Format) -> str:

@@ -108,16 +108,16 @@ class _Index:
         self.exchanges: list[Sequence[Message]] = []
         self.passages: list[_Passage] = []
         self.asked: object = None
-        """What the last search depended on. `chosen` and `quotation` are its outcome."""
+        """The last search depended on this. `chosen` and `quotation` are its outcome."""
         self.chosen: list[int] = []
         self.quotation: Rendered | None = None
         self._postings: dict[str, array[int]] = defaultdict(partial(array, "I"))
-        """For each term, the passage of each occurrence."""
+        """Each term maps to the passage of each of its occurrences."""
         self._lengths: list[int] = []
         self._total_length = 0
         self._speakers: dict[str, str] = {}
         self._stamp: _Date | None = None
-        """The last date that the dialogue wrote out, as transcripts do."""
+        """This is the last date that the dialogue wrote out, as transcripts do."""
 
     @property
     def weight(self) -> int:

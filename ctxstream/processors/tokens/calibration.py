@@ -61,10 +61,9 @@ _LIMIT = re.compile(
 
 
 class Usage(NamedTuple):
-    """A request's input as the model API counted it."""
+    """The model API's count of a request's whole input, and of the part of it that was cached."""
 
     input_tokens: int
-    """The whole input, cached or not."""
     cached_tokens: int
 
 
@@ -101,19 +100,17 @@ Calibrations = tuple[Calibration, ...]
 
 
 class Room(Struct, frozen=True):
-    """The budget of one request in the model's tokens, and how many of them each of ours is."""
+    """A request's `budget` is in the model's tokens, and `tokens` is the same in ours, each worth `factor` of those."""
 
     budget: int
     factor: float
     tokens: int
-    """The budget in our tokens."""
     limit: int
     """The most of our tokens that a request may have. The ratio may differ on text that is new to the model."""
 
     @staticmethod
-    @lru_cache(maxsize=1024)
+    @lru_cache(maxsize=1024)  # A session mostly keeps its room from turn to turn.
     def of(budget: int, factor: float) -> "Room":
-        """Rooms are cached, since a session mostly keeps its own from turn to turn."""
         tokens = int(budget / factor)
         return Room(budget, factor, tokens, int(tokens / (1 + min(abs(factor - 1), _MOST_DRIFT))))
 
@@ -123,7 +120,7 @@ class Room(Struct, frozen=True):
 
 
 class Budget:
-    """The budget under one set of settings."""
+    """Gives each request its room under one set of settings. `tokens` is the budget before any correction."""
 
     def __init__(self, settings: SessionConfig) -> None:
         model = model_facts(settings)
@@ -134,10 +131,8 @@ class Budget:
         # Usage can take away our own safety factor, but not one that was asked for, and never more than that.
         self._least_factor = 1.0 if settings.token_safety_factor else math.ceil(1000 / model.token_safety_factor) / 1000
         self.tokens = input_budget(settings)
-        """The budget before any correction."""
 
     def room(self, calibrations: Calibrations) -> Room:
-        """Return the room that the next request may take."""
         known = self._among(calibrations)
         if known.refused:
             return Room.of(max(int(_SHARE_AFTER_OVERFLOW * known.refused * known.factor), 1), known.factor)
@@ -208,7 +203,7 @@ def with_overflow(calibrations: Calibrations, overflow: tuple[int, int]) -> Cali
 
 
 def read_usage(usage: object) -> Usage | None:
-    """Read any target's usage, as a dict or an SDK's object. None if it does not give one request's input."""
+    """Read any target's usage, as a dict or an SDK's object. Return None unless it gives one request's input."""
     fields = _figures(usage)
     beside = _first(fields, _CACHE_READS_BESIDE_INPUT) + _first(fields, _CACHE_WRITES_BESIDE_INPUT)
     tokens = _first(fields, _WHOLE_INPUT) or _first(fields, ("inputtokens",)) + beside
@@ -216,7 +211,6 @@ def read_usage(usage: object) -> Usage | None:
 
 
 def read_cache_use(usage: object) -> CacheUse:
-    """Read what any target's usage says of the prompt cache."""
     fields = _with_details(_figures(usage))
     read, written = (
         _first(fields, names) if any(type(fields.get(name)) is int for name in names) else None
@@ -238,7 +232,6 @@ def holds_hosted_call(answer: object) -> bool:
 
 
 def is_overflow(error: str) -> bool:
-    """Tell from a model API's error whether the input was too long."""
     return bool(_OVERFLOW.search(error)) and "string_above_max_length" not in error
 
 
@@ -252,10 +245,9 @@ def read_overflow(error: str) -> tuple[int, int]:
 def _figures(usage: object) -> dict[str, Any]:
     fields = _normalized(usage)
     # With server tools, Anthropic adds up several passes over the context, and may list them.
-    passes = fields.get("iterations")
-    passes = [_normalized(one) for one in passes] if isinstance(passes, list) else []
+    passes = map(_normalized, listed) if isinstance(listed := fields.get("iterations"), list) else ()
     if messages := [one for one in passes if one.get("type") == "message"]:
-        return _normalized(messages[-1])
+        return messages[-1]
     return {} if any(_normalized(fields.get("servertooluse")).values()) else fields
 
 

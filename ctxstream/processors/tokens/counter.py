@@ -20,7 +20,7 @@ T = TypeVar("T")
 Side = Literal["start", "end"]
 
 _CHUNK = 8192
-"""The most characters that are tokenized at once. tiktoken panics on very long runs of one kind of character."""
+"""At most this many characters are tokenized at once. tiktoken panics on long runs of one kind of character."""
 _FIRST_WORD_BREAK, _LAST_WORD_BREAK = re.compile(r"\S(?= \w)"), re.compile(r".*\S(?= \w)", re.DOTALL)
 _LONGEST_LINE = 120
 _MAX_CACHED_COUNTS = 16_384
@@ -51,7 +51,6 @@ class TokenCounter:
     @staticmethod
     @lru_cache(maxsize=16)
     def shared(tokenizer: str = "o200k_base", safety_factor: float = 1.0) -> "TokenCounter":
-        """Return the process's one counter for these arguments."""
         return TokenCounter(tokenizer, safety_factor)
 
     def count(self, text: str, exact_up_to: float = math.inf) -> int:
@@ -76,7 +75,6 @@ class TokenCounter:
         return tokens
 
     def scaled(self, tokens: int) -> int:
-        """Apply the safety factor to a count."""
         return tokens if self.safety_factor == 1 else math.ceil(tokens * self.safety_factor)
 
     def clip(self, text: str, tokens: int, mark: str) -> str:

@@ -21,8 +21,7 @@ class KnownCounts:
     def __init__(self) -> None:
         self._tokens: dict[bytes, int] = {}
         self._earlier: dict[bytes, int] = {}
-        self._unsaved: list[bytes] = []
-        """The entries that `take_unsaved` has not returned."""
+        self._unsaved = bytearray()
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -39,36 +38,30 @@ class KnownCounts:
         return tokens
 
     def add(self, key: bytes, tokens: int) -> None:
-        """Note a count that `get` did not have."""
         self._tokens[key] = tokens
-        self._unsaved.append(_ENTRY.pack(key, tokens))
+        self._unsaved += _ENTRY.pack(key, tokens)
 
     def start_over(self) -> None:
         """Keep only what is asked for from now until the next call, and treat that as unsaved."""
-        self._earlier, self._tokens, self._unsaved = self._tokens, {}, []
+        self._earlier, self._tokens, self._unsaved = self._tokens, {}, bytearray()
 
     def take_unsaved(self) -> str | None:
         """Return the counts added since the last call, as text for `load`."""
-        if not self._unsaved:
-            return None
-        saved = b2a_base64(b"".join(self._unsaved), newline=False).decode()
-        self._unsaved.clear()
-        return saved
+        unsaved, self._unsaved = self._unsaved, bytearray()
+        return b2a_base64(unsaved, newline=False).decode() if unsaved else None
 
     def all_saved(self) -> str:
         """Return all counts, as text for `load`."""
         return b2a_base64(b"".join(starmap(_ENTRY.pack, self._tokens.items())), newline=False).decode()
 
     def load(self, saved: str) -> None:
-        """Add counts that `take_unsaved` gave."""
         self._tokens.update(_ENTRY.iter_unpack(a2b_base64(saved)))
 
 
 class CountKeys:
-    """Makes the keys for one way of counting."""
+    """Makes the keys for one way of counting. The `repr` of `rules` must tell apart any two that count differently."""
 
     def __init__(self, tokenizer: str, rules: object) -> None:
-        """The `repr` of `rules` must tell apart any two that count differently."""
         self._start = hashlib.sha256(_fingerprint(tokenizer) + repr(rules).encode())
 
     def key(self, text: bytes) -> bytes:
