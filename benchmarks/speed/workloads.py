@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.processors.testing import assistant, call, result, system, user
-from ctxstream.processors.tokens import load_vocabulary
+from ctxstream.processors.tokens import load_tokenizer
 from ctxstream.replay.files import Conversation, FileTurn, read_traffic
 
 Message = dict[str, Any]
@@ -96,7 +96,7 @@ def _read(path: Path) -> list[Conversation]:
 
 @cache
 def _words() -> tuple[list[str], list[float]]:
-    tokens = map(load_vocabulary("o200k_base").decode_single_token_bytes, range(256, 30_000))
+    tokens = map(load_tokenizer("o200k_base")[1].decode_single_token_bytes, range(256, 30_000))
     words = [token.decode() for token in tokens if token[:1] == b" " and token[1:].isalpha() and len(token) > 2]
     return words, list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
 

@@ -86,8 +86,9 @@ def readings(exchange: Exchange, conventions: Conventions) -> tuple[Reading, ...
     first = exchange.messages[0]
     purpose = _purpose_of(first, conventions)
     files = () if first.role == "tool" else _named_files(first.text[:_LONGEST_SCANNED].split("\n"))
-    is_typed = purpose == "words" or (purpose == "instructions" and bool(typed_text(first, conventions)))
-    found = [Reading(purpose, files, messages=exchange.messages, is_typed=is_typed and first.origin.kind == "user")]
+    may_be_typed = first.origin.kind == "user" and purpose in ("words", "instructions")
+    is_typed = may_be_typed and (purpose == "words" or bool(typed_text(first, conventions)))
+    found = [Reading(purpose, files, messages=exchange.messages, is_typed=is_typed)]
     for index, (call, results) in enumerate(calls_of(exchange)):
         found.append(reading := _read_call(call, results, conventions))
         reading.index, reading.call, reading.messages = index, call, results

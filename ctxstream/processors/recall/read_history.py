@@ -9,7 +9,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, compress, islice, repeat
 from operator import attrgetter, contains
 from typing import NamedTuple
@@ -246,12 +246,14 @@ def _page_of_text(text: str, id: str, offset: int, tokens: int, target: Format) 
         return texts.history_no_more
     if offset + len(rest) == len(text) and target.counter.count(rest) <= tokens:
         return rest if rest.strip() else texts.empty_result
-    footer, half = partial(fill, texts.history_more_text, id=id), len(text) // 2
-    for_footer = target.counter.count(footer(offset=half, characters=len(text) - half))
-    page = target.counter.edge(rest, tokens - for_footer) or rest[:1]
+
+    def footer(end: int) -> str:
+        return fill(texts.history_more_text, id=id, offset=end, characters=len(text) - end)
+
+    page = target.counter.edge(rest, tokens - target.counter.count(footer(len(text) // 2))) or rest[:1]
     if (whole_lines := page.rfind("\n") + 1) > len(page) // 2:
         page = page[:whole_lines]
-    return page + footer(offset=offset + len(page), characters=len(text) - offset - len(page))
+    return page + footer(offset + len(page))
 
 
 def _page_of_hits(hits: Sequence[_Line], offset: int, tokens: int, target: Format) -> str:

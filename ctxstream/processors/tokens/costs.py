@@ -60,7 +60,7 @@ _RATES: dict[MediaRules, tuple[Callable[[Size | None, str], int], int]] = {
     "claude-5": (partial(_claude, 4784), 1600),
     "gemini": (lambda _, detail: 2240 if "ultra" in detail.lower() else 1120, 560),
 }
-"""The tokens of an image by its size and detail, and those of the picture of a PDF page, whose text comes on top."""
+"""Each rule prices an image by its size and detail, and the picture of a PDF page, whose text comes on top."""
 
 
 class Costs:
@@ -71,7 +71,7 @@ class Costs:
         self.counter = TokenCounter.shared(model.tokenizer, model.token_safety_factor)
         budget = settings.max_context_tokens
         self.exact_up_to = max(min(budget, model.context_window or _LARGEST_WINDOW), _ALWAYS_EXACT)
-        """No request can hold a text of more tokens than this whole."""
+        """A text with more tokens than this cannot go whole into any request."""
         self._image, self._page = _RATES[model.counts_media_like]
         self._file_tokens: dict[int, int] = {}
 

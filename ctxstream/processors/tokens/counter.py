@@ -131,21 +131,16 @@ def count_text(text: str) -> int:
     return TokenCounter.shared().count(text)
 
 
-def load_vocabulary(name: str, /) -> Any:
-    """Load an encoding that toktok has built in. It has tiktoken's methods, and counts several times as fast."""
-    # toktok's public functions cannot cut from the end, and each call costs as much as counting 2,500 characters.
-    from toktok import _encoding  # Here, since a backend that only uses the client never counts.
-
-    return _encoding(name)
-
-
 @cache
 def load_tokenizer(name: str, /) -> tuple[Callable[[str], int], Any]:
     """Return a function that counts, and the encoding unless `name` is a `.json` file. Raises `ConfigError`."""
     if name.endswith(".json"):
         return _counter_from(Path(name).expanduser()), None
-    if name in ("o200k_base", "cl100k_base"):
-        return load_vocabulary(name).count, load_vocabulary(name)
+    if name in ("o200k_base", "cl100k_base"):  # toktok has these built in, and is several times as fast as tiktoken.
+        # Its public functions cannot cut from the end, and each call costs as much as counting 2,500 characters.
+        from toktok import _encoding  # Here, since a backend that only uses the client never counts.
+
+        return _encoding(name).count, _encoding(name)
     import tiktoken
 
     if name not in (known := tiktoken.list_encoding_names()):

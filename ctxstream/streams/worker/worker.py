@@ -14,7 +14,7 @@ from aiokafka import TopicPartition
 from aiokafka.cluster import ClusterMetadata
 from aiokafka.errors import KafkaError
 
-from ctxstream.processors.tokens import load_vocabulary
+from ctxstream.processors.tokens import load_tokenizer
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.config.pipelines import names_plugins
 from ctxstream.streams.config.reload import watch_config
@@ -97,7 +97,7 @@ class _ProcessWorker:
         """This also runs before joining the group, so that a wrong plugin disturbs nobody and no turn has to wait."""
         with self._watchdog.excusing():
             _ = config.engines
-            load_vocabulary("o200k_base")
+            load_tokenizer("o200k_base")
         self._config = config
         if self._services is not None:
             self._services.config = config

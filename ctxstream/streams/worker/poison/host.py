@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from ctxstream.processors.engine.plan import is_built_in
 from ctxstream.processors.plugin.base import BaseProcessor
-from ctxstream.processors.tokens import load_vocabulary
+from ctxstream.processors.tokens import load_tokenizer
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.logs import RecordedFailure, configure_logging, places
 from ctxstream.streams.worker.cache import SessionCache
@@ -99,7 +99,7 @@ async def _run(end: int, dump: int, note: int) -> None:
     if limit := service.worker.sandbox_bytes:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     _ = setup.config.engines
-    load_vocabulary("o200k_base")
+    load_tokenizer("o200k_base")
     _dump_stack_at_death(dump)
     if setup.is_solitary:
         _note_each_plugin_entered(note)
