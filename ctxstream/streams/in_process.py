@@ -4,17 +4,17 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
+from opentelemetry.trace import SpanKind
 
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.streams.client.errors import InvalidTurn, ProcessorFailed, raise_for_error
 from ctxstream.streams.client.transport import encode_turn, with_id
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.observability.tracing import annotate_step, stepping_in_process
+from ctxstream.streams.observability.tracing import annotate_step, span
 from ctxstream.streams.records.events import Event, SummaryRequest
 from ctxstream.streams.records.ingest import ingest
 from ctxstream.streams.records.reply import Reply
@@ -31,8 +31,7 @@ class InProcess:
     def __init__(self, config: Configuration, parse_reply: Callable[[bytes], Any] = loads) -> None:
         """Raises `ConfigError` now for a plugin that cannot be loaded, or a summarizer without its key."""
         config.engines  # noqa: B018
-        Summaries(config, None).cache.close()  # The one in use is made later, on the thread that uses it.
-        self._config, self._parse_reply = config, parse_reply
+        self._config, self._parse_reply, self._summaries = config, parse_reply, Summaries(config, None)
         most = max(config.service.worker.cache_bytes, 1)
         # A session that is larger than the cache has all of it to itself.
         self._sessions = LRUCache[str, Session](most, lambda session: min(session.weight, most))
@@ -47,7 +46,6 @@ class InProcess:
 
     @property
     def summary_dollars(self) -> float:
-        """What LLM summaries have cost so far."""
         return self._summaries.metrics.dollars
 
     async def connect(self) -> None:
@@ -73,23 +71,19 @@ class InProcess:
         except ProcessorFailed as error:
             raise error from outputs.failure
 
-    @cached_property
-    def _summaries(self) -> Summaries:
-        return Summaries(self._config, None)
-
     async def _summarize(self, request: SummaryRequest) -> None:
         await self._apply(await self._summaries.answer(request))
 
     async def _apply(self, event: Event) -> Outputs:
         async with self._locks.setdefault(event.session_id, asyncio.Lock()):
             session = self._sessions.get(event.session_id) or Session(event.session_id)
-            with stepping_in_process(session.id) as span:
+            with span("ctxstream step", SpanKind.INTERNAL, {"gen_ai.conversation.id": session.id}) as stepping:
                 try:
                     row, outputs = await step(session, next(self._offsets), event, self._config)
                 except BaseException:
                     session.drop_caches()  # They may be half made.
                     raise
-                if span.is_recording():
+                if stepping.is_recording():
                     annotate_step(outputs)
             session.apply(row, outputs.obsolete)
             self._sessions.pop(session.id, None)  # Its old weight must not push others out.

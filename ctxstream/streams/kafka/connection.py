@@ -5,7 +5,7 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
@@ -131,7 +131,9 @@ async def open_consumer(service: ServiceConfig, **options: Any) -> AsyncIterator
             await consumer.start()
             yield consumer
     finally:
-        await stop_consumer(consumer)
+        with suppress(TimeoutError):  # With the brokers down, there is nobody to tell that we are leaving.
+            async with asyncio.timeout(3):
+                await stop_consumer(consumer)
 
 
 @contextmanager

@@ -28,7 +28,6 @@ class Pulse:
         self._last = time.monotonic()
 
     async def beat(self) -> None:
-        """Run this on the loop that is to be watched."""
         while True:
             self._last = time.monotonic()
             await asyncio.sleep(min(1, self._patience / 4))
@@ -44,17 +43,8 @@ def serve_http(host: str, port: int | None, metrics: WorkerMetrics, live: Probe,
     if port is None:
         yield None
         return
-
-    def answer(path: str) -> tuple[int, bytes]:
-        if path not in ("/metrics", "/healthz", "/readyz"):
-            return 404, b"try /metrics, /healthz or /readyz\n"
-        problem = live() or (None if path == "/healthz" else ready())
-        if path == "/metrics":
-            return 200, metrics.render(ready=problem is None)
-        return 503 if problem else 200, f"{problem or 'ok'}\n".encode()
-
     try:
-        server = _Server(host, port, answer)
+        server = _Server(host, port, metrics, live, ready)
     except (OSError, UnicodeError) as error:
         raise cannot_listen(host, port, error) from None
     with server:
@@ -66,7 +56,6 @@ def serve_http(host: str, port: int | None, metrics: WorkerMetrics, live: Probe,
 
 
 def cannot_listen(host: str, port: int, error: Exception) -> CtxstreamError:
-    """Word the error for a server whose socket could not be bound."""
     number = getattr(error, "errno", None) or 0
     cause = os.strerror(number).lower() if number > 0 else "no such host"
     return CtxstreamError(f"cannot listen on {host}:{port}: {cause} (see --http-port and http_host)")
@@ -77,10 +66,18 @@ class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, host: str, port: int, answer: Callable[[str], tuple[int, bytes]]) -> None:
-        self.answer = answer
+    def __init__(self, host: str, port: int, metrics: WorkerMetrics, live: Probe, ready: Probe) -> None:
+        self._metrics, self._live, self._ready = metrics, live, ready
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
+
+    def answer(self, path: str) -> tuple[int, bytes]:
+        if path not in ("/metrics", "/healthz", "/readyz"):
+            return 404, b"try /metrics, /healthz or /readyz\n"
+        problem = self._live() or (None if path == "/healthz" else self._ready())
+        if path == "/metrics":
+            return 200, self._metrics.render(ready=problem is None)
+        return 503 if problem else 200, f"{problem or 'ok'}\n".encode()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -8,8 +8,10 @@ import math
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -25,17 +27,15 @@ _Read = Callable[[], Mapping[Labels, Any]]
 _Group = TypeVar("_Group")
 
 
+@dataclass(slots=True)
 class Number:
-    """Holds one series of a counter or a gauge. Change `value` directly."""
+    """A number is one series of a counter or a gauge. Change `value` directly."""
 
-    __slots__ = ("value",)
-
-    def __init__(self) -> None:
-        self.value: float = 0
+    value: float = 0
 
 
 class Counters(dict[Labels, Number]):
-    """Maps label values to one counter's series. Looking one up creates it."""
+    """This maps label values to one counter's series. Looking one up creates it."""
 
     def __missing__(self, labels: Labels) -> Number:
         return self.setdefault(labels if len(self) < MAX_SERIES else ("other",) * len(labels), Number())
@@ -50,7 +50,7 @@ class Counters(dict[Labels, Number]):
 
 
 class Histogram:
-    """Counts values by bucket. They wait in `pending` to be sorted together, which takes half the time for each.
+    """Values wait in `pending` to be sorted into buckets together, which takes half the time for each.
 
     Whoever appends to `pending` directly must also call `fold` now and then.
     """
@@ -79,7 +79,7 @@ class Histogram:
 
 
 class Groups(dict[Any, _Group]):
-    """Maps a label's value, or a tuple of several, to a group of metrics. Looking one up creates it."""
+    """This maps a label's value, or a tuple of several, to a group of metrics. Looking one up creates it."""
 
     def __init__(self, new: "Instruments", group: Callable[["Instruments"], _Group], *labels: str) -> None:
         self._new, self._group, self._labels = new, group, labels
@@ -90,33 +90,29 @@ class Groups(dict[Any, _Group]):
         return self.setdefault(key, self._group(self._new.labelled(labels)))
 
 
-class _Declared(NamedTuple):
-    kind: Any
-    meaning: str
-    labels: Labels
-    sources: list[tuple[tuple[str | None, ...], _Read]]
-
-
+@dataclass(eq=False)
 class Instruments(Collector):
-    """Makes metrics and collects them. Names get the prefix `ctxstream_`, and counters the suffix `_total`."""
+    """This makes metrics and collects them. Names get the prefix `ctxstream_`, and counters the suffix `_total`."""
 
-    def __init__(self) -> None:
-        self._declared: dict[str, _Declared] = {}
-        self._labels: dict[str, str | None] = {}
+    _labels: dict[str, str | None] = field(default_factory=dict)
+    _declared: dict[str, tuple[Callable[[], Any], list[tuple[Any, _Read]]]] = field(default_factory=dict)
+    """Each name has a maker of its empty metric, and readers of its series, each after its values of `_labels`."""
 
     def labelled(self, labels: Mapping[str, str | None]) -> "Instruments":
         """Return a view whose metrics have these labels too. If a value is None, they have no series."""
-        view = Instruments()
-        view._declared, view._labels = self._declared, {**self._labels, **labels}
-        return view
+        return Instruments({**self._labels, **labels}, self._declared)
 
-    def gauge(self, name: str, meaning: str, kind: type[Metric] = GaugeMetricFamily) -> Number:
+    def gauge(self, name: str, meaning: str) -> Number:
         number = Number()
-        self.computed(name, meaning, lambda: {(): number.value}, kind=kind)
+        self.computed(name, meaning, lambda: {(): number.value})
         return number
 
     def counter(self, name: str, meaning: str) -> Number:
-        return self.gauge(name, meaning, CounterMetricFamily)
+        return self.counters(name, meaning)[()]
+
+    def total(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        """Add a counter whose value is kept elsewhere."""
+        self.computed(name, meaning, lambda: {(): read()}, kind=CounterMetricFamily)
 
     def counters(self, name: str, meaning: str, **labels: Iterable[str]) -> Counters:
         """Make a counter with further labels, and declare the given values of each."""
@@ -141,15 +137,15 @@ class Instruments(Collector):
 
     def computed(self, name: str, meaning: str, read: _Read, *labels: str, kind: Any = GaugeMetricFamily) -> None:
         """Add a metric whose series `read` returns at each scrape, in the HTTP server's thread."""
-        declared = self._declared.setdefault(name, _Declared(kind, meaning, (*self._labels, *labels), []))
+        empty = partial(kind, f"{NAMESPACE}_{name}", meaning, labels=(*self._labels, *labels))
+        _, sources = self._declared.setdefault(name, (empty, []))
         if None not in (values := tuple(self._labels.values())):
-            declared.sources.append((values, read))
+            sources.append((values, read))
 
     def collect(self) -> Iterator[Metric]:
-        """prometheus-client calls this at each scrape."""
-        for name, (kind, meaning, labels, sources) in self._declared.items():
-            metric = kind(f"{NAMESPACE}_{name}", meaning, labels=labels)
+        for empty, sources in self._declared.values():
+            metric = empty()
             for shared, read in sources:
                 for own, value in read().items():
-                    metric.add_metric(shared + own, *(value if kind is HistogramMetricFamily else [value]))
+                    metric.add_metric(shared + own, *(value if metric.type == "histogram" else [value]))
             yield metric

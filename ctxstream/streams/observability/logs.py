@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def configure_logging(level: str = "info") -> None:
     """`level` is for ctxstream's own lines. Libraries stay at `warning`: below it they log records and URLs."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_JsonFormatter())
-    handler.addFilter(_LibraryRepeats())
+    handler.addFilter(partial(_is_worth_logging, {}))
     own_level = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(level=max(own_level, logging.WARNING), handlers=[handler], force=True)
     logging.getLogger(_OWN).setLevel(own_level)
@@ -37,7 +38,7 @@ def configure_logging(level: str = "info") -> None:
 
 
 class RecordedFailure(ProcessorError):
-    """Holds its cause's type and stack as text, so that it can come from another process."""
+    """This failure holds its cause's type and stack as text, so that it can come from another process."""
 
     def __init__(self, processor: str, reason: str, error: str, stack: list[str]) -> None:
         super().__init__(processor, reason)
@@ -46,7 +47,6 @@ class RecordedFailure(ProcessorError):
 
     @staticmethod
     def of(failure: ProcessorError) -> "RecordedFailure":
-        """Record the failure, with the exception that the processor raised as its cause."""
         if isinstance(failure, RecordedFailure):
             return failure
         error: BaseException = failure
@@ -56,14 +56,12 @@ class RecordedFailure(ProcessorError):
 
 
 def log_failure(failure: ProcessorError) -> None:
-    """Log the processor's name, and the stack of the exception that it raised."""
     recorded = RecordedFailure.of(failure)
     about = {"processor": recorded.processor, "error": recorded.error, "stack": recorded.stack}
     logging.getLogger(__name__).error("a processor failed", extra=about)
 
 
 def stack_of(error: BaseException) -> list[str]:
-    """Return the stack at which the error was raised, in the log's format."""
     return places(traceback.extract_tb(error.__traceback__))
 
 
@@ -83,8 +81,7 @@ class _JsonFormatter(logging.Formatter):
         line |= {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
         if record.exc_info and (error := record.exc_info[1]):
             # An exception's text may quote a message, so only its type and place are kept.
-            line["error"] = type(error).__name__
-            line["stack"] = stack_of(error)
+            line |= {"error": type(error).__name__, "stack": stack_of(error)}
         return json.dumps(line, default=lambda value: str(value)[:_MAX_TEXT])
 
 
@@ -103,22 +100,16 @@ def _without_content(argument: object) -> object:
     return argument if harmless or argument is None else f"<{type(argument).__name__}>"
 
 
-class _LibraryRepeats(logging.Filter):
-    """Logs each of a library's messages once a minute. With a broker down, they repeat many times a second."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: dict[tuple[str, int], tuple[float, int]] = {}
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.name.startswith(_OWN):
-            return True
-        place = (record.pathname, record.lineno)
-        shown_at, held_back = self._seen.get(place, (0, 0))
-        if record.created - shown_at < _REPEAT_SECONDS:
-            self._seen[place] = (shown_at, held_back + 1)
-            return False
-        self._seen[place] = (record.created, 0)
-        if held_back:
-            record.repeats = held_back
+def _is_worth_logging(seen: dict[tuple[str, int], tuple[float, int]], record: logging.LogRecord) -> bool:
+    """Log each of a library's messages once a minute. With a broker down, they repeat many times a second."""
+    if record.name.startswith(_OWN):
         return True
+    place = (record.pathname, record.lineno)
+    shown_at, held_back = seen.get(place, (0, 0))
+    if record.created - shown_at < _REPEAT_SECONDS:
+        seen[place] = (shown_at, held_back + 1)
+        return False
+    seen[place] = (record.created, 0)
+    if held_back:
+        record.repeats = held_back
+    return True

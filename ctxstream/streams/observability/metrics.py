@@ -10,7 +10,6 @@ from operator import itemgetter
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily
 
 from ctxstream.processors import ContextResult
 from ctxstream.processors.settings.session import Target
@@ -46,7 +45,7 @@ _SUMMARIZER_STATUS = {
 
 
 class WorkerMetrics:
-    """Holds the metrics that every service has. They have the label `worker`."""
+    """Every service has these metrics, with the name of its command as the label `worker`."""
 
     def __init__(self, worker: str) -> None:
         self.instruments, self._registry = Instruments(), CollectorRegistry()
@@ -63,9 +62,7 @@ class WorkerMetrics:
         new.computed("config_info", "The configuration in force.", lambda: self._config, "digest")
         new.computed("consumer_lag", "This worker's unhandled records.", lambda: self._lag, "topic", "partition")
         meaning = "Time for which brokers held this worker's connections back, because of a quota."
-        new.computed(
-            "kafka_throttled_seconds", meaning, lambda: {(): Client.throttled_seconds}, kind=CounterMetricFamily
-        )
+        new.total("kafka_throttled_seconds", meaning, lambda: Client.throttled_seconds)
 
     def render(self, ready: bool) -> bytes:
         """Return the page that Prometheus scrapes. Any thread may call this."""
@@ -77,7 +74,6 @@ class WorkerMetrics:
         self._lag = {(topic, str(partition)): count for (topic, partition), count in lag.items()}
 
     def configured(self, config: Configuration) -> None:
-        """Note the configuration in force, at the start and after each reload."""
         self._config = {(config.digest,): 1}
 
     def reloaded(self, outcome: str) -> None:
@@ -85,8 +81,6 @@ class WorkerMetrics:
 
 
 class StreamMetrics(WorkerMetrics):
-    """Holds the metrics of `ctxstream process`."""
-
     def __init__(self) -> None:
         super().__init__("process")
         new = self.instruments
@@ -155,7 +149,7 @@ class StreamMetrics(WorkerMetrics):
 
 
 class _TurnMetrics:
-    """Measures the turns under one profile and pipeline."""
+    """These measure the turns under one profile and pipeline."""
 
     def __init__(self, new: Instruments) -> None:
         self.replies = new.counters("turns", "Replies, by status and error code.", status=["error"], code=ERROR_CODES)
@@ -191,9 +185,8 @@ class _TurnMetrics:
         self._reused.value += result.reused_tokens
         if (summary := result.summary) is not None:
             self._summaries[summary.source, summary.reason or ""].value += 1
-        if result.actions:
-            for action, count in result.actions.items():
-                self._actions.add(action, amount=count)
+        for action in result.actions:
+            self._actions.add(action, amount=result.actions[action])
         self._requests_skipping(result.skipped).value += 1
         for step in result.steps:
             series = self.processors[step.name]
@@ -237,14 +230,11 @@ class _ProcessorMetrics:
         self.errors = new.counter("processor_errors", "Failures, under either error policy.")
         self.skips: list[Number] = []
         meaning = "Requests in which a processor had nothing to do."
-        new.computed("processor_skips", meaning, self._total_skips, kind=CounterMetricFamily)
-
-    def _total_skips(self) -> dict[Labels, float]:
-        return {(): sum(requests.value for requests in self.skips)}
+        new.total("processor_skips", meaning, lambda: sum(requests.value for requests in self.skips))
 
 
 class SummaryMetrics(WorkerMetrics):
-    """Holds the metrics of `ctxstream summarize`. The label `summarizer` is `default` or `profile:NAME`."""
+    """The label `summarizer` is `default` or `profile:NAME`."""
 
     def __init__(self, statuses: Callable[[], Mapping[str, Sequence[float]]], cache_bytes: Callable[[], int]) -> None:
         """Each scrape calls both functions. A status is a breaker's state, the running requests and the daily use."""
@@ -261,7 +251,6 @@ class SummaryMetrics(WorkerMetrics):
 
     @property
     def dollars(self) -> float:
-        """Return what all summaries have cost."""
         return sum(cost.value for summarizer in self.of.values() for cost in summarizer.cost.values())
 
 
@@ -276,8 +265,6 @@ class SummarizerMetrics:
 
 
 class GatewayMetrics(WorkerMetrics):
-    """Holds the metrics of `ctxstream gateway`."""
-
     def __init__(self) -> None:
         super().__init__("gateway")
         new, apis = self.instruments, [target for target in get_args(Target) if target != "bedrock"]
@@ -293,14 +280,12 @@ class GatewayMetrics(WorkerMetrics):
         self.upstream_faults = new.counters("proxy_upstream_faults", meaning, kind=("overflow", "broken_answer"))
 
     def sized(self, outcome: str, tokens: Tokens | None) -> None:
-        """Count a call's input, if the workers have told it."""
         if tokens:
             self._tokens.add(outcome, "before", amount=tokens.history)
             self._tokens.add(outcome, "after", amount=tokens.context)
 
     @contextmanager
     def open_call(self) -> Iterator[None]:
-        """Count a proxied call as open for the length of the block."""
         self._open_calls.value += 1
         try:
             yield

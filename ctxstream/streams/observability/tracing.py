@@ -72,11 +72,6 @@ def stepping(names: Names, record: Record, event: "Event") -> AbstractContextMan
     return processing(names.session_log, names.process_group, record, event.session_id)
 
 
-def stepping_in_process(session_id: str) -> AbstractContextManager[Span]:
-    """Open the span of a step that an adapter runs without Kafka."""
-    return span("ctxstream step", SpanKind.INTERNAL, {"gen_ai.conversation.id": session_id})
-
-
 def calling_model(provider: str, model: str | None, host: str | None) -> AbstractContextManager[Span]:
     operation = "generate_content" if provider == "gemini" else "chat"
     attributes = {
@@ -94,7 +89,6 @@ def annotate(attributes: Attributes) -> None:
 
 
 def annotate_step(outputs: "Outputs") -> None:
-    """Add the step's outcome to the current span."""
     annotate({"ctxstream.session.ended": outputs.ended, "ctxstream.summary.wait_ms": outputs.summary_wait_ms})
     if reply := outputs.reply:
         profile, pipeline = outputs.variant
@@ -112,7 +106,6 @@ def annotate_step(outputs: "Outputs") -> None:
 
 
 def fail(code: str) -> None:
-    """Mark the current span as failed."""
     current = trace.get_current_span()
     current.set_attribute("error.type", code)
     current.set_status(StatusCode.ERROR)

@@ -4,20 +4,20 @@ import hashlib
 import logging
 import sqlite3
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ctxstream.processors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.config.service import SummarizerConfig, user_cache
+from ctxstream.streams.config.service import DAY_SECONDS, SummarizerConfig, user_cache
 from ctxstream.streams.records.events import ForgetRequest, SummaryRequest
 
 log = logging.getLogger(__name__)
 
 FILE_NAME = "summaries-v1.sqlite3"
 _ROW_OVERHEAD = 200
-_LONGEST_DEADLINE = 24 * 3600
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
@@ -32,38 +32,31 @@ CREATE INDEX IF NOT EXISTS forgotten_by_age ON forgotten (expires);
 CREATE TABLE IF NOT EXISTS positions (topic TEXT, partition INTEGER, next INTEGER, PRIMARY KEY (topic, partition));
 """
 _AFFECT_THE_ANSWER = {"api", "base_url", "model", "prompt", "request_params", "max_output_tokens", "max_input_tokens"}
+CacheKey = tuple[bytes, bytes]
 
 
 class SummaryAnswer(NamedTuple):
-    """Holds a summary, or the reason why there is none."""
-
     text: str | None
     reason: str | None = None
 
 
-class CacheKey(NamedTuple):
-    """Holds hashes of the session id and of everything that affects the answer."""
-
-    session: bytes
-    content: bytes
-
-    @classmethod
-    def of(cls, request: SummaryRequest, config: SummarizerConfig) -> "CacheKey":
-        asked = request.model_dump_json(include={"previous", "transcript", "max_tokens"})
-        return cls(_hash(request.session_id), _hash(config.model_dump_json(include=_AFFECT_THE_ANSWER) + asked))
+def cache_key(request: SummaryRequest, config: SummarizerConfig) -> CacheKey:
+    """Return hashes of the session id and of everything that affects the answer."""
+    asked = request.model_dump_json(include={"previous", "transcript", "max_tokens"})
+    return _hash(request.session_id), _hash(config.model_dump_json(include=_AFFECT_THE_ANSWER) + asked)
 
 
 def cache_directory(service: ServiceConfig) -> Path:
-    """Return `data_dir`, or else a folder in the user's cache."""
     return service.data_dir.expanduser() if service.data_dir else user_cache() / "summarize" / service.prefix
 
 
 class SummaryCache:
-    """Keeps its file in `directory`, or with None keeps everything in memory."""
+    """The cache keeps its file in `directory`, or with None keeps everything in memory."""
 
     def __init__(self, directory: Path | None) -> None:
         try:
             self._db = _connect(":memory:") if directory is None else _open_file(directory / FILE_NAME)
+            self.close = weakref.finalize(self, self._db.close)
             self._sizes = self._measure()
         except (OSError, sqlite3.Error) as error:
             cause = getattr(error, "strerror", None) or error
@@ -110,7 +103,7 @@ class SummaryCache:
                 self._db.execute(
                     "INSERT INTO forgotten VALUES (?, ?, ?) ON CONFLICT DO UPDATE"
                     " SET at = max(at, excluded.at), expires = excluded.expires",
-                    (session, min(max(request.at, 0), 2**63 - 1), time.time() + _LONGEST_DEADLINE),
+                    (session, min(max(request.at, 0), 2**63 - 1), time.time() + DAY_SECONDS),  # No deadline is longer.
                 )
         if erased:
             self._scrub()
@@ -137,9 +130,6 @@ class SummaryCache:
         with self._db:
             rows = [(*partition, offset) for partition, offset in positions.items()]
             self._db.executemany("INSERT OR REPLACE INTO positions VALUES (?, ?, ?)", rows)
-
-    def close(self) -> None:
-        self._db.close()
 
     def _evict(self, summarizer: str, keep: int) -> None:
         self._db.execute(
@@ -175,7 +165,7 @@ def _open_file(file: Path) -> sqlite3.Connection:
 
 
 def _connect(file: Path | str) -> sqlite3.Connection:
-    db = sqlite3.connect(file)
+    db = sqlite3.connect(file, check_same_thread=False)  # An adapter opens it in one thread for use in another.
     try:
         db.executescript(_SCHEMA)
         if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):

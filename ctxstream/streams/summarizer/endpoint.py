@@ -32,7 +32,7 @@ _MEANINGS = {
 
 
 class Completion(NamedTuple):
-    """Holds an LLM's answer. `flaw` is what the API reports as wrong. A count that it does not give is None."""
+    """In an LLM's answer, `flaw` is what the API reports as wrong. A count that it does not give is None."""
 
     text: str
     flaw: Reason | None
@@ -41,7 +41,7 @@ class Completion(NamedTuple):
 
 
 class Endpoint:
-    """Holds one LLM's URL and key. Raises `ConfigError`, naming the section `place`, if either is bad."""
+    """An endpoint is one LLM's URL and key. If either is bad, a `ConfigError` names the section `place`."""
 
     def __init__(self, config: EndpointConfig, client: httpx.AsyncClient, place: str) -> None:
         self._config, self._client = config, client
@@ -146,8 +146,7 @@ async def check_summarizer(config: SummarizerConfig, place: str) -> None:
 def _read_key(variable: str | None, place: str) -> str | None:
     if variable is None:
         return None
-    key = os.environ.get(variable, "").strip()
-    if not key:
+    if not (key := os.environ.get(variable, "").strip()):
         # A name in another style may be a key, pasted here by mistake.
         shown = f"the environment variable {variable}" if variable.isupper() else "the variable that it names"
         raise ConfigError(f"{place}.api_key_env: {shown} is not set")
@@ -213,8 +212,7 @@ def _text_of(content: Any) -> str:
 
 
 def _flaw_of(finish: Any) -> Reason | None:
-    finish = (finish or "").lower()
-    if finish in _NATURAL_ENDS:
+    if (finish := (finish or "").lower()) in _NATURAL_ENDS:
         return None
     return Reason.REFUSED if finish in _REFUSALS else Reason.CUT_OFF
 

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from enum import StrEnum
@@ -22,7 +23,7 @@ _RETRY_DELAY = re.compile(r"retrydelay\W+(\d{1,9}(?:\.\d+)?)s")  # Gemini gives 
 
 
 class Reason(StrEnum):
-    """Says why there is no summary. Records, logs and metric labels hold these words, and never a server's own."""
+    """A reason says why there is no summary. Records, logs and metric labels hold these words, never a server's."""
 
     # No call was made.
     NOT_CONFIGURED = "not_configured"
@@ -54,8 +55,6 @@ UNUSABLE_ANSWERS = frozenset({Reason.BLANK, Reason.CUT_OFF, Reason.REFUSED, Reas
 
 @dataclass(eq=False, repr=False)
 class ModelCallFailed(Exception):
-    """A call to a model failed, gave an unusable answer, or could not be made."""
-
     reason: Reason
     detail: str = ""
     """This is in our own words, so it is safe to log."""
@@ -78,9 +77,7 @@ def classify(status: int, headers: Mapping[str, str], body: Any) -> ModelCallFai
     retry = reason in (Reason.UNAVAILABLE, Reason.RATE_LIMITED)
     if (advice := headers.get("x-should-retry")) and (retry or reason is Reason.BAD_REQUEST):
         retry = {"true": True, "false": False}.get(advice, retry)
-    return ModelCallFailed(
-        reason, f"HTTP {status}", retry=retry, wait=_requested_wait(headers, words), said=_message_in(body)
-    )
+    return ModelCallFailed(reason, f"HTTP {status}", retry, _requested_wait(headers, words), _message_in(body))
 
 
 def _reason(status: int, words: str) -> Reason:
@@ -107,12 +104,9 @@ def _message_in(body: Any) -> str:
 
 def _requested_wait(headers: Mapping[str, str], words: str) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        try:
-            seconds = float(headers[name]) * unit
-        except (KeyError, ValueError):
-            continue
-        if math.isfinite(seconds) and seconds >= 0:
-            return seconds
+        with suppress(KeyError, ValueError):
+            if 0 <= (seconds := float(headers[name]) * unit) < math.inf:
+                return seconds
     if delay := _RETRY_DELAY.search(words):
         return float(delay[1])
     try:

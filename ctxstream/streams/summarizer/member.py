@@ -8,7 +8,7 @@ import asyncio
 import logging
 import zlib
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from statistics import fmean
 from typing import Any
 from weakref import WeakSet
@@ -20,18 +20,16 @@ from pydantic import BaseModel, ValidationError
 
 from ctxstream.streams.admin.cluster import committed_offsets
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, explained, new_consumer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, explained, open_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.fetcher import watch_fetches
 from ctxstream.streams.kafka.names import Names
-from ctxstream.streams.kafka.patches import stop_consumer
 from ctxstream.streams.kafka.producer import TopicWriter
 from ctxstream.streams.observability.tracing import fail, processing, with_trace
 from ctxstream.streams.records.events import ForgetRequest, SummaryRequest, decode_summary_record
 from ctxstream.streams.records.wire import MALFORMED, DeadLetter, MalformedRecord, Record
 from ctxstream.streams.storage.codec import encode_event
-from ctxstream.streams.summarizer.summaries import Summaries
-from ctxstream.streams.summarizer.summarizer import today
+from ctxstream.streams.summarizer.summaries import Summaries, today
 from ctxstream.streams.system.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)
@@ -54,7 +52,7 @@ class _Handover(BaseModel):
 
 
 class _Progress:
-    """Tracks which records of one assigned partition are finished."""
+    """This tracks which records of one assigned partition are finished."""
 
     def __init__(self, start: int, metadata: str | None) -> None:
         try:
@@ -79,7 +77,7 @@ class _Progress:
 
 
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Runs one job for each record. A job is finished when Kafka acknowledges its answer or its dead letter."""
+    """A member runs one job for each record. It is finished when Kafka acknowledges its answer or its dead letter."""
 
     def __init__(
         self, service: ServiceConfig, summaries: Summaries, session_log: TopicWriter, dead_letters: TopicWriter
@@ -93,17 +91,6 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._under_way: WeakSet[Any] = WeakSet()
         self._working = self._retiring = False
         self._connected = True
-        self._consumer = summary_consumer(
-            service,
-            group_id=self._names.summarize_group,
-            auto_offset_reset="earliest",
-            fetch_max_wait_ms=_POLL_MS,
-            max_poll_records=200,
-            session_timeout_ms=int(1000 * max(10, service.worker.session_timeout_seconds)),
-            heartbeat_interval_ms=500,
-            rebalance_timeout_ms=(DRAIN_SECONDS + 3 * _TIMEOUT_SECONDS) * 1000,
-        )
-        self._fetch_failures = watch_fetches(self._consumer, self._names.summary_requests)
 
     def why_not_ready(self) -> str | None:
         if not self._connected:
@@ -112,7 +99,17 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def run(self, partitions: Sequence[TopicPartition]) -> None:
         """Work in the group until cancelled, or until the topic has more than these partitions."""
-        async with started(self._consumer):
+        async with summary_consumer(
+            self._service,
+            group_id=self._names.summarize_group,
+            auto_offset_reset="earliest",
+            fetch_max_wait_ms=_POLL_MS,
+            max_poll_records=200,
+            session_timeout_ms=int(1000 * max(10, self._service.worker.session_timeout_seconds)),
+            heartbeat_interval_ms=500,
+            rebalance_timeout_ms=(DRAIN_SECONDS + 3 * _TIMEOUT_SECONDS) * 1000,
+        ) as self._consumer:
+            self._fetch_failures = watch_fetches(self._consumer, self._names.summary_requests)
             self._consumer.subscribe([self._names.summary_requests], listener=self)
             await first_of(self._fetch(len(partitions)), self._commit_regularly(), self._watch_topic(partitions))
 
@@ -157,8 +154,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             self._owned[partition] = _Progress(offset if offset >= 0 else beginnings[partition], metadata)
             self._consumer.seek(partition, self._owned[partition].next)
         if assigned:
-            before = [progress.spent_before for progress in self._owned.values()]
-            spent = {name: fmean(each.get(_checksum(name), 0) for each in before) for name in self._summaries.names}
+            before, names = [progress.spent_before for progress in self._owned.values()], self._summaries.summarizers
+            spent = {name: fmean(each.get(_checksum(name), 0) for each in before) for name in names}
             self._summaries.set_share(len(assigned) / partition_count, spent)
         self._fetch_failures.clear()
         self._committed, self._assigned, self._working = stored, None, True
@@ -240,7 +237,6 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
 
 def decoded(value: bytes | None) -> SummaryRequest | ForgetRequest | MalformedRecord:
-    """Return a record's content, or what is wrong with it."""
     try:
         content = decode_summary_record(value)
     except MalformedRecord as error:
@@ -248,21 +244,9 @@ def decoded(value: bytes | None) -> SummaryRequest | ForgetRequest | MalformedRe
     return content if content.session_id else MalformedRecord("session_id: empty")
 
 
-def summary_consumer(service: ServiceConfig, **options: Any) -> AIOKafkaConsumer:
+def summary_consumer(service: ServiceConfig, **options: Any) -> AbstractAsyncContextManager[AIOKafkaConsumer]:
     """After a broker's restart nothing is assigned until the next refresh of the metadata, so that comes often."""
-    options |= {"enable_auto_commit": False, "isolation_level": "read_committed", "metadata_max_age_ms": 5000}
-    return new_consumer(service, **options)
-
-
-@asynccontextmanager
-async def started(consumer: AIOKafkaConsumer) -> AsyncIterator[None]:
-    try:
-        await consumer.start()
-        yield
-    finally:
-        with suppress(TimeoutError):  # With the brokers down, there is nobody to tell that we are leaving.
-            async with asyncio.timeout(3):
-                await stop_consumer(consumer)
+    return open_consumer(service, isolation_level="read_committed", metadata_max_age_ms=5000, **options)
 
 
 @asynccontextmanager

@@ -42,22 +42,19 @@ _REFUSAL = re.compile(
 )
 _LONGEST_REFUSAL = 400
 _NOTHING = {"none", "null", "n/a", "undefined"}
-
-Lines = Sequence[TranscriptLine]
-
 _KEPT_OF_RESULT = 120
 _SHORT_TEXT = 200
 _MAX_PARTS = 64
 
+Lines = Sequence[TranscriptLine]
+
 
 class Prompt(NamedTuple):
-    """Holds the system prompt, and the user message with the text to summarize."""
-
     instructions: str
     material: str
 
 
-def build_prompt(instructions: str | None, previous: str, lines: Sequence[TranscriptLine], max_tokens: int) -> Prompt:
+def build_prompt(instructions: str | None, previous: str, lines: Lines, max_tokens: int) -> Prompt:
     """Ask for `lines` to be merged into the `previous` summary. `instructions` replace the built-in ones."""
     # Identifiers cost several tokens each, and models overshoot: ask for half the room.
     filled = fill(instructions or DEFAULT_INSTRUCTIONS, max_words=max(max_tokens // 2, 1), max_tokens=max_tokens)
@@ -101,17 +98,14 @@ def _without_reasoning(text: str) -> str:
 async def summarize_in_parts(
     request: SummaryRequest, config: SummarizerConfig, ask: Callable[[Prompt], Awaitable[str]]
 ) -> str:
-    """Return the transcript's summary, shortening tool results in stages and then splitting it until prompts fit.
-
-    After an overflow, only shorter prompts are sent. Raises `ModelCallFailed`.
-    """
+    """Shorten tool results in stages, and then split the transcript, until prompts fit. Raises `ModelCallFailed`."""
     overflowing_length, parts = math.inf, 1
 
     async def merge(previous: str, lines: Lines) -> str:
         nonlocal overflowing_length, parts
         for share in sorted({0, *config.overflow_stages}):
             prompt = build_prompt(config.prompt, previous, _shorten_results(lines, share), request.max_tokens)
-            if len(prompt.material) < overflowing_length:
+            if len(prompt.material) < overflowing_length:  # After an overflow, only shorter prompts are sent.
                 try:
                     return await ask(prompt)
                 except ModelCallFailed as failure:
@@ -149,6 +143,6 @@ def _halve(lines: Lines) -> tuple[Lines, Lines]:
     if len(text) < 2 * _SHORT_TEXT:
         raise ModelCallFailed(Reason.OVERFLOW, "even a short part is too long")
     middle = len(text) // 2
-    split = max(text.rfind(" ", middle - 100, middle), text.rfind("\n", middle - 100, middle))
-    split = middle if split < 0 else split
+    space = max(text.rfind(" ", middle - 100, middle), text.rfind("\n", middle - 100, middle))
+    split = middle if space < 0 else space
     return [TranscriptLine(role=role, text=text[:split])], [TranscriptLine(role=role, text=text[split:])]

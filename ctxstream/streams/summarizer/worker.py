@@ -24,14 +24,7 @@ from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.http import Probe, Pulse, serve_http
 from ctxstream.streams.records.events import ForgetRequest
 from ctxstream.streams.summarizer.cache import cache_directory
-from ctxstream.streams.summarizer.member import (
-    Member,
-    decoded,
-    outlasting_outage,
-    read_checkpoints,
-    started,
-    summary_consumer,
-)
+from ctxstream.streams.summarizer.member import Member, decoded, outlasting_outage, read_checkpoints, summary_consumer
 from ctxstream.streams.summarizer.summaries import Summaries
 from ctxstream.streams.system.tasks import first_of, stop_signal
 
@@ -62,8 +55,8 @@ class _LlmWorker:
     async def run(self) -> None:
         service, summaries, pulse = self._service, self._summaries, Pulse()
         with serve_http(service.http_host, service.http_port, summaries.metrics, pulse, self._why_not_ready) as port:
-            log.info("LLM worker started", extra={"summarizers": summaries.names, "http_port": port})
-            if not summaries.names:
+            log.info("LLM worker started", extra={"summarizers": list(summaries.summarizers), "http_port": port})
+            if not summaries.summarizers:
                 log.info("no summarizer is configured, so summaries are local and this worker is idle")
             reloading = watch_config(self._config, summaries.configure, summaries.metrics)
             await first_of(self._wait_for_stop(), self._serve(), reloading, self._sweep(), pulse.beat())
@@ -94,7 +87,7 @@ class _LlmWorker:
                 async with (
                     open_writer(service, names.session_log) as session_log,
                     open_writer(service, names.dead_letters) as dead_letters,
-                    started(follower := summary_consumer(service, auto_offset_reset="none")),
+                    summary_consumer(service, auto_offset_reset="none") as follower,
                 ):
                     self._follower_problem = watch_fetches(follower, self._topic).lasting
                     await self._resume(follower, partitions)

@@ -87,4 +87,4 @@ async def test_an_unusable_proxy_is_one_line_that_hides_its_password(open_summar
 
     assert "hunter2" not in str(refusal.value)
     async with Summaries(Configuration(), None) as idle:
-        assert idle.names == []
+        assert idle.summarizers == {}
