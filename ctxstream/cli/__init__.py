@@ -61,10 +61,7 @@ def _ctxstream() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line, by default this process's, and return the exit status.
-
-    `--help`, `--version` and a malformed command line raise `SystemExit` instead.
-    """
+    """Run a command line and return its exit status. `--help`, `--version` and a usage error raise `SystemExit`."""
     try:
         # Not click's own `main`, which exits with 1 on Ctrl-C and on a closed pipe.
         with _ctxstream.make_context("ctxstream", list(sys.argv[1:] if argv is None else argv)) as context:

@@ -43,10 +43,8 @@ async def topics(config: Configuration, action: str | None, as_json: bool) -> in
 
 async def _survey(service: ServiceConfig, create: bool) -> int:
     report = await survey_topics(service, create)
-    for line in table(
-        (topic, counted(count, "partition"), "created" if topic in report.created else "exists")
-        for topic, count in report.partitions.items()
-    ):
+    states = dict.fromkeys(report.partitions, "exists") | dict.fromkeys(report.created, "created")
+    for line in table((name, counted(count, "partition"), states[name]) for name, count in report.partitions.items()):
         print(line)
     failures = [*report.problems, *report.risks]
     for problem in (*(f"warning: {warning}" for warning in report.warnings), *failures):
@@ -87,10 +85,8 @@ async def repartition(config: Configuration, partitions: int) -> None:
 
     Stop the workers first; backends may go on writing. If it is interrupted, run it again.
     """
-    if await moving.repartition(config.service, partitions, partial(progress, "records"), _report):
-        print(f"The sessions now have {counted(partitions, 'partition')}.")
-    else:
-        print(f"The sessions already have {counted(partitions, 'partition')}.")
+    moved = await moving.repartition(config.service, partitions, partial(progress, "records"), _report)
+    print(f"The sessions {'now' if moved else 'already'} have {counted(partitions, 'partition')}.")
     print(f"If the workers' configuration sets kafka.partitions, make that {partitions}. Then start them.")
 
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 BUILT_IN_PIPELINES = ("default", "lobechat")
 OPERATOR_ONLY = {*ServiceConfig.model_fields, "redact_patterns", "tokenizer", "models"}
+_SETTINGS = SessionConfig.model_fields.keys()
 _NO_PROFILE = Profile()
-_ROUNDING = 1e-9
 
 
 class Configuration:
@@ -67,9 +67,8 @@ class Configuration:
         from ctxstream.processors.tokens.counter import load_tokenizer
 
         for settings in self.profiles().values():
-            for name in {settings.tokenizer, *(entry.tokenizer for entry in settings.models.values())}:
-                if name:
-                    load_tokenizer(name)
+            for name in filter(None, {settings.tokenizer, *(entry.tokenizer for entry in settings.models.values())}):
+                load_tokenizer(name)
 
     def profiles(self) -> dict[str | None, SessionConfig]:
         """Return a new session's settings under each profile. The key None stands for choosing no profile."""
@@ -145,9 +144,8 @@ class Configuration:
         for name in change:
             if name.partition(".")[0] in OPERATOR_ONLY:
                 problems.append(f"{field}.{name[:100]}: only the operator may set this")
-            elif name not in SessionConfig.model_fields:
-                hint = did_you_mean(name, SessionConfig.model_fields)
-                problems.append(f"{field}.{name[:100]}: unknown setting{hint}")
+            elif name not in _SETTINGS:
+                problems.append(f"{field}.{name[:100]}: unknown setting{did_you_mean(name, _SETTINGS)}")
             elif name in locked:
                 problems.append(f"{field}.{name}: locked by the configuration")
             if len(problems) == 3:
@@ -160,8 +158,7 @@ class Configuration:
         return self._resolved.get(key) or self._resolved.setdefault(key, self._merge(*key))
 
     def _merge(self, session: bytes, overrides: bytes, unless_chosen: str | None) -> SessionConfig:
-        chosen = loads(session) | loads(overrides)
-        chosen = {name: value for name, value in chosen.items() if value is not None}
+        chosen = {name: value for name, value in (loads(session) | loads(overrides)).items() if value is not None}
         if "profile" in self.service.locked:
             chosen.pop("profile", None)
         name = chosen.get("profile", unless_chosen or self._defaults.get("profile"))
@@ -192,14 +189,13 @@ class Configuration:
     def _problems(self) -> list[str]:
         shared = _problems_in(self._defaults)
         problems = list(shared)
-        if (total := sum(self._shares.values())) > 1 + _ROUNDING:
+        if (total := sum(self._shares.values())) > 1 + 1e-9:  # A sum of floats is not exact.
             problems.append(f"profiles: their shares add up to {total:g}, which is more than 1")
         for name in (None, *self.service.profiles):
             place = f"profiles.{name}." if name else ""
             for setting in self._profile(name).locked if name else self.service.locked:
-                if setting not in SessionConfig.model_fields:
-                    hint = did_you_mean(setting, SessionConfig.model_fields)
-                    problems.append(f"{place}locked: unknown setting {setting}{hint}")
+                if setting not in _SETTINGS:
+                    problems.append(f"{place}locked: unknown setting {setting}{did_you_mean(setting, _SETTINGS)}")
             own = _problems_in(self._profile(name).settings)
             if not own and not shared:
                 try:
@@ -271,8 +267,8 @@ def _gather_settings(profile: Any) -> Any:
 
 
 def _problems_in(settings: Mapping[str, Any]) -> list[str]:
-    unknown, known = _split(settings, SessionConfig.model_fields)
-    names = (*SessionConfig.model_fields, *ServiceConfig.model_fields)
+    unknown, known = _split(settings, _SETTINGS)
+    names = (*_SETTINGS, *ServiceConfig.model_fields)
     problems = [f"{name}: unknown setting{did_you_mean(name, names)}" for name in unknown]
     try:
         SessionConfig.parse(known)

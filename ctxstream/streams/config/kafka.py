@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, WithJsonSchema, field_validator, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
 from ctxstream.processors.settings.validation import StrictModel
 
@@ -14,6 +14,7 @@ _TOKEN_SOURCES = ("token_url", "aws_region", "token_provider")
 
 KafkaName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 Hours = Annotated[float, Field(gt=0, le=1_000_000)]
+_TRUE_FOR_TABLE = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 
 
 class SaslConfig(StrictModel):
@@ -160,7 +161,7 @@ def _dotted(table: dict[str, Any], under: str = "") -> Iterator[tuple[str, Any]]
 
 
 class KafkaConfig(StrictModel):
-    tls: TlsConfig | None = None
+    tls: Annotated[TlsConfig | None, _TRUE_FOR_TABLE] = None
     """A table, or `true` for TLS with the system's certificates."""
     sasl: SaslConfig | None = None
 
@@ -181,8 +182,3 @@ class KafkaConfig(StrictModel):
     topic_settings: TopicSettings = TopicSettings()
     topics: TopicNames = TopicNames()
     groups: GroupNames = GroupNames()
-
-    @field_validator("tls", mode="before")
-    @classmethod
-    def _expand_shorthand(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value

@@ -11,7 +11,6 @@ from ctxstream.processors.engine.presets import PIPELINES
 from ctxstream.processors.settings.validation import did_you_mean
 from ctxstream.streams.config.service import PipelineConfig, ProcessorRef
 
-ENTRY_POINT_GROUP = "ctxstream.processors"
 _BUILT_IN = {
     name: kind
     for name in ctxstream.processors.__all__
@@ -39,7 +38,6 @@ def build_engines(pipelines: Mapping[str, PipelineConfig]) -> dict[str, ContextE
 
 
 def names_plugins(pipelines: Mapping[str, PipelineConfig]) -> bool:
-    """Return whether any step is not one of ctxstream's own."""
     steps = (step for pipeline in pipelines.values() for step in pipeline.processors)
     return any(step.use not in _BUILT_IN and step.use not in PIPELINES for step in steps)
 
@@ -65,7 +63,7 @@ def _add(engine: ContextEngine, step: ProcessorRef) -> None:
 def _factory(reference: str) -> Any:
     if reference in _BUILT_IN:
         return _BUILT_IN[reference]
-    installed = entry_points(group=ENTRY_POINT_GROUP)
+    installed = entry_points(group="ctxstream.processors")
     if reference in installed.names:
         return installed[reference].load()
     if ":" in reference or "." in reference:

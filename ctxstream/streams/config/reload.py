@@ -32,8 +32,7 @@ async def watch_config(
     _announce(config, metrics)
     file = config.sources.file if config.sources else None
     hung_up = asyncio.Event()
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGHUP, hung_up.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     tried: bytes | None = None
     seen = _read(file)
     while True:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, JsonValue, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from ctxstream.processors.settings.validation import StrictModel
 from ctxstream.streams.config.kafka import KafkaConfig
@@ -23,7 +23,6 @@ def user_cache() -> Path:
 
 
 def _check_url(url: str, where_the_key_goes: str) -> str:
-    """Raises `ValueError` unless this is an HTTP URL without credentials."""
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -62,6 +61,8 @@ _EndpointUrl = Annotated[str, AfterValidator(lambda url: _check_url(url, "name t
 BaseUrl = Annotated[str, AfterValidator(_check_base_url)]
 CallerName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
+_NAME_FOR_STEP = BeforeValidator(lambda step: {"use": step} if isinstance(step, str) else step)
+_NAME_FOR_DEFAULT = BeforeValidator(lambda one: {"default": one} if isinstance(one, str) else one, str | dict[str, str])
 
 
 class EndpointConfig(StrictModel):
@@ -120,7 +121,6 @@ class SummarizerConfig(EndpointConfig):
 
     @property
     def thinking_budget(self) -> int:
-        """Return Anthropic's `thinking.budget_tokens` from `request_params`, or 0."""
         thinking = self.request_params.get("thinking")
         budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
         return budget if isinstance(budget, int) else 0
@@ -156,7 +156,7 @@ class GatewayConfig(StrictModel):
     upstreams: Upstreams = Upstreams()
     mode: Literal["manage", "observe"] = "manage"
     """Whether requests are edited, or only recorded."""
-    token_env: dict[CallerName, VariableName] = {}
+    token_env: Annotated[dict[CallerName, VariableName], _NAME_FOR_DEFAULT] = {}
     """Each caller's token variable. A lone name is for the caller `default`."""
     profiles: dict[CallerName, str] = {}
     """Each caller's profile."""
@@ -168,11 +168,6 @@ class GatewayConfig(StrictModel):
     """A larger body, after decompression, gets 413."""
     max_memory_bytes: int = Field(384 * 2**20, ge=2**20)
     """Memory for all calls together."""
-
-    @field_validator("token_env", mode="before", json_schema_input_type=str | dict[str, str])
-    @classmethod
-    def _expand_shorthand(cls, value: Any) -> Any:
-        return {"default": value} if isinstance(value, str) else value
 
 
 class WorkerConfig(StrictModel):
@@ -240,15 +235,8 @@ class ProcessorRef(StrictModel):
 class PipelineConfig(StrictModel):
     """Names a list of processors, which a session chooses with `pipeline`."""
 
-    processors: tuple[ProcessorRef, ...]
+    processors: tuple[Annotated[ProcessorRef, _NAME_FOR_STEP], ...]
     """The steps, in order. A bare string stands for `use`."""
-
-    @field_validator("processors", mode="before")
-    @classmethod
-    def _expand_shorthand(cls, steps: Any) -> Any:
-        if not isinstance(steps, list):
-            return steps
-        return [{"use": step} if isinstance(step, str) else step for step in steps]
 
 
 class ServiceConfig(StrictModel):

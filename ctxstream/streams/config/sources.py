@@ -20,14 +20,13 @@ from ctxstream.streams.system.textfile import DAMAGED, open_text
 
 _ENV_PREFIX = "CTXSTREAM_"
 _CONFIG_VARIABLE = "CTXSTREAM_CONFIG"
-
 _CLOSE = 0.8
 _FROM_KUBERNETES = re.compile(r"\w*_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)")
 
 
 @dataclass(frozen=True)
 class ConfigSources:
-    """Remembers where the configuration comes from, so that it can be read again."""
+    """The sources are kept with a configuration, so that it can be read again."""
 
     file: Path | None = None
     assignments: tuple[str, ...] = ()
@@ -111,8 +110,7 @@ def _split_assignment(assignment: str) -> tuple[list[str], str]:
 
 def _path_of_variable(name: str, under: tuple[str, ...] = ()) -> list[str] | None:
     """`summarizer_base_url` and `summarizer__base_url` both mean `summarizer.base_url`."""
-    if "__" in name:
-        path = name.split("__")
+    if len(path := name.split("__")) > 1:
         return path if _annotation(path[:1]) is not None else None
     if _annotation([*under, name]) is not None:
         return [*under, name]

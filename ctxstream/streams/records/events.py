@@ -35,7 +35,6 @@ class TurnEvent(Struct, frozen=True):
         return self.fields.get("metadata")
 
     def rejected(self, code: str, reason: str) -> "RejectedEvent":
-        """Return the event that answers this turn with an error."""
         partition = self.reply_partition if isinstance(self.reply_partition, int) else None
         return RejectedEvent(self.session_id, self.source, str(self.turn_id), code, reason, self.metadata, partition)
 
@@ -85,7 +84,6 @@ def may_forget(record: Record) -> bool:
 
 
 def default_turn_id(source: Record) -> str:
-    """A turn that has no id is named by its place on `turns`."""
     return f"{source.partition}-{source.offset}"
 
 
@@ -97,32 +95,30 @@ class TranscriptLine(BaseModel):
 
 
 class SummaryRequest(Versioned):
-    """Ask the LLM worker to merge a transcript into the previous summary."""
+    """This asks the summarizer of a `profile` to merge a transcript into the `previous` summary."""
 
     session_id: str
     kind: Literal["summarize"] = "summarize"
     id: str
-    """A hash of `previous`, `transcript` and `max_tokens`."""
+    """This is a hash of `previous`, `transcript` and `max_tokens`."""
     profile: str | None = None
-    """The profile whose summarizer to use."""
     previous: str = ""
-    """The summary of everything before the transcript, to be merged with it."""
     transcript: list[TranscriptLine] = Field(min_length=1)
     max_tokens: int
-    """The longest summary that the session has room for, in `o200k_base` tokens."""
+    """The session has room for a summary of this many `o200k_base` tokens."""
     requested_at: int
     deadline: int
-    """Epoch milliseconds after which the session stops waiting."""
+    """The session stops waiting after this time, in epoch milliseconds."""
 
 
 class ForgetRequest(Versioned):
-    """Erase what is cached for a session."""
+    """This asks the LLM workers to erase what they have cached for a session."""
 
     session_id: str
     kind: Literal["forget"] = "forget"
     at: int
     source: tuple[int, int] | None = None
-    """The partition and offset of the `forget` on `turns`."""
+    """This is the partition and offset of the `forget` on `turns`."""
 
 
 SummaryRecord = SummaryRequest | ForgetRequest

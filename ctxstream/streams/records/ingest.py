@@ -24,9 +24,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Ingested(NamedTuple):
-    """`event` is None only if the record names no session."""
-
     event: TurnEvent | RejectedEvent | None
+    """It is None only if the record names no session."""
     dead_letter: DeadLetter | None = None
 
 
@@ -149,11 +148,10 @@ def _is_partition(value: object, count: int | None) -> bool:
 
 
 def _echoable(metadata: Any) -> Any:
-    try:
-        fits = not nests_deeper(metadata, MAX_NESTING - 1) and len(dumps(metadata, mend=False)) <= MAX_TURN_BYTES
-        return metadata if fits else None
-    except JsonError:
-        return None
+    with suppress(JsonError):
+        if not nests_deeper(metadata, MAX_NESTING - 1) and len(dumps(metadata, mend=False)) <= MAX_TURN_BYTES:
+            return metadata
+    return None
 
 
 def _key_as_id(key: bytes | None) -> str | None:
@@ -161,6 +159,5 @@ def _key_as_id(key: bytes | None) -> str | None:
 
 
 def _as_id(value: object) -> str | None:
-    return (
-        value if isinstance(value, str) and 0 < len(value) <= MAX_ID_LENGTH and not _SURROGATE.search(value) else None
-    )
+    text = value if isinstance(value, str) else ""
+    return text if 0 < len(text) <= MAX_ID_LENGTH and not _SURROGATE.search(text) else None

@@ -140,22 +140,18 @@ class Turn(StrictModel):
         return self
 
 
-class _Closed(Struct, forbid_unknown_fields=True):
-    pass
-
-
-class _Function(_Closed):
+class _Function(Struct, forbid_unknown_fields=True):
     name: str
     arguments: str
 
 
-class _Call(_Closed):
+class _Call(Struct, forbid_unknown_fields=True):
     id: str
     function: _Function
     type: Literal["function"] = "function"
 
 
-class _Message(_Closed):
+class _Message(Struct, forbid_unknown_fields=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None
     name: str | None = None
@@ -166,7 +162,7 @@ class _Message(_Closed):
     pinned: bool | None = None
 
 
-class _Turn(_Closed):
+class _Turn(Struct, forbid_unknown_fields=True):
     message: _Message
     session_id: _Identifier | None = None
     id: _Identifier | None = None

@@ -78,8 +78,6 @@ class Tolerant(BaseModel):
 
 
 class Versioned(Tolerant):
-    """The value of a record on an internal topic."""
-
     v: int = FORMAT
 
     def encode(self) -> bytes:
@@ -123,7 +121,6 @@ class DeadLetter(Versioned):
         )
 
     def original(self) -> Record:
-        """Return the record as it was read."""
         headers = [(name, _decode(value)) for name, value in self.headers]
         return Record(self.partition, self.offset, self.at, _decode(self.key), _decode(self.value), headers)
 
@@ -142,15 +139,11 @@ def scope_of(caller: str | None) -> str:
 
 
 def proxied_id(caller: str | None, digest: str) -> str:
-    """Return the id of a session that the proxy keeps for this caller."""
     return f"{SCOPED}proxy:{digest}" if caller is None else f"{SCOPED}proxy:{caller}:{digest}"
 
 
 def caller_of(session_id: str) -> str | None:
-    """Return the name of the token that a session came with.
-
-    It is None for a session that came over Kafka or with no token, and for one that a proxy before 0.3.0 made.
-    """
+    """Return the name of a session's token. One that came over Kafka, or through a proxy before 0.3.0, has none."""
     match session_id.split(":", 3):
         case ["gateway", "token" | "proxy", caller, _]:
             return caller

@@ -30,6 +30,7 @@ from ctxstream.streams.storage.codec import encode_row
 from ctxstream.streams.storage.rows import Base, Row, Snippets
 
 Fields = Mapping[str, Any]
+Op = Callable[["Change", Fields], None]
 
 _REMEMBERED_TURNS = 100
 """This many turn ids outlive the rows that hold them, so that a late retry is still recognized."""
@@ -40,7 +41,7 @@ _ID_AND_PUNCTUATION = 32
 
 
 class Change:
-    """A session as it would be after an event. The session is not touched, so a refused turn leaves no mark."""
+    """A change is a session as it would be after an event. The session is untouched, so a refusal leaves no mark."""
 
     in_force: Resolved | None = None
     """These are the turn's settings, once they are known."""
@@ -69,7 +70,6 @@ class Change:
     def agent_state(
         self, settings: SessionConfig, summary_wait_ms: int | None = None, metadata: Any = None
     ) -> AgentState:
-        """Return the engine's input for the session as the change leaves it."""
         session, row, (knowledge, memories) = self.session, self.row, self.snippets
         sender = row.owner, session.caller, None if metadata is None else frozen(metadata)
         return AgentState(
@@ -141,9 +141,6 @@ class Change:
         row.settings, row.masks, row.snippets = self.settings, self.masks, self.snippets
         row.aborted = self.aborted or None
         _record_memory(row, self.memory, BLANK_MEMORY)
-
-
-Op = Callable[[Change, Fields], None]
 
 
 def apply_turn(change: Change, turn: Fields, op: Op, config: Configuration) -> None:
@@ -272,7 +269,6 @@ def _set_snippets(change: Change, turn: Fields) -> None:
 
 
 def _find_message(change: Change, turn: Fields, field: str) -> StoredMessage:
-    """Return the message whose id is in this field of the turn."""
     position = _position_of(change, turn[field])
     if position is None:
         raise Refusal("history_gap", f"{field}: the session has no such message; send its history with op replace")

@@ -19,7 +19,7 @@ from ctxstream.streams.session.settings import Variant
 
 
 class Report(NamedTuple):
-    """A turn's `usage` or `overflow`, for the metrics. Only `usage` has figures."""
+    """A report is what a turn says about the previous request, for the metrics. Only `usage` has figures."""
 
     kind: Literal["usage", "unusable_usage", "overflow"]
     estimated: int = 0
@@ -28,7 +28,7 @@ class Report(NamedTuple):
 
 
 class OutgoingReply(Struct):
-    """A record for `contexts`, to be keyed by session."""
+    """This is a record for `contexts`, to be keyed by session."""
 
     value: bytes
     partition: int | None
@@ -38,8 +38,6 @@ class OutgoingReply(Struct):
 
 
 class Outputs(Struct):
-    """The records to write for one event, and what to report about it."""
-
     reply: OutgoingReply | None = None
     summary_request: SummaryRecord | None = None
     dead_letter: DeadLetter | None = None
@@ -52,11 +50,9 @@ class Outputs(Struct):
     result: ContextResult | None = None
     """Metrics and reports read the engine's account of an `ok` reply from here."""
     added: tuple[StoredMessage, ...] = ()
-    """The turn added these messages to the history."""
     failure: ProcessorError | None = None
     """This error is behind a `processor_failed` reply. Its cause holds the traceback."""
     reports: tuple[Report, ...] = ()
-    """The turn said these things about the previous request."""
     summary_wait_ms: int | None = None
     """It is set when the event was the awaited answer to a summary request."""
     ended: str | None = None
@@ -119,7 +115,6 @@ def error_reply(
 
 
 def summary_request(session_id: str, result: ContextResult) -> SummaryRequest | None:
-    """Return the work for the LLM worker, if the run asked for a summary."""
     task, pending = result.summary_task, result.memory.pending
     if task is None or pending is None:
         return None

@@ -38,19 +38,18 @@ _CHOICES = decoder(_Choices)
 
 
 class Variant(NamedTuple):
-    """The profile and pipeline under which a turn was answered. Both are names from the configuration."""
+    """A variant names the profile and the pipeline under which a turn was answered."""
 
     profile: str
     pipeline: str
 
     @classmethod
     def of(cls, settings: SessionConfig) -> "Variant":
-        """Settings without a profile count as `default`."""
         return cls(settings.profile or "default", settings.pipeline)
 
 
 class Resolved(Struct, frozen=True):
-    """The settings in force for a session or a turn, with all that each turn needs to know about them."""
+    """These are the settings in force for a session or a turn, with all that each turn needs to know about them."""
 
     settings: SessionConfig
     variant: Variant
@@ -158,7 +157,6 @@ def masks_of(settings: SessionConfig, config: Configuration) -> Masks:
 
 
 def masking_of(settings: SessionConfig, config: Configuration) -> Masking:
-    """Return the masking stage under these settings."""
     return Masking(config.engines[settings.pipeline].processors, settings)
 
 

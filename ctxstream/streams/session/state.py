@@ -25,8 +25,6 @@ _BYTES_PER_SESSION, _BYTES_PER_MESSAGE, _COPIES_OF_PROMPT = 6000, 1450, 2.4
 
 
 class RowMark(Struct, gc=False):
-    """What a session remembers of each of its stored rows."""
-
     offset: int
     start: int
     """This is the first position that this row or a later one appended."""
@@ -34,7 +32,7 @@ class RowMark(Struct, gc=False):
 
 
 class Session:
-    """One session in memory: what its rows add up to, and the engine's cache."""
+    """A session in memory is what its rows add up to, with the engine's cache."""
 
     def __init__(self, session_id: str) -> None:
         self.id, self.caller = session_id, caller_of(session_id)
@@ -132,7 +130,6 @@ class Session:
         return self.masks or ()
 
     def rows_below(self, floor: int) -> tuple[int, ...]:
-        """Return the offsets of the stored rows below this one."""
         if not self.rows or self.rows[0].offset >= floor:
             return ()
         return tuple(mark.offset for mark in self.rows if mark.offset < floor)

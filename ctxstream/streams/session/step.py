@@ -90,8 +90,7 @@ async def explain(session: Session, config: Configuration) -> Explanation:
 
 
 def _take_summary(session: Session, offset: int, event: SummaryEvent) -> Stepped:
-    pending = session.memory.pending
-    if pending is None or not session.memory.awaits(event.request_id):
+    if (pending := session.memory.pending) is None or not session.memory.awaits(event.request_id):
         return None, Outputs()
     change = Change(session, offset)
     change.memory = session.memory.with_summary(event.request_id, event.text, event.reason)
@@ -114,12 +113,16 @@ async def _take_turn(change: Change, event: TurnEvent | RejectedEvent, config: C
     session = change.session
     if isinstance(event, RejectedEvent):
         outputs = Outputs(error_reply(event, change, config, event.code, event.reason))
-    elif (op := event.fields.get("op", "append")) == "read":
-        return None, await _read(change, event, config)
     else:
+        turn, op = event.fields, event.fields.get("op", "append")
         try:
+            if change.row.owner is not None and turn.get("owner") != change.row.owner:
+                problem = "another owner" if turn.get("owner") else "an owner, and the turn names none"
+                raise Refusal("conflict", f"owner: the session has {problem}")
+            if op == "read":  # It stores nothing, so it neither creates a session nor keeps one from expiring.
+                return None, Outputs(reply(event, change, config, await _read(change, turn, config)))
             outputs = await _answer(change, event, op, config, explain)
-            if event.fields.get("dry_run"):
+            if turn.get("dry_run"):
                 return None, Outputs(outputs.reply)
             if (row := change.finish()).size > _MAX_VALUE_BYTES:
                 raise Refusal("too_large", f"the session's state would exceed {_MAX_VALUE_BYTES} bytes")
@@ -130,9 +133,12 @@ async def _take_turn(change: Change, event: TurnEvent | RejectedEvent, config: C
         except Refusal as refusal:
             change, code, reason = _on_arrival(session, change.row.offset, event, config), refusal.code, refusal.reason
             outputs = Outputs(error_reply(event, change, config, code, reason), failure=refusal.failure)
+            if op == "read":
+                return None, outputs
             if code in DEAD_LETTERED:
-                topic = Names.of(config.service).turns
-                outputs.dead_letter = DeadLetter.of(topic, event.source, code, reason, session.id)
+                outputs.dead_letter = DeadLetter.of(
+                    Names.of(config.service).turns, event.source, code, reason, session.id
+                )
     outputs.ended = None if session.ended else change.row.ended
     return change.finish(), outputs
 
@@ -141,8 +147,6 @@ async def _answer(change: Change, event: TurnEvent, op: str, config: Configurati
     """Apply a turn to the change and make its reply. Raises `Refusal` if the turn must leave the session as it was."""
     turn, row, turn_id = event.fields, change.row, event.turn_id
     reports: tuple[Report, ...] = ()
-    if row.owner is not None:
-        _check_owner(row.owner, turn)
     try:
         if _is_new(change, turn, op, turn_id):
             row.active_at, row.seq, row.turn_id = max(row.active_at, event.source.at), row.seq + 1, turn_id
@@ -177,12 +181,6 @@ async def _answer(change: Change, event: TurnEvent, op: str, config: Configurati
         raise Refusal("processor_failed", str(error), error) from None
     outputs.added, outputs.reports, outputs.removed = row.append, reports, in_force.removed
     return outputs
-
-
-def _check_owner(owner: str, turn: Fields) -> None:
-    if turn.get("owner") != owner:
-        problem = "another owner" if turn.get("owner") else "an owner, and the turn names none"
-        raise Refusal("conflict", f"owner: the session has {problem}")
 
 
 def _is_new(change: Change, turn: Fields, op: str, turn_id: str) -> bool:
@@ -241,20 +239,10 @@ async def _preview(change: Change, config: Configuration, cache: RenderCache, ex
     return await config.engines[in_force.settings.pipeline].run(state, change.memory, cache, explain)
 
 
-async def _read(change: Change, event: TurnEvent, config: Configuration) -> Outputs:
-    """A read stores nothing, so it neither creates a session nor keeps one from expiring."""
-    try:
-        if change.row.owner is not None:
-            _check_owner(change.row.owner, event.fields)
-        if (arguments := event.fields.get("lookup")) is not None:
-            return Outputs(reply(event, change, config, {"page": await _look_up(change, arguments, config)}))
-        return Outputs(reply(event, change, config, {"history": ops.history_page(change, event.fields)}))
-    except Refusal as refusal:
-        return Outputs(error_reply(event, change, config, refusal.code, refusal.reason))
-
-
-async def _look_up(change: Change, arguments: Fields, config: Configuration) -> str:
-    """Answer a call to `read_history` from the messages as the pipeline leaves them, so masked."""
+async def _read(change: Change, turn: Fields, config: Configuration) -> dict[str, object]:
+    """A `lookup` is a call to `read_history`. It gets the messages as the pipeline leaves them, so masked."""
+    if turn.get("lookup") is None:
+        return {"history": ops.history_page(change, turn)}
     if not change.shown_history:
         raise Refusal("history_gap", "the conversation is no longer kept")
     try:
@@ -264,7 +252,7 @@ async def _look_up(change: Change, arguments: Fields, config: Configuration) -> 
     if result.abort_reason is not None:
         raise Refusal("aborted", str(result.abort_reason))
     assert change.session.cache.ledger is not None
-    return look_up(change.session.cache.ledger, dumps(arguments).decode())
+    return {"page": look_up(change.session.cache.ledger, dumps(turn["lookup"]).decode())}
 
 
 def _stored_variant(session: Session, config: Configuration) -> Variant:

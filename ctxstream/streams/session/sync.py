@@ -179,7 +179,6 @@ def _as_stored(change: Change, given: Given, ids: list[str]) -> tuple[StoredMess
 
 
 def digest(data: bytes) -> str:
-    """Return 96 bits of SHA-256, in hexadecimal."""
     return hashlib.sha256(data).hexdigest()[:24]
 
 
@@ -207,7 +206,6 @@ def same_message(one_id: str, other_id: str) -> bool:
 
 
 def system_length(messages: Given) -> int:
-    """Count the messages that make up the opening system prompt."""
     opens = (opens_with(stored_message(fields, format, 0, "", None, True)) for fields, format in messages)
     return next((index for index, does in enumerate(opens) if not does), len(messages))
 

@@ -113,7 +113,6 @@ def renumbered(rows: Mapping[int, bytes]) -> Iterator[bytes]:
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
-    """Return the value that a partition's RocksDB keeps beside its rows."""
     return _write(checkpoint)
 
 
@@ -122,7 +121,6 @@ def decode_checkpoint(value: bytes) -> Checkpoint:
 
 
 def encode_note(note: CommitNote) -> str:
-    """Return the metadata for a committed offset."""
     return _write(note).decode()
 
 
@@ -149,7 +147,6 @@ def encode_event(event: Event) -> bytes:
 
 
 def decode_event(record: Record) -> Event:
-    """Read a record of the session log."""
     value, source = record.value or b"", None
     logged = _read(value, _LOGGED)
     if not record.key:

@@ -150,7 +150,6 @@ def row_key(session_id: str, offset: int) -> bytes:
 
 
 def split_row_key(key: bytes) -> tuple[str, int]:
-    """Return the session id and the offset that a key of ours holds."""
     return key[key.index(b":") + 1 : -_OFFSET_DIGITS - 1].decode(), int(key[-_OFFSET_DIGITS:])
 
 

@@ -34,7 +34,6 @@ def note(text: str) -> None:
 
 
 def warn(problem: str) -> None:
-    """Print a problem on standard error, under the program's name."""
     note(f"ctxstream: {problem}")
 
 

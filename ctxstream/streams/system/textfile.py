@@ -22,6 +22,7 @@ else:
 DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, BadZipFile)
 """Reading an open file may raise these."""
 
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\x28\xb5\x2f\xfd": zstd.open, b"\xfd7zXZ\0": lzma.open}
 _TAR_MARK = slice(257, 265)
 
 
@@ -46,12 +47,8 @@ def open_text(path: str | Path, opened: Callable[[], IO[bytes]] | None = None) -
                 stream: Any = stack.enter_context(opened())
             else:
                 stream = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
-            if stream.peek(2).startswith(b"\x1f\x8b"):
-                stream = gzip.GzipFile(fileobj=stream)
-            elif stream.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
-                stream = zstd.ZstdFile(stream)
-            elif stream.peek(6).startswith(b"\xfd7zXZ\0"):
-                stream = stack.enter_context(lzma.LZMAFile(stream))
+            if unpack := next((one for mark, one in _UNPACKERS.items() if stream.peek(6).startswith(mark)), None):
+                stream = stack.enter_context(unpack(stream))
             head = stream.peek(_TAR_MARK.stop)
             if head.startswith(b"PK\3\4") or head[_TAR_MARK] in (b"ustar\x0000", b"ustar  \0"):
                 raise CtxstreamError(f"cannot read {path}: it is an archive; unpack it yourself")
