@@ -12,7 +12,7 @@ from click import option
 
 from ctxstream.cli.options import FORMAT, KAFKA, command, shorthand
 from ctxstream.processors.errors import ConfigError, CtxstreamError
-from ctxstream.processors.messages.json_text import dumps, reformatted
+from ctxstream.processors.messages.json_text import indented
 from ctxstream.replay import run, table
 from ctxstream.replay.conditions import Condition
 from ctxstream.replay.files.inputs import is_among
@@ -87,7 +87,7 @@ async def replay(config: Configuration, **_options: Any) -> int:
     except OSError as error:
         raise CtxstreamError(f"replay stopped: {error}; TMPDIR says where it keeps its working files") from None
     if given.json:
-        print(reformatted(dumps(summary).decode(), indent=2))
+        print(indented(summary))
     elif given.scores:
         is_taken = "-" in (given.output, given.export, given.html)
         print(*map(printable, table.as_text(summary)), sep="\n", file=sys.stderr if is_taken else sys.stdout)
@@ -133,7 +133,7 @@ async def tune(config: Configuration, **_options: Any) -> None:
         if write_page:
             write_page(candidates.as_html(outcome))
     if given.json:
-        print(reformatted(dumps(outcome).decode(), indent=2))
+        print(indented(outcome))
     else:
         print(*map(printable, candidates.as_text(outcome)), sep="\n")
     for line in outcome["notes"]:

@@ -115,12 +115,11 @@ def sent_as_text(what: str) -> str:
 
 
 def omitted(part: Part, settings: SessionConfig) -> Part:
-    """Write a note in place of a part that cannot be sent."""
     return all_omitted([part], settings)
 
 
 def all_omitted(parts: Sequence[Part], settings: SessionConfig) -> Part:
-    """Write one note in place of several parts that cannot be sent."""
+    """Write one note in place of parts that cannot be sent."""
     return text_part(fill(settings.texts.omitted_media, kind=names_of(parts, settings.include_file_url)))
 
 

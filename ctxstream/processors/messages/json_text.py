@@ -109,12 +109,8 @@ def object_in(text: str) -> JsonObject | None:
     return value if isinstance(value, dict) and not (may_be_deep and nests_deeper(value, MAX_DEPTH - 6)) else None
 
 
-def reformatted(text: str, indent: int = -1) -> str:
-    """Indent JSON, or by default drop its white space, and leave its numbers as they are. Raises `JsonError`."""
-    try:
-        return msgspec.json.format(text, indent=indent)
-    except _REFUSED as error:
-        raise JsonError(error) from None
+def indented(value: Any) -> str:
+    return msgspec.json.format(dumps(value), indent=2).decode()
 
 
 def nests_deeper(value: Any, depth: int) -> bool:

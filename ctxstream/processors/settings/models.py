@@ -44,7 +44,6 @@ def output_cap(settings: SessionConfig) -> int | None:
 
 
 def shutdown_warning(settings: SessionConfig, today: date) -> str | None:
-    """Word a warning for the operator, if the session's model is near or past its shutdown."""
     model = model_facts(settings)
     if (day := model.shutdown_date) is None or (day - today).days > _SHUTDOWN_NOTICE_DAYS:
         return None

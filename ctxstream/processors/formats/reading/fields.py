@@ -35,7 +35,6 @@ class Fields(dict[str, Any]):
         return None if lookup(self, path) is None else self.need(path, kind)
 
     def role(self, *roles: str) -> str:
-        """Return the message's role, which must be one of these."""
         if self.get("role") not in roles:
             raise Unreadable("role", f"must be {', '.join(roles[:-1])} or {roles[-1]}")
         return str(self["role"])
@@ -53,7 +52,6 @@ class Fields(dict[str, Any]):
         return values
 
     def content(self, read: Callable[["Fields"], T]) -> list[T | Part]:
-        """Read the message's content, which is either a string or a list of objects."""
         if not isinstance(content := self.get("content"), str | list):
             raise Unreadable("content", "must be a string or a list")
         return [text_part(content)] if isinstance(content, str) else list(self.each("content", read))

@@ -51,7 +51,6 @@ def reasoning(text: str, provider: str = "", signature: object = None, item_id: 
 
 
 def reasoning_item(item: Mapping[str, Any]) -> Part:
-    """Make the part for a reasoning item of OpenAI's Responses API."""
     return opaque("openai_responses", "reasoning", {"summary": []} | rest(item))
 
 
