@@ -21,7 +21,6 @@ from ctxstream.cli.local.child import Child
 from ctxstream.replay.files import FileTurn
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.layout import MAX_TURN_BATCH_BYTES
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from tests.soak.stack import PARTITIONS, Stack, running_stack
 from tests.support.waiting import TIMEOUT, wait_until
@@ -43,7 +42,7 @@ class Contender(Stack):
         self.name, self.folder, self.broker, self.commands = name, stack.folder / name, stack.broker, stack.commands
         self.folder.mkdir()
         self.service = ServiceConfig(brokers=self.broker.address, prefix=name, kafka={"partitions": PARTITIONS})
-        self.names = Names.of(self.service)
+        self.names = self.service.names
         asyncio.run(ensure_topics(self.service))
         self.workers: list[Child] = []
         self._keeps_state = True

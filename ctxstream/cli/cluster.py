@@ -14,7 +14,6 @@ from ctxstream.streams.admin import repartition as moving
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.layout import ROLES, describe_limits, grants, topic_specs
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import survey_topics
 from ctxstream.streams.system.terminal import counted, note, progress, table, warn
 
@@ -50,7 +49,7 @@ async def _survey(service: ServiceConfig, create: bool) -> int:
     for problem in (*(f"warning: {warning}" for warning in report.warnings), *failures):
         warn(problem)
     if report.warnings or service.kafka.model_fields_set & {"max_message_bytes", "topic_settings"}:
-        for line in describe_limits(Names.of(service), report.configs):
+        for line in describe_limits(service.names, report.configs):
             note(line)
     return 1 if failures else 0
 

@@ -16,7 +16,6 @@ from ctxstream.streams.admin.erased import read_letters, turn_in
 from ctxstream.streams.admin.listing import stored_sessions
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.errors import TopicError
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.records.events import default_turn_id
 from ctxstream.streams.records.ingest import unframed
@@ -36,7 +35,7 @@ async def dead_letters(config: Configuration, action: str, json: bool, all: bool
     """List rejected records, export their turns to be corrected and given to `send`, or resend them."""
     if action == "resend" and not (all or any(choice.values())):
         raise CtxstreamError("say which to resend: --session, --code, --position, --since or --all")
-    letters, topic = _chosen(config.service, **choice), Names.of(config.service).turns
+    letters, topic = _chosen(config.service, **choice), config.service.names.turns
     if action == "list":
         await _list(letters, json)
         return 0

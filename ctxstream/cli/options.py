@@ -18,12 +18,6 @@ def shorthand(flag: str, metavar: str, help: str, type: type = str) -> click.Opt
 
 PREFIX = shorthand("--prefix", "PREFIX", "the start of topic and group names (default ctx)")
 KAFKA = shorthand("--brokers", "HOST:PORT,...", "bootstrap servers (default 127.0.0.1:9092)"), PREFIX
-WORKER = (
-    *KAFKA,
-    shorthand("--data-dir", "DIR", "where this worker keeps its local state"),
-    shorthand("--http-port", "PORT", "serves /metrics, /healthz and /readyz", int),
-)
-PORT = click.option("--port", default=9092, help="Kafka's (default 9092); 0 picks a free one")
 FORMAT = click.option("--format", metavar="NAME", help="the files' format, if it is not recognised; see docs/files.md")
 _CONFIGURATION = (
     click.Option(["--config"], metavar="FILE", type=Path, envvar="CTXSTREAM_CONFIG", help="a TOML configuration file"),

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import click
@@ -12,17 +13,25 @@ import click
 from ctxstream.cli.local.broker import KAFKA_VERSION, LocalBroker, data_folder
 from ctxstream.cli.local.child import LOOPBACK, free_port
 from ctxstream.cli.local.stack import Stack, local_stack
-from ctxstream.cli.options import KAFKA, PORT, PREFIX, WORKER, command, shorthand
+from ctxstream.cli.options import KAFKA, PREFIX, command, shorthand
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.config.service import DEFAULT_CONSOLE_PORT, DEFAULT_PORT
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import share_compressor
 from ctxstream.streams.observability.logs import configure_logging
 from ctxstream.streams.system.tasks import interrupt_on_termination
 from ctxstream.streams.worker import require_proven_versions
 
+_data_dir = partial(shorthand, "--data-dir", "DIR")
+_http_port = partial(shorthand, "--http-port", "PORT", type=int)
+_WORKER = (
+    *KAFKA,
+    _data_dir("where this worker keeps its local state"),
+    _http_port("serves /metrics, /healthz and /readyz"),
+)
+_PORT = click.option("--port", default=9092, help="Kafka's (default 9092); 0 picks a free one")
 
-@command(*WORKER)
+
+@command(*_WORKER)
 def process(config: Configuration) -> None:
     """Run the worker that answers turns."""
     require_proven_versions()
@@ -32,7 +41,7 @@ def process(config: Configuration) -> None:
     run_worker(config)
 
 
-@command(*WORKER)
+@command(*_WORKER)
 async def summarize(config: Configuration) -> None:
     """Run the worker that makes LLM summaries."""
     from ctxstream.streams.summarizer.worker import run_worker
@@ -41,9 +50,7 @@ async def summarize(config: Configuration) -> None:
     await run_worker(config)
 
 
-@command(
-    *KAFKA, shorthand("--http-port", "PORT", f"serves the APIs, /metrics and the probes (default {DEFAULT_PORT})", int)
-)
+@command(*KAFKA, _http_port(f"serves the APIs, /metrics and the probes (default {DEFAULT_PORT})"))
 @click.option("--in-process", is_flag=True, help="keep the sessions in memory, with no Kafka and no workers")
 async def gateway(config: Configuration, in_process: bool) -> None:
     """Run the HTTP gateway."""
@@ -54,7 +61,7 @@ async def gateway(config: Configuration, in_process: bool) -> None:
     await run_gateway(config, in_process)
 
 
-@command(*KAFKA, shorthand("--http-port", "PORT", f"serves the page (default {DEFAULT_CONSOLE_PORT})", int))
+@command(*KAFKA, _http_port(f"serves the page (default {DEFAULT_CONSOLE_PORT})"))
 async def console(config: Configuration) -> None:
     """Serve a web page that shows each session, and what the model had of it."""
     from ctxstream.console.server import run_console
@@ -66,18 +73,19 @@ async def console(config: Configuration) -> None:
 
 
 @command(
-    shorthand("--data-dir", "DIR", "where topics and sessions are kept; by default ~/.local/share/ctxstream/dev"),
+    _data_dir("where topics and sessions are kept; by default ~/.local/share/ctxstream/dev"),
     PREFIX,
-    shorthand("--http-port", "PORT", "of `process`; by default a free one", int),
+    _http_port("of `process`; by default a free one"),
 )
-@PORT
+@_PORT
 @click.option("--gateway-port", type=click.IntRange(0, 65535), help=f"by default {DEFAULT_PORT}, if it is free")
 def dev(config: Configuration, port: int, gateway_port: int | None) -> None:
     """Run a local Kafka, both workers, the gateway and the console until stopped."""
     interrupt_on_termination()
     gateway_port = free_port(DEFAULT_PORT) if gateway_port is None else gateway_port
     console_port = 0 if gateway_port == DEFAULT_CONSOLE_PORT else free_port(DEFAULT_CONSOLE_PORT)
-    folder = config.service.data_dir or _default_folder()
+    user_data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    folder = config.service.data_dir or user_data / "ctxstream/dev"
     with (
         local_stack(config, folder, port, gateway=gateway_port, console=console_port) as stack,
         suppress(KeyboardInterrupt),
@@ -85,12 +93,8 @@ def dev(config: Configuration, port: int, gateway_port: int | None) -> None:
         _relay_logs(stack, _greeting(stack, folder))
 
 
-def _default_folder() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "ctxstream/dev"
-
-
 def _greeting(stack: Stack, folder: Path) -> str:
-    service, names = stack.config.service, Names.of(stack.config.service)
+    service, names = stack.config.service, stack.config.service.names
     options = f" --brokers {service.brokers}" if service.brokers != ServiceConfig().brokers else ""
     options += f" --prefix {service.prefix}" if service.prefix != "ctx" else ""
     turn = '{"session_id": "s1", "message": {"role": "user", "content": "Hello"}}'
@@ -123,8 +127,8 @@ def _relay_logs(stack: Stack, greeting: str) -> None:
             time.sleep(0.2)
 
 
-@command(shorthand("--data-dir", "DIR", "keep the data here; by default it is deleted on exit"))
-@PORT
+@command(_data_dir("keep the data here; by default it is deleted on exit"))
+@_PORT
 def broker(config: Configuration, port: int) -> None:
     """Run a local Kafka alone."""
     interrupt_on_termination()

@@ -53,13 +53,9 @@ async def sessions(
     found.sort(key=lambda listed: (-listed[1].active_at, listed[0]))
     if json:
         for session_id, status in found:
-            fields: dict[str, object] = {
-                "session_id": session_id,
-                "owner": status.owner,
-                "state": status.ended or "active",
-            }
-            fields |= {"seq": status.seq, "active_at": status.active_at, "caller": caller_of(session_id)}
-            print_json_line(dumps(fields))
+            about = {"session_id": session_id, "owner": status.owner, "state": status.ended or "active"}
+            activity = {"seq": status.seq, "active_at": status.active_at}
+            print_json_line(dumps({**about, **activity, "caller": caller_of(session_id)}))
     elif found:
         print(*table(_rows(found), right=[3]), sep="\n")
     note(counted(len(found), "session"))

@@ -4,7 +4,6 @@ import json
 import pytest
 
 from ctxstream.cli import main
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.records.wire import DeadLetter, Record
 from tests.support.topics import produce, read_all, read_until, send_turns
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.kafka
 @pytest.fixture
 async def letters(service):
     """Two turns, one of them dead-lettered twice, a turn too large to keep, an internal record, and junk."""
-    names = Names.of(service)
+    names = service.names
     await ensure_topics(service, only=[names.turns, names.dead_letters])
     keyed = Record(1, 7, 1000, b"a", b'{"mesage":\n 1}', [("trace", b"\x00\xff")])
     found = [
@@ -60,7 +59,7 @@ def test_resending_adds_only_an_id_and_says_what_it_left_out(dead_letters, lette
     assert dead_letters("resend")[0] == 2
     status, _, notes = dead_letters("resend", "--all")
     assert status == 1 and "too large to have been kept" in notes and "not a turn" in notes
-    resent = {record.key: record for record in asyncio.run(read_all(service, Names.of(service).turns))}
+    resent = {record.key: record for record in asyncio.run(read_all(service, service.names.turns))}
     assert {key: record.value for key, record in resent.items()} == {b"a": b'{"mesage":1,"id":"1-7"}', None: b"\xff"}
     assert (resent[b"a"].partition, list(resent[b"a"].headers)) == (1, letters.headers)
 
@@ -70,12 +69,12 @@ async def test_a_turn_that_the_configuration_refused_is_applied_once_that_is_men
     turn = {"session_id": "s", "message": {"role": "user", "content": "Hi"}, "settings": {"profile": "new"}}
     worker = commands.worker("process")
     await send_turns(service, [turn])
-    await read_until(service, Names.of(service).contexts, 1)
+    await read_until(service, service.names.contexts, 1)
     worker.stop()
     commands.worker("process", "--set", "profiles.new.model=gpt-4o-mini")
     assert "no such profile" in commands.run("dead-letters").stdout
     for _ in range(2):
         assert commands.run("dead-letters", "resend", "--session", "s").returncode == 0
-    records = await read_until(service, Names.of(service).contexts, 3)
+    records = await read_until(service, service.names.contexts, 3)
     request = json.loads(records[-1].value)["request"]
     assert (request["model"], request["messages"]) == ("gpt-4o-mini", [turn["message"]])

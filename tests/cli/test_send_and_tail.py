@@ -5,7 +5,6 @@ import subprocess
 import pytest
 
 from ctxstream.cli.local.child import free_port
-from ctxstream.streams.kafka.names import Names
 from tests.support.commands import CTXSTREAM, clean_environment, run_ctxstream
 from tests.support.topics import read_until
 from tests.support.waiting import TIMEOUT, wait_until
@@ -40,7 +39,7 @@ async def test_turns_wait_on_the_topic_when_no_worker_has_started(commands, serv
     result = commands.run("send", "-", "--wait", "--timeout", "3", input=turn("s"))
     assert result.returncode == 2
     assert result.stderr.count("\n") == 1 and "line 1 in 3 s" in result.stderr
-    assert len(await read_until(service, Names.of(service).turns, 1)) == 1
+    assert len(await read_until(service, service.names.turns, 1)) == 1
 
 
 @pytest.mark.slow

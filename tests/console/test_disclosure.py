@@ -18,7 +18,6 @@ from ctxstream.gateway.state import Gateway
 from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.kafka.connection import admin_client
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.system.tasks import stop_all
 from tests.replay.traffic import BUDGET, say, support_chat
 from tests.support.model_apis import model_apis
@@ -124,9 +123,9 @@ async def test_a_lost_start_is_admitted_and_a_forget_counts_before_a_worker_take
     await send_turns(service, [again | {"id": "4", "messages": [{"role": "user", "content": "Once more"}]}])
     client = await start(service)
     await listed(client, "", with_requests(4))
-    first, *_ = await read_all(service, Names.of(service).session_log)
+    first, *_ = await read_all(service, service.names.session_log)
     async with admin_client(service) as admin:
-        partition = TopicPartition(Names.of(service).session_log, first.partition)
+        partition = TopicPartition(service.names.session_log, first.partition)
         await admin.delete_records({partition: RecordsToDelete(first.offset + 1)})
 
     answer = await opened(client, "s", find="once more")

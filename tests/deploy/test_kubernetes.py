@@ -4,7 +4,6 @@ import pytest
 from ctxstream.gateway import server
 from ctxstream.gateway.state import Gateway
 from ctxstream.streams.config import ConfigSources, Configuration
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.summarizer.member import DRAIN_SECONDS
 from tests.support.manifests import IMAGE_ENVIRONMENT, kustomized, of_kind
 
@@ -108,7 +107,7 @@ def test_production_logs_in_over_tls_from_a_mounted_secret_and_creates_no_topic(
 
 def test_the_autoscalers_watch_the_real_groups_and_topics(tmp_path):
     service = configuration_in("production", WORKERS[0], tmp_path).service
-    names, watched = Names.of(service), set()
+    names, watched = service.names, set()
 
     for scaler in (each["spec"] for each in of_kind("production", "ScaledObject").values()):
         worker = scaler["scaleTargetRef"]["name"]

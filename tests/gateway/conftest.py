@@ -9,7 +9,6 @@ import pytest
 from ctxstream.gateway.server import serve
 from ctxstream.gateway.state import Gateway
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.names import Names
 from tests.support.commands import Commands
 from tests.support.local_workers import LocalWorkers
 from tests.support.model_apis import model_apis
@@ -107,7 +106,7 @@ def turns_of(served, settled):
 
     async def read(response):
         await settled()
-        records = await read_all(served.service, Names.of(served.service).turns)
+        records = await read_all(served.service, served.service.names.turns)
         return [json.loads(one.value) for one in records if one.key.decode() == response.headers["x-ctxstream-session"]]
 
     return read

@@ -12,7 +12,6 @@ from ctxstream.gateway.state import Gateway
 from ctxstream.processors import ConfigError
 from ctxstream.processors.testing import assistant, user
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from tests.support import garden
 from tests.support.counting import tokens_of_request
@@ -351,7 +350,7 @@ async def test_keys_reach_no_topic_log_or_metric(served, model, key, start_proxy
 
     assert [response.status_code for response in responses] == [200, 200, 200, 502]
     assert all(key in call.raw.decode() for call in model.calls)
-    names = Names.of(served.service)
+    names = served.service.names
     topics = [await read_all(served.service, name) for name in (names.turns, names.contexts, names.dead_letters)]
     assert "context_length_exceeded" in str(topics)
     assert key not in str([topics, gateway.get("/metrics").text, responses[-1].text, gateway.stop(), gateway.output()])

@@ -8,7 +8,6 @@ from openapi_pydantic import OpenAPI
 from ctxstream.cli.local.child import free_port
 from ctxstream.processors.testing import user
 from ctxstream.streams.client import Client
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from tests.support.topics import read_all
 from tests.support.waiting import TIMEOUT
@@ -41,7 +40,7 @@ async def test_replies_are_those_on_kafka(start_gateway, served, session_id):
 
     replies = [(await http.post(f"/v1/sessions/{session_id}/turns", json=turn)).json() for turn in turns]
 
-    records = await read_all(served.service, Names.of(served.service).contexts)
+    records = await read_all(served.service, served.service.names.contexts)
     assert replies == [json.loads(record.value) for record in records if record.key == session_id.encode()]
 
 

@@ -18,7 +18,6 @@ import pytest
 
 from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.client import Client
-from ctxstream.streams.kafka.names import Names
 from tests.support import garden
 from tests.support.commands import Commands
 from tests.support.dashboards import DASHBOARDS, panels
@@ -61,7 +60,7 @@ async def chat_through(gateway):
 
 
 async def put_under_load(service, gateway):
-    names = Names.of(service)
+    names = service.names
     async with Client(service.brokers, prefix=service.prefix) as client:
         await asyncio.gather(chat_through(gateway), *(converse(client, number) for number in range(SESSIONS)))
     redelivered = await read_all(service, names.summary_requests)

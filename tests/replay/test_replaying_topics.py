@@ -5,7 +5,6 @@ from dataclasses import astuple
 import pytest
 
 from ctxstream.streams.kafka.connection import admin_client
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.records.events import SummaryEvent
 from ctxstream.streams.records.ingest import ingest
@@ -31,7 +30,7 @@ def by_turn(replies):
 
 async def play_waiting_for_summaries(service, turns):
     """In pieces, so that summaries arrive between turns as they do when people type."""
-    names = Names.of(service)
+    names = service.names
     for start in range(0, len(turns), 16):
         await send_turns(service, turns[start : start + 16])
         replies = await read_replies(service, len(turns[: start + 16]))
@@ -92,14 +91,14 @@ async def test_a_session_spread_over_partitions_is_played_in_order_of_time(run, 
     await ensure_topics(service)
     for number, partition in enumerate([1, 0, 1, 1, 0]):
         value = json.dumps(say("s", str(number), "Hello")).encode()
-        await produce(service, Names.of(service).turns, [{"value": value, "partition": partition}])
+        await produce(service, service.names.turns, [{"value": value, "partition": partition}])
     out = (await run("replay", "--topic", "turns", "--output", "-")).out
     assert [json.loads(line)["turn_id"] for line in out.splitlines()] == list("01234")
 
 
 async def test_a_range_names_the_sessions_that_began_before_it(run, service):
     await ensure_topics(service)
-    topic = Names.of(service).turns
+    topic = service.names.turns
     for batch in (["old", "gone"], ["old", "new"], ["late"]):
         turns = [say(name, f"{name}-with-{batch[-1]}", "Hello") for name in batch]
         await produce(service, topic, [{"value": json.dumps(turn).encode(), "partition": 0} for turn in turns])
@@ -120,7 +119,7 @@ async def test_a_range_names_the_sessions_that_began_before_it(run, service):
 
 async def test_replies_go_to_another_topic_and_nothing_else_changes(run, service):
     await ensure_topics(service)
-    names = Names.of(service)
+    names = service.names
     turn = {"key": b"s", "value": json.dumps(say("s", "1", "Hello")).encode(), "headers": [("trace", b"t1")]}
     await produce(service, names.turns, [turn])
     async with admin_client(service) as admin:
@@ -135,14 +134,14 @@ async def test_replies_go_to_another_topic_and_nothing_else_changes(run, service
 
     neighbour = service.model_copy(update={"prefix": f"{service.prefix}-next"})
     await ensure_topics(neighbour)
-    for topic in (names.contexts, names.turns, Names.of(neighbour).contexts):
+    for topic in (names.contexts, names.turns, neighbour.names.contexts):
         assert "no production topic" in (await run("replay", "--topic", "turns", "--output-topic", topic)).err
     assert [len(await read_all(service, topic)) for topic in astuple(names)[:6]] == [1, 0, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("topic", ["turns", "session-log"])
 async def test_an_export_leaves_out_a_session_that_was_forgotten_after_the_range(run, service, topic):
-    names = Names.of(service)
+    names = service.names
     await ensure_topics(service, only=[names.turns, names.session_log])
     turns = [say("ada", "1", "A secret"), say("bo", "1", "Hello"), {"session_id": "ada", "op": "forget"}]
     records = [(turn["session_id"].encode(), json.dumps(turn).encode()) for turn in turns]

@@ -10,7 +10,6 @@ from confluent_kafka import Consumer, KafkaException, TopicPartition
 
 from ctxstream.cli.local.broker import LocalBroker
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from tests.support.cluster import KAFKAS_OWN_TIMINGS, LocalCluster
 from tests.support.commands import Commands
@@ -26,7 +25,7 @@ class Stack:
     def __init__(self, folder, broker, commands):
         self.folder, self.broker, self.commands = folder, broker, commands
         self.service = ServiceConfig(brokers=broker.address, prefix=PREFIX)
-        self.names = Names.of(self.service)
+        self.names = self.service.names
         self.ends_before_repartition = []
         asyncio.run(ensure_topics(self.service))
 

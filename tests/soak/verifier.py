@@ -16,7 +16,6 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartiti
 from msgspec.structs import replace
 
 from ctxstream.streams.config import ConfigSources, Configuration
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.events import ExpireEvent, RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.session import Session, step
@@ -67,7 +66,7 @@ class Verifier:
     def __init__(self, evidence):
         assignments = (f"brokers={evidence['brokers']}", f"prefix={evidence['prefix']}")
         self._config = Configuration.load(ConfigSources(Path(evidence["config"]), assignments, {}))
-        self._names = Names.of(self._config.service)
+        self._names = self._config.service.names
         self._topics = Topics(evidence["brokers"], self._names)
         self._sent, self._disks = evidence["sent"], [Path(disk) for disk in evidence["disks"]]
         self._old_ends = dict(enumerate(evidence["ends_before_repartition"]))

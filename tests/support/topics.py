@@ -4,7 +4,6 @@ import asyncio
 import json
 
 from ctxstream.streams.kafka.connection import new_producer
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import open_reader, read_topic
 from tests.support.waiting import TIMEOUT
 
@@ -19,7 +18,7 @@ async def produce(service, topic, records):
 async def send_turns(service, turns):
     """Turns as dicts, each keyed by its `session_id`."""
     records = [(turn["session_id"].encode(), json.dumps(turn).encode()) for turn in turns]
-    return await produce(service, Names.of(service).turns, records)
+    return await produce(service, service.names.turns, records)
 
 
 async def read_all(service, topic):
@@ -50,5 +49,5 @@ async def read_replies(service, count, timeout=TIMEOUT):
             answered.add((replies[-1]["session_id"], replies[-1]["turn_id"]))
         return len(answered) >= count
 
-    await read_until(service, Names.of(service).contexts, enough, timeout)
+    await read_until(service, service.names.contexts, enough, timeout)
     return replies

@@ -12,7 +12,6 @@ from ctxstream.replay.scratch import scratch_database
 from ctxstream.replay.sources import Bounds, SessionFilter, TrafficSource, session_of
 from ctxstream.streams.admin.erased import Erased
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import Ranges, TopicReader, open_reader, require_partitions
 
 _MAX_NAMED_SESSIONS = 10_000
@@ -95,7 +94,7 @@ async def open_topic(
     service: ServiceConfig, topic: str, bounds: Bounds, selection: SessionFilter, warm_up: bool = False
 ) -> AsyncIterator[TopicSource]:
     """`topic` is `turns`, `session-log` or a full name. The range ends where the topic does now, at the latest."""
-    names = Names.of(service)
+    names = service.names
     name = {TURNS: names.turns, SESSION_LOG: names.session_log}.get(topic, topic)
     if name in (names.contexts, names.summary_requests, names.dead_letters, names.history):
         raise CtxstreamError(f"--topic {topic}: only turns and the session log can be replayed")

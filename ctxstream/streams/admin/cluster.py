@@ -12,7 +12,6 @@ from aiokafka.structs import OffsetAndMetadata
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, open_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable, ClusterError
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import await_leaders, partition_counts
 from ctxstream.streams.system.terminal import counted
 
@@ -32,7 +31,7 @@ class Cluster:
     """Offsets are by partition number, and commits are those of the `process` workers."""
 
     def __init__(self, service: ServiceConfig, admin: AIOKafkaAdminClient, consumer: AIOKafkaConsumer) -> None:
-        self.service, self.names = service, Names.of(service)
+        self.service, self.names = service, service.names
         self._admin, self._consumer = admin, consumer
 
     async def require_stopped(self, worker: str, group: str) -> None:
@@ -85,7 +84,7 @@ class Cluster:
 @asynccontextmanager
 async def open_cluster(service: ServiceConfig) -> AsyncIterator[Cluster]:
     """Connect for the length of the block, inside which Kafka's failures become `ClusterError`."""
-    group = Names.of(service).process_group  # The consumer never subscribes, so it commits for this without joining.
+    group = service.names.process_group  # The consumer never subscribes, so it commits for this without joining.
     async with admin_client(service) as admin, open_consumer(service, group_id=group) as consumer:
         yield Cluster(service, admin, consumer)
 

@@ -12,7 +12,6 @@ from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import HOUR_MS
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import read_topic
 from ctxstream.streams.records.events import (
     ExpireEvent,
@@ -91,7 +90,7 @@ class ErasedReplies:
     async def read(cls, service: ServiceConfig) -> "ErasedReplies":
         """The result holds for the replies that are on the topic now."""
         latest: dict[str, _Forget] = {}
-        async for record in read_topic(service, Names.of(service).contexts):
+        async for record in read_topic(service, service.names.contexts):
             if b'"forgotten":true' in (record.value or b"") and (reply := _reply_in(record)) and reply.forgotten:
                 _note(latest, reply.session_id, _Forget(record.at, (0, reply.seq)))
         return cls(latest, int(time.time() * 1000 - service.kafka.retention_hours.contexts * HOUR_MS))
@@ -106,7 +105,7 @@ class ErasedReplies:
 
 async def read_letters(service: ServiceConfig) -> AsyncIterator[DeadLetter]:
     """Yield the dead letters that are not erased. Each comes once, although a crash may have written it twice."""
-    names, seen, erased = Names.of(service), set(), None
+    names, seen, erased = service.names, set(), None
     async for record in read_topic(service, names.dead_letters):
         try:
             letter = DeadLetter.model_validate_json(record.value or b"")
@@ -137,7 +136,7 @@ async def being_forgotten(service: ServiceConfig) -> set[str]:
 
 async def _confirmed(service: ServiceConfig, since: int | None) -> AsyncIterator[tuple[str, _Forget]]:
     """A worker tells the LLM workers of each `forget` that it applies, whether or not any are running."""
-    async for record in read_topic(service, Names.of(service).summary_requests, since=since):
+    async for record in read_topic(service, service.names.summary_requests, since=since):
         with suppress(MalformedRecord):
             request = decode_summary_record(record.value) if b'"forget"' in (record.value or b"") else None
             if isinstance(request, ForgetRequest):
@@ -146,7 +145,7 @@ async def _confirmed(service: ServiceConfig, since: int | None) -> AsyncIterator
 
 async def _marked(service: ServiceConfig, since: int | None) -> AsyncIterator[tuple[str, _Forget]]:
     """A session's rows say when it was last forgotten, and by default they last longer than any text."""
-    async for record in read_topic(service, Names.of(service).history, since=since):
+    async for record in read_topic(service, service.names.history, since=since):
         with suppress(MalformedRecord):
             if record.value and (key := parse_row_key(record.key)) and (at := _forgotten_at(peek(record.value))):
                 yield key[0], _Forget(at)
@@ -158,7 +157,7 @@ def _forgotten_at(status: Status) -> int | None:
 
 async def _queued(service: ServiceConfig, since: int | None) -> AsyncIterator[tuple[str, _Forget]]:
     """A `forget` that no worker has taken yet is assumed to succeed, so that nothing is resent behind it."""
-    topic = Names.of(service).turns
+    topic = service.names.turns
     async with open_cluster(service) as cluster:
         starts = {partition: commit.offset for partition, commit in (await cluster.committed(topic)).items()}
     async for record in read_topic(service, topic, starts=starts):

@@ -21,7 +21,6 @@ from ctxstream.streams.client.errors import ClientClosed, InvalidTurn, ReplyTime
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.errors import BrokerUnreachable, RecordTooLarge
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.reader import TopicReader, open_reader
 from ctxstream.streams.kafka.topics import partition_counts
@@ -148,7 +147,7 @@ class _Link:
             self.task.cancel()
 
     async def _keep_open(self, service: ServiceConfig) -> None:
-        names = Names.of(service)
+        names = service.names
         counts = await partition_counts(service, names.turns, names.contexts)
         if self.reply_partition is None:
             # With `random`, forked or seeded backends would all choose alike.
@@ -231,7 +230,7 @@ class Inbox:
 @asynccontextmanager
 async def open_inbox(service: ServiceConfig, partitions: Collection[int] | None = None) -> AsyncIterator[Inbox]:
     """Receive the replies written from now on to these partitions, by default all."""
-    async with open_reader(service, Names.of(service).contexts, partitions) as reader:
+    async with open_reader(service, service.names.contexts, partitions) as reader:
         await reader.seek_to_end()
         inbox = Inbox()
         delivery = asyncio.create_task(inbox.deliver(reader))

@@ -1,11 +1,13 @@
 """Declares the `[kafka]` section: connections, logins, topics and groups."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
+from ctxstream.processors import ConfigError
 from ctxstream.processors.settings.validation import StrictModel
 
 _PASSWORD_LOGIN = ("username", "password", "password_file")
@@ -112,6 +114,29 @@ class GroupNames(StrictModel):
 
     process: KafkaName | None = None
     summarize: KafkaName | None = None
+
+
+@dataclass(frozen=True)
+class Names:
+    """These are the topics and consumer groups of one deployment."""
+
+    turns: str
+    session_log: str
+    contexts: str
+    summary_requests: str
+    dead_letters: str
+    history: str
+    process_group: str
+    summarize_group: str
+
+
+def completed(table: str, chosen: TopicNames | GroupNames, prefix: str) -> dict[str, str]:
+    """Give each role its own name, or else one after the prefix. Raises `ConfigError` if two are the same."""
+    names = {role: name or f"{prefix}.{role.replace('_', '-')}" for role, name in chosen}
+    for name in names.values():
+        if len(roles := [role for role in names if names[role] == name]) > 1:
+            raise ConfigError(f"kafka.{table}: {' and '.join(roles)} are both named {name}")
+    return names
 
 
 class RetentionHours(StrictModel):

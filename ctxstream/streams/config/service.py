@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from ctxstream.processors.settings.validation import StrictModel
-from ctxstream.streams.config.kafka import KafkaConfig
+from ctxstream.streams.config.kafka import KafkaConfig, Names, completed
 
 DEFAULT_PORT, DEFAULT_CONSOLE_PORT = 8700, 8701
 DAY_SECONDS = 24 * 3600
@@ -265,6 +265,12 @@ class ServiceConfig(StrictModel):
     """Settings that no turn may change."""
     profiles: dict[str, Profile] = {}
     pipelines: dict[str, PipelineConfig] = {}
+
+    @property
+    def names(self) -> Names:
+        topics = completed("topics", self.kafka.topics, self.prefix)
+        groups = completed("groups", self.kafka.groups, self.prefix)
+        return Names(**topics, process_group=groups["process"], summarize_group=groups["summarize"])
 
     def summarizer_for(self, profile: str | None) -> SummarizerConfig | None:
         """Return the profile's own summarizer, or else the default one."""

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from aiokafka.partitioner import murmur2
 
 from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.config.kafka import Names
 from ctxstream.streams.kafka.connection import MAX_BATCH_BYTES
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 
@@ -41,7 +41,7 @@ class TopicSpec:
 
 def topic_specs(service: ServiceConfig, brokers: int = PREFERRED_REPLICAS) -> list[TopicSpec]:
     """Describe the topics as they should be created on a cluster of this many brokers."""
-    kafka, names, hours = service.kafka, Names.of(service), service.kafka.retention_hours
+    kafka, names, hours = service.kafka, service.names, service.kafka.retention_hours
     replicas = kafka.replication_factor or min(brokers, PREFERRED_REPLICAS)
     # Idle time is measured by the broker's clock, whatever a backend's says.
     arrival = {"message.timestamp.type": "LogAppendTime", "max.message.bytes": MAX_TURN_BATCH_BYTES}
@@ -67,7 +67,7 @@ def topic_specs(service: ServiceConfig, brokers: int = PREFERRED_REPLICAS) -> li
 
 def chosen_settings(service: ServiceConfig, topic: str) -> dict[str, Any]:
     """Return the settings that `kafka.topic_settings` gives this topic."""
-    tables, names = service.kafka.topic_settings, vars(Names.of(service))
+    tables, names = service.kafka.topic_settings, vars(service.names)
     return tables.all | next((table for role, table in tables if names.get(role) == topic), {})
 
 
@@ -104,7 +104,7 @@ class Grant(NamedTuple):
 
 def grants(service: ServiceConfig, role: str) -> list[Grant]:
     """List the least that one of `ROLES` must be allowed to do on a cluster with ACLs."""
-    names = Names.of(service)
+    names = service.names
     everything = [topic for kind, topic in vars(names).items() if not kind.endswith("_group")]
     if role == "repartition":
         return [

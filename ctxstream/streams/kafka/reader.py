@@ -12,7 +12,6 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, check_connection, explained, open_consumer
 from ctxstream.streams.kafka.errors import TopicError
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.records.wire import Record
 
@@ -118,7 +117,7 @@ async def read_topic(
     To stop early, wrap it in `contextlib.aclosing`.
     """
     async with open_reader(service, topic, partitions) as reader:
-        if topic in (Names.of(service).history, Names.of(service).session_log):
+        if topic in (service.names.history, service.names.session_log):
             await _await_transactions(service, topic, reader)
         extent = await reader.extent(since)
         ranges = {number: range(max(held.start, starts.get(number, 0)), held.stop) for number, held in extent.items()}

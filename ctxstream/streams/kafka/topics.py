@@ -17,7 +17,6 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, listed_brokers, open_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable, TopicError
 from ctxstream.streams.kafka.layout import DAY_MS, PREFERRED_REPLICAS, TopicSpec, chosen_settings, topic_specs
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.system.terminal import counted
 
 log = logging.getLogger(__name__)
@@ -200,7 +199,7 @@ async def _configs(
 
 def _examine(service: ServiceConfig, specs: list[TopicSpec], report: TopicReport) -> None:
     """Add to the report how the topics differ from `specs`."""
-    names, partitions = Names.of(service), report.partitions
+    names, partitions = service.names, report.partitions
     if missing := [spec.name for spec in specs if spec.name not in partitions]:
         report.problems.append(
             f"missing, or hidden from this user: {', '.join(missing)} (`ctxstream topics print` shows what to create)"

@@ -14,7 +14,7 @@ from opentelemetry.context import Context, get_current
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.util.types import AttributeValue
 
-from ctxstream.streams.kafka.names import Names
+from ctxstream.streams.config.kafka import Names
 from ctxstream.streams.records.wire import Headers, Record
 
 if TYPE_CHECKING:  # The client traces too, and needs no engine.

@@ -15,7 +15,6 @@ from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.recall.read_history import look_up
 from ctxstream.processors.tokens.calibration import read_cache_use
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.events import Event, ExpireEvent, ForgetRequest, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.wire import DEAD_LETTERED, MAX_RECORD_BYTES, DeadLetter, Refusal
 from ctxstream.streams.session import aborted, ops, window
@@ -136,9 +135,7 @@ async def _take_turn(change: Change, event: TurnEvent | RejectedEvent, config: C
             if op == "read":
                 return None, outputs
             if code in DEAD_LETTERED:
-                outputs.dead_letter = DeadLetter.of(
-                    Names.of(config.service).turns, event.source, code, reason, session.id
-                )
+                outputs.dead_letter = DeadLetter.of(config.service.names.turns, event.source, code, reason, session.id)
     outputs.ended = None if session.ended else change.row.ended
     return change.finish(), outputs
 

@@ -23,7 +23,6 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, admin_client, explained, open_consumer
 from ctxstream.streams.kafka.errors import BrokerUnreachable
 from ctxstream.streams.kafka.fetcher import watch_fetches
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import TopicWriter
 from ctxstream.streams.observability.tracing import fail, processing, with_trace
 from ctxstream.streams.records.events import ForgetRequest, SummaryRequest, decode_summary_record
@@ -82,7 +81,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(
         self, service: ServiceConfig, summaries: Summaries, session_log: TopicWriter, dead_letters: TopicWriter
     ) -> None:
-        self._service, self._names, self._summaries = service, Names.of(service), summaries
+        self._service, self._names, self._summaries = service, service.names, summaries
         self._session_log, self._dead_letters = session_log, dead_letters
         self._owned: dict[TopicPartition, _Progress] = {}
         self._committed: dict[TopicPartition, OffsetAndMetadata] = {}
@@ -265,7 +264,7 @@ async def read_checkpoints(
     """Wait until Kafka answers, and return the group's commits, with offset -1 where there is none."""
     while partitions:
         async with outlasting_outage(service), admin_client(service) as admin:
-            return await committed_offsets(admin, Names.of(service).summarize_group, partitions)
+            return await committed_offsets(admin, service.names.summarize_group, partitions)
     return {}
 
 

@@ -18,7 +18,6 @@ from ctxstream.processors import CtxstreamError
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import watch_config
 from ctxstream.streams.kafka.fetcher import watch_fetches
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.observability.http import Probe, Pulse, serve_http
@@ -47,7 +46,7 @@ async def run_worker(config: Configuration) -> None:
 class _LlmWorker:
     def __init__(self, config: Configuration, summaries: Summaries) -> None:
         self._config, self._service, self._summaries = config, config.service, summaries
-        self._topic = Names.of(config.service).summary_requests
+        self._topic = config.service.names.summary_requests
         self._member: Member | None = None
         self._follower_problem: Probe = lambda: None
         self._stop = stop_signal()
@@ -78,7 +77,7 @@ class _LlmWorker:
             self._summaries.cache.drop_expired()
 
     async def _serve(self) -> None:
-        service, names = self._service, Names.of(self._service)
+        service, names = self._service, self._service.names
         while True:
             async with outlasting_outage(service):  # Each attempt has new connections.
                 topics = (self._topic, names.session_log, names.dead_letters)

@@ -25,7 +25,6 @@ from ctxstream.processors.errors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.client import with_failover
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import GroupMember
 
 log = logging.getLogger(__name__)
@@ -194,7 +193,7 @@ class App(faust.App):
     logger = _FAUST_LOG
 
     def __init__(self, service: ServiceConfig) -> None:
-        self.service_config, self.names = service, Names.of(service)
+        self.service_config, self.names = service, service.names
         self.queues: dict[str, asyncio.Queue[Any]] = {}
         """Each topic's agent reads one of these. Faust starts the agents before it joins the group."""
         super().__init__(

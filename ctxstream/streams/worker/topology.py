@@ -8,7 +8,6 @@ from aiokafka import TopicPartition
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import sure_to_fit
 from ctxstream.streams.kafka.errors import TopicError
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.patches import CODECS, compressed_size
 from ctxstream.streams.kafka.topics import WHY_PARTITIONS_ARE_FIXED, TopicReport, survey_topics
 from ctxstream.streams.records.wire import MAX_RECORD_BYTES, Headers
@@ -23,7 +22,7 @@ class Topology:
     """This raises `TopicError` if the topics are unfit, at first or at a refresh."""
 
     def __init__(self, service: ServiceConfig, report: TopicReport) -> None:
-        self._service, self.names = service, Names.of(service)
+        self._service, self.names = service, service.names
         self.inputs = [self.names.turns, self.names.session_log, self.names.history]
         self.session_partitions = report.partitions.get(self.names.session_log, 0)
         self.codec = CODECS[service.kafka.compression]

@@ -14,7 +14,6 @@ from ctxstream.streams.client import (
     InvalidTurn,
     OverBudget,
 )
-from ctxstream.streams.kafka.names import Names
 from tests.adapters.frameworks.drivers import FRAMEWORKS, WITH_EACH_API, LangChain, OpenAIAgents, PydanticAI
 from tests.adapters.survey import (
     BUDGET,
@@ -79,7 +78,7 @@ async def test_with_a_client_the_workers_do_it_and_each_message_is_sent_once(fra
             client.close()
     assert_managed(llm.calls)
     assert (len(stored.messages), stored.owner) == (21, "ada")
-    records = await read_all(served.service, Names.of(served.service).turns)
+    records = await read_all(served.service, served.service.names.turns)
     turns = b"".join(record.value for record in records if record.key == session_id.encode())
     assert [turns.count(f"bed {bed}, hour 0".encode()) for bed in range(10)] == [1] * 10
 

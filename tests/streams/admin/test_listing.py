@@ -6,7 +6,6 @@ import pytest
 
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.admin.listing import stored_sessions
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.storage.codec import encode_row
 from ctxstream.streams.storage.rows import Row, row_key
@@ -16,7 +15,7 @@ from tests.support.topics import produce
 @pytest.mark.kafka
 @pytest.mark.parametrize(("old", "new"), [(0, 1), (1, 0)])
 async def test_a_session_that_is_half_copied_to_another_partition_is_listed_once_and_whole(service, old, new):
-    history = Names.of(service).history
+    history = service.names.history
     await ensure_topics(service, only=[history])
     rows = [{"key": row_key("s", n), "value": encode_row(Row(active_at=1000, seq=n + 1))} for n in range(2)]
     await produce(service, history, [*(row | {"partition": old} for row in rows), rows[0] | {"partition": new}])
@@ -28,7 +27,7 @@ async def test_a_session_that_is_half_copied_to_another_partition_is_listed_once
 @pytest.mark.kafka
 @pytest.mark.parametrize("goes_to", [0, 2], ids=["a partition that has been read", "a new partition"])
 async def test_a_session_that_moves_while_the_list_is_read_is_listed_once(service, goes_to):
-    history = Names.of(service).history
+    history = service.names.history
     await ensure_topics(service, only=[history])
 
     def row(session, partition):

@@ -23,7 +23,6 @@ from ctxstream.streams.client import (
     TooLarge,
     TopicError,
 )
-from ctxstream.streams.kafka.names import Names
 from tests.support.commands import clean_environment
 from tests.support.topics import read_all
 from tests.support.waiting import TIMEOUT
@@ -67,7 +66,7 @@ async def test_each_instance_is_answered_on_its_own_partition_with_its_headers(s
     async with Client(**address, reply_partition=0) as left, Client(**address, reply_partition=1) as right:
         await left.send(session_id, "One", headers={"from": "left"})
         await right.send(session_id, assistant("Two"), headers={"from": b"right"})
-    records = await read_all(served.service, Names.of(served.service).contexts)
+    records = await read_all(served.service, served.service.names.contexts)
     ours = [record for record in records if record.key == session_id.encode()]
     assert {dict(record.headers)["from"]: record.partition for record in ours} == {b"left": 0, b"right": 1}
 

@@ -9,7 +9,6 @@ import pytest
 from ctxstream.cli.local.broker import LocalBroker
 from ctxstream.cli.local.child import free_port
 from ctxstream.streams.client import BlockingClient, BrokerUnreachable, Client, ClientClosed, ReplyTimeout
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from tests.support.commands import Commands
 from tests.support.topics import produce, read_until
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.kafka
 
 @pytest.fixture
 async def unserved(service):
-    names = Names.of(service)
+    names = service.names
     await ensure_topics(service, only=[names.turns, names.contexts])
     async with Client(service.brokers, prefix=service.prefix, reply_partition=0, timeout=TIMEOUT) as client:
         yield client
@@ -69,14 +68,14 @@ async def test_a_time_out_names_the_turn(unserved):
 
 async def test_closing_ends_the_calls_that_wait(service, unserved):
     waiting = asyncio.create_task(unserved.send("s", "Hi"))
-    await read_until(service, Names.of(service).turns, 1)
+    await read_until(service, service.names.turns, 1)
     await unserved.close()
     with pytest.raises(ClientClosed):
         await waiting
 
 
 async def test_copies_of_an_earlier_reply_and_junk_are_dropped(service, unserved):
-    names = Names.of(service)
+    names = service.names
 
     def answer(turn, seq):
         value = b'{"session_id":"s","turn_id":"t","status":"stored","seq":%d,"head_id":null,"config":""}' % seq

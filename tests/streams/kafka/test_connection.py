@@ -8,7 +8,6 @@ from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.config import ConfigSources, Configuration, ServiceConfig
 from ctxstream.streams.kafka.connection import check_connection, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable
-from ctxstream.streams.kafka.names import Names
 
 
 async def test_a_closed_port_is_named():
@@ -53,11 +52,11 @@ def test_a_password_from_the_environment_stays_text_and_is_never_shown():
 
 
 def test_names_follow_the_prefix_unless_set():
-    names = Names.of(ServiceConfig(prefix="a", kafka={"topics": {"turns": "in"}, "groups": {"summarize": "llm"}}))
+    names = ServiceConfig(prefix="a", kafka={"topics": {"turns": "in"}, "groups": {"summarize": "llm"}}).names
     assert (names.turns, names.session_log) == ("in", "a.session-log")
     assert (names.process_group, names.summarize_group) == ("a.process", "llm")
 
 
 def test_two_topics_cannot_share_a_name():
     with pytest.raises(ConfigError, match=r"turns and contexts are both named ctx\.turns"):
-        Names.of(ServiceConfig(kafka={"topics": {"contexts": "ctx.turns"}}))
+        _ = ServiceConfig(kafka={"topics": {"contexts": "ctx.turns"}}).names

@@ -3,7 +3,6 @@
 import pytest
 
 from ctxstream.streams.client import BlockingClient
-from ctxstream.streams.kafka.names import Names
 from tests.streams.worker.backend import Backend
 from tests.support.cluster import LocalCluster
 from tests.support.commands import Commands
@@ -34,7 +33,7 @@ def test_topics_made_while_a_broker_is_away_are_warned_of_and_fail_verification(
         verified = commands.run("topics", "verify")
         assert verified.returncode == 1
         assert "2 replicas, not 3" in verified.stderr and "min.insync.replicas=1, not 2" in verified.stderr
-        assert Names.of(commands.service).history in verified.stderr
+        assert commands.service.names.history in verified.stderr
         assert "2 replicas, not 3" in commands.worker("process").output()
         assert commands.run("topics", "verify", "--set", "kafka.replication_factor=2").returncode == 0
 

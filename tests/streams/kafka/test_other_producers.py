@@ -7,7 +7,6 @@ import subprocess
 import pytest
 from confluent_kafka import Producer
 
-from ctxstream.streams.kafka.names import Names
 from tests.support.topics import read_until
 from tests.support.waiting import TIMEOUT
 
@@ -26,21 +25,21 @@ async def final_requests(service, session_id):
         replies = [json.loads(record.value) for record in records if record.key.startswith(session_id.encode())]
         return [reply["request"] for reply in replies if reply["seq"] == len(TEXTS)]
 
-    records = await read_until(service, Names.of(service).contexts, lambda records: len(finals(records)) >= 8)
+    records = await read_until(service, service.names.contexts, lambda records: len(finals(records)) >= 8)
     return [[message["content"] for message in request["messages"]] for request in finals(records)]
 
 
 async def test_confluent_kafka(served, session_id):
     producer = Producer({"bootstrap.servers": served.service.brokers})
     for key, turn in conversations(session_id):
-        producer.produce(Names.of(served.service).turns, turn, key)
+        producer.produce(served.service.names.turns, turn, key)
     assert producer.flush(TIMEOUT) == 0
     assert await final_requests(served.service, session_id) == [TEXTS] * 8
 
 
 @pytest.mark.skipif(not shutil.which("kcat"), reason="kcat is not installed")
 async def test_kcat(served, session_id):
-    names, kcat = Names.of(served.service), ["kcat", "-b", served.service.brokers]
+    names, kcat = served.service.names, ["kcat", "-b", served.service.brokers]
     lines = "".join(f"{key}|{turn}\n" for key, turn in conversations(session_id))
     subprocess.run([*kcat, "-P", "-t", names.turns, "-K", "|"], input=lines, text=True, check=True, timeout=TIMEOUT)
     assert await final_requests(served.service, session_id) == [TEXTS] * 8

@@ -6,7 +6,6 @@ import pytest
 
 from ctxstream.cli.local.broker import LocalBroker
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import ensure_topics
 from tests.support.topics import read_all
@@ -18,7 +17,7 @@ pytestmark = [pytest.mark.kafka, pytest.mark.slow]
 async def test_a_delivery_outlasts_the_producer_that_it_was_queued_on(tmp_path):
     with LocalBroker(tmp_path) as broker:
         service = ServiceConfig(brokers=broker.address, kafka={"partitions": 1})
-        turns = Names.of(service).turns
+        turns = service.names.turns
         await ensure_topics(service, only=[turns])
         async with open_writer(service, turns) as writer:
             await writer.deliver(b"s", b"first")

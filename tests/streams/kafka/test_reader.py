@@ -4,7 +4,6 @@ import pytest
 
 from ctxstream.streams.kafka.connection import new_producer
 from ctxstream.streams.kafka.errors import TopicError
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import open_reader, read_topic
 from ctxstream.streams.kafka.topics import ensure_topics
 from tests.support.topics import produce, read_until
@@ -14,7 +13,7 @@ pytestmark = pytest.mark.kafka
 
 @pytest.fixture
 async def topic(service):
-    name = Names.of(service).session_log
+    name = service.names.session_log
     await ensure_topics(service, only=[name])
     return name
 

@@ -11,7 +11,6 @@ from ctxstream.processors.errors import ConfigError
 from ctxstream.streams.client import AccessRefused, BlockingClient, BrokerUnreachable, Client
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import check_connection
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from tests.support.commands import Commands, run_ctxstream
 from tests.support.secured import ADMIN, KEY_PASSWORD, PASSWORD, SecuredBroker
@@ -43,7 +42,7 @@ def mutual_tls(secured, key_password=KEY_PASSWORD):
 async def test_records_are_written_and_read_over(secured, prefix, way):
     kafka = {"TLS": {"tls": {"ca_file": secured.ca_file}}, "MTLS": mutual_tls(secured)}.get(way) or sasl(secured, way)
     service = ServiceConfig(brokers=secured.addresses.get(way, secured.addresses["SASL"]), prefix=prefix, kafka=kafka)
-    turns = Names.of(service).turns
+    turns = service.names.turns
     await ensure_topics(service, only=[turns])
     await send_turns(service, [{"session_id": "s"}])
     assert [record.key for record in await read_all(service, turns)] == [b"s"]

@@ -11,7 +11,6 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import admin_client
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import topic_specs
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import ensure_topics, survey_topics
 from ctxstream.streams.records.turn import MAX_TURN_BYTES
@@ -44,11 +43,11 @@ async def test_workers_that_start_together_agree_on_the_topics(service):
     assert results == [{spec.name: 2 for spec in topic_specs(service)}] * 3
     report = await survey_topics(service)
     assert (report.problems, report.warnings) == ([], [])
-    assert report.configs[Names.of(service).history]["cleanup.policy"] == "compact"
+    assert report.configs[service.names.history]["cleanup.policy"] == "compact"
 
 
 async def test_the_first_writes_to_a_new_topic_are_not_overtaken(service):
-    turns, partitions = Names.of(service).turns, 60  # The more there are, the longer the broker takes to open them.
+    turns, partitions = service.names.turns, 60  # The more there are, the longer the broker takes to open them.
     producer = Producer({"bootstrap.servers": service.brokers, "linger.ms": 0, "log_level": 0})
     producer.list_topics(timeout=60)
     await ensure_topics(with_kafka(service, partitions=partitions), only=[turns])
@@ -60,7 +59,7 @@ async def test_the_first_writes_to_a_new_topic_are_not_overtaken(service):
 
 
 async def test_the_largest_records_fit_even_if_they_do_not_compress(service):
-    names = Names.of(service)
+    names = service.names
     await ensure_topics(service, only=[names.turns, names.contexts])
     for topic, size in ((names.turns, MAX_TURN_BYTES + 2**20), (names.contexts, MAX_RECORD_BYTES)):
         await produce(service, topic, [(b"s", os.urandom(size))])
@@ -68,7 +67,7 @@ async def test_the_largest_records_fit_even_if_they_do_not_compress(service):
 
 
 async def test_a_turn_carries_the_brokers_time_not_the_senders(service):
-    turns, two_days_ago = Names.of(service).turns, int(time.time() - 2 * 86400) * 1000
+    turns, two_days_ago = service.names.turns, int(time.time() - 2 * 86400) * 1000
     await ensure_topics(service, only=[turns])
     await produce(service, turns, [{"value": b"{}", "timestamp_ms": two_days_ago}])
     [record] = await read_all(service, turns)
@@ -85,20 +84,20 @@ async def test_a_changed_partition_count_is_refused_with_the_reason(service):
     await ensure_topics(service)
     with pytest.raises(TopicError, match=r"kafka\.partitions: 3.*would lose their history"):
         await ensure_topics(with_kafka(service, partitions=3))
-    await grow(service, [Names.of(service).session_log], 3)
+    await grow(service, [service.names.session_log], 3)
     with pytest.raises(TopicError, match=r"session-log: 3, \S+history: 2"):
         await ensure_topics(with_kafka(service))
 
 
 async def test_turns_and_contexts_may_grow(service):
-    names = Names.of(service)
+    names = service.names
     await ensure_topics(service)
     await grow(service, [names.turns, names.contexts], 3)
     assert (await ensure_topics(service)).partitions[names.turns] == 3
 
 
 async def test_a_history_that_expires_is_refused_and_a_small_limit_is_warned_of(service):
-    names = Names.of(service)
+    names = service.names
     await create(service, names.history, cleanup_policy="compact,delete")
     await create(service, names.contexts, max_message_bytes="1000000")
     findings = await survey_topics(service, create=True, only=[names.history, names.contexts])
@@ -120,7 +119,7 @@ def test_replication_follows_the_size_of_the_cluster(size, replicas, in_sync):
 
 
 async def test_the_users_settings_replace_ours_or_leave_them_out(service):
-    names = Names.of(service)
+    names = service.names
     chosen = {"all": {"segment": {"ms": 600_000}}, "contexts": {"segment.ms": False, "retention.bytes": 10**9}}
     service = with_kafka(service, partitions=1, topic_settings=chosen, max_message_bytes=2**21)
     await ensure_topics(service, only=[names.turns, names.contexts])
@@ -139,7 +138,7 @@ def test_a_wrong_topic_setting_is_refused(table, cause):
 
 
 async def test_the_client_calls_a_turn_too_large_that_someone_elses_topic_refuses(service):
-    names = Names.of(service)
+    names = service.names
     await create(service, names.turns, max_message_bytes="20000")
     await ensure_topics(service, only=[names.turns, names.contexts])
     async with Client(service.brokers, prefix=service.prefix) as client:
@@ -149,7 +148,7 @@ async def test_the_client_calls_a_turn_too_large_that_someone_elses_topic_refuse
 
 @pytest.mark.parametrize("codec", ["gzip", "snappy", "lz4", "none"])
 async def test_every_codec_is_written_and_read(service, codec):
-    service, turns = with_kafka(service, partitions=1, compression=codec), Names.of(service).turns
+    service, turns = with_kafka(service, partitions=1, compression=codec), service.names.turns
     await ensure_topics(service, only=[turns])
     async with open_writer(service, turns) as writer:
         await writer.deliver(b"s", b"word " * 1000)

@@ -11,7 +11,6 @@ import pytest
 
 from ctxstream.streams.client import Client
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.records.events import decode_summary_record
 from tests.support import garden
 from tests.support.commands import Commands
@@ -63,14 +62,14 @@ class Conversation:
         return self.replies[-1]
 
     async def summary_requests(self):
-        records = await read_all(self.service, Names.of(self.service).summary_requests)
+        records = await read_all(self.service, self.service.names.summary_requests)
         return [decode_summary_record(record.value) for record in records if record.key == self.id.encode()]
 
     async def await_the_llm_worker(self):
         def answered(records):
             return any(r.key == self.id.encode() and json.loads(r.value)["kind"] == "summary" for r in records)
 
-        await read_until(self.service, Names.of(self.service).session_log, answered)
+        await read_until(self.service, self.service.names.session_log, answered)
 
 
 @pytest.fixture
@@ -93,7 +92,7 @@ async def test_the_summary_is_asked_for_at_80_percent_and_swapped_in_around_late
     waiting = await conversation.say(meanwhile)
 
     [request] = await conversation.summary_requests()
-    log = await read_all(stack.service, Names.of(stack.service).session_log)
+    log = await read_all(stack.service, stack.service.names.session_log)
     turn_times = [json.loads(record.value)["at"] for record in log if record.key == conversation.id.encode()]
     assert len(conversation.sent) > 20
     assert request.requested_at == turn_times[-5] > turn_times[-7]

@@ -9,7 +9,6 @@ from aiokafka.protocol.api import Response
 
 from ctxstream.cli.local.child import free_port
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.summarizer.worker import run_worker
 from tests.support.waiting import TIMEOUT
 
@@ -42,7 +41,7 @@ async def test_a_lasting_fetch_error_makes_the_worker_unready_until_it_ends(serv
     try:
         await await_readyz(200, "ok")
         codes[1] = 2
-        topic = Names.of(service).summary_requests
+        topic = service.names.summary_requests
         await await_readyz(503, f"cannot read partition 1 of {topic}: error 2 (CORRUPT_MESSAGE)")
         codes.clear()
         await await_readyz(200, "ok")

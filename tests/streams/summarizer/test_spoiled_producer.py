@@ -4,7 +4,6 @@ import pytest
 from aiokafka import AIOKafkaProducer, TopicPartition
 
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.records.events import SummaryRequest
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.kafka
 
 async def test_the_worker_outlives_a_hole_in_its_producers_sequence(service, tmp_path, monkeypatch):
     """A batch that expires during an outage leaves such a hole."""
-    names, send, holes = Names.of(service), AIOKafkaProducer.send, []
+    names, send, holes = service.names, AIOKafkaProducer.send, []
 
     async def send_and_leave_one_hole(producer, topic, *arguments, **options):
         sent = await send(producer, topic, *arguments, **options)

@@ -13,7 +13,6 @@ from ctxstream.cli.local.broker import LocalBroker
 from ctxstream.cli.local.child import free_port
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import admin_client
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.records.events import ForgetRequest
 from ctxstream.streams.records.wire import DeadLetter
@@ -36,16 +35,16 @@ SESSIONS = [next(name for name in map("plot-{}".format, range(20)) if partition_
 
 
 async def ask(service, *requests):
-    await produce(service, Names.of(service).summary_requests, [(r.session_id.encode(), r.encode()) for r in requests])
+    await produce(service, service.names.summary_requests, [(r.session_id.encode(), r.encode()) for r in requests])
 
 
 async def answers(service, count):
-    events = map(decode_event, await read_until(service, Names.of(service).session_log, count))
+    events = map(decode_event, await read_until(service, service.names.session_log, count))
     return {event.request_id: event.text or event.reason for event in events}
 
 
 async def checkpoint(service, session):
-    partition = TopicPartition(Names.of(service).summary_requests, partition_of(session))
+    partition = TopicPartition(service.names.summary_requests, partition_of(session))
     return (await read_checkpoints(service, [partition]))[partition]
 
 
@@ -58,7 +57,7 @@ def owned_partitions(worker):
 
 
 async def test_every_record_ends_in_an_answer_or_a_dead_letter(service, commands, llm):
-    key, names = "sk-do-not-show-this-key", Names.of(service)
+    key, names = "sk-do-not-show-this-key", service.names
     llm.default = lambda call: (
         Failure(401, message=f"{key} {call.prompt}") if "aphids" in call.prompt else Text("Sown.")
     )
@@ -180,7 +179,7 @@ async def test_a_worker_that_was_stopped_catches_up_on_what_was_forgotten(servic
     stand_in.stop()
     if deleted_meanwhile:
         async with admin_client(service) as admin:
-            partition = TopicPartition(Names.of(service).summary_requests, partition_of("greenhouse"))
+            partition = TopicPartition(service.names.summary_requests, partition_of("greenhouse"))
             await admin.delete_records({partition: RecordsToDelete(3)})
     assert on_disk(absent, "under the fern")
 
@@ -218,7 +217,7 @@ async def test_it_waits_unready_while_the_broker_is_down_at_the_start_and_later(
 @pytest.mark.slow
 async def test_partitions_added_while_it_runs_are_served_and_their_sessions_can_be_forgotten(service, commands, llm):
     llm.default = Text("The key is under the fern.")
-    topic, worker = Names.of(service).summary_requests, commands.worker("summarize", *llm.arguments())
+    topic, worker = service.names.summary_requests, commands.worker("summarize", *llm.arguments())
     async with admin_client(service) as admin:
         await admin.create_partitions({topic: NewPartitions(3)})
     wait_until(lambda: "joining again" in worker.output() and owned_partitions(worker) == 3)
@@ -236,7 +235,7 @@ async def test_partitions_added_while_it_runs_are_served_and_their_sessions_can_
 @pytest.mark.slow
 async def test_a_record_from_a_later_release_stops_the_worker_uncommitted(service, commands):
     await ensure_topics(service)
-    await produce(service, Names.of(service).summary_requests, [(b"greenhouse", b'{"v": 99}')])
+    await produce(service, service.names.summary_requests, [(b"greenhouse", b'{"v": 99}')])
 
     result = commands.run("summarize", "--data-dir", commands.folder / "data")
 

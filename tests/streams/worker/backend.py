@@ -8,7 +8,6 @@ import re
 from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.storage.rows import split_row_key
 from tests.support.topics import read_all
@@ -46,7 +45,7 @@ def last_words(worker):
 
 class Backend:
     def __init__(self, service):
-        self.service, self.names = service, Names.of(service)
+        self.service, self.names = service, service.names
         self.partitions = asyncio.run(ensure_topics(service)).partitions
         self.client = {"bootstrap.servers": service.brokers, "log_level": 0, "reconnect.backoff.max.ms": 200}
         self.admin = AdminClient(self.client)

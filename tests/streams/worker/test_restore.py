@@ -9,7 +9,6 @@ from aiokafka.protocol.fetch import FetchRequest
 from ctxstream.streams.kafka.client import Client, with_failover
 from ctxstream.streams.kafka.connection import client_options
 from ctxstream.streams.kafka.fetcher import Fetcher
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.storage.rows import Checkpoint, row_key
 from ctxstream.streams.worker import restore
@@ -33,7 +32,7 @@ class Disk:
 
 @pytest.fixture
 async def services(service):
-    names = Names.of(service)
+    names = service.names
     await ensure_topics(service, only=[names.history])
     await produce(service, names.history, [{"key": ROW[0], "value": ROW[1], "partition": 0}])
     client = with_failover(Client(**client_options(service)))

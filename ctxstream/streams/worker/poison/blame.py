@@ -12,7 +12,6 @@ from types import FrameType
 from ctxstream.processors.engine.plan import is_built_in
 from ctxstream.processors.plugin.base import BaseProcessor
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.observability.logs import RecordedFailure, places, stack_of
 from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.records.wire import DeadLetter
@@ -68,7 +67,7 @@ async def set_aside(
     session.drop_caches()  # They may be half made.
     row, outputs = await step(session, offset, turn.rejected(_CODE, str(failure)), config)
     outputs.failure = failure
-    outputs.dead_letter = DeadLetter.of(Names.of(config.service).turns, turn.source, _CODE, str(failure), session.id)
+    outputs.dead_letter = DeadLetter.of(config.service.names.turns, turn.source, _CODE, str(failure), session.id)
     return row, outputs
 
 
