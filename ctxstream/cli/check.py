@@ -52,7 +52,6 @@ async def check(sources: ConfigSources, offline: bool) -> int:
 
 @contextmanager
 def _reporting(problems: list[str]) -> Iterator[None]:
-    """If the block fails, print its problems and add them to the list."""
     try:
         yield
     except CtxstreamError as error:
@@ -62,7 +61,7 @@ def _reporting(problems: list[str]) -> Iterator[None]:
 
 
 def _warn(config: Configuration) -> None:
-    for warning in sorted({shutdown_warning(one, date.today()) or "" for one in configured_models(config)} - {""}):
+    for warning in sorted(filter(None, {shutdown_warning(one, date.today()) for one in configured_models(config)})):
         _say("warning", warning)
     first_profile: dict[str, str | None] = {}
     for profile, settings in config.profiles().items():

@@ -23,15 +23,11 @@ from ctxstream.streams.worker import require_proven_versions
 
 _data_dir = partial(shorthand, "--data-dir", "DIR")
 _http_port = partial(shorthand, "--http-port", "PORT", type=int)
-_WORKER = (
-    *KAFKA,
-    _data_dir("where this worker keeps its local state"),
-    _http_port("serves /metrics, /healthz and /readyz"),
-)
+_WORKER = _data_dir("where this worker keeps its local state"), _http_port("serves /metrics, /healthz and /readyz")
 _PORT = click.option("--port", default=9092, help="Kafka's (default 9092); 0 picks a free one")
 
 
-@command(*_WORKER)
+@command(*KAFKA, *_WORKER)
 def process(config: Configuration) -> None:
     """Run the worker that answers turns."""
     require_proven_versions()
@@ -41,7 +37,7 @@ def process(config: Configuration) -> None:
     run_worker(config)
 
 
-@command(*_WORKER)
+@command(*KAFKA, *_WORKER)
 async def summarize(config: Configuration) -> None:
     """Run the worker that makes LLM summaries."""
     from ctxstream.streams.summarizer.worker import run_worker

@@ -1,4 +1,4 @@
-"""Sessions in this process's memory: the workers' own step and summarizer, without Kafka."""
+"""Keep sessions in this process's memory, with the workers' own step and summarizer, without Kafka."""
 
 import asyncio
 import itertools
@@ -52,7 +52,6 @@ class InProcess:
         """There is nothing to connect to."""
 
     async def close(self) -> None:
-        """Give up the summaries that are being made."""
         await stop_all(*self._summarizing)
 
     async def ask(self, turn: Mapping[str, Any], timeout: float | None = None, spent: float = 0) -> Reply:

@@ -1,4 +1,4 @@
-"""Reads the operator's configuration from a TOML file, `CTXSTREAM_*` variables and `--set`."""
+"""Read the operator's configuration from a TOML file, `CTXSTREAM_*` variables and `--set`."""
 
 from ctxstream.streams.config.configuration import Configuration
 from ctxstream.streams.config.service import ServiceConfig

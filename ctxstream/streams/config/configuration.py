@@ -1,4 +1,4 @@
-"""Validates a configuration, and resolves the settings that it gives each turn."""
+"""Validate a configuration, and resolve the settings that it gives each turn."""
 
 import hashlib
 from collections.abc import Container, Mapping
@@ -244,7 +244,6 @@ def _after_cut(position: float, start: float, width: float) -> float:
 
 
 def _split(table: Mapping[str, Any], reserved: Container[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Split a table into its session settings and its reserved keys."""
     settings = {name: value for name, value in table.items() if name not in reserved}
     return settings, {name: value for name, value in table.items() if name in reserved}
 

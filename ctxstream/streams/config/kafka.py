@@ -1,4 +1,4 @@
-"""Declares the `[kafka]` section: connections, logins, topics and groups."""
+"""Declare the `[kafka]` section: connections, logins, topics and groups."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

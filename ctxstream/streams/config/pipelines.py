@@ -1,4 +1,4 @@
-"""Builds the pipelines that the configuration names, loading plugins by entry point or import path."""
+"""Build the pipelines that the configuration names, loading plugins by entry point or import path."""
 
 import pkgutil
 from collections.abc import Mapping

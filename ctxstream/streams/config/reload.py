@@ -1,4 +1,4 @@
-"""Reloads a running worker's configuration and warns about the models in it. A bad configuration is refused."""
+"""Reload a running worker's configuration and warn about the models in it. A bad configuration is refused."""
 
 import asyncio
 import logging
@@ -99,7 +99,6 @@ def _announce(config: Configuration, metrics: _Metrics | None) -> None:
 
 def _read(file: Path | None) -> bytes | None:
     """Times would not do, as Kubernetes updates a mounted file by swapping a link. A pipe cannot be read twice."""
-    try:
+    with suppress(OSError):
         return file.read_bytes() if file and file.is_file() else None
-    except OSError:
-        return None
+    return None

@@ -1,4 +1,4 @@
-"""Declares the configuration file's sections. Top-level keys that are not named here are session settings."""
+"""Declare the configuration file's sections. Top-level keys that are not named here are session settings."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Reads the file, then `CTXSTREAM_*` variables, then the command line. A later source wins."""
+"""Read the file, then `CTXSTREAM_*` variables, then the command line. A later source wins."""
 
 import difflib
 import json

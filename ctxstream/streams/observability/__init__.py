@@ -1,1 +1,1 @@
-"""Provides the metrics, health endpoints, structured logs and traces of the workers and the gateway."""
+"""These are the metrics, health endpoints, structured logs and traces of the workers and the gateway."""

@@ -1,4 +1,4 @@
-"""Serves `/metrics`, `/healthz` and `/readyz` from a thread, so that a stuck event loop can be reported."""
+"""Serve `/metrics`, `/healthz` and `/readyz` from a thread, so that a stuck event loop can be reported."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Provides counters, gauges and histograms that are cheap enough to update many times in each turn.
+"""These counters, gauges and histograms are cheap enough to update many times in each turn.
 
 prometheus-client takes a lock for each update and walks a histogram's buckets one by one. These are written by one
 thread only, the event loop's, so they need neither, and prometheus-client sees them when it is scraped.

@@ -1,4 +1,4 @@
-"""Writes the log to standard error, as one JSON object a line.
+"""Write the log to standard error, as one JSON object a line.
 
 Use the standard library: `logging.getLogger(__name__).info("partitions assigned", extra={"count": 3})`. Keep the
 message constant, put values in `extra`, and pass no chat text or key in either.

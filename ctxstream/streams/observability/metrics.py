@@ -1,4 +1,4 @@
-"""Declares the metrics of the two workers and the gateway. Update them from the event loop's thread only."""
+"""Declare the metrics of the two workers and the gateway. Update them from the event loop's thread only."""
 
 import logging
 import time
@@ -149,8 +149,6 @@ class StreamMetrics(WorkerMetrics):
 
 
 class _TurnMetrics:
-    """These measure the turns under one profile and pipeline."""
-
     def __init__(self, new: Instruments) -> None:
         self.replies = new.counters("turns", "Replies, by status and error code.", status=["error"], code=ERROR_CODES)
         self.replies.declare(["ok", "stored"], [""])

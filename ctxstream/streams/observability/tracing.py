@@ -1,4 +1,4 @@
-"""Makes spans with OpenTelemetry's API alone. Without an SDK nothing is recorded, but a trace is still passed on.
+"""Make spans with OpenTelemetry's API alone. Without an SDK nothing is recorded, but a trace is still passed on.
 
 Attributes hold ids, names and numbers, never chat text. Their names are spelled out, as the conventions are unstable.
 """
@@ -84,7 +84,6 @@ def calling_model(provider: str, model: str | None, host: str | None) -> Abstrac
 
 
 def annotate(attributes: Attributes) -> None:
-    """Add to the current span those attributes that are not None."""
     trace.get_current_span().set_attributes(_known(attributes))
 
 

@@ -1,1 +1,1 @@
-"""What travels on the topics, one module for each kind of record."""
+"""These modules declare the records that travel on the topics."""

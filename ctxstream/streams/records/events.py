@@ -1,4 +1,4 @@
-"""The internal topics' records, all keyed by session.
+"""The records of the internal topics are all keyed by session.
 
 The session log has a session's turns, finished summaries and expiry ticks in one order. `summary-requests` has work for
 the LLM worker, whose answers come back through the log.
@@ -16,7 +16,7 @@ from ctxstream.streams.records.wire import MalformedRecord, Record, Versioned, l
 
 
 class TurnEvent(Struct, frozen=True):
-    """A valid turn. `source` is the record on `turns` and `fields` its parsed value."""
+    """This is a valid turn. `source` is its record on `turns`, and `fields` its parsed value."""
 
     session_id: str
     source: Record
@@ -40,7 +40,7 @@ class TurnEvent(Struct, frozen=True):
 
 
 class RejectedEvent(Struct, frozen=True):
-    """An invalid turn, already dead-lettered. It passes through the log so that its reply keeps its place."""
+    """An invalid turn is already dead-lettered, but passes through the log so that its reply keeps its place."""
 
     session_id: str
     source: Record
@@ -52,7 +52,7 @@ class RejectedEvent(Struct, frozen=True):
 
 
 class SummaryEvent(Struct, frozen=True):
-    """The LLM worker's answer to a request: `text`, or else `reason`, one of a fixed set of short words."""
+    """The LLM worker answers a request with `text`, or else with a `reason` from a fixed set of short words."""
 
     session_id: str
     request_id: str
@@ -88,7 +88,7 @@ def default_turn_id(source: Record) -> str:
 
 
 class TranscriptLine(BaseModel):
-    """One message as plain text, already redacted. Calls are spelled out in it, and media are left out."""
+    """A line is one message as redacted, plain text. Calls are spelled out in it, and media are left out."""
 
     role: str
     text: str

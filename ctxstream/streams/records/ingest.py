@@ -1,4 +1,4 @@
-"""The first hop: validate a record from `turns` and turn it into a session log event. It does no I/O."""
+"""Validate a record from `turns`, and make it an event of the session log. This does no I/O."""
 
 import json
 import re

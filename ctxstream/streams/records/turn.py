@@ -1,4 +1,4 @@
-"""A turn: what a backend writes to `turns`."""
+"""A turn is what a backend writes to `turns`."""
 
 from typing import Annotated, Any, Literal, Self
 

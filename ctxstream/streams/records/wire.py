@@ -1,4 +1,4 @@
-"""What all topics share: the format number, a Kafka record, its dead letter, the errors, and whose a key is."""
+"""All topics share these: the format number, a record, its dead letter, the errors, and the ids of callers."""
 
 import base64
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _MAX_KEPT_BYTES = MAX_RECORD_BYTES // 2  # Base64 adds a third.
 
 
 class Record(Struct, frozen=True):
-    """A Kafka record as read from a topic. `at` is its time in epoch milliseconds."""
+    """This is a Kafka record as it was read. `at` is its time in epoch milliseconds."""
 
     partition: int
     offset: int

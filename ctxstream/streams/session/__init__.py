@@ -1,4 +1,4 @@
-"""One session as a function of its log. The Faust agent, replay and the fault verifier all drive it the same way:
+"""A session is a function of its log. The Faust agent, replay and the fault verifier all drive it the same way:
 
 row, outputs = await step(session, offset, event, config)
 session.apply(row, outputs.obsolete)

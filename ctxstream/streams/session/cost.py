@@ -1,4 +1,4 @@
-"""The cost model: what a session's input costs with ctxstream, and what it would cost to send the whole history.
+"""Work out what a session's input costs with ctxstream, and what it would cost to send the whole history.
 
 The workers' metrics and replay both read it. `docs/replay.md` states its assumptions.
 """

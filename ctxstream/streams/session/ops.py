@@ -1,4 +1,4 @@
-"""What one event does to a session: a function for each op, and the row that records the result."""
+"""Apply one event to a session, with a function for each op, and record the result in a row."""
 
 from collections.abc import Callable, Mapping
 from itertools import dropwhile, islice, takewhile
@@ -101,7 +101,6 @@ class Change:
         self.history, self.memory = revised(self.history, self.row), self.memory.after_change(position + 1)
 
     def clear_history(self) -> None:
-        """Drop all messages. The settings stay."""
         self.base_from, self.first = self.row.offset, self.next_position
         self.session.cache.known.start_over()  # The rows that hold its counts are about to go.
         self.history, self.snippets = History(), NO_SNIPPETS

@@ -1,4 +1,4 @@
-"""What one step hands back to whoever drives it: the reply, other records to write, and facts for the metrics."""
+"""A step hands these back to whoever drives it: the reply, other records to write, and facts for the metrics."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple

@@ -1,4 +1,4 @@
-"""A session's own settings under today's configuration, which may have lost the profile or pipeline that they name."""
+"""Resolve a session's settings under today's configuration, which may have lost their profile or pipeline."""
 
 import hashlib
 from collections.abc import Mapping
@@ -151,7 +151,6 @@ def require_no_weaker_change(field: str, before: Masks, settings: SessionConfig,
 
 
 def masks_of(settings: SessionConfig, config: Configuration) -> Masks:
-    """Return what is masked under these settings. It is empty if nothing is."""
     plugins = {type(plugin).__name__ for plugin in masking_of(settings, config).plugins}
     return tuple(sorted({*_asked_for(settings), *plugins}))
 

@@ -1,4 +1,4 @@
-"""A session's state, and the fold that builds it from rows. No processor runs here."""
+"""Build a session's state by folding its rows. No processor runs here."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -206,7 +206,6 @@ class Session:
 
 
 def revised(history: History, row: Row) -> History:
-    """Return the history as it is after a row's rewind, delete or edit."""
     return History(
         row.edit if row.edit and message.position == row.edit.position else message
         for message in history

@@ -1,4 +1,4 @@
-"""The step: an event from the session log in, a row and outputs out. It does no I/O and reads no clock."""
+"""The step turns an event of the session log into a row and outputs. It does no I/O and reads no clock."""
 
 from ctxstream.processors import (
     CannotFit,

@@ -1,4 +1,4 @@
-"""The op `sync`: make the history equal to the turn's messages, and keep all that the two have in common.
+"""The op `sync` makes the history equal to the turn's messages, and keeps all that the two have in common.
 
 A message that is sent again is recognized by its content. The senders of `sync` use the same hashes.
 """

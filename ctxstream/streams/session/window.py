@@ -31,7 +31,6 @@ def seconds_allowed(ended: str | None, resends: bool, service: ServiceConfig) ->
 
 
 def take_tick(session: Session, offset: int, event: ExpireEvent, config: Configuration) -> tuple[Row | None, Outputs]:
-    """Expire a session that is still idle, or purge one that has ended."""
     allowed = seconds_allowed(session.ended, session.resends, config.service)
     if event.newest_offset != session.offset or event.at - session.active_at < allowed * 1000:
         return None, Outputs()

@@ -1,1 +1,1 @@
-"""How a session's state is written to the history topic and read back."""
+"""Write a session's state to the history topic, and read it back."""

@@ -80,7 +80,6 @@ def encode_row(row: Row) -> bytes:
 
 
 def decode_row(offset: int, value: bytes) -> Row:
-    """Read a row of any format up to today's."""
     row: Row[Any, Any, Any] = _read(value, _ROW)
     try:
         _convert_json(row, _from_array, _current_settings)

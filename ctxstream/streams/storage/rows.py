@@ -1,4 +1,4 @@
-"""What is stored: the rows of the history table, their keys, and a worker's notes on how far it has come.
+"""These are stored: the rows of the history table, their keys, and a worker's notes on how far it has come.
 
 Each event gives one immutable row, keyed by session and log offset. A row is one record, so it is never half stored,
 and a worker that has lost the partition can only repeat a row.
@@ -28,14 +28,14 @@ MemoryT = TypeVar("MemoryT", default=Mapping[str, Any])
 
 
 class Snippets(NamedTuple):
-    """The knowledge and memories that are shown until the next user message."""
+    """This knowledge and these memories are shown until the next user message."""
 
     knowledge: tuple[Excerpt, ...] = ()
     memories: tuple[Excerpt, ...] = ()
 
 
 class Aborted(NamedTuple):
-    """A message that a guard plugin aborted: its position, a hash of it, and the `seq` of the aborted turn."""
+    """A message that a guard plugin aborted is known by its position, its hash and the `seq` of its turn."""
 
     position: int
     digest: str

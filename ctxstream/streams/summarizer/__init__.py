@@ -1,4 +1,4 @@
-"""Writes summaries with an LLM. `Summaries` answers a request without Kafka, and `worker` feeds it the topic.
+"""Write summaries with an LLM. `Summaries` answers a request without Kafka, and `worker` feeds it the topic.
 
 A request passes through `summaries` (the cache, the breaker, limits and retries), `prompt` (what is asked, how it is
 shrunk and what is accepted) and `endpoint` (HTTP, and each API's bodies).

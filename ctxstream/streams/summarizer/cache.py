@@ -1,4 +1,4 @@
-"""Caches the LLM's answers in SQLite. Session ids are stored as hashes."""
+"""Cache the LLM's answers in SQLite. Session ids are stored as hashes."""
 
 import hashlib
 import logging
@@ -30,6 +30,11 @@ CREATE INDEX IF NOT EXISTS answers_by_age ON answers (summarizer, expires, size)
 CREATE TABLE IF NOT EXISTS forgotten (session BLOB PRIMARY KEY, at INTEGER, expires REAL);
 CREATE INDEX IF NOT EXISTS forgotten_by_age ON forgotten (expires);
 CREATE TABLE IF NOT EXISTS positions (topic TEXT, partition INTEGER, next INTEGER, PRIMARY KEY (topic, partition));
+"""
+_EVICT = """
+DELETE FROM answers WHERE rowid IN (SELECT rowid FROM (
+    SELECT rowid, sum(size) OVER (ORDER BY expires DESC, rowid DESC) AS newer FROM answers WHERE summarizer = ?
+) WHERE newer > ?)
 """
 _AFFECT_THE_ANSWER = {"api", "base_url", "model", "prompt", "request_params", "max_output_tokens", "max_input_tokens"}
 CacheKey = tuple[bytes, bytes]
@@ -89,7 +94,8 @@ class SummaryCache:
                 self._db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
                 self._sizes[summarizer] = self._sizes.get(summarizer, 0) + size
                 if self._sizes[summarizer] > config.cache_bytes:
-                    self._evict(summarizer, keep=max(config.cache_bytes * 9 // 10, size))
+                    self._db.execute(_EVICT, (summarizer, max(config.cache_bytes * 9 // 10, size)))
+                    self._sizes = self._measure()
         except sqlite3.OperationalError as error:  # A full disk should not cost the session its summary.
             log.warning("cannot write to the summary cache", extra={"cause": str(error)})
 
@@ -114,7 +120,6 @@ class SummaryCache:
         return row is not None and request.requested_at <= row[0]
 
     def drop_expired(self, until: float | None = None) -> None:
-        """Erase the answers that expire by this time, or by now."""
         with self._db:
             self._db.execute("DELETE FROM forgotten WHERE expires <= ?", (time.time(),))
             erased = self._db.execute("DELETE FROM answers WHERE expires <= ?", (until or time.time(),)).rowcount
@@ -130,15 +135,6 @@ class SummaryCache:
         with self._db:
             rows = [(*partition, offset) for partition, offset in positions.items()]
             self._db.executemany("INSERT OR REPLACE INTO positions VALUES (?, ?, ?)", rows)
-
-    def _evict(self, summarizer: str, keep: int) -> None:
-        self._db.execute(
-            "DELETE FROM answers WHERE rowid IN (SELECT rowid FROM (SELECT rowid,"
-            " sum(size) OVER (ORDER BY expires DESC, rowid DESC) AS newer FROM answers WHERE summarizer = ?)"
-            " WHERE newer > ?)",
-            (summarizer, keep),
-        )
-        self._sizes = self._measure()
 
     def _scrub(self) -> None:
         """`secure_delete` zeroes the rows, but the write-ahead log holds their old pages until it is emptied."""

@@ -1,4 +1,4 @@
-"""Calls one LLM over HTTP, and knows each model API's request and answer."""
+"""Call one LLM over HTTP, with the request and the answer in the format of its API."""
 
 import asyncio
 import os

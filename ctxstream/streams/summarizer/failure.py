@@ -1,4 +1,4 @@
-"""Classifies the ways in which a call to a model can fail."""
+"""Classify the ways in which a call to a model can fail."""
 
 import math
 import re
@@ -71,7 +71,6 @@ class ModelCallFailed(Exception):
 
 
 def classify(status: int, headers: Mapping[str, str], body: Any) -> ModelCallFailed:
-    """Decide what a failed HTTP response means, and whether to try again."""
     words = str(body).lower()
     reason = _reason(status, words)
     retry = reason in (Reason.UNAVAILABLE, Reason.RATE_LIMITED)
@@ -109,8 +108,7 @@ def _requested_wait(headers: Mapping[str, str], words: str) -> float | None:
                 return seconds
     if delay := _RETRY_DELAY.search(words):
         return float(delay[1])
-    try:
-        date = parsedate_tz(headers.get("retry-after", ""))
-        return None if date is None else max(mktime_tz(date) - time.time(), 0)
-    except (ValueError, OverflowError):
-        return None
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            return max(mktime_tz(date) - time.time(), 0)
+    return None

@@ -1,4 +1,4 @@
-"""Answers the requests in the partitions that the consumer group assigns to this worker.
+"""Answer the requests in the partitions that the consumer group assigns to this worker.
 
 Requests finish in any order, but Kafka stores one offset. So the metadata of a commit also lists the later requests
 that are finished, and today's spending. Both then follow the partition, whatever becomes of the worker's disk.
@@ -51,8 +51,6 @@ class _Handover(BaseModel):
 
 
 class _Progress:
-    """This tracks which records of one assigned partition are finished."""
-
     def __init__(self, start: int, metadata: str | None) -> None:
         try:
             handover = _Handover.model_validate_json(metadata or "{}")
@@ -68,7 +66,6 @@ class _Progress:
         self.finished.add(offset)
 
     def checkpoint(self, spent: dict[str, int]) -> OffsetAndMetadata:
-        """Return what to commit now: the oldest unfinished offset, with a handover."""
         offset = min(self.open, default=self.next)
         self.finished = {each for each in self.finished if each >= offset}
         finished = sorted(each - offset for each in self.finished)[:_MAX_FINISHED]

@@ -1,4 +1,4 @@
-"""Builds the LLM's prompt, shrinks it if it is too long, and decides which answers are accepted."""
+"""Build the LLM's prompt, shrink it if it is too long, and decide which answers are accepted."""
 
 import math
 import re

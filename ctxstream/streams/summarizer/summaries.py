@@ -1,4 +1,4 @@
-"""Answers summary requests from the cache or an LLM, within its limits. Deadlines are on the monotonic clock."""
+"""Answer summary requests from the cache or an LLM, within its limits. Deadlines are on the monotonic clock."""
 
 import asyncio
 import logging

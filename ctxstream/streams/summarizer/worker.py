@@ -1,4 +1,4 @@
-"""Runs `ctxstream summarize` from start to stop.
+"""Run `ctxstream summarize` from start to stop.
 
 A cache keeps summaries from partitions that have since moved on, so following the group's assignment is not enough to
 erase them. Each worker also reads the whole topic by itself for `ForgetRequest`s, and keeps its offsets in the cache's

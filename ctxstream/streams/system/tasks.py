@@ -1,4 +1,4 @@
-"""Runs coroutines side by side, and stops them."""
+"""Run coroutines side by side, and stop them."""
 
 import asyncio
 import signal
@@ -28,7 +28,6 @@ async def first_of(*work: asyncio.Task[Any] | Coroutine[Any, Any, Any]) -> Any:
 
 
 async def stop_all(*tasks: asyncio.Task[Any]) -> None:
-    """Cancel them, and wait until they have ended."""
     for task in tasks:
         task.cancel()  # Even if it is being cancelled already: that may be a time-out, which it will catch.
     await asyncio.gather(*tasks, return_exceptions=True)

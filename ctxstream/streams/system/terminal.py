@@ -1,4 +1,4 @@
-"""Prints to a terminal. Users' text stays text: it cannot move the cursor, change colours or reorder a line.
+"""Print to a terminal. Users' text stays text: it cannot move the cursor, change colours or reorder a line.
 
 rich is imported where it is used, so that the commands that need none of it start sooner.
 """
@@ -29,7 +29,6 @@ def print_json_line(value: bytes) -> None:
 
 
 def note(text: str) -> None:
-    """Print one line on standard error."""
     print(printable(text), file=sys.stderr)
 
 
