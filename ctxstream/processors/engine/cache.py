@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from ctxstream.processors.engine.freezer import Stretches, freeze
+from ctxstream.processors.engine.freezer import freeze
 from ctxstream.processors.engine.plan import Batch, RunPlan
 from ctxstream.processors.engine.request import Checksums, Joiner
 from ctxstream.processors.engine.stages import Counters, Stage, StoredStage, Transformer
 from ctxstream.processors.engine.surroundings import Surroundings
 from ctxstream.processors.formats import read
 from ctxstream.processors.ledger.entry import Entry
-from ctxstream.processors.ledger.frozen import Frozen, Thaw
+from ctxstream.processors.ledger.frozen import Frozen, Stretches, Thaw
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.exchanges import Exchange, Grouping
 from ctxstream.processors.messages.json_text import HeldJson
@@ -120,7 +120,7 @@ class RenderCache:
         ledger = self._steps.ledger
         if history.added_since(ledger.state.history) is None or ledger.memory.view != view:
             return None
-        return Stretches(digest, freeze(ledger, self.joiner))
+        return Stretches(digest, freeze(ledger, self.joiner.pieces))
 
     def start_from(self, frozen: Stretches, history: History, view: object) -> None:
         """Have a new cache read only those of the history's messages that are not frozen. It may raise `Thaw`."""

@@ -1,11 +1,14 @@
-"""Choose the exchanges that a snapshot may freeze, and sum them up in stretches."""
+"""Choose the exchanges that a snapshot may freeze, and sum them up in stretches.
 
-from collections.abc import Iterator
-from itertools import pairwise
+A frozen piece cannot be joined to a neighbour or take a cache mark. So the pieces on either side of it are ones that
+could have been frozen themselves, and `Joiner` raises `Thaw` if either of them is ever joined to another.
+"""
 
-from msgspec import Struct
+from collections.abc import Collection, Iterator
+from itertools import groupby, pairwise
+from operator import attrgetter
 
-from ctxstream.processors.engine.request import Joiner
+from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.ledger.frozen import Frozen, Stretch
 from ctxstream.processors.ledger.ledger import Ledger
@@ -15,43 +18,37 @@ _NEWEST = 3
 """A new message may be joined to one of this many last exchanges."""
 
 
-class Stretches(Struct, frozen=True):
-    """The frozen parts of one history, which hold only for the plan that has this digest."""
-
-    plan: bytes
-    stretches: list[Stretch]
-
-
-def freeze(ledger: Ledger, joiner: Joiner) -> list[Stretch]:
-    """Return the stretches of the request that was last built."""
-    shown = set(ledger.shown)
-    plain = {id(piece) for piece in joiner.pieces if not (piece.warnings or piece.marked or piece.attachments)}
-    live = {*_looked_at(ledger), *_interleaved(ledger.entries)}
-    stretches: list[Stretch] = []
-    run: list[Entry] = []
-    for entry in ledger.entries:
-        if type(entry) is Frozen or entry in live or RESTATED in entry.exchange.messages[0].native:
-            may_freeze = False
-        else:
-            may_freeze = id(entry.shown) in plain if entry in shown else not ledger.shows(entry)
-        if may_freeze:
-            run.append(entry)
-            continue
-        if run:
-            stretches.append(_stretch(run, [one for one in run if one in shown], ledger))
-            run = []
-        if type(entry) is Frozen:
+def freeze(ledger: Ledger, joined: list[Rendered]) -> list[Stretch]:
+    """Return the stretches of the request that was last built, whose pieces are given."""
+    entries, shown = ledger.entries, set(ledger.shown)
+    plain = {id(piece) for piece in joined if not (piece.warnings or piece.marked or piece.attachments)}
+    live = {*_looked_at(ledger), *_interleaved(entries)}
+    stretches = []
+    for entry in entries:
+        if isinstance(entry, Frozen):
             stretches.append(entry.stretch)
-    return stretches
+            live.add(entry)
+        elif entry not in live:
+            is_simple = id(entry.shown) in plain if entry in shown else not ledger.shows(entry)
+            if not is_simple or RESTATED in entry.exchange.messages[0].native:
+                live.add(entry)
+    for run in _runs(entries, live):
+        in_request = [entry for entry in run if entry in shown]
+        live.update(in_request[:1], in_request[-1:])
+    stretches += [_stretch(run, [one for one in run if one in shown], ledger) for run in _runs(entries, live)]
+    return sorted(stretches, key=attrgetter("first"))
+
+
+def _runs(entries: list[Entry], live: Collection[Entry]) -> list[list[Entry]]:
+    return [list(run) for is_live, run in groupby(entries, live.__contains__) if not is_live]
 
 
 def _looked_at(ledger: Ledger) -> Iterator[Entry]:
     """Yield the entries that an ordinary turn looks at, or puts a message of ctxstream's own beside."""
-    shown, question = ledger.shown, ledger.turn_start
-    opening = ledger.entries[: len(ledger.first_entries) + 1]
-    yield from (*opening, *shown[: len(opening) + 1], *shown[max(question - 1, 0) : question + 2])
-    yield from (*filter(None, [ledger.question]), *shown[-1:], *ledger.entries[-_NEWEST:])
-    for entry in shown if ledger.tool_uses else ():
+    yield from (*ledger.entries[: len(ledger.first_entries) + 1], *ledger.entries[-_NEWEST:])
+    if ledger.question is not None:
+        yield ledger.question
+    for entry in ledger.shown if ledger.tool_uses else ():
         if type(entry) is Entry and any(message.tool_calls for message in entry.shown.messages):
             yield entry  # Some targets ask whether a request has any call.
             return
@@ -68,9 +65,7 @@ def _interleaved(entries: list[Entry]) -> Iterator[Entry]:
 
 
 def _first_position(entry: Entry) -> int:
-    return (
-        min([message.origin.position for message in entry.exchange.messages]) if entry.is_tool_use else entry.position
-    )
+    return min([message.origin.position for message in entry.exchange.messages])
 
 
 def _stretch(entries: list[Entry], shown: list[Entry], ledger: Ledger) -> Stretch:

@@ -3,11 +3,12 @@
 import zlib
 from bisect import bisect_left, bisect_right
 from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
 
 from ctxstream.processors.formats.base import Format, Layout, Rendered
-from ctxstream.processors.ledger.frozen import UNREAD
+from ctxstream.processors.ledger.frozen import UNREAD, Thaw
 from ctxstream.processors.messages.json_text import HeldJson
 from ctxstream.processors.plugin.context import common_prefix
 
@@ -32,16 +33,14 @@ class Draft(Struct, frozen=True):
 class Joiner:
     """Joins the neighbouring pieces that a target wants as one, and keeps the result for a session's next request."""
 
-    __slots__ = ("_bodies", "_first_call", "_given", "_long", "_marked", "_starts", "_target", "_warnings", "pieces")
-
     def __init__(self) -> None:
         self._target: Format | None = None
         self._given: list[Rendered] = []
         self.pieces: list[Rendered] = []
         """The pieces of the last request, after joining."""
-        self._bodies: list[bytes] = []
+        self._bodies: list[Any] = []
         self._long: list[int] = []
-        """The indexes of the pieces that are written out for each request. `_bodies` has nothing for them."""
+        """The indexes of the pieces whose JSON is not held as bytes, and so is written out for each request."""
         self._starts: list[int] = []
         """For each joined piece, the index of the first given one in it."""
         self._marked: list[int] = []
@@ -51,28 +50,40 @@ class Joiner:
 
     def join(self, draft: Draft, target: Format) -> Layout:
         """Return the layout that `Format.request` takes."""
-        given = draft.pieces
+        given, starts = draft.pieces, self._starts
         same = common_prefix(self._given, given) if target is self._target else 0
-        # The last run that stays may go on, so it is redone too.
-        kept = max(bisect_left(self._starts, same) - 1, 0)
-        start = self._starts[kept] if kept else 0
         self._target = None  # Until this has succeeded.
-        self._forget_from(kept)
-        run = given[start : start + 1]
-        for piece in given[start + 1 :]:
-            if run[0].messages is not UNREAD and piece.messages is not UNREAD and target.joins(run, piece):
+        if same and same == len(self._given):
+            run = given[starts[-1] : same]  # The last run may go on.
+        else:
+            kept = max(bisect_left(starts, same) - 1, 0)
+            same, run = starts[kept] if kept else 0, []
+            self._forget_from(kept)
+        for index, piece in enumerate(given[same:], same):
+            if run and run[0].messages is not UNREAD and piece.messages is not UNREAD and target.joins(run, piece):
                 run.append(piece)
-            else:
-                start, run = self._add(run, start, target), [piece]
-        if run:
-            self._add(run, start, target)
+                continue
+            if len(run) > 1:
+                self._join_last(run, given, target)
+            run = [piece]
+            self._add(piece, index)
+        if len(run) > 1:
+            self._join_last(run, given, target)
         self._target, self._given = target, given
-        turn_start = max(bisect_right(self._starts, draft.turn_start) - 1, 0)
-        warnings, has_calls = [*draft.warnings, *self._warnings], self._first_call is not None
         bodies = self._bodies.copy()
         for index in self._long:
-            bodies[index] = self.pieces[index].body
+            bodies[index] = bytes(bodies[index])
+        turn_start = draft.turn_start and bisect_right(starts, draft.turn_start) - 1
+        warnings, has_calls = [*draft.warnings, *self._warnings], self._first_call is not None
         return Layout(draft.head, self.pieces, bodies, turn_start, warnings, self._marked, has_calls)
+
+    def _join_last(self, run: list[Rendered], given: list[Rendered], target: Format) -> None:
+        """Replace the last piece with the whole run that it starts."""
+        start = self._starts[-1]
+        if any(piece.messages is UNREAD for piece in given[max(start - 1, 0) : start + len(run) + 1]):
+            raise Thaw
+        self._forget_from(len(self.pieces) - 1)
+        self._add(target.joined(run), start)
 
     def _forget_from(self, index: int) -> None:
         del self.pieces[index:], self._bodies[index:], self._starts[index:]
@@ -82,23 +93,19 @@ class Joiner:
         if self._first_call is not None and self._first_call >= index:
             self._first_call = None
 
-    def _add(self, run: list[Rendered], start: int, target: Format) -> int:
-        """Add a run of pieces as one, and return where the next run starts."""
-        index, piece = len(self.pieces), run[0] if len(run) == 1 else target.joined(run)
+    def _add(self, piece: Rendered, start: int) -> None:
+        index = len(self.pieces)
         self.pieces.append(piece)
-        if isinstance(piece.json, bytes):
-            self._bodies.append(piece.json)
-        else:
-            self._bodies.append(b"")
-            self._long.append(index)
+        self._bodies.append(piece.json)
         self._starts.append(start)
+        if type(piece.json) is not bytes:
+            self._long.append(index)
         if piece.marked:
             self._marked.append(index)
-        if piece.warnings:
-            self._warnings |= {warning: index for warning in piece.warnings if warning not in self._warnings}
+        for warning in piece.warnings:
+            self._warnings.setdefault(warning, index)
         if self._first_call is None and piece.messages is not UNREAD and any(map(_CALLS, piece.messages)):
             self._first_call = index
-        return start + len(run)
 
 
 class Checksums:

@@ -44,6 +44,13 @@ class Stretch(Struct, frozen=True, array_like=True):
     tool_uses: int = 0
 
 
+class Stretches(Struct, frozen=True):
+    """The frozen parts of one history, which hold only for the plan that has this digest."""
+
+    plan: bytes
+    stretches: list[Stretch]
+
+
 class Frozen(Entry):
     """Takes a stretch's place among a history's exchanges, and among a ledger's entries."""
 

@@ -12,8 +12,7 @@ from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import astuple, replace
 
 import ctxstream
-from ctxstream.processors.engine.freezer import Stretches
-from ctxstream.processors.ledger.frozen import Thaw
+from ctxstream.processors.ledger.frozen import Stretches, Thaw
 from ctxstream.processors.messages.json_text import hold_text
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.streams.records.wire import MalformedRecord

@@ -106,6 +106,27 @@ def test_a_late_result_is_joined_to_the_frozen_message_that_follows_its_call():
     assert restarted.send(result("late", "7"), emit=True) == live.send(result("late", "7"), emit=True)
 
 
+def test_the_previous_turn_keeps_its_cache_mark_when_the_question_is_joined_to_a_result():
+    history = [*tool_loop(20), user("And now?"), assistant("Wait.")]
+    live, restarted = (Driver(target="bedrock") for _ in range(2))
+    for driver in (live, restarted):
+        driver.send(op="replace", messages=history, emit=True)
+    restart_from(restarted, snapshot.take(restarted.session))
+    assert restarted.send(emit=True) == live.send(emit=True)
+
+
+def test_a_call_that_takes_an_early_result_is_joined_to_an_answer_from_before_the_snapshot():
+    history = [*chat(20), user("And now?"), assistant(None, call("c0")), result("c0", "0"), assistant("One.")]
+    history += [user("Go on."), assistant(None, call("c1")), result("c1", "1"), assistant(None, call("c2"))]
+    history += [result("c2", "2"), assistant("Two."), assistant(" "), assistant(" "), result("early", "7")]
+    live, restarted = (Driver(target="gemini") for _ in range(2))
+    for driver in (live, restarted):
+        driver.send(op="replace", messages=history, emit=True)
+    restart_from(restarted, snapshot.take(restarted.session))
+    late_call = assistant(None, call("early"))
+    assert restarted.send(late_call, emit=True) == live.send(late_call, emit=True)
+
+
 def test_a_snapshot_does_not_keep_what_a_new_configuration_would_render_otherwise():
     driver = Driver()
     driver.send(op="replace", messages=chat(20))
