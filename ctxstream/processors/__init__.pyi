@@ -23,14 +23,11 @@ from .settings.tools import resolve_tool_name, tool_name
 from .state.agent import AgentState
 from .state.history import History
 from .state.memory import Memory, SummaryTask
-from .transforms.cleanup import MessageCleanupProcessor
 from .transforms.content import MessageContentProcessor
-from .transforms.input_template import InputTemplateProcessor
-from .transforms.placeholders import PlaceholderVariablesProcessor
-from .transforms.provider_rules import ProviderRulesProcessor
+from .transforms.provider_rules import MessageCleanupProcessor, ProviderRulesProcessor
 from .transforms.redact import RedactionProcessor
-from .transforms.reorder import ToolMessageReorder
-from .transforms.tool_calls import ToolCallProcessor
+from .transforms.templates import InputTemplateProcessor, PlaceholderVariablesProcessor
+from .transforms.tool_calls import ToolCallProcessor, ToolMessageReorder
 from .transforms.truncate import HistoryTruncateProcessor
 
 __all__ = [

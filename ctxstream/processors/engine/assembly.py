@@ -7,46 +7,36 @@ from time import perf_counter
 
 from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.engine.masking import Masking
-from ctxstream.processors.engine.plan import RunPlan, is_built_in
+from ctxstream.processors.engine.plan import is_built_in
 from ctxstream.processors.engine.request import Checksums, Draft
 from ctxstream.processors.engine.result import ContextResult, Step, SummarySource, TokenCounts
-from ctxstream.processors.engine.runner import Processed
+from ctxstream.processors.engine.runner import Runner
 from ctxstream.processors.errors import CannotFit, InvalidMessage, ProcessorError
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shorten import has_thinking
 from ctxstream.processors.messages.json_text import HeldJson
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.plugin.context import common_prefix
-from ctxstream.processors.state.agent import AgentState
+from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.memory import REWOUND, Memory
+from ctxstream.processors.tokens.calibration import Room
 
 _TOKENS = attrgetter("tokens")
 
 
-def undo_compaction_if_settings_changed(memory: Memory, plan: RunPlan) -> Memory:
-    budget = plan.budget.tokens
-    if memory.budget and (budget > memory.budget or plan.policy != memory.policy):
-        return memory.reopened()._replace(budget=budget, policy=plan.policy)
-    return memory
-
-
-def stamped(memory: Memory, plan: RunPlan) -> Memory:
-    return memory._replace(budget=plan.budget.tokens, policy=plan.policy)
-
-
-async def assemble(
-    processed: Processed, plan: RunPlan, state: AgentState, stored: Memory, cache: RenderCache
-) -> ContextResult:
-    ledger, surroundings, context = processed.ledger, processed.surroundings, processed.context
-    steps, settings = processed.steps, state.settings
+async def assemble(runner: Runner, stored: Memory) -> ContextResult:
+    """Run the pipeline, and make the request of its output."""
+    ledger, surroundings = await runner.run()
+    plan, cache, context = runner.plan, runner.cache, runner.context
+    state, target, settings = runner.state, plan.target, plan.settings
     compactors = context.compactors if context.abort_reason is None else ()
     # A pipeline without a compactor shows everything, whatever an earlier pipeline decided.
     shown = stored if compactors else Memory(reasoning_floor=stored.reasoning_floor, sent=stored.sent)
     room = plan.budget.room(stored.calibration)
-    if compactors and ledger.entries and plan.target.asks_for_compaction(settings, ledger.entries[-1].exchange):
+    if compactors and ledger.entries and target.asks_for_compaction(settings, ledger.entries[-1].exchange):
         # The provider's summary will replace the history, so it must be made from all of it if that is possible.
         ledger.begin(state, surroundings, stored.reopened(), room, plan.schema_tokens)
-        needed = ledger.tokens + plan.target.reserve
+        needed = ledger.tokens + target.reserve
         if (wider := plan.budget.widened(stored.calibration, needed)).limit >= needed:
             compactors, shown, room = (), ledger.memory, wider
     ledger.begin(state, surroundings, shown, room, plan.schema_tokens)
@@ -54,44 +44,39 @@ async def assemble(
     if is_stretched := not settings.repair and ledger.room <= room.limit // 10:
         room = plan.budget.widened(stored.calibration, ledger.fixed_tokens + room.limit // 2)
         ledger.begin(state, surroundings, shown, room, plan.schema_tokens)
-    await _compact(ledger, compactors, steps, plan.masking)
+    actions = await _compact(ledger, compactors, runner.steps, plan.masking)
     ledger.scratch.clear()  # It may hold megabytes.
     if ledger.memory is not shown:
-        ledger.memory = stamped(ledger.memory, plan)
+        ledger.memory = plan.stamped(ledger.memory)
     draft = _draft(ledger)
-    if plan.target.refuses_stale_reasoning(settings):
+    if target.refuses_stale_reasoning(settings):
         is_as_sent = ledger.memory.view == shown.view and not settings.recall
         draft = _without_stale_thinking(ledger, draft, is_as_sent, cache.checksums)
     tokens = ledger.tokens + ledger.quotation.tokens - draft.tokens_saved
     if context.abort_reason is None:
         if tokens > ledger.limit:
-            set_by = "the model's limit"
-            if room.budget == settings.max_context_tokens:
-                set_by = "max_context_tokens" if settings.has_budget else "the default budget"
-            raise CannotFit(
-                math.ceil((tokens + plan.target.reserve) * room.budget / max(room.limit, 1)), room.budget, set_by
-            )
+            raise _cannot_fit(tokens + target.reserve, room, settings)
         if not draft.head.json and not (draft.bodies and state.history):
             raise InvalidMessage("messages: there is nothing to send")
     reused = _reused_tokens(ledger, draft, tokens, cache)
     memory = ledger.memory
     history_tokens = ledger.fixed_tokens + surroundings.tail.tokens + ledger.history_tokens
-    context.metadata.token_count = history_tokens - plan.target.overhead - plan.schema_tokens
+    context.metadata.token_count = history_tokens - target.overhead - plan.schema_tokens
     history_tokens += ledger.opening.tokens + ledger.closing.tokens
     kept = memory if compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent)
-    layout = cache.joiner.join(draft, plan.target)
+    layout = cache.joiner.join(draft, target)
     if is_stretched:
         layout.warnings.append("changed: the budget is raised, since the tools and the system prompt fill it")
     return ContextResult(
-        plan.target.request(layout, settings),
+        target.request(layout, settings),
         TokenCounts(room.corrected(tokens), room.corrected(history_tokens), room.budget),
         settings,
         kept.calibrated(plan.budget.after_request(stored.calibration, tokens)),
         SummarySource(memory.source, memory.reason) if memory.source else None,
         ledger.summary_task,
-        ledger.actions,
+        actions,
         room.corrected(reused),
-        steps,
+        runner.steps,
         plan.skipped,
         context.metadata,
         context.abort_reason,
@@ -99,10 +84,20 @@ async def assemble(
     )
 
 
-async def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step], masking: Masking | None) -> None:
-    tokens = ledger.tokens
+def _cannot_fit(needed: int, room: Room, settings: SessionConfig) -> CannotFit:
+    set_by = "the model's limit"
+    if room.budget == settings.max_context_tokens:
+        set_by = "max_context_tokens" if settings.has_budget else "the default budget"
+    return CannotFit(math.ceil(needed * room.budget / max(room.limit, 1)), room.budget, set_by)
+
+
+async def _compact(
+    ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step], masking: Masking | None
+) -> dict[str, int]:
+    """Run the compactors, and return what they counted."""
+    tokens, actions = ledger.tokens, dict[str, int]()
     for compactor in compactors:
-        started, before, actions = perf_counter(), ledger.memory, ledger.actions
+        started, before = perf_counter(), ledger.memory
         step = Step(compactor.name, tokens_before=(steps and steps[-1].tokens_after) or tokens)
         steps.append(step)
         ledger.actions = step.counters
@@ -118,12 +113,12 @@ async def _compact(ledger: Ledger, compactors: Iterable[Compactor], steps: list[
             memory = await masking.memory(memory, ledger.state.session_id, with_summary=True)
         if memory is not ledger.memory:
             ledger.adopt(memory)
-        ledger.actions = actions
-        for action, times in step.counters.items():
-            ledger.count(action, times)
+        for action in step.counters:
+            actions[action] = actions.get(action, 0) + step.counters[action]
         tokens_before, tokens = tokens, ledger.tokens + ledger.quotation.tokens
         step.seconds, step.token_change = perf_counter() - started, tokens - tokens_before
         step.tokens_after = tokens
+    return actions
 
 
 def _draft(ledger: Ledger) -> Draft:
@@ -133,7 +128,7 @@ def _draft(ledger: Ledger) -> Draft:
         bodies.insert(index, inserted.json)
         turn_start += index <= ledger.turn_start and inserted is not ledger.quotation and inserted is not ledger.tail
     saved = 0
-    for index, piece in ledger.target.within_limits(pieces).items() if ledger.attachments else ():
+    for index, piece in ledger.target.within_limits(pieces).items() if ledger.has_attachments else ():
         saved += max(pieces[index].tokens - piece.tokens, 0)
         pieces[index], bodies[index] = piece, piece.json
     head = ledger.surroundings.head

@@ -6,23 +6,20 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from msgspec import Struct
-
 from ctxstream.processors.engine.freezer import freeze
-from ctxstream.processors.engine.plan import Batch, RunPlan
+from ctxstream.processors.engine.plan import RunPlan
 from ctxstream.processors.engine.request import Checksums, Joiner
-from ctxstream.processors.engine.stages import Counters, Stage, StoredStage, Transformer
-from ctxstream.processors.engine.surroundings import Surroundings
+from ctxstream.processors.engine.stages import Stage, StoredStage, Transformer
+from ctxstream.processors.engine.surroundings import SurroundingsChange
 from ctxstream.processors.formats import read
-from ctxstream.processors.ledger.entry import Entry
+from ctxstream.processors.ledger.entry import entry_for
 from ctxstream.processors.ledger.frozen import Frozen, Stretches, Thaw
 from ctxstream.processors.ledger.ledger import Ledger
-from ctxstream.processors.messages.exchanges import Exchange, Grouping
+from ctxstream.processors.messages.exchanges import Grouping
 from ctxstream.processors.messages.json_text import HeldJson
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.pausing import may_pause
-from ctxstream.processors.plugin.base import BaseProcessor, Transform
-from ctxstream.processors.plugin.context import Scope
+from ctxstream.processors.plugin.base import Transform
 from ctxstream.processors.recall.read_history import with_answers
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
@@ -34,67 +31,25 @@ _COUNTS_PER_MESSAGE, _SPARE_COUNTS = 8, 1024
 _POSITION = attrgetter("position")
 
 
-class SurroundingsStep(Struct, frozen=True):
-    """Records what a processor last did to the messages around the conversation, and what that depended on."""
-
-    given: Surroundings
-    text: str | None
-    reads_time: bool
-    now: int | None
-    output: Surroundings
-    counters: Counters
-
-
-class PipelineCache:
-    """Holds each step's output, for as long as the history only grows and the transforms' settings stay the same."""
-
-    def __init__(
-        self, key: object, grouping: Grouping, scope: Scope, earlier: Ledger | None, known: KnownCounts
-    ) -> None:
-        self.key = key
-        self.history = StoredStage(grouping)
-        self.transformer = Transformer(scope)
-        self.surroundings_steps: dict[BaseProcessor, SurroundingsStep] = {}
-        self.batch_outputs: dict[Batch, tuple[Surroundings, Surroundings]] = {}
-        """Holds each batch's input and output, unless one of its steps reads the time or counts something."""
-        self.ledger = Ledger(scope.target, lambda exchange: exchange, earlier, with_answers, known)
-        self._route: object = None
-
-    def ledger_after(self, stage: Stage, transforms: tuple[Transform, ...]) -> Ledger:
-        """Return the ledger of the stage's exchanges. It applies the transforms only to those that it needs."""
-        start = stage.first_change("ledger")
-        if self._route != (stage, transforms):
-            self._route, start = (stage, transforms), 0
-            prepare = partial(self.transformer.apply, transforms)
-            self.ledger = Ledger(self.ledger.target, prepare, self.ledger, with_answers, self.ledger.known)
-        entries = list(map(_entry, stage.stored[start:], stage.exchanges[start:]))
-        if start < len(self.ledger.entries):
-            earlier = {(id(entry.exchange), id(entry.source)): entry for entry in self.ledger.entries[start:]}
-            entries = [earlier.get((id(entry.exchange), id(entry.source)), entry) for entry in entries]
-        self.ledger.splice(start, entries)
-        return self.ledger
-
-
 class RenderCache:
     """Makes a run cost only what is new in the history. Keep one for each session, and pass it to every run."""
+
+    settings: SessionConfig | None = None
+    plan: RunPlan | None = None
+    ledger: Ledger | None = None
+    sent: tuple[bytes, HeldJson, list[HeldJson], int] | None = None
+    """The last request's tools, head, bodies and tokens."""
+    key: object = None
+    """What `stored`, `transformer` and `surroundings` were made for. With None, the next run makes them anew."""
+    _route: object = None
+    _frozen: Stretches | None = None
 
     def __init__(self) -> None:
         self._history = History()
         self._grouping = Grouping()
-        self._frozen: Stretches | None = None
-        self.settings: SessionConfig | None = None
-        self.plan: RunPlan | None = None
-        self._steps: PipelineCache | None = None
         self.known = KnownCounts()
         self.joiner = Joiner()
         self.checksums = Checksums()
-        self.sent: tuple[bytes, HeldJson, list[HeldJson], int] | None = None
-        """The last request's tools, head, bodies and tokens."""
-
-    @property
-    def ledger(self) -> Ledger | None:
-        """Return the last run's ledger."""
-        return self._steps.ledger if self._steps else None
 
     @property
     def weight(self) -> int:
@@ -115,9 +70,8 @@ class RenderCache:
 
     def freeze(self, history: History, view: object) -> Stretches | None:
         """Return what `start_from` takes, if the history continues the last request's, under this `Memory.view`."""
-        if not (self._steps and self._steps.key and self.plan and (digest := self.plan.digest())):
+        if not ((ledger := self.ledger) and self.key and self.plan and (digest := self.plan.digest())):
             return None
-        ledger = self._steps.ledger
         if history.added_since(ledger.state.history) is None or ledger.memory.view != view:
             return None
         return Stretches(digest, freeze(ledger, self.joiner.pieces))
@@ -138,25 +92,25 @@ class RenderCache:
             for message in read(stored):
                 self._grouping.add(message)
 
-    def begin_run(self, plan: RunPlan, state: AgentState) -> PipelineCache:
-        """Return the steps' cached output, brought up to date with the history."""
+    def begin_run(self, plan: RunPlan, state: AgentState) -> None:
+        """Bring the first stage up to date. Later ones last while the history only grows and the plan's key stays."""
         grouping = self.grouping(state.history)
-        key = (plan.key, grouping, state.session_id)
-        if self._steps is None or self._steps.key != key:
+        if (key := (plan.key, grouping, state.session_id)) != self.key:
             if self._frozen and self.plan and self._frozen.plan != self.plan.digest():
                 raise Thaw
-            scope = Scope(state.settings, state.session_id, plan.target, plan.placeholders)
-            self._steps = PipelineCache(key, grouping, scope, self.ledger, self.known)
+            self.key, self.stored = key, StoredStage(grouping)
+            self.transformer = Transformer(plan.scope(state.session_id))
+            self.surroundings: dict[object, SurroundingsChange] = {}
         if len(self.known) > _COUNTS_PER_MESSAGE * len(state.history) + _SPARE_COUNTS:
             self.known.start_over()
-        self._steps.history.update()
-        return self._steps
+        self.stored.update()
 
-    def abandon_run(self) -> None:
-        """Make the next run redo every step, since a run that failed may have left them half updated."""
-        if self._steps:
-            self._steps.key = None
-
-
-def _entry(stored: Exchange | Frozen, source: Exchange) -> Entry:
-    return stored if isinstance(stored, Frozen) else Entry(stored, source)
+    def ledger_after(self, stage: Stage, transforms: tuple[Transform, ...]) -> Ledger:
+        """Return the ledger of the stage's exchanges. It applies the transforms only to those that it needs."""
+        start, ledger = stage.first_change("ledger"), self.ledger
+        if ledger is None or self._route != (stage, transforms):
+            self._route, start = (stage, transforms), 0
+            prepare = partial(self.transformer.apply, transforms)
+            ledger = self.ledger = Ledger(self.transformer.scope.target, prepare, ledger, with_answers, self.known)
+        ledger.splice(start, list(map(entry_for, stage.stored[start:], stage.exchanges[start:])))
+        return ledger

@@ -1,26 +1,28 @@
 """The context engine: an ordered list of processors that turns a history into a request."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple, NoReturn, Self, TypedDict, TypeVar, Unpack
 from weakref import WeakValueDictionary
 
 from ctxstream.processors.compaction.summaries import release_before
-from ctxstream.processors.engine.assembly import assemble, stamped, undo_compaction_if_settings_changed
+from ctxstream.processors.engine.assembly import assemble
 from ctxstream.processors.engine.cache import RenderCache
 from ctxstream.processors.engine.plan import RunPlan
 from ctxstream.processors.engine.result import ContextResult, Explainer
-from ctxstream.processors.engine.review import Review, review
 from ctxstream.processors.engine.runner import Runner
 from ctxstream.processors.errors import ConfigError, CtxstreamError, ProcessorError
-from ctxstream.processors.plugin.base import BaseProcessor, Sequential
+from ctxstream.processors.plugin.base import BaseProcessor, Compactor, Sequential, flattened
+from ctxstream.processors.plugin.context import Placeholders
+from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig, read_only
 from ctxstream.processors.state.agent import AgentState, Excerpt
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory
-from ctxstream.processors.state.placeholders import Placeholders
 from ctxstream.processors.tokens.calibration import (
     holds_hosted_call,
     read_overflow,
@@ -28,10 +30,9 @@ from ctxstream.processors.tokens.calibration import (
     with_overflow,
     with_usage,
 )
+from ctxstream.processors.transforms.templates import CHANGES_EVERY_TURN, PLACEHOLDER
 
 T = TypeVar("T")
-
-
 Settings = SessionConfig | Mapping[str, Any] | None
 
 
@@ -55,10 +56,13 @@ class RunOptions(TypedDict, total=False):
     """The model API's error, if it refused that request as too long. This one is then smaller."""
 
 
-class Release(NamedTuple):
-    memory: Memory
-    still_needed: frozenset[int]
-    """The messages at these positions must stay in the history, even below the boundary."""
+class Review(NamedTuple):
+    errors: list[str]
+    warnings: list[str]
+
+    @property
+    def valid(self) -> bool:
+        return not self.errors
 
 
 class ContextEngine:
@@ -104,7 +108,7 @@ class ContextEngine:
 
     def validate(self, config: Settings = None) -> Review:
         """Find errors in the pipeline, and warnings about it under these settings, without running it."""
-        return review(self._pipeline, None if config is None else SessionConfig.parse(config))
+        return _review(self._pipeline, None if config is None else SessionConfig.parse(config))
 
     def process(self, messages: Iterable[Any], config: Settings = None, **options: Unpack[RunOptions]) -> ContextResult:
         """Build the request. Raises `InvalidMessage`, `ConfigError`, `CannotFit` or `ProcessorError`."""
@@ -144,36 +148,35 @@ class ContextEngine:
         explainer = Explainer() if explain else None
         try:
             plan, state, memory = await self._prepare(state, memory, cache)
-            processed = await Runner(plan, state, cache, explainer).run()
-            result = await assemble(processed, plan, state, memory, cache)
-            result.memory = _with_numbers(result.memory, plan)
-            if explainer:
-                result.explanation = await explainer.explain(
-                    result, processed.ledger, cache.joiner.pieces, plan.masking
-                )
+            result = await assemble(Runner(plan, state, cache, explainer), memory)
+            if plan.placeholders:
+                result.memory = result.memory._replace(numbered=plan.placeholders.digests)
+            if explainer and cache.ledger:
+                result.explanation = await explainer.explain(result, cache.ledger, cache.joiner.pieces, plan.masking)
         except BaseException as error:
             _abandon(cache, error)
         return result
 
     async def release(
         self, state: AgentState, memory: Memory, cache: RenderCache, boundary: int, keeps_more: bool = True
-    ) -> Release:
+    ) -> tuple[Memory, frozenset[int]]:
         """Prepare for the messages below position `boundary` to leave the history: summarize any that still show.
 
-        The opening request, the newest system notes and exempt results stay, unless `keeps_more` is off.
+        The opening request, the newest system notes and exempt results stay, unless `keeps_more` is off. Returns the
+        new memory, and the positions of the messages that must stay in the history.
         """
         try:
             plan, state, memory = await self._prepare(state, memory, cache)
-            processed = await Runner(plan, state, cache).run()
-            ledger, room = processed.ledger, plan.budget.room(memory.calibration)
-            ledger.begin(state, processed.surroundings, memory, room, plan.schema_tokens)
-            release_before(ledger, boundary, keeps_more, summarizes=bool(processed.context.compactors))
+            ledger, surroundings = await (runner := Runner(plan, state, cache)).run()
+            ledger.begin(state, surroundings, memory, plan.budget.room(memory.calibration), plan.schema_tokens)
+            release_before(ledger, boundary, keeps_more, summarizes=bool(runner.context.compactors))
         except BaseException as error:
             _abandon(cache, error)
-        memory = _with_numbers(stamped(ledger.memory, plan), plan)._replace(floor=boundary)
+        numbered = plan.placeholders.digests if plan.placeholders else ledger.memory.numbered
+        memory = plan.stamped(ledger.memory)._replace(floor=boundary, numbered=numbered)
         needed = [entry for entry in ledger.entries if entry.end >= boundary or ledger.shows(entry)]
         positions = {one for entry in needed for message in entry.exchange.messages for one in message.origin.positions}
-        return Release(memory, frozenset(positions | {stored.position for stored in state.history if stored.permanent}))
+        return memory, frozenset(positions | {stored.position for stored in state.history if stored.permanent})
 
     async def _prepare(
         self, state: AgentState, memory: Memory, cache: RenderCache
@@ -199,7 +202,9 @@ class ContextEngine:
                 memory = memory._replace(policy=plan.policy)
         if plan.settings is not settings:
             state = state._replace(settings=plan.settings)
-        return plan, state, undo_compaction_if_settings_changed(memory, plan)
+        if memory.budget and (plan.budget.tokens > memory.budget or plan.policy != memory.policy):
+            memory = plan.stamped(memory.reopened())
+        return plan, state, memory
 
     def _plan_for(self, settings: SessionConfig, held: Placeholders | None, memory: Memory) -> RunPlan:
         if settings.redact_personal:
@@ -227,10 +232,6 @@ def run_blocking(coroutine: Coroutine[Any, Any, T], may_suspend: bool) -> T:
     raise RuntimeError("a processor awaited something without being declared with `async def`")
 
 
-def _with_numbers(memory: Memory, plan: RunPlan) -> Memory:
-    return memory._replace(numbered=plan.placeholders.digests) if plan.placeholders else memory
-
-
 def _last_answer(history: History) -> list[dict[str, Any]]:
     from_answer = dropwhile(lambda one: one.kind != "assistant", reversed(history))
     return [one.fields() for one in takewhile(lambda one: one.kind == "assistant", from_answer)]
@@ -242,7 +243,39 @@ def snippets(items: Iterable[str | Mapping[str, Any]]) -> tuple[Excerpt, ...]:
 
 def _abandon(cache: RenderCache, error: BaseException) -> NoReturn:
     """Give up a run that failed, and raise its error as one of ours."""
-    cache.abandon_run()
+    cache.key = None  # The run may have left its stages half updated.
     if isinstance(error, Exception) and not isinstance(error, CtxstreamError):
         raise ProcessorError("target", f"the messages cannot be rendered: {type(error).__name__}") from error
     raise error
+
+
+def _review(pipeline: Sequence[BaseProcessor], settings: SessionConfig | None) -> Review:
+    steps = list(flattened(pipeline))
+    errors = [] if steps else ["the pipeline is empty"]
+    errors += [
+        f"{count} processors are named {name}" for name, count in Counter(p.name for p in pipeline).items() if count > 1
+    ]
+    for index, processor in enumerate(steps):
+        too_early = next((earlier for earlier in steps[:index] if isinstance(earlier, processor.runs_before)), None)
+        if too_early:
+            errors.append(f"{processor.name} must run before {too_early.name}")
+    warnings = list(_about_prompt(settings)) if settings else []
+    if settings and (settings.max_output_tokens or 0) > (cap := model_facts(settings).max_output_tokens or math.inf):
+        warnings.append(f"max_output_tokens is above the {cap} that {settings.model} allows")
+    if steps and not any(isinstance(processor, Compactor) for processor in steps):
+        warnings.append("no processor compacts, so a history beyond max_context_tokens is an error")
+    return Review(errors, warnings)
+
+
+def _about_prompt(settings: SessionConfig) -> Iterator[str]:
+    values = {name: str(value) for name, value in settings.variables.items()}
+    for setting in ("system_prompt", "inbox_guide", "tool_system_role"):
+        names = _placeholders(getattr(settings, setting) or "")
+        for _ in range(settings.variable_depth):
+            names |= {inner for name in names for inner in _placeholders(values.get(name, ""))}
+        if changing := [name for name in CHANGES_EVERY_TURN if name in names and name not in values]:
+            yield f"{setting} uses {{{{{changing[0]}}}}}, so it changes on every turn and defeats the prompt cache"
+
+
+def _placeholders(text: str) -> set[str]:
+    return {name.strip() for name in PLACEHOLDER.findall(text)}

@@ -21,16 +21,14 @@ from ctxstream.processors.plugin.base import (
     applies,
     checked,
 )
-from ctxstream.processors.plugin.context import Metadata, PipelineContext, Scope, raw
+from ctxstream.processors.plugin.context import Metadata, PipelineContext, Placeholders, Scope, raw
 from ctxstream.processors.plugin.mask import Mask
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.texts import Texts
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.history import History
 from ctxstream.processors.state.memory import Memory, Summary
-from ctxstream.processors.state.placeholders import Placeholders
-from ctxstream.processors.transforms.cleanup import MessageCleanupProcessor
-from ctxstream.processors.transforms.provider_rules import ProviderRulesProcessor
+from ctxstream.processors.transforms.provider_rules import MessageCleanupProcessor, ProviderRulesProcessor
 from ctxstream.processors.transforms.redact import RedactionProcessor, Redactor
 
 T = TypeVar("T")

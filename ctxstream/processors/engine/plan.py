@@ -2,12 +2,9 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Iterator
-from itertools import groupby
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
-
-from msgspec import Struct
 
 from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.formats import FORMATS, format_for
@@ -22,8 +19,9 @@ from ctxstream.processors.plugin.base import (
     applies,
     flattened,
 )
+from ctxstream.processors.plugin.context import Placeholders, Scope
 from ctxstream.processors.settings.session import SessionConfig, read_only
-from ctxstream.processors.state.placeholders import Placeholders
+from ctxstream.processors.state.memory import Memory
 from ctxstream.processors.tokens.calibration import Budget
 
 COMPACTION_POLICY = {
@@ -42,19 +40,19 @@ _ENVELOPE = {"request_params", "max_output_tokens", "include_context_trace"}
 """Settings that change no rendered message."""
 _ENVELOPE_DEFAULTS = {name: SessionConfig.model_fields[name].default for name in _ENVELOPE}
 _BY_EXCHANGE = (BaseProvider, Transform, Compactor)
-"""A built-in processor of these kinds does not take the whole conversation."""
+"""A processor of these kinds does not take the whole conversation."""
 _targets: WeakValueDictionary[bytes, Format] = WeakValueDictionary()
 """Sessions share a target. It is freed with the last of them, since it holds the system prompt."""
 
 
-class Planned(Struct, frozen=True):
-    processor: Any
+class Batch(NamedTuple):
+    """Neighbouring processors of one kind, which run as one."""
+
     kind: type[BaseProcessor]
-    """The base class whose contract it keeps. The narrower that is, the more of its work can be cached."""
-
-
-Batch = tuple[Transform, ...]
-"""A batch is a run of neighbouring transforms, none of which may be skipped."""
+    """The base class whose contract they keep. The narrower that is, the more of their work can be cached."""
+    processors: tuple[Any, ...]
+    is_alone: bool
+    """A processor runs alone if it takes the whole context, may be skipped, or is being traced or explained."""
 
 
 class RunPlan:
@@ -74,12 +72,11 @@ class RunPlan:
         """The tokens of a response schema in `request_params`, which the shared target does not see."""
         self.masking = Masking(pipeline, settings, placeholders) or None
         self._masked: RunPlan | None = None
-        self.active = self.planned(pipeline)
-        self.batched = list(_batched(self.active))
-        """`active`, with each run of transforms as one `Batch`."""
-        running = [one for one in pipeline if applies(one, settings)]
-        self.skipped = tuple(processor.name for processor in pipeline if processor not in running)
-        has_plugin = any(not is_built_in(one) and isinstance(one, Transform) for one in flattened(running))
+        applying = [one for one in pipeline if applies(one, settings)]
+        self.skipped = tuple(processor.name for processor in pipeline if processor not in applying)
+        self.active = self.running(applying)
+        self.batches = batches(self.active, incremental, is_observed=False)
+        has_plugin = any(not is_built_in(one) and isinstance(one, Transform) for one in flattened(applying))
         envelope = settings.model_dump_json(include=_ENVELOPE) if has_plugin else None
         self.key = (pipeline, self.target, envelope, placeholders)
         """Two plans have equal keys if every transform gives the same output under both."""
@@ -87,21 +84,24 @@ class RunPlan:
         if self.masking:  # When this changes, the stored summary is masked again.
             self.policy += "+" + ",".join(type(plugin).__name__ for plugin in self.masking.plugins)
 
-    def planned(self, processors: Iterable[BaseProcessor]) -> list[Planned]:
-        """Return the steps for the processors that apply under the plan's settings."""
+    def running(self, processors: Iterable[BaseProcessor]) -> list[BaseProcessor]:
+        """Return what runs in the place of these processors under the plan's settings."""
         steps = [one for one in processors if applies(one, self.settings)]
-        if self.masking:
-            steps = [step for one in steps for step in self.masking.steps_for(one)]
-        return [Planned(one, kind_of_step(one, self.incremental)) for one in steps]
+        return [step for one in steps for step in self.masking.steps_for(one)] if self.masking else steps
+
+    def stamped(self, memory: Memory) -> Memory:
+        """Note in the memory that its decisions were made under this plan."""
+        return memory._replace(budget=self.budget.tokens, policy=self.policy)
+
+    def scope(self, session_id: str) -> Scope:
+        return Scope(self.settings, session_id, self.target, self.placeholders)
 
     def digest(self) -> bytes | None:
         """Identify what the plan makes of an exchange, in any process. With a plugin, that cannot be known."""
-        steps = [
-            one for one in self.pipeline if is_built_in(one) and kind_of_step(one, self.incremental) in _BY_EXCHANGE
-        ]
-        if len(steps) < len(self.pipeline) or self.placeholders:
+        is_known = all(is_built_in(one) and _kind(one, self.incremental) in _BY_EXCHANGE for one in self.pipeline)
+        if not is_known or self.placeholders:
             return None
-        described = canonical([(type(one).__name__, vars(one)) for one in steps])
+        described = canonical([(type(one).__name__, vars(one)) for one in self.pipeline])
         return self.target.count_keys.key(self.target.settings.model_dump_json().encode() + described)
 
     async def masked(self, masking: Masking) -> "RunPlan":
@@ -123,15 +123,17 @@ def is_built_in(processor: BaseProcessor) -> bool:
     return type(processor).__module__.startswith("ctxstream.processors.")
 
 
-def _batched(active: Iterable[Planned]) -> Iterator[Planned | Batch]:
-    for is_batch, run in groupby(active, lambda one: one.kind is Transform and one.processor.on_error != "skip"):
-        if is_batch:
-            yield tuple(one.processor for one in run)
-        else:
-            yield from run
+def batches(processors: Iterable[BaseProcessor], incremental: bool, is_observed: bool) -> list[Batch]:
+    found: list[Batch] = []
+    for processor in processors:
+        kind = _kind(processor, incremental)
+        is_alone = is_observed or kind not in _BY_EXCHANGE or processor.on_error == "skip"
+        joins = found and found[-1].kind is kind and not (is_alone or found[-1].is_alone)
+        found.append(Batch(kind, (*found.pop().processors, processor) if joins else (processor,), is_alone))
+    return found
 
 
-def kind_of_step(processor: BaseProcessor, incremental: bool) -> type[BaseProcessor]:
+def _kind(processor: Any, incremental: bool) -> type[BaseProcessor]:
     process = type(processor).process
     if isinstance(processor, Compactor):
         return Compactor
@@ -139,7 +141,7 @@ def kind_of_step(processor: BaseProcessor, incremental: bool) -> type[BaseProces
         return Sequential
     if incremental and isinstance(processor, Transform):
         return Transform
-    only_builds = process is BaseProvider.process and not cast(BaseProvider, processor).joins_any_system_message
+    only_builds = process is BaseProvider.process and not processor.joins_any_system_message
     return BaseProvider if incremental and only_builds else BaseProcessor
 
 

@@ -19,14 +19,11 @@ from ctxstream.processors.providers import (
 from ctxstream.processors.recall.recall import Recall
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.validation import did_you_mean
-from ctxstream.processors.transforms.cleanup import MessageCleanupProcessor
 from ctxstream.processors.transforms.content import MessageContentProcessor
-from ctxstream.processors.transforms.input_template import InputTemplateProcessor
-from ctxstream.processors.transforms.placeholders import PlaceholderVariablesProcessor
-from ctxstream.processors.transforms.provider_rules import ProviderRulesProcessor
+from ctxstream.processors.transforms.provider_rules import MessageCleanupProcessor, ProviderRulesProcessor
 from ctxstream.processors.transforms.redact import RedactionProcessor
-from ctxstream.processors.transforms.reorder import ToolMessageReorder
-from ctxstream.processors.transforms.tool_calls import ToolCallProcessor
+from ctxstream.processors.transforms.templates import InputTemplateProcessor, PlaceholderVariablesProcessor
+from ctxstream.processors.transforms.tool_calls import ToolCallProcessor, ToolMessageReorder
 from ctxstream.processors.transforms.truncate import HistoryTruncateProcessor
 
 

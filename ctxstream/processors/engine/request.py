@@ -49,7 +49,6 @@ class Joiner:
         self._first_call: int | None = None
 
     def join(self, draft: Draft, target: Format) -> Layout:
-        """Return the layout that `Format.request` takes."""
         given, starts = draft.pieces, self._starts
         same = common_prefix(self._given, given) if target is self._target else 0
         self._target = None  # Until this has succeeded.
@@ -110,8 +109,6 @@ class Joiner:
 
 class Checksums:
     """Stamps one session's requests. It remembers the last one, so that only new parts are read."""
-
-    __slots__ = ("_parts", "_stamp")
 
     def __init__(self) -> None:
         self._parts: list[HeldJson] = []

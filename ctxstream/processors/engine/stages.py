@@ -5,7 +5,7 @@ stages, so nothing has to be invalidated. A stage redoes only the exchanges that
 """
 
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import takewhile
 from operator import attrgetter
@@ -22,7 +22,8 @@ from ctxstream.processors.tokens import TokenCounter
 
 Counters = Mapping[str, int]
 _Key = tuple[int, int, str]
-_CONTENT = attrgetter("content")
+_CONTENT, _ROLE = attrgetter("content"), attrgetter("role")
+_ONLY_RESULTS = {"tool"}
 
 
 class Stage:
@@ -30,8 +31,8 @@ class Stage:
         self.exchanges: list[Exchange] = []
         self.stored: list[Exchange] = []
         """For each exchange, the stored one that it was made from."""
-        self.transformed: dict[object, Transformed] = {}
-        self.rewritten: dict[object, Rewritten] = {}
+        self.transformed: dict[object, Transformed] = defaultdict(Transformed)
+        self.rewritten: dict[object, Rewritten] = defaultdict(Rewritten)
         """The stages that follow this one, by the processor that makes them."""
         self._unchanged: dict[object, int] = {}
         self._messages: list[Message] = []
@@ -71,28 +72,27 @@ class StoredStage(Stage):
 
     def __init__(self, grouping: Grouping) -> None:
         super().__init__()
-        self.grouping = grouping
+        self.grouping, self.stored = grouping, self.exchanges
         self.head = Surroundings(())
         """The system messages that open the history. They are no part of the conversation."""
         self.revision = 0
         """It rises whenever an exchange changes, as when a late result joins it."""
         self._owners: dict[_Key, Exchange] = {}
-        grouping.unchanged = 0
+        self._end = 0
+        """How many of the grouping's exchanges are in `head` and `exchanges`."""
 
     def update(self) -> None:
-        exchanges = self.grouping.exchanges
+        grouping, exchanges = self.grouping, self.grouping.exchanges
         if not self.exchanges:
             opening = (exchange.messages[0] for exchange in exchanges)
             self.head = Surroundings(tuple(takewhile(lambda message: message.origin.kind == "head", opening)))
-        first = len(self.head.messages)
-        start = max(self.grouping.unchanged - first, 0)
-        if start < len(self.exchanges):
+            self._end = len(self.head.messages)
+        if grouping.unchanged < self._end and self.exchanges:
             self.revision += 1
-            self._drop_from(start)
-        added = exchanges[first + start :]
-        self.exchanges += added
-        self.stored += added
-        self.grouping.unchanged = len(exchanges)
+            self._drop_from(max(grouping.unchanged - len(self.head.messages), 0))
+            self._end = len(self.head.messages) + len(self.exchanges)
+        self.exchanges += exchanges[self._end :]
+        self._end = grouping.unchanged = len(exchanges)
 
     def messages(self) -> list[Message]:
         """Return the messages in order of arrival, in which a late result does not yet stand beside its call."""
@@ -178,18 +178,20 @@ class Transformer:
 
     def apply(self, transforms: Iterable[Transform], exchange: Exchange) -> Exchange:
         may_pause()
-        scope, steps, is_plain, started = self.scope, self.steps, exchange.is_plain(), perf_counter()
+        scope, steps, kind, started = self.scope, self.steps, _plain_kind(exchange), perf_counter()
         for transform in transforms:
+            if kind in transform.ignored_kinds:
+                continue
             step = steps[transform]
             scope.counters = step.counters
             try:
-                changed = transform.transform(exchange, scope) if is_plain else _in_parts(transform, exchange, scope)
+                changed = transform.transform(exchange, scope) if kind else _in_parts(transform, exchange, scope)
             except Exception as error:
                 raise transform.failure(error) from error
             if changed is not exchange:
                 changed = checked(changed, exchange, transform)
                 step.token_change += text_change(exchange.messages, changed.messages, scope.target.counter)
-                exchange, is_plain = changed, changed.is_plain()
+                exchange, kind = changed, _plain_kind(changed)
             step.seconds += (finished := perf_counter()) - started
             started = finished
         return exchange
@@ -239,6 +241,16 @@ def _group(
             groups.append((index, stored or Exchange((message,)), [message]))
             members_of[id(groups[-1][1])] = groups[-1][2]
     return groups, is_contiguous
+
+
+def _plain_kind(exchange: Exchange) -> str | None:
+    """Return the exchange's kind, or None once a processor has added messages or changed the number of calls."""
+    match exchange.messages:
+        case (only,) if not (only.tool_calls or exchange.portable_ids):
+            return "tool" if only.role == "tool" else only.origin.kind
+        case (caller, *results) if 0 < len(caller.tool_calls) == len(exchange.portable_ids):
+            return "tool" if _ONLY_RESULTS.issuperset(map(_ROLE, results)) else None
+    return None
 
 
 def _in_parts(transform: Transform, exchange: Exchange, scope: Scope) -> Exchange:

@@ -50,6 +50,18 @@ class Surroundings(Struct, frozen=True, dict=True):
         return kept["places"]
 
 
+class SurroundingsChange(Struct, frozen=True):
+    """Records what some processors last did to the surroundings, and what that depended on."""
+
+    given: Surroundings
+    text: str | None
+    reads_time: bool
+    now: int | None
+    output: Surroundings
+    counters: dict[int, dict[str, int]]
+    """What each processor counted, by its index."""
+
+
 def split(messages: list[Message], earlier: list[Message]) -> tuple[list[Message], list[Message]]:
     """Part the surroundings from the conversation. What matches the `earlier` conversation holds no tail."""
     before = list(takewhile(lambda message: message.origin.position < 0 or message.origin.kind == "head", messages))

@@ -10,7 +10,6 @@ from typing import NoReturn
 from msgspec import Struct
 
 from ctxstream.processors.formats.base import Rendered
-from ctxstream.processors.ledger.entry import Entry
 from ctxstream.processors.messages.message import Message
 
 
@@ -51,10 +50,9 @@ class Stretches(Struct, frozen=True):
     stretches: list[Stretch]
 
 
-class Frozen(Entry):
+class Frozen:
     """Takes a stretch's place among a history's exchanges, and among a ledger's entries."""
 
-    __slots__ = ("stretch", "view")
     __getattr__ = _thaw
 
     def __init__(self, stretch: Stretch, view: object) -> None:

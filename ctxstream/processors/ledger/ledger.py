@@ -27,6 +27,7 @@ Answer = Callable[["Ledger", Entry, Sequence[Message], int | None], Sequence[Mes
 """This adds the results that ctxstream gives itself to an entry's messages, each within that many tokens if given."""
 
 _IS_QUESTION = attrgetter("is_question")
+_SUMMARY_VIEW = attrgetter("summary", "summary_room", "source")
 
 
 class RenderedSurroundings(Struct, frozen=True):
@@ -54,120 +55,103 @@ class Ledger:
         self, target: Format, prepare: Prepare, earlier: "Ledger | None", answer: Answer, known: KnownCounts
     ) -> None:
         """With the `known` counts and what `earlier` derived, starting afresh costs little."""
-        self.target = target
-        self.known = known
-        self.budget = self.limit = self.threshold = 0
-        """The budget, the most that a request may take, and where compaction starts, all in our own tokens."""
+        self.target, self.known = target, known
         self.entries: list[Entry] = []
-        self.question: Entry | None = None
-        """The current user request."""
-        self.tool_uses = 0
-        """How many of the exchanges that are shown call tools."""
         self.surroundings = RenderedSurroundings()
         self.memory = Memory()
-        self.derived: dict[str, Any] = earlier.derived if earlier else {}
-        """Compactors keep here what they can make again, such as a search index. It outlives edits."""
-
-        self.shown: list[Entry] = []
-        """The entries that are shown, in order. `pieces` and `bodies` run parallel to it."""
-        self.pieces: list[Rendered] = []
-        self.bodies: list[HeldJson] = []
-        self.attachments = 0
-        """How many attachments the pieces have."""
-        self._unsent: dict[str, int] = {}
-        """The warnings of entries of which nothing is left, each with the index of the first that has it."""
-        self.turn_start = 0
-        """The index of `question` in `shown`."""
-        self.summary = self.tail = self.quotation = NOTHING
-        self.opening = self.closing = NOTHING
-        """User messages for a request that would start with the assistant's, or not give the model its turn."""
+        self.budget = self.limit = self.threshold = 0
+        """The budget, the most that a request may take, and where compaction starts, all in our own tokens."""
         self.fixed_tokens = 0
         """The tokens that no compaction can lower."""
         self.tokens = 0
         """The tokens of the whole request, except for `quotation`, which takes only what room is left."""
+        self.question: Entry | None = None
+        """The current user request."""
+        self.summary = self.tail = self.quotation = NOTHING
+        self.opening = self.closing = NOTHING
+        """User messages for a request that would start with the assistant's, or not give the model its turn."""
         self.quoted: Collection[int] = ()
         """The positions of the messages in `quotation`."""
-        self._prepare, self._answer = prepare, answer if target.offers_history else None
-        self._shown_tokens = self._whole_tokens = 0
-        self._listed = 0
-        self._is_shortened = False
-        self._kept: Collection[int] = ()
-        self._cleared: dict[tuple[int, int], set[int]] = {}
-        self._view: object = None
-        self._clips: dict[int, int] = {}
-        self._summary_view: object = None
-        self._fillers: dict[str, Rendered] = {}
+        self.summary_task: SummaryTask | None = None
+        self.derived: dict[str, Any] = earlier.derived if earlier else {}
+        """Compactors keep here what they can make again, such as a search index. It outlives edits."""
         self.scratch: dict[Any, Any] = {}
         """What is slow to make and needed many times in one run, such as the prices of media. It goes with the run."""
-
         self.actions: dict[str, int] = {}
-        self.summary_task: SummaryTask | None = None
+        self._prepare, self._answer = prepare, answer if target.offers_history else None
+        self._room: Room | None = None
+        self._summary_view: object = None
+        self._fillers: dict[str, Rendered] = {}
+        self._start_listing()
+
+    def _start_listing(self) -> None:
+        memory = self.memory
+        self._view: object = memory.view
+        self._clips, self._kept = dict(memory.clips), frozenset(memory.kept)
+        self._is_shortened = bool(memory.clips or memory.cleared or memory.cleared_results or memory.reasoning_floor)
+        self._cleared: dict[tuple[int, int], set[int]] = {}
+        for end, step, index in memory.cleared_results:
+            self._cleared.setdefault((end, step), set()).add(index)
+        self.shown: list[Entry] = []
+        """The entries that are shown, in order. `pieces` and `bodies` run parallel to it."""
+        self.pieces: list[Rendered] = []
+        self.bodies: list[HeldJson] = []
+        self.turn_start = 0
+        """The index of `question` in `shown`."""
+        self.tool_uses = 0
+        """How many of the exchanges that are shown call tools."""
+        self.has_attachments = False
+        self._unsent: dict[str, int] = {}
+        """The warnings of entries of which nothing is left, each with the index of the first that has it."""
+        self._listed = self._shown_tokens = self._whole_tokens = 0
 
     def begin(
         self, state: AgentState, surroundings: RenderedSurroundings, memory: Memory, room: Room, schema_tokens: int
     ) -> None:
         self.state, self.surroundings = state, surroundings
-        self.budget, self.limit = room.tokens, room.limit - self.target.reserve
-        self.threshold = min(math.ceil(state.settings.context_compression_threshold * self.budget), self.limit)
-        if start := state.settings.compact_from_tokens:
-            self.threshold = min(self.threshold, math.ceil(start / room.factor))
-        self.fixed_tokens = self.target.overhead + surroundings.head.tokens + surroundings.preface.tokens
-        self.fixed_tokens += schema_tokens
+        if room is not self._room:
+            self._room, self.budget, self.limit = room, room.tokens, room.limit - self.target.reserve
+            self.threshold = min(math.ceil(state.settings.context_compression_threshold * self.budget), self.limit)
+            if start := state.settings.compact_from_tokens:
+                self.threshold = min(self.threshold, math.ceil(start / room.factor))
+        around = surroundings.head.tokens + surroundings.preface.tokens
+        self.fixed_tokens = self.target.overhead + around + schema_tokens
         self.actions, self.summary_task, self.quotation, self.quoted = {}, None, NOTHING, ()
         self.scratch.clear()
         self.adopt(memory)
 
-    def splice(self, start: int, entries: Sequence[Entry]) -> None:
+    def splice(self, start: int, entries: list[Entry]) -> None:
         """Replace the entries from `start` on. `begin` must follow."""
-        for entry in reversed(self.entries[start : self._listed]):
-            if entry.is_question:
-                self._view = None
-            elif self.shown and self.shown[-1] is entry:
-                self._unlist()
-        self.entries[start:] = entries
-        for entry in entries if self._answer else ():
-            if type(entry) is Entry:  # Its answers may quote an entry that has changed.
-                entry.whole = entry.shortening = entry.clearable = None
-        self._listed = min(self._listed, start)
-        if self._unsent:
-            self._unsent = {warning: index for warning, index in self._unsent.items() if index < start}
-        # A question under the cut is shown only while it is the current one.
-        was_hidden = self.question is not None and self.question.end < self.memory.cut
-        if self._view is None or any(map(_IS_QUESTION, entries)):
+        if start < len(self.entries):
+            earlier = {(id(entry.exchange), id(entry.source)): entry for entry in self._drop_from(start)}
+            entries = [earlier.get((id(entry.exchange), id(entry.source)), entry) for entry in entries]
+        self.entries += entries
+        if self._view is None or not start or any(map(_IS_QUESTION, entries)):
+            if self.question is not None and self.question.end < self.memory.cut:
+                self._view = None  # A question under the cut is shown only while it is the current one.
             read = (entry for entry in reversed(self.entries) if type(entry) is Entry)
             self.question = next(filter(_IS_QUESTION, read), None)
-            self._view = None if was_hidden else self._view
 
     def adopt(self, memory: Memory) -> None:
         """Show the history as `memory` has it."""
         self.memory = memory
-        if (view := memory.view) != self._view:
-            self._view, self._clips = view, dict(memory.clips)
-            self._is_shortened = bool(
-                memory.clips or memory.cleared or memory.cleared_results or memory.reasoning_floor
-            )
-            self._kept, self._cleared = frozenset(memory.kept), {}
-            for end, step, index in memory.cleared_results:
-                self._cleared.setdefault((end, step), set()).add(index)
-            self.shown, self.pieces, self.bodies, self._unsent = [], [], [], {}
-            self.attachments = self._shown_tokens = self._whole_tokens = self._listed = self.turn_start = 0
-            self.tool_uses = 0
-        for index in range(self._listed, len(self.entries)):
-            self._list(self.entries[index])
-            self._listed = index + 1
-        summary_view = (memory.summary, memory.summary_room, memory.source)
-        if summary_view != self._summary_view:
+        if memory.view != self._view:
+            self._start_listing()
+        for entry in self.entries[self._listed :]:
+            self._list(entry)
+            self._listed += 1
+        if _SUMMARY_VIEW(memory) != self._summary_view:
             message = summary_message(memory, self.target)
             self.summary = self.target.rendered([message], self.known) if message else NOTHING
-            self._summary_view = summary_view
+            self._summary_view = _SUMMARY_VIEW(memory)
         self.tail = self.surroundings.tail
         if memory.tail_clip and memory.tail_clip[0] == self.question_position:
-            self.tail = self.target.rendered(
-                clipped(self.tail.messages, memory.tail_clip[1], self.target, self.scratch)
-            )
-        self.opening, self.closing = (
-            (self._opening(), self._closing()) if self.surroundings.repairs_ends else (NOTHING,) * 2
-        )
+            messages = clipped(self.tail.messages, memory.tail_clip[1], self.target, self.scratch)
+            self.tail = self.target.rendered(messages)
+        if self.surroundings.repairs_ends:
+            self.opening, self.closing = self._opening(), self._closing()
+        else:
+            self.opening = self.closing = NOTHING
         around = self.summary.tokens + self.tail.tokens + self.opening.tokens + self.closing.tokens
         self.tokens = self.fixed_tokens + around + self._shown_tokens
 
@@ -253,7 +237,9 @@ class Ledger:
     def whole(self, entry: Entry) -> Rendered:
         """Render the entry with nothing shortened."""
         if entry.whole is None:
-            entry.whole = self.target.rendered(self._answered(entry, self.messages(entry)), self.known)
+            messages = self.messages(entry)
+            messages = self._answer(self, entry, messages, None) if self._answer else messages
+            entry.whole = self.target.rendered(messages, self.known)
         return entry.whole
 
     def size(self, entry: Entry) -> int:
@@ -279,59 +265,61 @@ class Ledger:
         if times:
             self.actions[action] = self.actions.get(action, 0) + times
 
-    def _list(self, entry: Entry) -> None:
-        memory = self.memory
-        if isinstance(entry, Frozen):
-            if entry.view != self._view:
-                raise Thaw
-            self._append(entry, entry.shown, entry.stretch.whole_tokens, entry.stretch.tool_uses)
-            return
-        if not self.shows(entry):
-            return
-        if entry is self.question:
-            self.turn_start = len(self.shown)
-        whole = self.whole(entry)
-        shortening = WHOLE
-        if self._is_shortened:
-            shortening = Shortening(
-                self.cleared_calls(entry),
-                None if entry.permanent else self._clips.get(entry.position),
-                entry.position < memory.reasoning_floor and self.target.binds_reasoning,
-            )
-        if shortening != entry.shortening:
-            entry.shown = whole if shortening == WHOLE else self.rendered(entry, shortening)
-            entry.shortening = shortening
-        if not (piece := entry.shown).json:
-            self._unsent = dict.fromkeys((*whole.warnings, *piece.warnings), self._listed) | self._unsent
-        self._append(entry, piece, whole.tokens, entry.is_tool_use)
-
-    def _append(self, entry: Entry, piece: Rendered, whole_tokens: int, tool_uses: int) -> None:
-        if piece.json:
-            self.shown.append(entry)
-            self.tool_uses += tool_uses
-            self.bodies.append(piece.json)
-            self.pieces.append(piece)
-            self.attachments += len(piece.attachments)
-            self._shown_tokens += piece.tokens
-            self._whole_tokens += whole_tokens
-
     def rendered(self, entry: Entry, shortening: Shortening) -> Rendered:
         """Render the entry as it would be shown with that shortening."""
         whole = self.whole(entry)
         messages = shortened(self.messages(entry), entry.exchange, shortening, self.target, self.scratch)
-        messages = self._answered(entry, messages, shortening.clip)
+        messages = self._answer(self, entry, messages, shortening.clip) if self._answer else messages
         return whole if messages == whole.messages else self.target.rendered(messages, self.known)
 
-    def _answered(self, entry: Entry, messages: Sequence[Message], clip: int | None = None) -> Sequence[Message]:
-        return self._answer(self, entry, messages, clip) if self._answer else messages
+    def _list(self, entry: Any) -> None:
+        if type(entry) is Frozen:
+            if entry.view != self._view:
+                raise Thaw
+            whole_tokens, tool_uses = entry.stretch.whole_tokens, entry.stretch.tool_uses
+        elif self.shows(entry):
+            if entry is self.question:
+                self.turn_start = len(self.shown)
+            whole = self.whole(entry)
+            if not self._is_shortened:
+                entry.shown, entry.shortening = whole, WHOLE
+            elif (shortening := self._shortening(entry)) != entry.shortening:
+                entry.shown = whole if shortening == WHOLE else self.rendered(entry, shortening)
+                entry.shortening = shortening
+            if not entry.shown.json:
+                self._unsent = dict.fromkeys((*whole.warnings, *entry.shown.warnings), self._listed) | self._unsent
+            whole_tokens, tool_uses = whole.tokens, entry.is_tool_use
+        else:
+            return
+        if (piece := entry.shown).json:
+            self.shown.append(entry)
+            self.pieces.append(piece)
+            self.bodies.append(piece.json)
+            self.tool_uses += tool_uses
+            self._shown_tokens += piece.tokens
+            self._whole_tokens += whole_tokens
+            if piece.attachments:
+                self.has_attachments = True
 
-    def _unlist(self) -> None:
-        self.tool_uses -= self.shown[-1].is_tool_use
-        self.bodies.pop()
-        piece = self.pieces.pop()
-        self.attachments -= len(piece.attachments)
-        self._shown_tokens -= piece.tokens
-        self._whole_tokens -= self.whole(self.shown.pop()).tokens
+    def _shortening(self, entry: Entry) -> Shortening:
+        clip = None if entry.permanent else self._clips.get(entry.position)
+        drops_thinking = entry.position < self.memory.reasoning_floor and self.target.binds_reasoning
+        return Shortening(self.cleared_calls(entry), clip, drops_thinking)
+
+    def _drop_from(self, start: int) -> list[Entry]:
+        for entry in reversed(self.entries[start : self._listed]):
+            if entry.is_question:
+                self._view = None
+            elif self.shown and self.shown[-1] is entry:
+                self.bodies.pop()
+                self.tool_uses -= entry.is_tool_use
+                self._shown_tokens -= self.pieces.pop().tokens
+                self._whole_tokens -= self.whole(self.shown.pop()).tokens
+        dropped, self.entries[start:], self._listed = self.entries[start:], [], min(self._listed, start)
+        self._unsent = {warning: index for warning, index in self._unsent.items() if index < start}
+        for entry in dropped if self._answer else ():
+            entry.whole = entry.shortening = entry.clearable = None  # Its answers may quote an entry that has changed.
+        return dropped
 
     def _summary_index(self) -> int:
         """The summary follows the opening messages, which so stay in order and in the prompt cache."""

@@ -11,8 +11,7 @@ from ctxstream.processors.messages.message import CALL_SLOT, ITEMS, RESTATED, Me
 
 HISTORY_TOOL_NAME = "read_history"
 
-_CALLER, _ID, _IS_ASYNC, _ROLE = map(attrgetter, ("caller", "id", "is_async", "role"))
-_ONLY_RESULTS = {"tool"}
+_CALLER, _ID, _IS_ASYNC = map(attrgetter, ("caller", "id", "is_async"))
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NUMBERED_ID = re.compile(r"functions\..+:(\d{1,9})")
 
@@ -35,16 +34,8 @@ class Exchange(Value, frozen=True):
         """Return a copy that holds these messages."""
         return self.replace(messages=tuple(messages))
 
-    def is_plain(self) -> bool:
-        """Return False once a processor has added messages of its own, or changed the number of calls."""
-        messages = self.messages
-        if not self.portable_ids:
-            return len(messages) == 1 and not messages[0].tool_calls
-        has_its_calls = bool(messages) and len(messages[0].tool_calls) == len(self.portable_ids)
-        return has_its_calls and _ONLY_RESULTS.issuperset(map(_ROLE, messages[1:]))
-
     def split(self) -> list["Exchange"]:
-        """Split this into plain exchanges. The stored calls keep their portable ids."""
+        """Group the messages anew, after a processor has added some. The stored calls keep their portable ids."""
         return [
             self.with_messages(part.messages)
             if part.messages[0].origin.kind == "assistant" and len(part.portable_ids) == len(self.portable_ids)

@@ -87,6 +87,13 @@ class BaseProcessor(ABC):
 class Transform(BaseProcessor):
     """Changes one exchange at a time. Results are cached, so they must depend on the exchange and scope alone."""
 
+    ignored_kinds: tuple[str, ...] = ()
+    """It is not called for exchanges of these kinds, which it never changes. One with calls is of the kind `tool`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.ignored_kinds = vars(cls).get("ignored_kinds", ())  # A subclass may change what its parent does not.
+
     @abstractmethod
     def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
         """Return a changed exchange, or the same one. Never change a message's parts in place."""
@@ -107,12 +114,13 @@ class MessageTransform(Transform):
         """Return a changed message, or the same one."""
 
     def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
-        messages, is_changed = [], False
+        changes = {}
         for message in exchange.messages:
             if (changed := self.transform_message(message, scope)) is not message:
-                changed, is_changed = _in_place_of(message, changed), True
-            messages.append(changed)
-        return exchange.with_messages(messages) if is_changed else exchange
+                changes[id(message)] = _in_place_of(message, changed)
+        if not changes:
+            return exchange
+        return exchange.with_messages(map(changes.get, map(id, exchange.messages), exchange.messages))
 
     def process(self, context: PipelineContext) -> PipelineContext:
         scope = context.scope
@@ -156,13 +164,10 @@ class BaseProvider(BaseProcessor):
             if exists:
                 messages[index] = messages[index].append_text(text)
             else:
-                messages.insert(index, self._new_message(context, text))
+                origin = Origin(self.placement, id=self.placement, at=context.state.now)
+                messages.insert(index, Message("system" if self.placement == "head" else "user", text, origin=origin))
             context.count("injected")
         return context
-
-    def _new_message(self, context: PipelineContext, text: str) -> Message:
-        origin = Origin(self.placement, id=self.placement, at=context.state.now)
-        return Message("system" if self.placement == "head" else "user", text, origin=origin)
 
     async def _inject_later(self, context: PipelineContext, text: Awaitable[str | None]) -> PipelineContext:
         return self.inject(context, await text)

@@ -1,6 +1,7 @@
 """What a processor is given."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
@@ -11,7 +12,30 @@ from ctxstream.processors.formats.base import Format
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
-from ctxstream.processors.state.placeholders import Placeholders
+
+_MOST_NUMBERED = 20_000
+
+
+class Placeholders:
+    """Numbers values in the order in which they are first masked, so a placeholder says nothing about its value."""
+
+    def __init__(self, digests: tuple[str, ...] = ()) -> None:
+        self._digests = digests
+        self._numbers = {digest: number for number, digest in enumerate(digests, 1)}
+
+    @property
+    def digests(self) -> tuple[str, ...]:
+        """Return a hash of each value so far, in order. The session's memory keeps them."""
+        if len(self._digests) < len(self._numbers):
+            self._digests = tuple(self._numbers)
+        return self._digests
+
+    def of(self, kind: str, value: str) -> str:
+        """Return the value's placeholder. Once the session's table is full, new values get no number."""
+        digest = hashlib.blake2b(f"{kind} {value}".encode(), digest_size=8).hexdigest()
+        if len(self._numbers) < _MOST_NUMBERED:
+            self._numbers.setdefault(digest, len(self._numbers) + 1)
+        return f"[{kind} {self._numbers[digest]}]" if digest in self._numbers else f"[{kind}]"
 
 
 class Metadata(dict[str, Any]):
@@ -37,19 +61,14 @@ class Metadata(dict[str, Any]):
         return clone
 
 
-class Scope:
+class Scope(Struct, eq=False):
     """What a transform may know besides its exchange: nothing that changes from turn to turn."""
 
-    __slots__ = ("_placeholders", "counters", "session_id", "settings", "target")
-
-    def __init__(
-        self, settings: SessionConfig, session_id: str, target: Format, placeholders: Placeholders | None = None
-    ) -> None:
-        self.settings = settings
-        self.session_id = session_id
-        self.target = target
-        self._placeholders = placeholders
-        self.counters: dict[str, int] = {}
+    settings: SessionConfig
+    session_id: str
+    target: Format
+    _placeholders: Placeholders | None = None
+    counters: dict[str, int] = {}
 
     def placeholder(self, kind: str, value: str) -> str:
         """Return what stands for this value in the session, such as `[email 1]`. Without a table it has no number."""

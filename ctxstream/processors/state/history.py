@@ -1,6 +1,6 @@
 """A session's messages as they were sent. No processor can change them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -15,11 +15,12 @@ from ctxstream.processors.messages.stored import StoredMessage
 class History:
     """An immutable sequence with cheap appends: a history and its extensions share one list."""
 
-    __slots__ = ("_length", "_messages", "last", "size", "weight")
+    __slots__ = ("_extension", "_length", "_messages", "last", "size", "weight")
 
     def __init__(self, messages: Iterable[StoredMessage] = ()) -> None:
         self._messages = list(messages)
         self._length = len(self._messages)
+        self._extension: tuple[list[StoredMessage], History] | None = None
         self.last = self._messages[-1] if self._messages else None
         """The newest message, as stored."""
         bodies = [message.json for message in self._messages]
@@ -43,30 +44,34 @@ class History:
             position = last.position + 1 if last else 0
             last = stored_message(fields, read_as, position, str(position), at, opens_with(last))
             stored.append(last)
-        return self.extend(stored)
+        longer, self._extension = self.extend(stored), None
+        return longer
 
-    def extend(self, messages: Sequence[StoredMessage]) -> "History":
-        shared, start, size, weight, last = self._messages, self._length, self.size, self.weight, self.last
-        if len(shared) == start:
-            shared += messages
-        elif shared[start : start + len(messages)] != list(messages):
-            shared = [*shared[:start], *messages]
-        for last in messages:
+    def extend(self, messages: Iterable[StoredMessage]) -> "History":
+        """Return a longer history. A session asks for each twice, in its step and in its fold, and gets the same."""
+        added = [*messages]
+        if (known := self._extension) and known[0] == added:
+            self._extension = None
+            return known[1]
+        longer = object.__new__(History)
+        shared, size, weight, last = self._messages, self.size, self.weight, self.last
+        if len(shared) == (start := self._length):
+            shared += added
+        elif shared[start : start + len(added)] != added:
+            shared = shared[:start] + added
+        for last in added:
             size += len(last.json)
             weight += weight_of(last.json)
-        longer = object.__new__(History)
-        longer._messages, longer._length, longer.last = shared, start + len(messages), last
-        longer.size, longer.weight = size, weight
+        longer._messages, longer._length, longer.last = shared, start + len(added), last
+        longer.size, longer.weight, longer._extension, self._extension = size, weight, None, (added, longer)
         return longer
 
     def added_since(self, earlier: "History") -> list[StoredMessage] | None:
         """Return the messages that follow `earlier`, or None if this history does not start with it."""
-        start = earlier._length
-        if start > self._length:
-            return None
-        if self._messages is not earlier._messages and self._messages[:start] != earlier._messages[:start]:
-            return None
-        return self._messages[start : self._length]
+        own, start = self._messages, earlier._length
+        if start <= self._length and (own is earlier._messages or own[:start] == earlier._messages[:start]):
+            return own[start : self._length]
+        return None
 
     def __len__(self) -> int:
         return self._length

@@ -1,11 +1,15 @@
 """What compaction has decided about a session. Remembering it keeps each request a prefix of the next."""
 
+from operator import attrgetter
 from typing import NamedTuple
 
 from ctxstream.processors.tokens.calibration import Calibrations
 
 REWOUND = (-1, 0)
 """In `Memory.sent`, this means that the last request started with all that is still stored and shown."""
+_VIEW = attrgetter(
+    "cut", "held", "kept", "notes_cut", "floor", "cleared", "cleared_results", "clips", "reasoning_floor"
+)
 
 
 class Item(NamedTuple):
@@ -123,8 +127,7 @@ class Memory(NamedTuple):
     @property
     def view(self) -> object:
         """Return a value that is equal for memories that show the same messages in the same form."""
-        shown = (self.cut, self.held, self.kept, self.notes_cut, self.floor)
-        return shown, self.cleared, self.cleared_results, self.clips, self.reasoning_floor
+        return _VIEW(self)
 
     @property
     def compacted_below(self) -> int:

@@ -51,8 +51,8 @@ class _Editor:
         assert cache.ledger is not None and cache.plan is not None
         self._history, self._memory, self._ledger = change.history, memory, cache.ledger
         self._exchanges = cache.grouping(change.shown_history).exchanges
-        self._is_passive = passes_new_messages(one.processor for one in cache.plan.active)
-        limited = self._ledger.target.within_limits(self._ledger.pieces) if self._ledger.attachments else {}
+        self._is_passive = passes_new_messages(cache.plan.active)
+        limited = self._ledger.target.within_limits(self._ledger.pieces) if self._ledger.has_attachments else {}
         self._limited = {self._ledger.shown[index]: piece.messages for index, piece in limited.items()}
         self._shortens = bool(memory.compacted_below or memory.clips or limited or not self._is_passive)
         """If not, thinking can be stale only through the sender's own changes, which are the sender's business."""

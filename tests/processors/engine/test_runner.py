@@ -19,9 +19,11 @@ from ctxstream.processors import (
     Message,
     MessageCleanupProcessor,
     MessageTransform,
+    PlaceholderVariablesProcessor,
     RenderCache,
     Sequential,
     SessionConfig,
+    ToolCallProcessor,
     Transform,
     build_context,
     default_engine,
@@ -229,9 +231,10 @@ def test_a_setting_given_as_a_keyword_is_refused():
         build_context([user("Hi")], max_context_tokens=10)
 
 
-def test_a_subclass_of_a_built_in_transform_sees_bare_text():
-    class LoudCleanup(MessageCleanupProcessor):
+@pytest.mark.parametrize("built_in", [MessageCleanupProcessor, PlaceholderVariablesProcessor, ToolCallProcessor])
+def test_a_subclass_of_a_built_in_transform_sees_bare_text(built_in):
+    class Loud(built_in):
         def transform_message(self, message, scope):
             return super().transform_message(message, scope).map_text(str.upper)
 
-    assert engine_with([LoudCleanup]).process([user("Hello")]).messages == [{"role": "user", "content": "HELLO"}]
+    assert engine_with([Loud]).process([user("Hello")]).messages == [{"role": "user", "content": "HELLO"}]

@@ -6,7 +6,6 @@ import pytest
 
 from ctxstream.cli import main
 from ctxstream.processors import ConfigError, default_engine
-from ctxstream.processors.state import placeholders
 from ctxstream.processors.testing import assistant, call, result, user
 from ctxstream.streams.records.events import ExpireEvent
 from tests.support.sessions import Driver, texts
@@ -126,7 +125,7 @@ def test_tools_calls_and_results_share_the_numbers():
 
 
 def test_values_beyond_the_table_are_masked_without_a_number(monkeypatch):
-    monkeypatch.setattr(placeholders, "MOST_NUMBERED", 1)
+    monkeypatch.setattr("ctxstream.processors.plugin.context._MOST_NUMBERED", 1)
     assert masked("a@example.com b@example.com a@example.com") == "[email 1] [email] [email 1]"
 
 

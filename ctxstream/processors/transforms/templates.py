@@ -1,4 +1,7 @@
-"""Expand `{{variables}}`. Time and chance are fixed by the message, so an old message never changes."""
+"""Expand `{{variables}}`, and wrap what the user wrote in the operator's template.
+
+Time and chance are fixed by the message, so an old message never changes.
+"""
 
 import random
 import re
@@ -8,7 +11,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, text_part
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.session import SessionConfig
@@ -16,6 +19,8 @@ from ctxstream.processors.settings.session import SessionConfig
 PLACEHOLDER = re.compile(r"(?<!\{)\{\{([^{}\n]{0,200}+)\}\}")
 CHANGES_EVERY_TURN = ("time", "datetime", "minute", "second", "iso", "timestamp")
 
+_SLOT = re.compile(r"\{\{\s*+text\s*+\}\}")
+_LONGEST_RESULT = 2**25
 _MOST_GROWTH = 2**22  # Values may name each other, which would otherwise let a few bytes become gigabytes.
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -70,7 +75,10 @@ _EMPTY_UNLESS_GIVEN = ("username", "nickname", "email", "language", "platform", 
 class PlaceholderVariablesProcessor(MessageTransform):
     """Expands the system prompt. With `in_chat`, user and assistant messages too. Never what a tool returned."""
 
+    ignored_kinds: tuple[str, ...] = ("user", "assistant", "tool")
+
     def __init__(self, in_chat: bool = False) -> None:
+        self.ignored_kinds = () if in_chat else self.ignored_kinds
         self._kinds = ("head", *SYSTEM_ROLES, "user", "assistant") if in_chat else ("head",)
 
     def applies(self, settings: SessionConfig) -> bool:
@@ -79,12 +87,12 @@ class PlaceholderVariablesProcessor(MessageTransform):
     def transform_message(self, message: Message, scope: Scope) -> Message:
         if message.origin.kind not in self._kinds:
             return message
-        expanded = message.map_text(lambda text: expand(text, message.origin, scope))
+        expanded = message.map_text(lambda text: _expand(text, message.origin, scope))
         scope.count("expanded", expanded is not message)
         return expanded
 
 
-def expand(text: str, origin: Origin, scope: Scope) -> str:
+def _expand(text: str, origin: Origin, scope: Scope) -> str:
     """Replace known placeholders, `variable_depth` times over. Unknown ones stay as written."""
     room = _MOST_GROWTH
 
@@ -116,3 +124,32 @@ def _value(name: str, origin: Origin, scope: Scope) -> str | None:
     if name in ("timezone", "locale"):
         return str(getattr(settings, name))
     return "" if name in _EMPTY_UNLESS_GIVEN else None
+
+
+class InputTemplateProcessor(MessageTransform):
+    """Puts each user message into the `{{text}}` slots of `input_template`, or after it if it has none."""
+
+    runs_before = (PlaceholderVariablesProcessor,)
+
+    def __init__(self, expand_variables: bool = True) -> None:
+        """Variables are expanded before the user's text goes in, so that text stays as it was typed."""
+        self.expand_variables = expand_variables
+
+    def applies(self, settings: SessionConfig) -> bool:
+        return bool(settings.input_template)
+
+    def transform_message(self, message: Message, scope: Scope) -> Message:
+        if message.origin.kind != "user":
+            return message
+        around = _SLOT.split(scope.settings.input_template or "")
+        if self.expand_variables:
+            around = [_expand(stretch, message.origin, scope) for stretch in around]
+        if len(around) == 1:
+            around = [around[0] + "\n\n", ""]
+        if len(around) * len(message.text) > _LONGEST_RESULT:
+            raise ValueError(f"input_template repeats the text to more than {_LONGEST_RESULT} characters")
+        scope.count("wrapped")
+        text = message.text.join(around)
+        if not isinstance(message.content, list):
+            return message.replace(content=text)
+        return message.replace(content=[text_part(text), *(part for part in message.content if part["type"] != "text")])
