@@ -1,11 +1,14 @@
 """Run a child process that cannot outlive its parent."""
 
+import signal
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
+
+from ctxstream.streams.system.tasks import on_interrupt
 
 LOOPBACK = "127.0.0.1"
 
@@ -17,11 +20,15 @@ class Child(subprocess.Popen[bytes]):
     """A child has a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order."""
 
     def __init__(self, command: Sequence[str], log_file: Path, env: Mapping[str, str] | None = None) -> None:
-        with log_file.open("ab") as log:
+        interrupts: list[int] = []  # They wait, since one in the middle would leave a process that nobody knows of.
+        with on_interrupt(lambda number, _: interrupts.append(number)), log_file.open("ab") as log:
             self.log_file, self._log_start = log_file, log.tell()
             super().__init__(command, stdin=DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True)
-        watch = ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(self.pid)]
-        self._watchdog = subprocess.Popen(watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
+            watch = ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(self.pid)]
+            self._watchdog = subprocess.Popen(watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
+        if interrupts:
+            self.kill()
+            signal.raise_signal(signal.SIGINT)
 
     @property
     def running(self) -> bool:

@@ -3,8 +3,8 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Coroutine, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -56,18 +56,25 @@ def interrupt_on_termination() -> None:
         signal.signal(signal.SIGHUP, interrupt)
 
 
+@contextmanager
+def on_interrupt(handler: Callable[..., object]) -> Iterator[None]:
+    """Handle Ctrl-C another way for a while, unless it is ignored or this is not the main thread."""
+    with ExitStack() as swap:
+        if callable(usual := signal.getsignal(signal.SIGINT)) and threading.current_thread() is threading.main_thread():
+            swap.callback(signal.signal, signal.SIGINT, usual)
+            signal.signal(signal.SIGINT, handler)
+        yield
+
+
 def interruptible(items: Iterator[_Item], at_once: int = 1) -> Iterator[_Item]:
     """Let Ctrl-C end a long wait for the next item. `asyncio.run` would put it off until the next `await`.
 
     Swapping the handler costs more than reading a short line, so `at_once` items can be fetched for each swap.
     """
     while True:
-        usual, fetched = signal.getsignal(signal.SIGINT), list[_Item]()
+        fetched: list[_Item] = []
         try:
-            with ExitStack() as swap:
-                if callable(usual) and threading.current_thread() is threading.main_thread():
-                    swap.callback(signal.signal, signal.SIGINT, usual)
-                    signal.signal(signal.SIGINT, signal.default_int_handler)
+            with on_interrupt(signal.default_int_handler):
                 fetched.extend(islice(items, at_once))
         except Exception:
             yield from fetched  # The caller may stop before it gets to the fault.
