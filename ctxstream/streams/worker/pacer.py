@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 _REST_ITERATIONS = 24
 """This many iterations of the event loop take another turn to its next trip to Kafka. Idle ones cost little."""
+_OWN_PACKAGES = ("ctxstream", "contextlib")
+"""A context manager that decorates one of our functions puts a frame of `contextlib` between ours."""
 FIRST_SLICE_SECONDS, _LONGEST_SLICE_SECONDS = 0.004, 0.032
 
 
@@ -94,6 +96,6 @@ def _is_own_stack() -> bool:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is Pacer.paced.__code__:
             return True
-        if not frame.f_globals.get("__name__", "").startswith("ctxstream."):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _OWN_PACKAGES:
             break
     return False

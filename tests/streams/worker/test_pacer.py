@@ -1,9 +1,11 @@
 import asyncio
 import threading
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from ctxstream.processors import ContextEngine, MessageTransform, default_engine
+from ctxstream.processors.pausing import pause_hook
 from ctxstream.processors.testing import assistant, user
 from ctxstream.processors.tokens import count_text
 from ctxstream.streams.worker.pacer import Pacer
@@ -33,6 +35,24 @@ async def test_work_that_is_paused_and_interleaved_gives_the_same_requests():
     assert most_paused == len(chats)
     expected = [default_engine().process(chat, {"max_context_tokens": 600}).request for chat in chats]
     assert [result.request for result in results] == expected
+
+
+async def test_the_built_in_processors_can_pause_at_every_place_that_they_offer(monkeypatch):
+    def build():
+        return default_engine().aprocess(CHAT, {"max_context_tokens": 600})
+
+    async def count_places():
+        pause_hook.set(places := Mock())
+        assert (await build()).summary
+        return places.call_count
+
+    await build()  # The first run also fills caches.
+    places = await asyncio.create_task(count_places())
+    monkeypatch.setattr("ctxstream.streams.worker.pacer.rest", rest := AsyncMock())
+    pacer = Pacer()
+    pacer.slice_seconds = -1
+    await pacer.run(lambda: pacer.paced(build()))
+    assert rest.await_count == places // 2 > 0  # One place starts a slice, and the next ends it.
 
 
 async def test_a_plugin_is_not_paused_while_it_calls_the_engine():
