@@ -4,6 +4,8 @@ Each subcommand is a function of its name, declared with `options.command`. Only
 so that `apply` starts without Kafka and `send` without Faust.
 """
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -62,6 +64,9 @@ def _ctxstream() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status. `--help`, `--version` and a usage error raise `SystemExit`."""
+    if argv is None:  # Modules and sessions live long, and the collector would scan them again and again, and at exit.
+        gc.set_threshold(50_000, 20, 20)
+        atexit.register(gc.freeze)
     try:
         # Not click's own `main`, which exits with 1 on Ctrl-C and on a closed pipe.
         with _ctxstream.make_context("ctxstream", list(sys.argv[1:] if argv is None else argv)) as context:

@@ -31,8 +31,7 @@ async def apply(config: Configuration, files: tuple[str, ...], format: str | Non
         print_json_line(outputs.reply.value)
         if outputs.reply.status == "error":
             message = json.loads(outputs.reply.value)["error"]["message"]
-            place = "" if history.problem else f"line {history.line}: "
-            warn(place + message)
+            warn(message if history.problem else f"line {history.line}: {message}")
             failed = True
         if outputs.failure:
             log_failure(outputs.failure)

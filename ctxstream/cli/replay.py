@@ -11,7 +11,7 @@ import click
 from click import option
 
 from ctxstream.cli.options import FORMAT, KAFKA, command, shorthand
-from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.processors import ConfigError, CtxstreamError
 from ctxstream.processors.messages.json_text import indented
 from ctxstream.replay import run, table
 from ctxstream.replay.conditions import Condition
@@ -74,14 +74,10 @@ async def replay(config: Configuration, **_options: Any) -> int:
     """
     given = SimpleNamespace(**click.get_current_context().params)
     _check(given)
-    against = _against(given, config)
-    conditions = [Condition.parse(text, comparing=bool(against), probing=bool(given.probe)) for text in given.fail_if]
-    is_asked = any((given.scores, given.json, given.html, given.fail_if, given.probe, given.by, against))
-    given.scores = is_asked or not (given.output or given.output_topic or given.export)
     interrupt_on_termination()  # Working files hold chat text, and must be removed.
     try:
         async with AsyncExitStack() as stack:
-            summary = await _replay(given, config, against, conditions, stack)
+            summary = await _replay(given, config, stack)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -140,13 +136,11 @@ async def tune(config: Configuration, **_options: Any) -> None:
         note(line)
 
 
-async def _replay(
-    given: SimpleNamespace,
-    config: Configuration,
-    against: Configuration | None,
-    conditions: list[Condition],
-    stack: AsyncExitStack,
-) -> dict[str, Any]:
+async def _replay(given: SimpleNamespace, config: Configuration, stack: AsyncExitStack) -> dict[str, Any]:
+    against = _against(given, config)
+    conditions = [Condition.parse(text, comparing=bool(against), probing=bool(given.probe)) for text in given.fail_if]
+    is_asked = any((given.scores, given.json, given.html, given.fail_if, given.probe, given.by, against))
+    given.scores = is_asked or not (given.output or given.output_topic or given.export)
     source = await _open_source(given, config, stack)
     sides, learns = _sides(given, config, against, source), not (against or given.without_usage)
     plan = Plan(sides, given.scores, bool(given.html), learns, given.unmasked, given.by, given.probe or 0)
@@ -181,7 +175,6 @@ async def _replay(
 
 async def _open_source(given: SimpleNamespace, config: Configuration, stack: AsyncExitStack) -> TrafficSource:
     _ = config.engines  # A wrong plugin is reported here, once, and not by every process.
-    run.collect_garbage_rarely()
     selection = SessionFilter(frozenset(given.session), given.sample)
     if given.files:
         asks = {"ask_questions": given.scores, "ask_for_probe": bool(given.probe)}

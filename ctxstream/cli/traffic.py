@@ -4,7 +4,7 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import click
 from pydantic import ValidationError
 
 from ctxstream.cli.options import FORMAT, KAFKA, command
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.replay.files import FileTurn, read_turns
 from ctxstream.streams.admin.erased import ErasedReplies
@@ -29,6 +29,7 @@ from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.system.terminal import counted, note, print_json_line, printable
 
+_Answer = Callable[[float], Awaitable["Played"]]
 _READ_AHEAD = 64
 
 
@@ -37,13 +38,6 @@ class Played(NamedTuple):
     reply: bytes | None
     """The reply is None if replies were not asked for, or if the turn names no session."""
     seconds: float
-
-
-class _Sent(NamedTuple):
-    turn: FileTurn
-    started: float
-    acknowledgement: Awaitable[None]
-    reply: asyncio.Future[bytes] | None
 
 
 @command(*KAFKA)
@@ -114,8 +108,7 @@ async def play(
     async with AsyncExitStack() as stack:
         writer = await stack.enter_async_context(open_writer(service, Names.of(service).turns))
         inbox = await stack.enter_async_context(open_inbox(service)) if replies else None
-        unanswered: asyncio.Queue[_Sent | None] = asyncio.Queue()
-        room = asyncio.Semaphore(in_flight)
+        unanswered, room = asyncio.Queue[_Answer | None](), asyncio.Semaphore(in_flight)
 
         async def send_all() -> None:
             try:
@@ -127,36 +120,37 @@ async def play(
 
         sending = asyncio.create_task(send_all())
         stack.callback(sending.cancel)
-        while sent := await unanswered.get():
-            yield await _await_reply(sent, timeout)
+        while answer := await unanswered.get():
+            yield await answer(timeout)
             room.release()
         await sending
 
 
-async def _send(turn: FileTurn, writer: TopicWriter, inbox: Inbox | None, partition: int | None) -> _Sent:
+async def _send(turn: FileTurn, writer: TopicWriter, inbox: Inbox | None, partition: int | None) -> _Answer:
+    """Return a function that takes a time-out, and waits for the turn's acknowledgement and then for its reply."""
     is_answerable = inbox and ingest(Record(0, 0, 0, turn.key, turn.value)).event
     headers, reply = inbox.expect() if inbox and is_answerable else ((), None)
     try:
-        return _Sent(turn, time.perf_counter(), await writer.write(turn.key, turn.value, headers, partition), reply)
+        started, acknowledgement = time.perf_counter(), await writer.write(turn.key, turn.value, headers, partition)
     except ClusterError as error:
         raise _not_sent(turn, error) from None
 
+    async def answer(timeout: float) -> Played:
+        try:
+            async with asyncio.timeout(timeout):  # Not `wait_for`, which in Python 3.11 can swallow a Ctrl-C.
+                await acknowledgement
+        except TimeoutError:
+            raise BrokerUnreachable(f"Kafka has not acknowledged line {turn.line} in {timeout:g} s") from None
+        except ClusterError as error:
+            raise _not_sent(turn, error) from None
+        try:
+            async with asyncio.timeout(timeout):
+                return Played(turn, await reply if reply else None, time.perf_counter() - started)
+        except TimeoutError:
+            cause = "is `ctxstream process` running?"
+            raise ReplyTimeout(f"no reply to line {turn.line} in {timeout:g} s: {cause}") from None
 
-async def _await_reply(sent: _Sent, timeout: float) -> Played:
-    try:
-        async with asyncio.timeout(timeout):  # Not `wait_for`, which in Python 3.11 can swallow a Ctrl-C.
-            await sent.acknowledgement
-    except TimeoutError:
-        raise BrokerUnreachable(f"Kafka has not acknowledged line {sent.turn.line} in {timeout:g} s") from None
-    except ClusterError as error:
-        raise _not_sent(sent.turn, error) from None
-    try:
-        async with asyncio.timeout(timeout):
-            reply = await sent.reply if sent.reply else None
-    except TimeoutError:
-        cause = "is `ctxstream process` running?"
-        raise ReplyTimeout(f"no reply to line {sent.turn.line} in {timeout:g} s: {cause}") from None
-    return Played(sent.turn, reply, time.perf_counter() - sent.started)
+    return answer
 
 
 def _not_sent(turn: FileTurn, error: ClusterError) -> CtxstreamError:
@@ -165,9 +159,8 @@ def _not_sent(turn: FileTurn, error: ClusterError) -> CtxstreamError:
 
 async def _read_ahead(turns: Iterable[FileTurn]) -> AsyncIterator[FileTurn]:
     """Read on a daemon thread, since a pipe or a keyboard may keep the reader waiting for ever."""
-    loop = asyncio.get_running_loop()
-    arrivals: asyncio.Queue[FileTurn | Exception | None] = asyncio.Queue()
-    room = threading.Semaphore(_READ_AHEAD)
+    loop, room = asyncio.get_running_loop(), threading.Semaphore(_READ_AHEAD)
+    arrivals = asyncio.Queue[FileTurn | Exception | None]()
 
     def read(_kept_open: object) -> None:
         last = None

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from ctxstream.console.index import ReplyFigures, SessionIndex
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.admin.erased import Erased, being_forgotten
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.kafka.names import Names
@@ -25,7 +25,7 @@ _LONGEST_WAIT_FOR_ROW_SECONDS = 30
 
 
 class Follower:
-    """It joins no consumer group, and writes nothing."""
+    """A follower joins no consumer group, and writes nothing."""
 
     def __init__(self, config: Configuration) -> None:
         self.index = SessionIndex(config)

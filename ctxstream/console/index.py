@@ -14,11 +14,10 @@ from cachetools import LRUCache
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError, SessionConfig
 from ctxstream.processors.formats.reading import read
 from ctxstream.processors.ledger.purposes import typed_text
 from ctxstream.processors.messages.json_text import decoder, dumps, loads
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.replay.player import masked
 from ctxstream.replay.scratch import scratch_database
 from ctxstream.streams.admin.erased import Erased
@@ -118,7 +117,6 @@ class ListedSession(Struct, gc=False):
         return f"{self.words} {self.id} {self.owner or ''} {self.model} {self.client}".casefold()
 
     def shown(self) -> dict[str, Any]:
-        """Return what the page gets to see."""
         return {name: getattr(self, name) for name in (*_SHOWN, *_SUMMED)}
 
 

@@ -11,12 +11,12 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from ctxstream.console.index import ListedSession, SessionIndex
-from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors import ContextResult
 from ctxstream.processors.tokens.counter import remembering_counts
-from ctxstream.replay.inspection import WordTrace
 from ctxstream.replay.plan import ReplayItem, Side
 from ctxstream.replay.player import Player
 from ctxstream.replay.report.details import SessionDetails
+from ctxstream.replay.word_trace import WordTrace
 from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import open_reader
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent

@@ -1,4 +1,4 @@
-"""`ctxstream console` from start to stop: its routes, and who may use them."""
+"""This runs `ctxstream console`. It has the routes, and decides who may use them."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from ctxstream.console.follower import STARTING, Follower
 from ctxstream.console.index import FILTERS, SessionIndex
 from ctxstream.console.playback import replay_session
 from ctxstream.gateway.access import Access, Problem, is_local, json_response
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.replay.report import VIEWER_SCRIPTS, asset
 from ctxstream.streams.admin.erased import being_forgotten
@@ -49,7 +49,6 @@ class Console:
             self._is_outdated.set()
 
     async def follow(self) -> None:
-        """Keep the index up to date until cancelled."""
         while True:
             self._is_outdated.clear()
             await first_of(self._follower.run(), self._is_outdated.wait())
@@ -116,7 +115,6 @@ class Console:
 
 
 async def run_console(config: Configuration) -> None:
-    """Serve until cancelled."""
     console, service = Console(config), config.service
     port = DEFAULT_CONSOLE_PORT if service.http_port is None else service.http_port
     logging.getLogger("aiohttp.server").disabled = True  # Like the access log, it would quote what people search for.

@@ -5,5 +5,5 @@
 
 `run.replay` deals the sessions of one of the `sources` out to shards. In each `shard`, a `player` steps a session under
 one configuration, and `scores` judges the requests. `summary`, `table` and `report` show the `totals`. `tune` runs many
-such replays, `inspection` and the console use one player, and `probe` has a model answer a sample of the requests.
+such replays, `inspect` and the console use one player, and `probe` has a model answer a sample of the requests.
 """

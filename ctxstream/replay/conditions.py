@@ -1,24 +1,16 @@
 """Parse and check `--fail-if` conditions, such as `changed > 5%` or `cost > against.cost * 1.05`."""
 
-import operator
 import re
-from collections.abc import Callable
+from operator import eq, ge, gt, le, lt, ne
 from typing import Any, NamedTuple
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.settings.validation import did_you_mean
 from ctxstream.replay.probe import figures
 from ctxstream.replay.summary import CHANGE_COUNTS, TRAFFIC_COUNTS
 from ctxstream.replay.totals import METRICS
 
-_COMPARISONS: dict[str, Callable[[float, float], bool]] = {
-    ">=": operator.ge,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">": operator.gt,
-    "<": operator.lt,
-}
+_COMPARISONS = {">=": ge, "<=": le, "==": eq, "!=": ne, ">": gt, "<": lt}
 _NAME, _NUMBER = r"[a-z_][a-z0-9_.]*", r"-?(?:\d+\.?\d*|\.\d+)"
 _CONDITION = re.compile(
     rf"(?P<left>{_NAME}) ?(?P<sign>{'|'.join(_COMPARISONS)}) ?"

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.replay.files.own_format import SESSION_LOG, TURNS, Recorded
 from ctxstream.replay.plan import Purpose, ReplayItem
 from ctxstream.replay.scratch import scratch_database
@@ -25,10 +25,7 @@ _EXPORTED = """
 
 @contextmanager
 def open_output(path: str) -> Iterator[Callable[[bytes], object]]:
-    """Yield a function that writes to the file. `-` is standard output, and `.gz` compresses.
-
-    A replay that fails leaves an existing file as it was.
-    """
+    """Yield a writer. `-` is standard output, `.gz` compresses, and a failure leaves an existing file as it was."""
     if path == "-":
         yield _explained(path)(sys.stdout.buffer.write)
         sys.stdout.buffer.flush()

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import astuple, replace
 from typing import Any
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.replay.plan import Sink
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import admin_client, check_connection, explained, new_producer, stop_producer
@@ -18,16 +18,15 @@ from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import create_topics
 from ctxstream.streams.records.wire import Headers
 
-_TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
 _MAX_UNACKNOWLEDGED = 1000
 _PATIENCE_SECONDS = 5
 
 
 @asynccontextmanager
 async def open_output_topic(topic: str, services: list[ServiceConfig], source: str) -> AsyncIterator[Sink]:
-    """Creates the topic, like `contexts`, if it is missing. It goes to the cluster of the first service."""
+    """If the first service's cluster lacks the topic, it is created with the settings of `contexts`."""
     service = services[0]
-    if not _TOPIC_NAME.fullmatch(topic):
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
         raise CtxstreamError(f"--output-topic {topic}: a topic's name is made of letters, digits, '.', '_' and '-'")
     await _prepare(service, topic, {source, *(name for each in services for name in astuple(Names.of(each)))})
     unacknowledged: deque[asyncio.Future[Any]] = deque()

@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from ctxstream.processors import ContextResult, CtxstreamError, SessionConfig
 from ctxstream.processors.engine.masking import Masking
-from ctxstream.processors.engine.result import ContextResult
-from ctxstream.processors.errors import CtxstreamError
-from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens import count_text
 from ctxstream.replay.plan import Side
 from ctxstream.streams.records.events import Event, ExpireEvent, SummaryEvent, SummaryRequest, TurnEvent
@@ -48,10 +46,7 @@ class Player:
         self._summary_profile: str | None = None
 
     async def play(self, event: Event, record: Record, explain: bool = False) -> Outputs:
-        """Play an event, whose place in the recording is `record`.
-
-        With `explain`, the result says what the request shows of each message.
-        """
+        """`record` is the event's place in the recording. With `explain`, the result has an explanation."""
         self.outputs, self.history_before, newest = Outputs(), self.session.history, self.session.offset
         self.summaries.clear()
         if isinstance(event, SummaryEvent):
@@ -150,7 +145,6 @@ class Player:
 
 
 async def masked(text: str, maskings: Iterable[Masking], session_id: str = "") -> str:
-    """Take the text through each of the maskings."""
     for masking in filter(None, maskings):
         text = await masking.apply(text, lambda mask, given: mask.text(given), session_id)
     return text

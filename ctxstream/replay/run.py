@@ -21,14 +21,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.replay.plan import Plan, ReplayItem, Sink
 from ctxstream.replay.shard import Numbered, Shard
 from ctxstream.replay.totals import Totals
 from ctxstream.streams.system.tasks import stop_all
 
 ShardCall = Callable[..., asyncio.Future[Any]]
-"""It starts a method of `Shard` with some arguments, in whichever process the shard is."""
+"""This starts a method of `Shard` with some arguments, in whichever process the shard is."""
 
 _hosted: tuple[asyncio.Runner, Shard]
 _BATCH_ITEMS, _BATCH_BYTES = 400, 2**20
@@ -75,13 +75,7 @@ async def replay(
 
 
 def cores() -> int:
-    """Count the cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def collect_garbage_rarely() -> None:
-    """Sessions are many long-lived objects without cycles, which the default thresholds would scan again and again."""
-    gc.set_threshold(50_000, 20, 20)
 
 
 async def _batches(items: AsyncIterator[ReplayItem]) -> AsyncIterator[list[ReplayItem]]:
@@ -123,16 +117,16 @@ def _start_shard(plan: Plan, stack: AsyncExitStack, *, own_process: bool) -> Sha
         stack.push_async_exit((shard := Shard(plan)).resources)
         return lambda method, *arguments: asyncio.create_task(method(shard, *arguments))
     # Spawned, since forking would copy the Kafka client's threads and sockets.
-    pool = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _host, (plan,))
+    pool = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _host, (plan, gc.get_threshold()))
     stack.callback(pool.shutdown, cancel_futures=True)
     return lambda *call: asyncio.wrap_future(pool.submit(_call, *call))
 
 
-def _host(plan: Plan) -> None:
+def _host(plan: Plan, gc_thresholds: tuple[int, int, int]) -> None:
     global _hosted
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    collect_garbage_rarely()
+    gc.set_threshold(*gc_thresholds)
     _hosted = asyncio.Runner(), Shard(plan)
 
 

@@ -1,4 +1,4 @@
-"""A shard plays one process's share of the sessions."""
+"""A shard plays, scores and adds up one process's share of the sessions."""
 
 import asyncio
 import logging
@@ -49,8 +49,6 @@ class _SessionRun:
 
 
 class Shard:
-    """A shard plays, scores and adds up the sessions that it is given."""
-
     def __init__(self, plan: Plan) -> None:
         self._plan, self._totals = plan, Totals(len(plan.sides), Sample(plan))
         self.resources = AsyncExitStack()
@@ -87,7 +85,6 @@ class Shard:
                     await sink(*reply)
 
     async def finish(self) -> Totals:
-        """Call this once, after the last item."""
         self._totals.details = list(self._details.most_changed())
         return self._totals
 
@@ -127,7 +124,8 @@ class Shard:
         """Play it on every side, and return the first side's outputs."""
         plan, is_warm_up, first = self._plan, item.purpose == Purpose.WARM_UP, state.players[0]
         if not plan.learns and isinstance(event, TurnEvent):
-            event = _without_reports(event)
+            forced = {"emit": True} if event.fields.get("overflow") else {}
+            event = replace(event, fields=event.fields | {"usage": None, "overflow": None} | forced)
         # Whichever side goes second finds the CPU's caches warm, and its processors look faster. So they take turns.
         for player in state.players[:: -1 if self._totals.counts["compared"] % 2 else 1]:
             await player.play(event, item.record)
@@ -167,20 +165,12 @@ class Shard:
 
 def _group_of(split: str, player: Player) -> str | None:
     """An owner is named with its caller, since two callers may use one id for different people."""
-    session, outputs = player.session, player.outputs
-    if split == "session":
-        return session.id
+    session, outputs, caller = player.session, player.outputs, caller_of(player.session.id)
     if split == "profile":
         return outputs.variant.profile if outputs.reply else None
-    caller = caller_of(session.id)
-    if split == "caller":
-        return caller
-    return session.owner and (f"{caller}: {session.owner}" if caller else session.owner)
-
-
-def _without_reports(event: TurnEvent) -> TurnEvent:
-    forced = {"emit": True} if event.fields.get("overflow") else {}
-    return replace(event, fields=event.fields | {"usage": None, "overflow": None} | forced)
+    if split == "owner":
+        return session.owner and (f"{caller}: {session.owner}" if caller else session.owner)
+    return caller if split == "caller" else session.id
 
 
 def _differ(new: Outputs, old: Outputs) -> bool:

@@ -1,6 +1,7 @@
 """Sum up a replay as `--json` prints it. The table, the HTML report and `--fail-if` all read this summary."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from ctxstream.replay.plan import Plan, Side
@@ -38,8 +39,7 @@ def summarize(source: TrafficSource, plan: Plan, totals: Totals) -> dict[str, An
 
 
 def _both_sides(plan: Plan, sums: list[SideTotals]) -> dict[str, Any]:
-    described = map(_describe, plan.sides, sums)
-    return {"new": next(described), "against": next(described, None)}
+    return dict(zip_longest(("new", "against"), map(_describe, plan.sides, sums)))
 
 
 def _describe(side: Side, totals: SideTotals) -> dict[str, Any]:

@@ -32,7 +32,6 @@ class TableRow(NamedTuple):
 
 
 def sides_of(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    """List the sides in the order shown, which has `against` first."""
     return [side for side in (summary["against"], summary["new"]) if side]
 
 

@@ -5,9 +5,9 @@ The totals of the shards merge into the same whole, however the sessions were de
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors import ContextResult
 from ctxstream.processors.settings.known_models import call_price
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.replay.probe.cases import Sample
@@ -89,10 +89,7 @@ class SideTotals:
         self.counts = Counter[str]()
         self.errors_by_code = Counter[str]()
         self.summaries = Counter[str]()
-        """This counts `requested`, then `recorded`, `live` or `failed:REASON`, and adds up their `nanodollars`.
-
-        An `unused` summary was recorded but never asked for.
-        """
+        """Its keys are `requested`, `recorded`, `live`, `failed:REASON`, `unused` (not asked for) and `nanodollars`."""
         self.prices, self.unpriced_models = Counter[Prices](), Counter[str]()
         self.processor_runs, self.processor_ns = Counter[str](), Counter[str]()
 
@@ -153,9 +150,11 @@ class SideTotals:
             figures[name] = value if not per else value / counts[per] if counts[per] else None
         return figures
 
-    def merge(self, other: "SideTotals") -> None:
-        for name, counts in vars(other).items():
-            getattr(self, name).update(counts)
+    def merge(self, *others: Self) -> Self:
+        for name, counts in vars(self).items():
+            for other in others:
+                counts.update(getattr(other, name))
+        return self
 
 
 class Totals:
@@ -172,29 +171,18 @@ class Totals:
 
     @property
     def sides(self) -> list[SideTotals]:
-        """Add up each side's totals over all groups."""
-        sums = [SideTotals() for _ in range(self._side_count)]
-        for group in self.groups.values():
-            _merge_sides(sums, group)
-        return sums
+        return [SideTotals().merge(*(group[n] for group in self.groups.values())) for n in range(self._side_count)]
 
     def group(self, name: str) -> list[SideTotals]:
-        """Return a group's totals, which start empty."""
         return self.groups.get(name) or self.groups.setdefault(name, [SideTotals() for _ in range(self._side_count)])
 
     def add_refusals(self, *refusals: tuple[int, str]) -> None:
-        """Keep those with the lowest line numbers."""
         self.refusals = sorted([*self.refusals, *refusals])[:_MAX_REFUSALS]
 
     def merge(self, other: "Totals") -> None:
         for name, sides in other.groups.items():
-            _merge_sides(self.group(name), sides)
+            self.groups[name] = list(map(SideTotals.merge, self.group(name), sides))
         self.counts.update(other.counts)
         self.sample.merge(other.sample)
         self.details += other.details
         self.add_refusals(*other.refusals)
-
-
-def _merge_sides(sums: list[SideTotals], more: list[SideTotals]) -> None:
-    for mine, theirs in zip(sums, more, strict=True):
-        mine.merge(theirs)

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.processors.settings.known_models import look_up
 from ctxstream.replay import run
 from ctxstream.replay.plan import Plan, Purpose, ReplayItem, Side

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from ctxstream.replay.report.findings import findings
+from ctxstream.replay.report.page import findings
 from tests.replay.traffic import BUDGET, read_lines, say, support_chat, write_lines
 
 PRICES = """

@@ -9,5 +9,4 @@ VIEWER_SCRIPTS = ("diff.js", "chart.js", "viewer.js")
 
 
 def asset(name: str, package: str = __name__) -> str:
-    """Read a script, a style sheet or a page that comes with a package."""
     return files(package).joinpath(name).read_text(encoding="utf-8")

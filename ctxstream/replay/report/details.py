@@ -17,17 +17,15 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from ctxstream.processors.engine.cache import RenderCache
+from ctxstream.processors import ContextResult, CtxstreamError, History, RenderCache, ToolCall
 from ctxstream.processors.engine.masking import Masking
-from ctxstream.processors.engine.result import ContextResult, TokenCounts
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors.engine.result import TokenCounts
 from ctxstream.processors.formats import FORMATS
 from ctxstream.processors.formats.reading import read, read_new, recognized
 from ctxstream.processors.messages.json_text import dumps, loads
-from ctxstream.processors.messages.message import SYSTEM_ROLES, ToolCall, kind_of
+from ctxstream.processors.messages.message import SYSTEM_ROLES, kind_of
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.models import CACHE_LIFE_MS
-from ctxstream.processors.state.history import History
 from ctxstream.replay.player import Player, masked
 from ctxstream.replay.scores.request import Section, SentRequest, text_of
 from ctxstream.replay.scratch import scratch_database
@@ -70,7 +68,6 @@ class SessionDetails:
 
     @property
     def weight(self) -> int:
-        """Estimate the bytes of memory that this takes."""
         return 150 * len(self._ids) + sum(side.sent.weight for side in self._sides.values())
 
     async def add(
@@ -92,9 +89,9 @@ class SessionDetails:
     async def _side(self, index: int, player: Player, maskings: list[Masking], was_refused: bool) -> dict[str, Any]:
         result, reply, side = player.outputs.result, player.outputs.reply, self._sides[index]
         if result is None:
-            error = loads(reply.value).get("error") if reply else None
-            message = error and await masked(error["message"], maskings)
-            return {"error": f"{error['code']}: {message}" if error else "no request was due"}
+            if not (error := reply and loads(reply.value).get("error")):
+                return {"error": "no request was due"}
+            return {"error": f"{error['code']}: {await masked(error['message'], maskings)}"}
         self.tokens[index] += result.tokens.context
         side.sent.update(result)
         added = side.sent.sections[side.sent.shared :]
@@ -121,7 +118,7 @@ class SessionDetails:
             if len(self._ids) == _MAX_REMEMBERED_MESSAGES:
                 self._ids.clear()
             self._ids[key], self._next_id = self._next_id, self._next_id + 1
-            role, text = _shown(section)
+            role, text = _role_and_text(section)
             line = ["message", self._ids[key], role, section.tokens, shorten(await masked(text, maskings))]
             self.unsaved.append(dumps(line))
         return self._ids[key]
@@ -183,8 +180,6 @@ class _SideDetails:
 
 
 class DetailStore:
-    """This keeps the details of a shard's sessions on disk."""
-
     def __init__(self) -> None:
         self._disk = scratch_database(
             "sessions (id TEXT PRIMARY KEY, changed, shift, compactions, requests, tokens, tokens_against)",
@@ -193,7 +188,6 @@ class DetailStore:
         self._disk.execute("CREATE INDEX chunks_by_session ON chunks (session)")
 
     def save(self, session_id: str, details: SessionDetails) -> None:
-        """Move the session's unsaved lines to disk."""
         if not details.unsaved:
             return
         lines = zlib.compress(b"\n".join([*details.unsaved, b""]), 1)
@@ -234,8 +228,7 @@ def _texts_of(arrived: list[StoredMessage]) -> set[str]:
     return {"", *calls, *(text_of(one.to_dict()) for one in messages), *(one.text for one in messages)}
 
 
-def _shown(section: Section) -> tuple[str, str]:
-    """Return a section's role and text."""
+def _role_and_text(section: Section) -> tuple[str, str]:
     if section.field == "tools":
         return "tools", "\n".join(dumps(tool.get("function", tool)).decode() for tool in section.value)
     if section.field == "system":

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from operator import contains
 
+from ctxstream.processors import Exchange, Message, ToolCall
 from ctxstream.processors.formats.base import PER_MESSAGE
 from ctxstream.processors.ledger import purposes
-from ctxstream.processors.messages.exchanges import Exchange, Grouping
+from ctxstream.processors.messages.exchanges import Grouping
 from ctxstream.processors.messages.json_text import JsonError, loads
-from ctxstream.processors.messages.message import Message, ToolCall
 from ctxstream.processors.settings.session import Conventions
 from ctxstream.processors.tokens.counter import TokenCounter
 from ctxstream.replay.scores.request import index_of, strings_in, text_of
@@ -77,7 +77,7 @@ class Needs:
         for value in values:
             if "\n" not in value and len(value) in _VALUE_LENGTHS and _is_in(self._texts, value):
                 yield "values", [value]
-        _, *readings = purposes.readings(Exchange((message,)), self.conventions)
+        _, *readings = purposes.readings(Exchange((message.replace(content=""),)), self.conventions)
         for call, reading in zip(message.tool_calls, readings, strict=True):
             if reading.purpose == "change" and (passages := self._replaced_by(call, reading.files)):
                 yield "edits", passages

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from ctxstream.processors.engine.result import ContextResult
+from ctxstream.processors import ContextResult
 from ctxstream.processors.formats import plain_format
 from ctxstream.processors.messages.json_text import JsonError, decoder, loads
 
@@ -51,11 +51,9 @@ class SentRequest:
 
     @property
     def weight(self) -> int:
-        """Estimate the bytes of memory that this takes."""
         return 4 * len(self.json) + 700 * len(self.sections)
 
     def update(self, result: ContextResult) -> None:
-        """Take in the session's next request."""
         unchanged, format = self._parse(result.request_json), plain_format(result.settings.target)
         self.tools, head, self.messages = format.sections(self.fields)
         leading = [(field, value) for field, value in (("tools", self.tools), ("system", head)) if value]
@@ -140,19 +138,19 @@ def strings_in(arguments: Any) -> Iterator[str]:
             unvisited.extend(value.values() if isinstance(value, dict) else value)
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    elif isinstance(value, dict):
-        for name in filter(value.__contains__, _HOLDS_TEXT):
-            yield from _texts(value[name])
-        if "functionResponse" in value:
-            yield from strings_in(value["functionResponse"].get("response"))
-        for name in filter(value.__contains__, _HOLDS_VALUES):
-            yield from strings_in(value[name])
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    if not isinstance(value, dict):
+        return [value] if isinstance(value, str) else []
+    texts = []
+    for name in filter(value.__contains__, _HOLDS_TEXT):
+        texts += _texts(value[name])
+    if "functionResponse" in value:
+        texts += strings_in(value["functionResponse"].get("response"))
+    for name in filter(value.__contains__, _HOLDS_VALUES):
+        texts += strings_in(value[name])
+    return texts
 
 
 def _unmarked(value: Any) -> Any:

@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from ctxstream.processors.engine.result import ContextResult
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import ContextResult, CtxstreamError, Message
 from ctxstream.processors.formats import read
 from ctxstream.processors.formats.base import REPLY_PRIMER
 from ctxstream.processors.formats.claude import added_tool_tokens
 from ctxstream.processors.formats.rules import violations
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.messages.message import ITEMS, Message
+from ctxstream.processors.messages.message import ITEMS
 from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.replay.player import Player, masked
@@ -36,7 +35,6 @@ class Scorer:
 
     @property
     def weight(self) -> int:
-        """Estimate the bytes of memory that this takes."""
         return self.sent.weight + 2 * self._needs.characters
 
     async def add_turn(self, event: Event, player: Player, evidence: Sequence[str], counts: Counter[str]) -> None:
@@ -68,7 +66,6 @@ class Scorer:
             self._needs.add(message)
 
     def start_over(self, history: Iterable[Message]) -> None:
-        """Take in a history that replaces all the messages so far."""
         self._needs, self._is_judged = Needs(), False
         self.add_messages(history, Counter())
 
@@ -91,7 +88,6 @@ class Scorer:
             counts[f"{name}_lost"] += not all(self._still_has(text, earlier.get(text)) for text in texts)
 
     def _holds(self, texts: Iterable[str]) -> bool:
-        """Tell whether the latest request has each of these, word for word."""
         return all(self.sent.find(text) >= 0 for text in texts)
 
     def _still_has(self, text: str, holder: int | None) -> bool:
