@@ -126,7 +126,7 @@ class Edits(Tolerant):
     messages: list[tuple[str | None, str | None] | dict[str, Any]] | None = None
     """Messages of ours, and runs of the sender's by their first and last ids. Null is the history's start or end."""
     changes: dict[str, list[list[Any]]] = {}
-    """The changes to each message by its id, as `session.changes` describes them."""
+    """The changes to each message by its id, as `session.edits` describes them."""
     stops_thinking: bool = False
 
     @cached_property

@@ -27,14 +27,14 @@ _MOST_BYTES = 4 * 2**20
 _SOURCES = ("processors/**/*.py", "processors/**/*.csv", "streams/session/*.py", "streams/storage/*.py")
 _FILES = sorted(file for pattern in _SOURCES for file in Path(ctxstream.__file__).parent.glob(pattern))
 _CODE = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).digest()
-"""A hash of all that decides what a session holds and shows. It is taken at the start, before any upgrade."""
+"""This hashes all that decides what a session holds and shows. It is taken at the start, before any upgrade."""
 
 
 class _Snapshot(Struct, frozen=True):
     code: bytes
     offset: int
     row: bytes
-    """A base row that holds the whole session but for its messages, which are much quicker to read as they follow."""
+    """This base row holds the whole session but for its messages, which are much quicker to read as they follow."""
     messages: list[tuple[int, str, int | None, str, bool, bytes, str | None]]
     marks: list[tuple[int, int, int]]
     stored_bytes: int
@@ -43,7 +43,6 @@ class _Snapshot(Struct, frozen=True):
 
 
 def is_due(session: Session) -> bool:
-    """Say whether the session has grown enough since its last snapshot."""
     position, shape = session.snapshot_mark
     added = session.next_position - position
     if added < _INTERVAL_IF_OUTDATED or len(session.history) < _INTERVAL or session.history.size > _MOST_BYTES:
@@ -53,7 +52,6 @@ def is_due(session: Session) -> bool:
 
 
 def take(session: Session) -> bytes:
-    """Return the session as `restore` takes it."""
     session.snapshot_mark = (session.next_position, _shape(session))
     sources, turns = tuple(session.sources.items()), tuple(session.turns.items())
     row = Row(session.active_at, session.seq, session.ended, session.owner, session.resends, session.erased_at)

@@ -61,7 +61,7 @@ class SummaryCache:
     def __init__(self, directory: Path | None) -> None:
         try:
             self._db = _connect(":memory:") if directory is None else _open_file(directory / FILE_NAME)
-            self.close = weakref.finalize(self, self._db.close)
+            self.close = weakref.finalize(self, self._db.close)  # An adapter's cache is never closed by hand.
             self._sizes = self._measure()
         except (OSError, sqlite3.Error) as error:
             cause = getattr(error, "strerror", None) or error
