@@ -138,7 +138,7 @@ class ClaudeFormat(Format):
         newest = next(answers, 0)
         older = sum(index < min(newest, found[-1][0]) for index, _ in found)
         gone = self._excess([one for _, one in found], older)
-        parts = {number: omitted(found[number][1].part, self.settings) for number in gone}
+        parts = {number: omitted([found[number][1].part], self.settings) for number in gone}
         documents = [number for number, (_, one) in enumerate(found) if not one.is_image and number not in gone]
         parts |= zip(documents, self.in_agreement([found[number][1].part for number in documents]), strict=True)
         new = [found[number][1].part for number in sorted(gone) if found[number][0] >= newest]

@@ -114,11 +114,7 @@ def sent_as_text(what: str) -> str:
     return f"sent as text: {what[:80]}"
 
 
-def omitted(part: Part, settings: SessionConfig) -> Part:
-    return all_omitted([part], settings)
-
-
-def all_omitted(parts: Sequence[Part], settings: SessionConfig) -> Part:
+def omitted(parts: Sequence[Part], settings: SessionConfig) -> Part:
     """Write one note in place of parts that cannot be sent."""
     return text_part(fill(settings.texts.omitted_media, kind=names_of(parts, settings.include_file_url)))
 
@@ -246,7 +242,7 @@ class _Adapter:
         if kind == "reasoning" or is_server_tool(part):
             self._warnings.append(left_out("reasoning" if kind == "reasoning" else "server tools' calls and results"))
             self._links += _links_in(part) if kind != "reasoning" else ()
-            return [] if self._message.role == "assistant" else [omitted(part, target.settings)]
+            return [] if self._message.role == "assistant" else [omitted([part], target.settings)]
         if part["type"] == "document" and (media := Media.of(part)):
             self._lose(part)
             return self._parts_for(media.to_part())
@@ -256,7 +252,7 @@ class _Adapter:
             return [text_part(text)]
         self._warnings.append(left_out(kind))
         is_for_reader = self._message.role in ("user", "tool") or part["type"] != BLOCK
-        return [omitted(part, target.settings)] if is_for_reader or kind == "image" else []
+        return [omitted([part], target.settings)] if is_for_reader or kind == "image" else []
 
     def _without_foreign_fields(self, part: Part) -> Part:
         if part["type"] not in COMMON_PARTS or len(part) == 2:

@@ -8,7 +8,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from ctxstream.processors.formats.base import Format
-from ctxstream.processors.formats.convert import all_omitted, left_out, names_of, readable_text
+from ctxstream.processors.formats.convert import left_out, names_of, omitted, readable_text
 from ctxstream.processors.ledger.entry import Shortening
 from ctxstream.processors.ledger.purposes import instructions_in
 from ctxstream.processors.messages.exchanges import Exchange
@@ -143,7 +143,7 @@ def _without_media(message: Message, surplus: set[int], target: Format) -> Messa
     content: list[Part] = []
     for is_gone, numbers in groupby(range(len(parts)), set(gone).__contains__):
         run = [parts[number] for number in numbers]
-        content += [all_omitted(run, target.settings)] if is_gone else run
+        content += [omitted(run, target.settings)] if is_gone else run
     return message.replace(content=content)
 
 

@@ -107,7 +107,7 @@ class Mask:
                     continue
                 warnings.append(left_out(str(error)))
                 drops_reasoning |= kind == "reasoning"
-                parts += [] if kind == "reasoning" else [omitted({"type": kind}, self.settings)]
+                parts += [] if kind == "reasoning" else [omitted([{"type": kind}], self.settings)]
         if drops_reasoning:  # All of it goes, since providers refuse a gap.
             parts = [part for part in parts if kind_of(part) != "reasoning"]
         return message.replace(content=parts or None if warnings else parts).warn(*warnings)

@@ -91,7 +91,7 @@ def _urls(extra: Mapping[str, Any], field: str) -> list[str]:
 
 
 def _unseen(part: Part, settings: SessionConfig) -> Part:
-    return omitted({"type": kind_of(part)}, settings)
+    return omitted([{"type": kind_of(part)}], settings)
 
 
 def _can_view(part: Part, settings: SessionConfig) -> bool:
