@@ -14,7 +14,6 @@ from ctxstream.processors.engine.runner import Runner
 from ctxstream.processors.errors import CannotFit, InvalidMessage, ProcessorError
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.ledger.shorten import has_thinking
-from ctxstream.processors.messages.json_text import HeldJson
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.plugin.context import common_prefix
 from ctxstream.processors.settings.session import SessionConfig
@@ -95,11 +94,11 @@ async def _compact(
     ledger: Ledger, compactors: Iterable[Compactor], steps: list[Step], masking: Masking | None
 ) -> dict[str, int]:
     """Run the compactors, and return what they counted."""
-    tokens, actions = ledger.tokens, dict[str, int]()
+    actions: dict[str, int] = {}
+    tokens = ledger.tokens
     for compactor in compactors:
         started, before = perf_counter(), ledger.memory
-        step = Step(compactor.name, tokens_before=(steps and steps[-1].tokens_after) or tokens)
-        steps.append(step)
+        steps.append(step := Step(compactor.name, tokens_before=(steps and steps[-1].tokens_after) or tokens))
         ledger.actions = step.counters
         try:
             memory = compactor.compact(ledger)
@@ -115,9 +114,8 @@ async def _compact(
             ledger.adopt(memory)
         for action in step.counters:
             actions[action] = actions.get(action, 0) + step.counters[action]
-        tokens_before, tokens = tokens, ledger.tokens + ledger.quotation.tokens
-        step.seconds, step.token_change = perf_counter() - started, tokens - tokens_before
-        step.tokens_after = tokens
+        step.tokens_after = after = ledger.tokens + ledger.quotation.tokens
+        step.seconds, step.token_change, tokens = perf_counter() - started, after - tokens, after
     return actions
 
 
@@ -140,25 +138,19 @@ def _without_stale_thinking(ledger: Ledger, draft: Draft, is_as_sent: bool, chec
 
     Comparing bytes catches every cause alike: compaction, edits, settings, plugins, and a tail that moved.
     """
-    memory = ledger.memory
-    parts = _parts(ledger, draft)
+    memory, before = ledger.memory, [ledger.target.tools_json, draft.head.json]
     if memory.sent is None:
         intact = not (memory.compacted_below or memory.clips or ledger.quotation.json)
     elif memory.sent == REWOUND:
         intact = is_as_sent
     else:
-        intact = checksums.starts_with(parts, memory.sent)
+        intact = checksums.starts_with(before + draft.bodies, memory.sent)
     if not intact and any(has_thinking(message) for entry in ledger.shown for message in entry.shown.messages):
         memory = memory._replace(reasoning_floor=max(entry.end for entry in ledger.shown) + 1)
         ledger.adopt(memory)
         draft = _draft(ledger)
-        parts = _parts(ledger, draft)
-    ledger.memory = memory._replace(sent=checksums.stamp(parts))
+    ledger.memory = memory._replace(sent=checksums.stamp(before + draft.bodies))
     return draft
-
-
-def _parts(ledger: Ledger, draft: Draft) -> list[HeldJson]:
-    return [ledger.target.tools_json, draft.head.json, *draft.bodies]
 
 
 def _reused_tokens(ledger: Ledger, draft: Draft, tokens: int, cache: RenderCache) -> int:

@@ -79,11 +79,13 @@ class Masking:
                 yield from self.steps_for(masker, is_last=True)
 
     async def apply(self, value: T, walk: Walk[T], session_id: str = "") -> T:
-        """Take the value through each masker."""
         scope = Scope(self._settings, session_id, plain_format(self._settings.target), self._placeholders)
         for masker in self._maskers:
             value = await _masked_by(masker, value, walk, scope)
         return value
+
+    async def messages(self, messages: list[Message], session_id: str) -> list[Message]:
+        return await self.apply(messages, lambda mask, given: list(map(mask.message, given)), session_id)
 
     async def json(self, value: Any, session_id: str = "") -> Any:
         """Mask the text in any part of a request body. Raises `CannotMask` or `ProcessorError`."""
@@ -95,7 +97,8 @@ class Masking:
         with_usual_mark = Masking(
             self._pipeline, settings.model_copy(update={"texts": _DEFAULT_TEXTS}), self._placeholders
         )
-        texts = await with_usual_mark.apply(settings.texts.model_dump(exclude_defaults=True), _masked_values)
+        own = settings.texts.model_dump(exclude_defaults=True)
+        texts = await with_usual_mark.apply(own, lambda mask, given: {name: mask.text(given[name]) for name in given})
         settings = settings.model_copy(update={"texts": settings.texts.model_copy(update=texts)})
         sent = {"tools": settings.tools, "request_params": settings.request_params}
         return settings.model_copy(update=await Masking(self._pipeline, settings, self._placeholders).json(sent))
@@ -119,10 +122,6 @@ def _plugins_in(
             yield from _plugins_in(step.processors, settings, masks) if applies(step, settings) else ()
         elif masks and type(step) is not RedactionProcessor and not isinstance(step, Compactor):
             yield from [step] * applies(step, settings)
-
-
-def _masked_values(mask: Mask, texts: dict[str, str]) -> dict[str, str]:
-    return {name: mask.text(text) for name, text in texts.items()}
 
 
 def _with_other_fields(mask: Mask, messages: Sequence[Message]) -> list[Message]:

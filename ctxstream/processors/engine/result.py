@@ -17,7 +17,6 @@ from ctxstream.processors.ledger.purposes import purposes
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.messages.message import Message, Origin
 from ctxstream.processors.messages.sdk_objects import for_sdk
-from ctxstream.processors.plugin.mask import Mask
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.memory import Memory, SummaryTask
 
@@ -155,7 +154,7 @@ class Explainer:
         purpose_of = purposes((entry.exchange for entry in ledger.entries), result.settings.conventions)
         stored = masked = _by_position(all_stored := list(ledger.state.messages))
         if masking:
-            masked = _by_position(await masking.apply(all_stored, _masked_messages, ledger.state.session_id))
+            masked = _by_position(await masking.messages(all_stored, ledger.state.session_id))
         messages = []
         for position, originals in stored.items():
             fate = fates.get(position, "dropped")
@@ -186,10 +185,6 @@ class Explainer:
 
     def _changers(self, messages: Iterable[Message]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for message in messages for name in self._changed_by.get(message.origin, ())))
-
-
-def _masked_messages(mask: Mask, messages: list[Message]) -> list[Message]:
-    return list(map(mask.message, messages))
 
 
 def _fates(ledger: Ledger) -> dict[int, str]:

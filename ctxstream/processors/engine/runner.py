@@ -172,7 +172,7 @@ class Runner:
         around, conversation = split(raw(context.messages), stage.messages())
         stage.update(conversation, self.cache.stored)
         self._stage, self._around = stage, Surroundings.of(around, self._around.repairs_ends or context.repairs_ends)
-        context.metadata.count_tokens = self._token_count
+        context.messages, context.metadata.count_tokens = [], self._token_count
 
     def _change_surroundings(
         self, processors: tuple[BaseProcessor, ...], steps: Sequence[Step], text: str | None = None
