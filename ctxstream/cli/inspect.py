@@ -64,7 +64,8 @@ async def inspect(
         state, built = await _from_changelog(config.service, session), None
         has_start = trace is None or await _trace_from_log(state, config, trace)
     explanation, wanted = built or await explain(state, config), find.casefold()
-    found = await _as_json(state, config, explanation, unmasked) | {"turn_id": turn}
+    found = await _as_json(state, config, explanation, unmasked)
+    found["turn_id"] = turn
     if trace:
         found["requests"] = trace.stretches() if has_start else None
     outcomes = Counter(message["fate"] for message in found["messages"])
@@ -76,7 +77,6 @@ async def inspect(
 
 
 async def _from_changelog(service: ServiceConfig, session_id: str) -> Session:
-    """Load the session as a worker would."""
     from ctxstream.streams.kafka.layout import partition_of  # A file is inspected without loading Kafka's client.
     from ctxstream.streams.kafka.names import Names
     from ctxstream.streams.kafka.reader import read_topic
@@ -84,10 +84,8 @@ async def _from_changelog(service: ServiceConfig, session_id: str) -> Session:
 
     topic, prefix = Names.of(service).history, row_prefix(session_id)
     owner = partition_of(session_id.encode(), (await partition_counts(service, topic))[topic])
-    values: dict[int, bytes | None] = {}
-    async for record in read_topic(service, topic, partitions=[owner]):
-        if record.key and record.key.startswith(prefix):
-            values[split_row_key(record.key)[1]] = record.value
+    records = read_topic(service, topic, partitions=[owner])
+    values = {split_row_key(one.key)[1]: one.value async for one in records if one.key and one.key.startswith(prefix)}
     if not (rows := sorted((offset, value) for offset, value in values.items() if value)):
         raise CtxstreamError(f"{topic} holds no session {session_id!r}")
     return Session(session_id).load(rows)

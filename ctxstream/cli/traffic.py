@@ -183,7 +183,7 @@ async def _read_ahead(turns: Iterable[FileTurn]) -> AsyncIterator[FileTurn]:
 
 
 async def _await_topic(service: ServiceConfig, topic: str) -> bool:
-    """A worker that was started at the same moment may not have made it yet. Returns whether it had to wait."""
+    """Return whether the topic was missing at first, as it is if a worker was started at the same moment."""
     waited = False
     while True:
         with suppress(TopicError):

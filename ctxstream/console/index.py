@@ -63,7 +63,6 @@ class ReplyFigures(Struct):
 
     @classmethod
     def of(cls, record: Record) -> "ReplyFigures | None":
-        """Return None unless the record is a reply with a request."""
         try:
             reply: ReplyFigures = loads(record.value or b"", _REPLY)
         except ValueError:
@@ -121,7 +120,7 @@ class ListedSession(Struct, gc=False):
 
 
 class SessionIndex:
-    """It holds no chat text but each session's first words, masked under its configuration."""
+    """The index holds no chat text but each session's first words, masked under its configuration."""
 
     def __init__(self, config: Configuration) -> None:
         self.config, self.erased = config, Erased()
@@ -184,7 +183,7 @@ class SessionIndex:
         return next((pickle.loads(reply) for (reply,) in found), None)
 
     def settings(self, entry: ListedSession) -> SessionConfig:
-        """Return the settings in force for the session. Raises `ConfigError`."""
+        """Raises `ConfigError` if the console's configuration refuses the session's settings."""
         resolved = resolve(entry.id, (entry.settings or "{}").encode(), self.config)
         if resolved.removed:
             raise CtxstreamError(f"the session's {next(iter(resolved.removed))} is not in the console's configuration")

@@ -35,7 +35,7 @@ async def replay_session(index: SessionIndex, entry: ListedSession, words: str) 
 
 
 class _Playback:
-    """Without the session's start, it keeps only those requests that a worker's reply confirms."""
+    """Without the session's start, a playback keeps only those requests that a worker's reply confirms."""
 
     def __init__(self, index: SessionIndex, entry: ListedSession, words: str, has_start: bool) -> None:
         self._index, self._entry, self._config, self._has_start = index, entry, index.config, has_start

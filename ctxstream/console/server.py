@@ -34,7 +34,7 @@ _MOST_LISTED, _MOST_WORDS, _MOST_WAITING = 1000, 200, 4
 
 
 class Console:
-    """Raises `ConfigError` if the configuration would leave it open to a network by accident."""
+    """A console refuses, with `ConfigError`, a configuration that would leave it open to a network by accident."""
 
     def __init__(self, config: Configuration) -> None:
         self._access, self._follower = Access(config.service), Follower(config)

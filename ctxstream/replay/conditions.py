@@ -38,7 +38,6 @@ class Condition(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, *, comparing: bool, probing: bool) -> "Condition":
-        """Read one `--fail-if`. `comparing` says whether there is a second side, and `probing` a probe."""
         if not (match := _CONDITION.fullmatch(" ".join(text.lower().split()))):
             raise _refusal(text, 'expected a condition such as "changed > 0" or "cost > against.cost * 1.05"')
         left, right, factor = match["left"], match["right"], float(match["number"] or match["factor"] or 1)

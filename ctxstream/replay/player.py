@@ -1,8 +1,8 @@
 """A player does for one session and one configuration what the session agent and the LLM worker would do together."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,8 +17,7 @@ from ctxstream.streams.session.cost import NANODOLLARS, summary_price
 from ctxstream.streams.session.settings import masking_of
 from ctxstream.streams.storage.codec import encode_row
 
-if TYPE_CHECKING:
-    from ctxstream.streams.summarizer import Summaries
+Llm = Callable[[SummaryRequest], Awaitable[SummaryEvent]]
 
 _REMEMBERED_REQUESTS = 32
 
@@ -29,7 +28,7 @@ class Player:
     Whoever unpickles it gives it its `side` and `llm` again. Without an `llm`, summaries are recorded or local.
     """
 
-    def __init__(self, session_id: str, side: Side, llm: "Summaries | None" = None) -> None:
+    def __init__(self, session_id: str, side: Side, llm: Llm | None = None) -> None:
         self.session, self.side, self.llm = Session(session_id), side, llm
         self.outputs, self.history_before = Outputs(), self.session.history
         """These two and `summaries` are about the last event that was played."""
@@ -106,7 +105,7 @@ class Player:
             return
         answer = SummaryEvent(request.session_id, request.id, request.requested_at, reason="not_asked")
         if self.llm:
-            answer = replace(await self.llm.answer(request, from_now=True), at=request.requested_at)
+            answer = replace(await self.llm(request), at=request.requested_at)
         self.summaries[f"failed:{answer.reason}" if answer.text is None else "live"] += 1
         self._pay(answer=answer.text or "")
         await self._step(answer)

@@ -5,16 +5,16 @@ import logging
 import pickle
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, closing, nullcontext
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.processors.tokens.counter import remembering_counts
 from ctxstream.replay.plan import Plan, Purpose, ReplayItem, Side, Sink
-from ctxstream.replay.player import Player
+from ctxstream.replay.player import Llm, Player
 from ctxstream.replay.probe.cases import Case, Sample
 from ctxstream.replay.report.details import DetailStore, SessionDetails
 from ctxstream.replay.scores.scorer import Scorer
@@ -23,9 +23,6 @@ from ctxstream.replay.totals import SideTotals, Totals
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Headers, caller_of
 from ctxstream.streams.session import Outputs, charge
-
-if TYPE_CHECKING:
-    from ctxstream.streams.summarizer import Summaries
 
 Numbered = tuple[int, ReplayItem]
 
@@ -88,13 +85,13 @@ class Shard:
         self._totals.details = list(self._details.most_changed())
         return self._totals
 
-    def _open_llm(self, side: Side) -> "Summaries":
+    def _open_llm(self, side: Side) -> Llm:
         from ctxstream.streams import summarizer  # Other replays start without an HTTP client.
 
         # The notes give each failure with its reason. With no handler, Python would print a bare line as well.
         logging.getLogger(summarizer.__name__).addHandler(logging.NullHandler())
         llm = summarizer.Summaries(side.config, summarizer.cache_directory(side.config.service))
-        return self.resources.push_async_exit(llm)
+        return partial(self.resources.push_async_exit(llm).answer, from_now=True)
 
     async def _play_session(
         self, session_id: str, items: Iterable[Numbered]
@@ -121,7 +118,7 @@ class Shard:
         self._sessions[session_id] = state
 
     async def _play_event(self, state: _SessionRun, item: ReplayItem, event: Event) -> Outputs:
-        """Play it on every side, and return the first side's outputs."""
+        """Play the event on every side, and return the first side's outputs."""
         plan, is_warm_up, first = self._plan, item.purpose == Purpose.WARM_UP, state.players[0]
         if not plan.learns and isinstance(event, TurnEvent):
             forced = {"emit": True} if event.fields.get("overflow") else {}

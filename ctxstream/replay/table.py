@@ -85,7 +85,6 @@ def metric_rows(summary: dict[str, Any]) -> Iterator[TableRow]:
 
 
 def processor_rows(summary: dict[str, Any]) -> Iterator[TableRow]:
-    """Yield each processor's mean time for a request, slowest first."""
     times = [
         {name: spent["total_ms"] * 1000 / side["requests"] for name, spent in side["processors"].items()}
         for side in sides_of(summary)

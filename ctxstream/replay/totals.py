@@ -83,7 +83,7 @@ class Prices(NamedTuple):
 
 
 class SideTotals:
-    """This holds the counts of one side. Money is counted in nanodollars."""
+    """Money is counted in nanodollars."""
 
     def __init__(self) -> None:
         self.counts = Counter[str]()
@@ -103,7 +103,6 @@ class SideTotals:
             self.summaries.update(summaries)
 
     def add_request(self, result: ContextResult | None, costs: Iterable[Cost], resends: bool = False) -> None:
-        """Add a turn's costs, and the tokens, prices, actions and processor times of its request, if it has one."""
         counts = self.counts
         for cost in costs:
             counts["input_dollars"] += cost.sent

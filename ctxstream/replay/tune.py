@@ -219,7 +219,6 @@ def _parse_limit(text: str) -> tuple[str, float]:
 
 
 def _figures_of(totals: SideTotals) -> dict[str, Any]:
-    """Return replay's figures for cost, loss and faults, and how many uses of the history were judged."""
     every = totals.figures()
     every["evidence_lost"] = None if (recall := every["evidence_recall"]) is None else round(1 - recall, 9)
     every["uses_judged"] = sum(totals.counts[name] for name in _USES_OF_HISTORY)

@@ -10,8 +10,6 @@ from io import BytesIO
 from urllib.parse import unquote_to_bytes
 from zipfile import BadZipFile, ZipFile
 
-import imagesize
-
 from ctxstream.processors.pausing import may_pause
 
 _IMAGE_HEADER_CHARACTERS = (2**12, 2**19)  # A JPEG's size follows its metadata, which can be long.
@@ -51,6 +49,8 @@ def inline_bytes(data: str) -> bytes | None:
 
 def image_size(data: str) -> tuple[int, int] | None:
     """Read the width and height of an inline image from its header. Anything else gives None."""
+    import imagesize  # It loads an HTTP client and an XML parser, which would slow every start.
+
     for length in _IMAGE_HEADER_CHARACTERS:
         start = data[: length + data.find(",", 0, 200) + 1]
         width, height = imagesize.get(BytesIO(inline_bytes(start) or b""))

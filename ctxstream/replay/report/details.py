@@ -216,7 +216,6 @@ class DetailStore:
 
 
 def shorten(text: str) -> str:
-    """Cut out the middle of a text that is too long for a report."""
     excess, half = len(text) - MAX_MESSAGE_CHARACTERS, MAX_MESSAGE_CHARACTERS // 2
     return text if excess <= 0 else f"{text[:half]}\n⟨{excess:,} characters not shown here⟩\n{text[-half:]}"
 

@@ -32,7 +32,7 @@ _PLACEHOLDER = re.compile(r"\{\{[^{}]*\}\}")
 
 
 class Needs:
-    """Give it a session's messages in order. They are read only once a request has to be judged."""
+    """This takes a session's messages in order, and reads them only once a request has to be judged."""
 
     def __init__(self) -> None:
         self.conventions = Conventions()

@@ -25,7 +25,7 @@ _MOST_MARKS = 4
 
 
 class Scorer:
-    """Give it a session's turns in order, and it adds to the counts that the scores are made of."""
+    """A scorer takes a session's turns in order, and adds to the counts that the scores are made of."""
 
     def __init__(self) -> None:
         self.sent, self._needs, self._rules = SentRequest(), Needs(), _Rules()
@@ -70,7 +70,6 @@ class Scorer:
         self.add_messages(history, Counter())
 
     def add_request(self, result: ContextResult, counts: Counter[str]) -> None:
-        """Take in a request, and count its validity, its size, its reuse of the previous one, and what it lacks."""
         sent, target, (claimed, history, budget) = self.sent, result.settings.target, result.tokens
         sent.update(result)
         counts["invalid"] += self._rules.are_broken(sent, target)
