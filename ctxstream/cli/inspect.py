@@ -78,11 +78,10 @@ async def inspect(
 
 async def _from_changelog(service: ServiceConfig, session_id: str) -> Session:
     from ctxstream.streams.kafka.layout import partition_of  # A file is inspected without loading Kafka's client.
-    from ctxstream.streams.kafka.names import Names
     from ctxstream.streams.kafka.reader import read_topic
     from ctxstream.streams.kafka.topics import partition_counts
 
-    topic, prefix = Names.of(service).history, row_prefix(session_id)
+    topic, prefix = service.names.history, row_prefix(session_id)
     owner = partition_of(session_id.encode(), (await partition_counts(service, topic))[topic])
     records = read_topic(service, topic, partitions=[owner])
     values = {split_row_key(one.key)[1]: one.value async for one in records if one.key and one.key.startswith(prefix)}

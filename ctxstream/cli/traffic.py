@@ -20,7 +20,6 @@ from ctxstream.streams.client.errors import ReplyTimeout
 from ctxstream.streams.client.transport import Inbox, open_inbox
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.errors import BrokerUnreachable, ClusterError, TopicError
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.producer import TopicWriter, open_writer
 from ctxstream.streams.kafka.reader import TopicReader, open_reader
 from ctxstream.streams.kafka.topics import ensure_topics, partition_counts
@@ -47,7 +46,7 @@ class Played(NamedTuple):
 @click.option("--timeout", metavar="SECONDS", default=60.0, help="for each turn (default 60)")
 async def send(config: Configuration, files: tuple[str, ...], format: str | None, wait: bool, timeout: float) -> int:
     """Produce the turns or conversations in the files or folders; - is standard input."""
-    service, names = config.service, Names.of(config.service)
+    service, names = config.service, config.service.names
     await ensure_topics(service, only=[names.turns, names.contexts] if wait else [names.turns])
     sent = rejected = 0
     playing = play(service, read_turns(files, format=format), replies=wait, timeout=timeout)
@@ -76,7 +75,7 @@ async def tail(
     config: Configuration, from_beginning: bool, no_follow: bool, session: str | None, count: int | None, brief: bool
 ) -> None:
     """Follow replies."""
-    service, topic = config.service, Names.of(config.service).contexts
+    service, topic = config.service, config.service.names.contexts
     is_new = not no_follow and await _await_topic(service, topic)
     key = None if session is None else session.encode(errors="surrogateescape")
     shown, erased = 0, await ErasedReplies.read(service) if from_beginning or no_follow else None
@@ -106,7 +105,7 @@ async def play(
 ) -> AsyncGenerator[Played, None]:
     """Send many turns at a time, and yield each in order once it is answered, also if reading fails after it."""
     async with AsyncExitStack() as stack:
-        writer = await stack.enter_async_context(open_writer(service, Names.of(service).turns))
+        writer = await stack.enter_async_context(open_writer(service, service.names.turns))
         inbox = await stack.enter_async_context(open_inbox(service)) if replies else None
         unanswered, room = asyncio.Queue[_Answer | None](), asyncio.Semaphore(in_flight)
 

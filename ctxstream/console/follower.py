@@ -11,7 +11,6 @@ from ctxstream.console.index import ReplyFigures, SessionIndex
 from ctxstream.processors import CtxstreamError
 from ctxstream.streams.admin.erased import Erased, being_forgotten
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import TopicReader, open_reader
 from ctxstream.streams.records.wire import MalformedRecord, Record
 
@@ -50,7 +49,7 @@ class Follower:
 
     async def _follow(self) -> None:
         index, service = self.index, self.index.config.service
-        names = Names.of(service)
+        names = service.names
         async with open_reader(service, names.history) as rows, open_reader(service, names.contexts) as replies:
             if not self._positions:
                 self.problem = STARTING

@@ -17,7 +17,6 @@ from ctxstream.replay.plan import ReplayItem, Side
 from ctxstream.replay.player import Player
 from ctxstream.replay.report.details import SessionDetails
 from ctxstream.replay.word_trace import WordTrace
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.reader import open_reader
 from ctxstream.streams.records.events import Event, RejectedEvent, TurnEvent
 from ctxstream.streams.records.wire import Record
@@ -73,7 +72,7 @@ class _Playback:
 
     async def _records(self) -> AsyncGenerator[Record, None]:
         service, part = self._config.service, self._entry.partition
-        async with open_reader(service, Names.of(service).session_log, [part], allow_gaps=False) as reader:
+        async with open_reader(service, service.names.session_log, [part], allow_gaps=False) as reader:
             held = (await reader.extent())[part]
             for start, stop in list(_runs(self._entry)):
                 async for record in reader.read({part: range(max(start, held.start), min(stop, held.stop))}):

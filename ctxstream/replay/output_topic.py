@@ -14,7 +14,6 @@ from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import admin_client, check_connection, explained, new_producer, stop_producer
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import topic_specs
-from ctxstream.streams.kafka.names import Names
 from ctxstream.streams.kafka.topics import create_topics
 from ctxstream.streams.records.wire import Headers
 
@@ -28,7 +27,7 @@ async def open_output_topic(topic: str, services: list[ServiceConfig], source: s
     service = services[0]
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
         raise CtxstreamError(f"--output-topic {topic}: a topic's name is made of letters, digits, '.', '_' and '-'")
-    await _prepare(service, topic, {source, *(name for each in services for name in astuple(Names.of(each)))})
+    await _prepare(service, topic, {source, *(name for each in services for name in astuple(each.names))})
     unacknowledged: deque[asyncio.Future[Any]] = deque()
     producer = new_producer(service, linger_ms=20)
 
@@ -58,7 +57,7 @@ async def _prepare(service: ServiceConfig, topic: str, in_use: set[str]) -> None
         existing = await admin.list_topics()
         for name in existing:
             if name.endswith(".session-log"):  # Another deployment on the same cluster.
-                in_use.update(astuple(Names.of(ServiceConfig(prefix=name.removesuffix(".session-log")))))
+                in_use.update(astuple(ServiceConfig(prefix=name.removesuffix(".session-log")).names))
         if topic in in_use:
             raise CtxstreamError(f"--output-topic {topic}: replay writes to no production topic; choose another name")
         if topic in existing:
@@ -66,5 +65,5 @@ async def _prepare(service: ServiceConfig, topic: str, in_use: set[str]) -> None
         if not service.kafka.create_topics:
             raise TopicError(f"there is no topic {topic}, and kafka.create_topics is off")
         specs = topic_specs(service, len((await admin.describe_cluster())["brokers"]) or 1)
-        like = next(spec for spec in specs if spec.name == Names.of(service).contexts)
+        like = next(spec for spec in specs if spec.name == service.names.contexts)
         await create_topics(service, admin, [replace(like, name=topic)])
