@@ -59,8 +59,9 @@ async def assemble(runner: Runner, stored: Memory) -> ContextResult:
             raise InvalidMessage("messages: there is nothing to send")
     reused = _reused_tokens(ledger, draft, tokens, cache)
     memory = ledger.memory
-    history_tokens = ledger.fixed_tokens + surroundings.tail.tokens + ledger.history_tokens
-    context.metadata.token_count = history_tokens - target.overhead - plan.schema_tokens
+    history_tokens = ledger.fixed_tokens + surroundings.tail.tokens + memory.covered_tokens + ledger.whole_tokens
+    token_count = history_tokens - target.overhead - plan.schema_tokens
+    context.metadata.count_tokens = lambda: token_count  # The result must not keep the runner alive.
     history_tokens += ledger.opening.tokens + ledger.closing.tokens
     kept = memory if compactors else stored._replace(reasoning_floor=memory.reasoning_floor, sent=memory.sent)
     layout = cache.joiner.join(draft, target)

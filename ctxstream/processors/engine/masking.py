@@ -55,8 +55,6 @@ class Masking:
 
     def steps_for(self, processor: BaseProcessor, is_last: bool = False) -> list[BaseProcessor]:
         """Return what runs in a processor's place. A masking plugin is made to cover every field, and never skipped."""
-        if type(processor) is RedactionProcessor:
-            return [_PluginTransform(_RULES, is_last) if is_last else processor]
         if processor not in self.plugins:
             return [processor]
         if isinstance(processor, Transform):
@@ -196,17 +194,13 @@ class _PluginTransform(_StandIn, Transform):
 
     def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
         output = checked(self.plugin.transform(exchange, scope), exchange, self)
-        messages = self._completed(output.messages, scope)
+        messages = _with_other_fields(_PluginMask(self.plugin, scope), output.messages)
         return exchange if messages == list(exchange.messages) else output.with_messages(messages)
 
     def process(self, context: PipelineContext) -> PipelineContext:
         context = self.plugin.process(context)
-        context.messages = self._completed(context.messages, context.scope)
+        context.messages = _with_other_fields(_PluginMask(self.plugin, context.scope), context.messages)
         return context
-
-    def _completed(self, messages: Sequence[Message], scope: Scope) -> list[Message]:
-        is_complete = self.plugin is _RULES
-        return list(messages) if is_complete else _with_other_fields(_PluginMask(self.plugin, scope), messages)
 
 
 class _DocumentReader(_StandIn, MessageTransform):

@@ -23,7 +23,6 @@ class Draft(Struct, frozen=True):
     head: Rendered
     pieces: list[Rendered]
     bodies: list[HeldJson]
-    """The JSON of each piece."""
     turn_start: int
     warnings: list[str]
     tokens_saved: int

@@ -149,7 +149,6 @@ class Explainer:
     async def explain(
         self, result: ContextResult, ledger: Ledger, pieces: Sequence[Rendered], masking: Masking | None
     ) -> Explanation:
-        """`pieces` are those of the result's request."""
         fates = _fates(ledger)
         purpose_of = purposes((entry.exchange for entry in ledger.entries), result.settings.conventions)
         stored = masked = _by_position(all_stored := list(ledger.state.messages))

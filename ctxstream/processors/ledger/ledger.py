@@ -103,7 +103,9 @@ class Ledger:
         self.has_attachments = False
         self._unsent: dict[str, int] = {}
         """The warnings of entries of which nothing is left, each with the index of the first that has it."""
-        self._listed = self._shown_tokens = self._whole_tokens = 0
+        self.whole_tokens = 0
+        """What the entries that are shown would cost with nothing cleared or cut."""
+        self._listed = self._shown_tokens = 0
 
     def begin(
         self, state: AgentState, surroundings: RenderedSurroundings, memory: Memory, room: Room, schema_tokens: int
@@ -212,11 +214,6 @@ class Ledger:
         )
         return sorted([place for place in places if place[1].json], key=itemgetter(0))
 
-    @property
-    def history_tokens(self) -> int:
-        """Return what the conversation's messages would cost with nothing cleared, cut or summarized."""
-        return self.memory.covered_tokens + self._whole_tokens
-
     def messages(self, entry: Entry) -> Sequence[Message]:
         """Return an entry's messages after the transforms, before compaction."""
         if entry.prepared is None:
@@ -297,7 +294,7 @@ class Ledger:
             self.bodies.append(piece.json)
             self.tool_uses += tool_uses
             self._shown_tokens += piece.tokens
-            self._whole_tokens += whole_tokens
+            self.whole_tokens += whole_tokens
             if piece.attachments:
                 self.has_attachments = True
 
@@ -314,7 +311,7 @@ class Ledger:
                 self.bodies.pop()
                 self.tool_uses -= entry.is_tool_use
                 self._shown_tokens -= self.pieces.pop().tokens
-                self._whole_tokens -= self.whole(self.shown.pop()).tokens
+                self.whole_tokens -= self.whole(self.shown.pop()).tokens
         dropped, self.entries[start:], self._listed = self.entries[start:], [], min(self._listed, start)
         self._unsent = {warning: index for warning, index in self._unsent.items() if index < start}
         for entry in dropped if self._answer else ():

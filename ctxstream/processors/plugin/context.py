@@ -51,15 +51,6 @@ class Metadata(dict[str, Any]):
         """Count all messages as the earlier processors left them, before compaction."""
         return self.count_tokens()
 
-    @token_count.setter
-    def token_count(self, tokens: int) -> None:
-        self.count_tokens = lambda: tokens
-
-    def clone(self) -> "Metadata":
-        clone = Metadata(self.count_tokens, self.budget, self.model)
-        clone.update(self)
-        return clone
-
 
 class Scope(Struct, eq=False):
     """What a transform may know besides its exchange: nothing that changes from turn to turn."""
@@ -114,7 +105,11 @@ class PipelineContext(Struct):
 
     def clone(self) -> "PipelineContext":
         """Return a copy that may be changed freely, down to the parts of its messages."""
-        return replace(self, messages=_independent_copy(self.messages), metadata=self.metadata.clone())
+        if isinstance(self.messages, MessageView) and not self.messages.copies:
+            messages: list[Message] = MessageView(self.messages)
+        else:
+            messages = [_own_copy(one) if isinstance(one, Message) else one for one in raw(self.messages)]
+        return replace(self, messages=messages, metadata=copy.copy(self.metadata))
 
 
 class MessageView(list[Message]):
@@ -157,12 +152,6 @@ class MessageView(list[Message]):
 def raw(messages: list[Message]) -> list[Message]:
     """Return the messages of a list or a view, without copying any of them."""
     return list.copy(messages)
-
-
-def _independent_copy(messages: list[Message]) -> list[Message]:
-    if isinstance(messages, MessageView) and not messages.copies:
-        return MessageView(messages)
-    return [_own_copy(message) if isinstance(message, Message) else message for message in raw(messages)]
 
 
 def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:

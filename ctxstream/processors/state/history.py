@@ -22,7 +22,6 @@ class History:
         self._length = len(self._messages)
         self._extension: tuple[list[StoredMessage], History] | None = None
         self.last = self._messages[-1] if self._messages else None
-        """The newest message, as stored."""
         bodies = [message.json for message in self._messages]
         self.size = sum(map(len, bodies))
         self.weight = sum(map(weight_of, bodies))
