@@ -101,7 +101,7 @@ async def accept_loss(config: Configuration, dry_run: bool) -> None:
     total = 0
     async with open_cluster(config.service) as cluster:
         if not dry_run:
-            await cluster.require_stopped("process", cluster.names.process_group)
+            await cluster.require_stopped("process")
         for topic in (cluster.names.turns, cluster.names.session_log):
             lost = await cluster.lost(topic)
             for partition, gap in sorted(lost.items()):

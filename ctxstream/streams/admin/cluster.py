@@ -34,13 +34,14 @@ class Cluster:
         self.service, self.names = service, service.names
         self._admin, self._consumer = admin, consumer
 
-    async def require_stopped(self, worker: str, group: str) -> None:
-        """Raise `ClusterError` if any worker is in the group."""
-        if members := await _member_count(self._admin, group):
-            raise ClusterError(
-                f"stop every `{worker}` worker first: the group {group} has {counted(members, 'member')}. "
-                "One that was killed counts until its session times out, some seconds later"
-            )
+    async def require_stopped(self, *workers: str) -> None:
+        """Raise `ClusterError` if a worker of one of these kinds, `process` or `summarize`, is in its group."""
+        for worker in workers:
+            if members := await _member_count(self._admin, group := getattr(self.names, f"{worker}_group")):
+                raise ClusterError(
+                    f"stop every `{worker}` worker first: the group {group} has {counted(members, 'member')}. "
+                    "One that was killed counts until its session times out, some seconds later"
+                )
 
     async def extent(self, topic: str) -> dict[int, range]:
         """Return the offsets that each partition holds now."""

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Set
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.admin.cluster import Cluster, Progress, gaps, open_cluster
 from ctxstream.streams.admin.erased import read_letters, turn_in
 from ctxstream.streams.admin.listing import NO_CALLER, is_of_caller, stored_sessions

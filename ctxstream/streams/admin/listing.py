@@ -14,8 +14,6 @@ NO_CALLER = "-"
 """This stands for the caller of sessions that came with no token."""
 Listed = tuple[str, Status | None]
 """This is a session's id with the status in its newest row, or with None if that row cannot be read."""
-_NewestRows = dict[str, tuple[int, Status | None]]
-"""This maps each session of one partition to the offset and the status of its newest row."""
 
 
 def is_of_caller(session_id: str, caller: str | None) -> bool:
@@ -30,7 +28,8 @@ async def stored_sessions(cluster: Cluster, progress: Progress | None = None) ->
     the copy before it deletes the original, so a second pass over the rows that were added meanwhile finds the copy.
     A session that is in two partitions is listed as the more recent copy has it.
     """
-    newest, service, topic = defaultdict[int, _NewestRows](dict), cluster.service, cluster.names.history
+    service, topic = cluster.service, cluster.names.history
+    newest: defaultdict[int, dict[str, tuple[int, Status | None]]] = defaultdict(dict)
     before = await cluster.extent(topic)
     with progress(sum(map(len, before.values()))) if progress else nullcontext(lambda: None) as advance:
         async for record in read_topic(service, topic):
@@ -42,29 +41,23 @@ async def stored_sessions(cluster: Cluster, progress: Progress | None = None) ->
     found: dict[str, Status | None] = {}
     for rows in newest.values():
         for session_id, (_, status) in rows.items():
-            found[session_id] = max(status, found.get(session_id), key=_recency)
+            copies = filter(None, (status, found.get(session_id)))
+            found[session_id] = max(copies, key=lambda copy: (copy.active_at, copy.seq), default=None)
     for session_id, status in found.items():
         if status is None or status.seq:
             yield session_id, status
 
 
-def _note_row(newest: _NewestRows, record: Record) -> None:
+def _note_row(newest: dict[str, tuple[int, Status | None]], record: Record) -> None:
+    """Keep the offset and the status of each session's newest row."""
     if key := parse_row_key(record.key):
         session_id, offset = key
         if offset < newest.get(session_id, (-1, None))[0]:
             return
         if record.value is None:  # The newest row is deleted only with all the others.
             newest.pop(session_id, None)
-        else:
-            newest[session_id] = offset, _status(record.value)
-
-
-def _recency(status: Status | None) -> tuple[int, int]:
-    return (status.active_at, status.seq) if status else (-1, -1)
-
-
-def _status(row: bytes) -> Status | None:
-    try:
-        return peek(row)
-    except MalformedRecord:
-        return None
+            return
+        try:
+            newest[session_id] = offset, peek(record.value)
+        except MalformedRecord:
+            newest[session_id] = offset, None

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from aiokafka.structs import OffsetAndMetadata
 from msgspec.structs import replace
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.admin.cluster import Cluster, Progress, open_cluster
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.layout import partition_of
@@ -34,8 +34,6 @@ _MOST_IN_FLIGHT = 1000
 
 
 class Moved(NamedTuple):
-    """This tells what was done for one of the old partitions."""
-
     partition: int
     sessions: int
     events: int
@@ -46,7 +44,7 @@ async def repartition(service: ServiceConfig, count: int, progress: Progress, re
     """Return False if the state already has this many partitions. It raises `CtxstreamError` if a worker runs."""
     async with open_cluster(service) as cluster:
         names = cluster.names
-        await _require_no_workers(cluster)
+        await cluster.require_stopped("process", "summarize")
         if await cluster.lost(names.session_log):
             raise CtxstreamError(f"Kafka deleted unread records of {names.session_log}: run `ctxstream accept-loss`")
         if not (moving := await _begin(cluster, count)):
@@ -57,14 +55,9 @@ async def repartition(service: ServiceConfig, count: int, progress: Progress, re
             with progress(sum(len(history[partition]) for partition in moving)) as advance:
                 for partition in moving:
                     report(await _PartitionMove(cluster, rows, events, partition, count).run(advance))
-        await _require_no_workers(cluster)
+        await cluster.require_stopped("process", "summarize")
         await _finish(cluster, count)
     return True
-
-
-async def _require_no_workers(cluster: Cluster) -> None:
-    await cluster.require_stopped("process", cluster.names.process_group)
-    await cluster.require_stopped("summarize", cluster.names.summarize_group)
 
 
 async def _notes(cluster: Cluster) -> dict[int, tuple[int, CommitNote | None]]:

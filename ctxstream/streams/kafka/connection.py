@@ -11,7 +11,7 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
 from aiokafka.admin import AIOKafkaAdminClient
 
-from ctxstream.processors.errors import ConfigError
+from ctxstream.processors import ConfigError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.config.kafka import KafkaConfig, TlsConfig
 from ctxstream.streams.kafka.client import first_answer, with_failover
@@ -32,11 +32,9 @@ MAX_BATCH_BYTES = MAX_RECORD_BYTES + 2 * 2**20
 _CONNECT_TIMEOUT_MS = 10_000
 _FLUSH_SECONDS = 2
 RETRY_SECONDS = 0.2
-"""This is the pause between attempts to reach a broker."""
 _IDLE_MS = 180_000
 """Azure silently drops a connection that has been idle for 240 s, so ours are closed or used before that."""
-_UNSUPPORTED_CODEC = (43, 76)
-"""These are the error codes UNSUPPORTED_FOR_MESSAGE_FORMAT and UNSUPPORTED_COMPRESSION_TYPE."""
+_UNSUPPORTED_CODEC = (errors.UnsupportedForMessageFormatError.errno, 76)  # 76 is UNSUPPORTED_COMPRESSION_TYPE.
 _NOT_ALLOWED = (
     errors.TopicAuthorizationFailedError,
     errors.GroupAuthorizationFailedError,
@@ -51,11 +49,6 @@ def client_options(service: ServiceConfig, **options: Any) -> dict[str, Any]:
     """Return the keyword arguments that every aiokafka client takes, with `options` on top."""
     usual = {"client_id": "ctxstream", "connections_max_idle_ms": _IDLE_MS, "metadata_max_age_ms": _IDLE_MS}
     return {"bootstrap_servers": listed_brokers(service), **usual, **_security_options(service.kafka), **options}
-
-
-def new_consumer(service: ServiceConfig, **options: Any) -> AIOKafkaConsumer:
-    """Make a consumer, which the caller starts."""
-    return with_failover(AIOKafkaConsumer(**client_options(service, **options)))
 
 
 def new_producer(service: ServiceConfig, **options: Any) -> AIOKafkaProducer:
@@ -125,7 +118,7 @@ async def admin_client(service: ServiceConfig) -> AsyncIterator[AIOKafkaAdminCli
 @asynccontextmanager
 async def open_consumer(service: ServiceConfig, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
     """Start a consumer that commits only when told to. Failures inside the block become `ClusterError`."""
-    consumer = new_consumer(service, enable_auto_commit=False, **options)
+    consumer = with_failover(AIOKafkaConsumer(**client_options(service, enable_auto_commit=False, **options)))
     try:
         with explained(service):
             await consumer.start()

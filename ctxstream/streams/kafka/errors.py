@@ -1,6 +1,6 @@
 """These errors describe what can go wrong between ctxstream and its cluster."""
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 
 
 class ClusterError(CtxstreamError):

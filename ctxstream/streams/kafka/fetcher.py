@@ -61,10 +61,9 @@ class Fetcher:
     """This reads one topic over connections of its own, because a broker answers a connection's requests in turn."""
 
     def __init__(self, client: Client, topic: str) -> None:
-        self._client, self.topic, self.failures = client, topic, FetchFailures(topic)
+        self._client, self.topic, self.failures = client, topic, FetchFailures(client, topic)
 
     def leader(self, partition: int) -> int | None:
-        """Return the broker that leads the partition, if one is known."""
         node: int | None = self._client.cluster.leader_for_partition(TopicPartition(self.topic, partition))
         if node is None or node < 0:
             self._client.force_metadata_update()
@@ -89,8 +88,6 @@ class Fetcher:
                 stable = details[0] if details else high_water  # The details differ between versions of the protocol.
                 aborted = next((detail for detail in details if isinstance(detail, list)), None)
                 results.append(Fetched(tp, start, start, high_water, stable, bool(code), aborted, data or b""))
-        if len(results) < len(offsets):
-            self._client.force_metadata_update()
         return results
 
     async def fetch_one(self, partition: int, offset: int) -> Fetched:
@@ -105,8 +102,8 @@ class Fetcher:
 class FetchFailures:
     """This remembers, for each partition of one topic, since when its fetches have failed and why the latest did."""
 
-    def __init__(self, topic: str) -> None:
-        self._topic = topic
+    def __init__(self, client: Client, topic: str) -> None:
+        self._client, self._topic = client, topic
         self._failures: dict[int, tuple[float, str]] = {}
 
     def lasting(self) -> str | None:
@@ -146,14 +143,15 @@ class FetchFailures:
                 self._failures.pop(partition, None)
             elif self.note(partition, f"error {code} ({errors.for_code(code).message})"):
                 log.warning("a fetch failed", extra={"topic": self._topic, "partition": partition, "code": code})
-        has_failed = not shares or any(share[1] not in _READABLE for share in shares)
-        if has_failed and not any(share[-1] for share in shares):
-            await asyncio.sleep(RETRY_SECONDS)
+        if not shares or any(share[1] not in _READABLE for share in shares):
+            self._client.force_metadata_update()  # This comes first, so that a new leader is known after the pause.
+            if not any(share[-1] for share in shares):
+                await asyncio.sleep(RETRY_SECONDS)
 
 
 def watch_fetches(consumer: AIOKafkaConsumer, topic: str) -> FetchFailures:
     """Record the failed fetches of a consumer of one topic. aiokafka only logs them, and retries without a pause."""
-    failures = FetchFailures(topic)
+    failures = FetchFailures(consumer._client, topic)
     consumer._client.send = partial(failures.watch, consumer._client.send)
     return failures
 

@@ -16,11 +16,12 @@ from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 HOUR_MS = 3_600_000
 DAY_MS = 24 * HOUR_MS
 TOMBSTONE_RETENTION_MS = 7 * DAY_MS
-"""This is `delete.retention.ms` of `history`. A worker's disk that is older may have missed a deletion."""
+"""A worker's disk that is older than this may have missed a deletion."""
 MAX_TURN_BATCH_BYTES = MAX_TURN_BYTES + 4 * 2**20
 """This is above the limit on a turn, so that ctxstream gets to refuse an oversized one with a reply."""
 PREFERRED_REPLICAS = 3
 _NEVER = 2**62
+_PERIODS = {"delete": "retention.ms", "compact": "max.compaction.lag.ms"}
 ROLES = {
     "backend": "A chat backend, `send` and `tail`",
     "process": "`ctxstream process`",
@@ -46,12 +47,12 @@ def topic_specs(service: ServiceConfig, brokers: int = PREFERRED_REPLICAS) -> li
     # Idle time is measured by the broker's clock, whatever a backend's says.
     arrival = {"message.timestamp.type": "LogAppendTime", "max.message.bytes": MAX_TURN_BATCH_BYTES}
     own_configs = {
-        names.turns: _expiring(hours.turns) | arrival,
-        names.session_log: _expiring(hours.session_log),
-        names.contexts: _expiring(hours.contexts),
-        names.summary_requests: _expiring(hours.summary_requests),
-        names.dead_letters: _expiring(hours.dead_letters),
-        names.history: _compacted(hours.history),
+        names.turns: _cleanup("delete", hours.turns) | arrival,
+        names.session_log: _cleanup("delete", hours.session_log),
+        names.contexts: _cleanup("delete", hours.contexts),
+        names.summary_requests: _cleanup("delete", hours.summary_requests),
+        names.dead_letters: _cleanup("delete", hours.dead_letters),
+        names.history: _cleanup("compact", hours.history) | {"delete.retention.ms": TOMBSTONE_RETENTION_MS},
     }
     shared = {"max.message.bytes": MAX_BATCH_BYTES, "min.insync.replicas": 2 if replicas >= 3 else 1}
     specs = []
@@ -66,7 +67,6 @@ def topic_specs(service: ServiceConfig, brokers: int = PREFERRED_REPLICAS) -> li
 
 
 def chosen_settings(service: ServiceConfig, topic: str) -> dict[str, Any]:
-    """Return the settings that `kafka.topic_settings` gives this topic."""
     tables, names = service.kafka.topic_settings, vars(service.names)
     return tables.all | next((table for role, table in tables if names.get(role) == topic), {})
 
@@ -94,8 +94,6 @@ def describe_limits(names: Names, configs: Mapping[str, Mapping[str, str]]) -> I
 
 
 class Grant(NamedTuple):
-    """A role needs these operations on one topic or group."""
-
     kind: Literal["topic", "group"]
     name: str
     operations: tuple[str, ...]
@@ -123,40 +121,25 @@ def grants(service: ServiceConfig, role: str) -> list[Grant]:
     manages = role not in ("backend", "console")
     creates = role == "operator" or (manages and service.kafka.create_topics)
     found = []
-    for topic in (topic for topic in everything if topic in reads or topic in writes):
-        needs = {"Read": topic in reads, "Write": topic in writes, "DescribeConfigs": manages}
-        operations = [name for name, needed in (needs | {"Create": creates}).items() if needed]
-        found.append(Grant("topic", topic, tuple(operations)))
+    for topic in everything:
+        if topic in reads or topic in writes:
+            needs = {"Read": topic in reads, "Write": topic in writes, "DescribeConfigs": manages, "Create": creates}
+            found.append(Grant("topic", topic, tuple(name for name, needed in needs.items() if needed)))
     if role in ("operator", "console"):  # The workers' commits tell which turns are still waiting.
         found.append(Grant("group", names.process_group, ("Describe",)))
     return found + [Grant("group", group, ("Read",)) for group in groups]
 
 
-def _expiring(hours: float) -> dict[str, object]:
-    # Kafka deletes whole segments, so a record lives for up to retention.ms + segment.ms.
-    retention = _milliseconds(hours)
-    return {"cleanup.policy": "delete", "retention.ms": retention, "segment.ms": min(retention, DAY_MS)}
-
-
-def _compacted(hours: float) -> dict[str, object]:
-    lag = _milliseconds(hours)
-    return {
-        "cleanup.policy": "compact",
-        "max.compaction.lag.ms": lag,
-        "segment.ms": min(lag, DAY_MS),
-        "delete.retention.ms": TOMBSTONE_RETENTION_MS,
-    }
-
-
-def _milliseconds(hours: float) -> int:
-    return max(round(hours * HOUR_MS), 1000)
+def _cleanup(policy: str, hours: float) -> dict[str, object]:
+    # Kafka cleans only whole segments, so a record lives for up to this period + segment.ms.
+    period = max(round(hours * HOUR_MS), 1000)
+    return {"cleanup.policy": policy, _PERIODS[policy]: period, "segment.ms": min(period, DAY_MS)}
 
 
 def _erasure(config: Mapping[str, str]) -> str:
     """Kafka removes records only from a closed segment, so its length comes on top."""
-    period = "max.compaction.lag.ms" if config.get("cleanup.policy") == "compact" else "retention.ms"
     total = 0
-    for key in (period, "segment.ms"):
+    for key in (_PERIODS.get(config.get("cleanup.policy", ""), "retention.ms"), "segment.ms"):
         if key not in config:
             return f"at a time that the service decides, since it shows no {key}"
         if not 0 <= int(config[key]) < _NEVER:

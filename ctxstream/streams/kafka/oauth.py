@@ -5,12 +5,12 @@ its token expires, and aiokafka's retry opens a new one. So surviving expiry tak
 """
 
 import asyncio
-import functools
 import inspect
 import logging
 import pkgutil
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote_plus
@@ -18,7 +18,7 @@ from urllib.parse import quote_plus
 from aiokafka.abc import AbstractTokenProvider
 from aiokafka.errors import KafkaConnectionError
 
-from ctxstream.processors.errors import ConfigError
+from ctxstream.processors import ConfigError
 from ctxstream.streams.config.kafka import SaslConfig
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,15 @@ class TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
     """This reuses a token for half its life. It has no lock, so any thread, event loop or forked child may use it."""
 
     def __init__(self, sasl: SaslConfig) -> None:
+        """This raises `ConfigError` at once for a source of tokens that cannot be loaded."""
         self.sasl = sasl
-        self._fetch = _token_source(sasl)
+        if sasl.token_url:
+            read_secret(sasl, "client_secret")
+            self._fetch = partial(_ask_endpoint, sasl)
+        elif sasl.aws_region:
+            self._fetch = partial(_call, "AWS's signer", _msk_signer(sasl.aws_region))
+        else:
+            self._fetch = partial(_call, "kafka.sasl.token_provider", _own_function(sasl.token_provider))
         self._token = Token("")
         self._failure: NoToken | None = None
         self._renew_at = 0.0
@@ -101,16 +108,6 @@ def read_secret(sasl: SaslConfig, setting: str) -> str:
     except (OSError, UnicodeDecodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
         raise ConfigError(f"kafka.sasl.{setting}_file: cannot read {file}: {reason}") from None
-
-
-def _token_source(sasl: SaslConfig) -> Callable[[], Awaitable[Token]]:
-    """This raises `ConfigError` at once for what cannot be loaded. The source itself raises `NoToken`."""
-    if sasl.token_url:
-        read_secret(sasl, "client_secret")
-        return functools.partial(_ask_endpoint, sasl)
-    if sasl.aws_region:
-        return functools.partial(_call, "AWS's signer", _msk_signer(sasl.aws_region))
-    return functools.partial(_call, "kafka.sasl.token_provider", _own_function(sasl.token_provider))
 
 
 async def _ask_endpoint(sasl: SaslConfig) -> Token:

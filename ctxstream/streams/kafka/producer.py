@@ -89,7 +89,6 @@ class _Acknowledgement:
 
 @asynccontextmanager
 async def open_writer(service: ServiceConfig, topic: str) -> AsyncIterator[TopicWriter]:
-    """Open a connected writer for the length of the block."""
     writer = TopicWriter(service, topic)
     try:
         with explained(service):

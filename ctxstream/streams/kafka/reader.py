@@ -36,7 +36,6 @@ class TopicReader:
             self._consumer.seek(tp, offset)
 
     async def poll(self, timeout_ms: int = _POLL_MS) -> list[Record]:
-        """Return the next records, or none after the time-out."""
         self._consumer.resume(*self._consumer.paused())
         with explained(self._service):
             fetched = await self._consumer.getmany(timeout_ms=timeout_ms)
@@ -126,7 +125,6 @@ async def read_topic(
 
 
 def require_partitions(topic: str, wanted: Collection[int], count: int) -> None:
-    """Raise `TopicError` if a topic with `count` partitions lacks one of those wanted."""
     for number in wanted:
         if not 0 <= number < count:
             raise TopicError(f"{topic} has no partition {number}: it has 0 to {count - 1}")

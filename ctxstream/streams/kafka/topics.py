@@ -35,8 +35,6 @@ _REFUSED_SETTINGS = (errors.PolicyViolationError, errors.InvalidConfigurationErr
 
 @dataclass
 class TopicReport:
-    """This tells which topics exist, which of them were just created, and what is wrong with them."""
-
     partitions: dict[str, int]
     configs: dict[str, dict[str, str]]
     """These are the cluster's settings. One that it does not show is missing, unless the configuration states it."""
@@ -128,9 +126,13 @@ async def create_topics(
         elif error is not errors.TopicAlreadyExistsError:  # Another worker was quicker.
             reason = str(detail[0] if detail and detail[0] else error.message).rstrip(".")
             raise TopicError(f"cannot create topic {name}: {reason}; `ctxstream topics print` shows what to create")
-    existing = await _await_topics(admin, [spec.name for spec in specs])
-    await await_leaders(service, {spec.name: len(existing[spec.name]) for spec in specs})
-    return created, existing
+    names = [spec.name for spec in specs]
+    for _ in range(_CREATION_TIMEOUT_SECONDS * 20):  # Brokers learn of a new topic a moment after the controller.
+        if (existing := await _partitions(admin)).keys() >= set(names):
+            await await_leaders(service, {name: len(existing[name]) for name in names})
+            return created, existing
+        await asyncio.sleep(0.05)
+    raise BrokerUnreachable(f"new topics did not appear within {_CREATION_TIMEOUT_SECONDS} s: {', '.join(names)}")
 
 
 async def _allowed_spec(admin: AIOKafkaAdminClient, spec: TopicSpec, required: Collection[str]) -> TopicSpec:
@@ -165,15 +167,6 @@ async def _request_creation(admin: AIOKafkaAdminClient, spec: TopicSpec, validat
     return (await admin.create_topics([topic], validate_only=validate_only)).topic_errors[0]
 
 
-async def _await_topics(admin: AIOKafkaAdminClient, names: list[str]) -> _Partitions:
-    """Brokers learn of a new topic a moment after the controller has made it."""
-    for _ in range(_CREATION_TIMEOUT_SECONDS * 20):
-        if (existing := await _partitions(admin)).keys() >= set(names):
-            return existing
-        await asyncio.sleep(0.05)
-    raise BrokerUnreachable(f"new topics did not appear within {_CREATION_TIMEOUT_SECONDS} s: {', '.join(names)}")
-
-
 async def await_leaders(service: ServiceConfig, counts: dict[str, int]) -> None:
     """A partition is listed before its leader takes writes, and a refused first batch is overtaken (KAFKA-15591)."""
     async with open_consumer(service, retry_backoff_ms=20) as consumer:
@@ -198,7 +191,6 @@ async def _configs(
 
 
 def _examine(service: ServiceConfig, specs: list[TopicSpec], report: TopicReport) -> None:
-    """Add to the report how the topics differ from `specs`."""
     names, partitions = service.names, report.partitions
     if missing := [spec.name for spec in specs if spec.name not in partitions]:
         report.problems.append(

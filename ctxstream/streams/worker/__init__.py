@@ -6,7 +6,7 @@ To follow a turn, read `feed`, `agents`, `lanes` and `writer` (the write order).
 
 from importlib.metadata import version
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 
 PROVEN = {"faust-streaming": "0.15.3", "aiokafka": "0.14.0"}
 """The worker reaches into private parts of these, so it runs only on the releases that it was proven on."""

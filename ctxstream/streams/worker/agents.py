@@ -93,11 +93,10 @@ class Sessions:
     async def _apply_or_refuse(self, record: Record, event: Event, is_traced: bool) -> None:
         try:
             await self._apply(record, event, is_traced)
+            return
         except Refusal as problem:
-            await self._refuse(record, event, problem, is_traced)
-
-    async def _refuse(self, record: Record, event: Event, problem: Refusal, is_traced: bool) -> None:
-        services, names, code, reason = self._services, self._names, problem.code, problem.reason
+            code, reason = problem.code, problem.reason
+        services, names = self._services, self._names
         topic, source = (names.turns, event.source) if isinstance(event, TurnEvent) else (names.session_log, record)
         _dead_letter(services, self._writer, DeadLetter.of(topic, source, code, reason, event.session_id))
         if isinstance(event, TurnEvent):

@@ -6,7 +6,7 @@ is ignored if its session has moved on.
 
 import asyncio
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from aiokafka import TopicPartition
 
@@ -19,13 +19,9 @@ from ctxstream.streams.worker.services import Services
 from ctxstream.streams.worker.store import Newest, StoreError
 from ctxstream.streams.worker.writer import Writer
 
-_Status = tuple[bool, ExpireEvent | None]
-"""This tells whether a session is live, and holds its expiry event if one is due."""
-
-_BYTES_AT_A_TIME = 2**18
+_BYTES_AT_A_TIME = 2**18  # This is a millisecond or two of work.
 _USUAL_PAUSE_SECONDS = 5
 _SHARE_OF_A_CORE = 0.01
-_NO_ROW = -1
 
 
 class Sweep:
@@ -53,29 +49,24 @@ class Sweep:
         session_log = self._services.topology.names.session_log
         live = 0
         settled: dict[int, int] | None = None
-        for partition, statuses in self._scan(now):
-            for alive, expiry in statuses:
-                live += alive
-                if expiry is not None:
-                    settled = settled or await self._catch_up()
-                    if expiry.newest_offset < settled[partition]:
-                        self._writer.offer(session_log, expiry.session_id.encode(), encode_event(expiry), (), partition)
-            await self._writer.make_room()
-        self.live_sessions = live
-        if settled:
-            await self._writer.flush()
-
-    def _scan(self, now: int) -> Iterator[tuple[int, list[_Status]]]:
-        """Yield after each millisecond or two of work."""
         for partition in self._partitions:
             after, started = None, time.thread_time()
             while rows := self._services.store.newest_rows(partition, after, _BYTES_AT_A_TIME):
                 statuses = [self._status_of(partition, newest, now) for newest in rows]
                 self._scan_seconds += time.thread_time() - started
-                yield partition, statuses
+                live += sum(is_live for is_live, _ in statuses)
+                for expiry in (expiry for _, expiry in statuses if expiry is not None):
+                    settled = settled or await self._catch_up()
+                    if expiry.newest_offset < settled[partition]:
+                        self._writer.offer(session_log, expiry.session_id.encode(), encode_event(expiry), (), partition)
+                await self._writer.make_room()
                 after, started = rows[-1].session_id, time.thread_time()
+        self.live_sessions = live
+        if settled:
+            await self._writer.flush()
 
-    def _status_of(self, partition: int, newest: Newest, now: int) -> _Status:
+    def _status_of(self, partition: int, newest: Newest, now: int) -> tuple[bool, ExpireEvent | None]:
+        """Tell whether a session is live, and return its expiry event if one is due."""
         try:
             ended = (status := peek(newest.value)).ended
             older = self._services.store.rows(partition, newest.session_id) if ended and not newest.alone else ()
@@ -88,7 +79,7 @@ class Sweep:
             return not ended, ExpireEvent(newest.session_id, newest.offset, now)
         if has_leftovers:
             # A former owner wrote rows back after they were deleted. Any event makes the step collect them.
-            return False, ExpireEvent(newest.session_id, _NO_ROW, now)
+            return False, ExpireEvent(newest.session_id, newest_offset=-1, at=now)
         return not ended, None
 
     async def _catch_up(self) -> dict[int, int]:

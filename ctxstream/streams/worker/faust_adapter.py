@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import faust
 import mode
@@ -21,7 +21,7 @@ from faust.tables import TableManager
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, Message
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.client import with_failover
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
@@ -34,7 +34,6 @@ METADATA_MAX_AGE_MS = 5000
 """A broker that has just restarted may report no topics. Nothing is then assigned until metadata is read again."""
 _FAUST_LOG = logging.getLogger("faust.subclasses")
 """Faust logs under the module of a subclass, where its lines would pass for ours."""
-_HEARTBEAT_MS = 500
 _REBALANCE_TIMEOUT_MS = 30_000
 _REFUSALS = {
     errors.GroupAuthorizationFailedError: "this client is not authorized to use it",
@@ -57,7 +56,7 @@ class _GroupThread(driver.AIOKafkaConsumerThread):
             partition_assignment_strategy=[self.app.assignor],
             enable_auto_commit=False,
             session_timeout_ms=session_timeout_ms,
-            heartbeat_interval_ms=_HEARTBEAT_MS,
+            heartbeat_interval_ms=500,
             rebalance_timeout_ms=_REBALANCE_TIMEOUT_MS,
             request_timeout_ms=max(_REBALANCE_TIMEOUT_MS, session_timeout_ms) + 10_000,
         )
@@ -82,8 +81,7 @@ class Group(driver.Consumer):
 
     @property
     def member(self) -> GroupMember:
-        member: GroupMember = self._thread._ensure_consumer()
-        return member
+        return cast(GroupMember, self._thread._ensure_consumer())
 
     async def until_membership_is(self, wanted: bool) -> None:
         while self.member.is_member != wanted:
@@ -110,7 +108,6 @@ class Group(driver.Consumer):
         return await self._retry(self.member.committed_offsets, partitions)
 
     async def beginnings(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
-        """Return the first offset that each partition still holds."""
         return await self._retry(self.member.beginning_offsets, partitions)
 
     async def ends(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
@@ -227,8 +224,7 @@ class App(faust.App):
 
     @property
     def group(self) -> Group:
-        assert isinstance(self.consumer, Group)
-        return self.consumer
+        return cast(Group, self.consumer)
 
     def on_init_dependencies(self) -> Iterable[mode.ServiceT]:
         """Faust would also start a producer and a web server, and time every event for statistics that nobody reads."""

@@ -13,14 +13,12 @@ from ctxstream.streams.kafka.connection import RETRY_SECONDS
 from ctxstream.streams.kafka.fetcher import Fetched, Fetcher
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.worker.lanes import Lanes
-from ctxstream.streams.worker.offsets import require_length
 from ctxstream.streams.worker.pacer import FIRST_SLICE_SECONDS, next_slice
 from ctxstream.streams.worker.services import Services, StartOver
 from ctxstream.streams.worker.writer import Writer
 
 _Handler = Callable[[Record], Awaitable[None]]
 
-_WAIT_MS = 250
 _DELIVERY_SECONDS = 1
 
 
@@ -34,27 +32,26 @@ class _Batch:
 
     async def run(self) -> None:
         """A failure ends the assignment with nothing committed, where Faust would acknowledge the event."""
-        if not self.taken and not self.withdrawn:
-            self.taken = True
-            try:
-                await self._handle_all()
-                self.finished.set_result(None)
-            except Exception as error:
-                self.finished.set_exception(error)
-
-    async def _handle_all(self) -> None:
+        if self.taken or self.withdrawn:
+            return
+        self.taken = True
         source, handle, sink, seconds = self._fetched.tp, self._handle, self._sink, FIRST_SLICE_SECONDS
         pause_at = time.monotonic() + seconds
-        for record in self._fetched:
-            await handle(record)
-            if sink.room < 0 or time.monotonic() > pause_at:
-                sink.advance(source, record.offset + 1)
-                await sink.make_room()
-                if self.withdrawn:
-                    return
-                seconds = next_slice(seconds)
-                pause_at = time.monotonic() + seconds
-        sink.advance(source, self._fetched.end)
+        try:
+            for record in self._fetched:
+                await handle(record)
+                if sink.room < 0 or time.monotonic() > pause_at:
+                    sink.advance(source, record.offset + 1)
+                    await sink.make_room()
+                    if self.withdrawn:
+                        break
+                    seconds = next_slice(seconds)
+                    pause_at = time.monotonic() + seconds
+            else:
+                sink.advance(source, self._fetched.end)
+            self.finished.set_result(None)
+        except Exception as error:
+            self.finished.set_exception(error)
 
 
 class Feed:
@@ -71,7 +68,6 @@ class Feed:
         self.high_waters: dict[int, int] = {}
 
     def add(self, partition: int, position: int) -> None:
-        """Start reading a partition at this offset."""
         self._positions[partition] = position
         self._added.set()
 
@@ -93,7 +89,7 @@ class Feed:
         positions, claimed = self._positions, self._claimed
         while offsets := {n: at for n, at in positions.items() if self._leaders.get(n) == node and n not in claimed}:
             claimed.update(offsets)
-            for fetched in await self.fetcher.fetch(node, offsets, _WAIT_MS):
+            for fetched in await self.fetcher.fetch(node, offsets, wait_ms=250):
                 if fetched.out_of_range:
                     await self._explain_missing_offset(fetched)
                     continue
@@ -126,7 +122,6 @@ class Feed:
         """This returns only if the offset is there after all, as when a new leader did not yet know its end."""
         tp = fetched.tp
         if (await self._services.group.beginnings([tp]))[tp] > fetched.start:
-            # The next assignment waits for the operator.
-            raise StartOver(f"Kafka deleted unread records of {tp.topic}")
-        await require_length(self._services, tp, fetched.start)
+            raise StartOver(f"Kafka deleted unread records of {tp.topic}")  # The next assignment awaits the operator.
+        await self._services.require_length(tp, fetched.start)
         await asyncio.sleep(RETRY_SECONDS)

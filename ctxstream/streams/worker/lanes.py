@@ -10,7 +10,6 @@ events above it are read again after a restart, and skipped, as is any event tha
 import asyncio
 import time
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
 
 from aiokafka import TopicPartition
 
@@ -25,16 +24,14 @@ _MOST_PAUSED = 8
 """With this much long work under way the core is busy, and starting more would only take memory."""
 _RECORD_OVERHEAD = 400
 
-_Lane = deque[Record]
-
 
 class Lanes:
     """This takes the session log's records from the agent, and has `sessions` apply them while `run` is running."""
 
     def __init__(self, limits: WorkerConfig, sessions: Sessions, pacer: Pacer, writer: Writer) -> None:
         self._limits, self._sessions, self._pacer, self._writer = limits, sessions, pacer, writer
-        self._lanes: dict[bytes, _Lane] = {}
-        self._ready: deque[_Lane] = deque()
+        self._lanes: dict[bytes, deque[Record]] = {}
+        self._ready: deque[deque[Record]] = deque()
         """No task is working on these lanes."""
         self._unfinished: defaultdict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
         """For each partition, this maps the offsets of its records that are in the lanes to their sizes."""
@@ -70,7 +67,8 @@ class Lanes:
     async def make_room(self) -> None:
         """Let other tasks run, and wait while the lanes are full."""
         await asyncio.sleep(0)
-        await self._until(lambda: self._closed or self.room >= 0)
+        while self.room < 0 and not self._closed:
+            await self._next_change()
 
     def close(self) -> None:
         """Start no more events."""
@@ -78,8 +76,8 @@ class Lanes:
         self._changed.set()
 
     async def until_idle(self) -> None:
-        """Wait until no event is running."""
-        await self._until(lambda: not self.running)
+        while self.running:
+            await self._next_change()
 
     async def run(self) -> None:
         """Work until this fails or is cancelled. The events that are running then stay unfinished."""
@@ -97,8 +95,10 @@ class Lanes:
 
     async def _until_one_may_start(self) -> None:
         while True:
-            await self._until(self._may_start)
-            if self._writer.room < 0:
+            is_busy = self.running >= self._limits.concurrent_sessions or self._pacer.paused >= _MOST_PAUSED
+            if is_busy or self._closed or not self._ready:
+                await self._next_change()
+            elif self._writer.room < 0:
                 await self._writer.make_room()
             elif not self._sessions.overfill_cache:
                 return
@@ -109,10 +109,6 @@ class Lanes:
                 if self.running and self._sessions.overfill_cache and self._finished == finished:
                     await self._next_change()
 
-    def _may_start(self) -> bool:
-        has_capacity = self.running < self._limits.concurrent_sessions and self._pacer.paused < _MOST_PAUSED
-        return has_capacity and bool(self._ready) and not self._closed
-
     async def _work(self, stop_at: float) -> None:
         """Apply at least one event, and more until `stop_at`."""
         try:
@@ -121,7 +117,7 @@ class Lanes:
         finally:
             self._report()
 
-    async def _serve(self, lane: _Lane, stop_at: float) -> bool:
+    async def _serve(self, lane: deque[Record], stop_at: float) -> bool:
         """Apply a run of the lane's events, and return whether the task may go on to another lane."""
         key = lane[0].key or b""
         try:
@@ -149,15 +145,10 @@ class Lanes:
         self._writer.send_soon()
         self._changed.set()
 
-    async def _until(self, holds: Callable[[], bool]) -> None:
-        while not holds():
-            await self._next_change()
-
     async def _next_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
 
 def most_records(limits: WorkerConfig) -> int:
-    """Return how many records the lanes can hold."""
     return limits.in_flight_bytes // _RECORD_OVERHEAD + 1

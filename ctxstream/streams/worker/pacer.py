@@ -31,7 +31,6 @@ def next_slice(seconds: float) -> float:
 
 
 async def rest() -> None:
-    """Let other work go on."""
     loop = asyncio.get_running_loop()
     rested = asyncio.Event()
 

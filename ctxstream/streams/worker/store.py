@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import rocksdict
 from msgspec.structs import replace
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.config.service import user_cache
 from ctxstream.streams.storage.codec import decode_checkpoint, encode_checkpoint
 from ctxstream.streams.storage.rows import Checkpoint, row_key, row_prefix, split_row_key
@@ -75,7 +75,6 @@ class HistoryStore(PartitionStore):
         return self.checkpoints[partition]
 
     def wipe(self, partition: int, reason: str) -> Checkpoint:
-        """Delete a partition's files, and open it empty."""
         log.warning("rebuilding a partition's local state", extra={"partition": partition, "reason": reason})
         self._close(partition)
         shutil.rmtree(self.partition_path(partition))

@@ -45,7 +45,6 @@ class Topology:
         return partition < self.partitions[self.names.contexts]
 
     def require_session_partitions(self, count: int) -> None:
-        """Raise `TopicError` unless this is the count that the worker started with."""
         if count != self.session_partitions:
             fewer, more = sorted((count, self.session_partitions))
             raise TopicError(
@@ -54,11 +53,9 @@ class Topology:
             )
 
     def partitions_of(self, *topics: str) -> list[TopicPartition]:
-        """List every partition of these topics, whichever workers own them."""
         return [TopicPartition(topic, number) for topic in topics for number in range(self.partitions[topic])]
 
     def fits(self, topic: str, key: bytes | None, value: bytes, headers: Headers = ()) -> bool:
-        """Tell whether the topic will take this record."""
         size = len(value) + len(key or b"") + _FRAMING_BYTES
         for name, header in headers:
             size += 4 * len(name) + len(header or b"") + 10
@@ -71,7 +68,6 @@ class Topology:
         return stored + _FRAMING_BYTES <= self.limits[topic]
 
     def too_large(self, topic: str, what: str, value: bytes) -> str:
-        """Say why the value does not fit."""
         return f"{what} has {len(value)} bytes, more than {topic} takes (its max.message.bytes is {self.limits[topic]})"
 
     async def note_refusal(self, topic: str, limit: int) -> None:

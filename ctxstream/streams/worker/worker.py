@@ -29,7 +29,7 @@ from ctxstream.streams.system.tasks import first_of, stop_all, stop_signal
 from ctxstream.streams.worker.assignment import Assignment
 from ctxstream.streams.worker.cache import SessionCache
 from ctxstream.streams.worker.faust_adapter import METADATA_MAX_AGE_MS, App, Group
-from ctxstream.streams.worker.poison.guard import Guard
+from ctxstream.streams.worker.poison.sandbox import Guard
 from ctxstream.streams.worker.poison.watchdog import Watchdog
 from ctxstream.streams.worker.services import Services, StartOver
 from ctxstream.streams.worker.store import HistoryStore, claim_data_dir
@@ -39,19 +39,16 @@ log = logging.getLogger(__name__)
 
 _SURVEY_SECONDS = 60
 _SILENCE_SECONDS = 3
-_FETCH_TIMEOUT_MS = 30_000  # Event Hubs asks for more than 20 s.
 _EXIT_SECONDS = 28
-_LARGE_BLOCK_BYTES = 30 * 2**20
 GC_THRESHOLDS = (4000, -1, 6000)
 """New objects are examined once, in short pauses, and then count as old. So the hot sessions are seldom examined."""
 
 
 def run_worker(config: Configuration) -> None:
     """Serve until SIGTERM or SIGINT, then drain and leave the group."""
-    service = config.service
     logging.getLogger("asyncio").addFilter(is_not_an_abandoned_request)
     share_compressor()
-    with claim_data_dir(service.data_dir, service.prefix) as data_dir:
+    with claim_data_dir(config.service.data_dir, config.service.prefix) as data_dir:
         asyncio.run(_ProcessWorker(config, data_dir).run())
 
 
@@ -90,7 +87,7 @@ class _ProcessWorker:
             return stuck
         if not self._kafka_answers:
             return "Kafka does not answer"
-        assignment = self._assignment
+        assignment = self._assignment  # This runs on the HTTP server's thread.
         return self._phase if assignment is None or self._assignment_over.is_set() else assignment.unready()
 
     def _adopt(self, config: Configuration) -> None:
@@ -178,12 +175,13 @@ def _tune_memory() -> None:
     gc.set_threshold(*GC_THRESHOLDS)
     # glibc keeps twice the largest block that was ever freed (see mallopt). Below that, each batch of replies would
     # give its pages back to the kernel and fault them in again.
-    bytes(_LARGE_BLOCK_BYTES)
+    bytes(30 * 2**20)
 
 
 async def _connect(service: ServiceConfig, topology: Topology) -> Client:
-    timings = {"metadata_max_age_ms": METADATA_MAX_AGE_MS, "request_timeout_ms": _FETCH_TIMEOUT_MS}
-    client = with_failover(Client(**client_options(service) | timings))
+    # Event Hubs asks for a time-out of more than 20 s.
+    options = client_options(service, metadata_max_age_ms=METADATA_MAX_AGE_MS, request_timeout_ms=30_000)
+    client = with_failover(Client(**options))
     while True:
         with suppress(KafkaError):
             await client.bootstrap()

@@ -12,31 +12,46 @@ Nothing waits before step 1: a write batch holds whatever was added while the la
 """
 
 import asyncio
-import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import count, zip_longest
+from typing import Any, NamedTuple, Self
 
-from aiokafka import TopicPartition
+from aiokafka import TopicPartition, errors
 
-from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, explanation, new_producer
+from ctxstream.streams.kafka.errors import AccessRefused, BrokerUnreachable, RecordTooLarge, TopicError
 from ctxstream.streams.kafka.layout import partition_of
-from ctxstream.streams.kafka.patches import Outgoing
+from ctxstream.streams.kafka.patches import BatchBuilder, Outgoing, close_without_flushing, pack
 from ctxstream.streams.records.wire import Headers
 from ctxstream.streams.session.settings import Variant
 from ctxstream.streams.storage.rows import Checkpoint
-from ctxstream.streams.worker.publisher import Destination, Publisher, Receipt
 from ctxstream.streams.worker.services import Services, StartOver
+from ctxstream.streams.worker.topology import Topology
 
+Destination = tuple[str, int]
 _Records = dict[Destination, list[Outgoing]]
 
 _ROWS_LINGER_SECONDS = 0.025
 """No reply waits for its row, so rows are batched for this long, unless something else waits for them."""
 _RECORD_OVERHEAD = 200
 """This is more than the framing of a record or a header, in memory or in Kafka."""
-_batch_numbers = itertools.count(1)
+_BATCH_BYTES = 2**22
+"""This counts bytes before compression. A codec can use the repeats in a session's replies only within a batch."""
+_WORTH_COMPRESSING = 2048
+_batch_numbers = count(1)
+
+
+class Receipt(NamedTuple):
+    """Kafka has stored one batch at this offset. `at` is the time that its records have in the topic."""
+
+    offset: int
+    records: int
+    at: int
 
 
 class _WriteBatch:
@@ -208,3 +223,74 @@ class Writer:
         self._is_awaited.set()
         self._progress.clear()
         await self._progress.wait()
+
+
+class Publisher:
+    """This packs records into Kafka's batches. A failed one leaves a gap in its sequence, so it is not used again."""
+
+    def __init__(self, service: ServiceConfig, topology: Topology) -> None:
+        self._service, self._topology = service, topology
+
+    async def __aenter__(self) -> Self:
+        while True:
+            self._producer = new_producer(self._service)
+            try:
+                await self._producer.start()
+                # Once aiokafka has had to ask for one topic by name, it forgets those that were not named.
+                await self._producer.client.set_topics(list(self._topology.limits))
+                return self
+            except BaseException as error:
+                await close_without_flushing(self._producer)
+                if isinstance(error, errors.ClusterAuthorizationFailedError):
+                    raise AccessRefused("Kafka's ACLs do not allow this client an idempotent producer") from None
+                if not isinstance(error, errors.KafkaError):
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def __aexit__(self, *_: object) -> None:
+        await close_without_flushing(self._producer)
+
+    async def publish(self, records: Mapping[Destination, Sequence[Outgoing]]) -> dict[Destination, list[Receipt]]:
+        """Write the records, and return when Kafka has acknowledged all. Each partition's records keep their order.
+
+        After `BrokerUnreachable` or `RecordTooLarge`, a new publisher may succeed.
+        """
+        now, limits = int(time.time() * 1000), self._topology.limits
+        receipts: dict[Destination, list[Receipt]] = {place: [] for place in records}
+        # Each wave has one batch of each partition, so a batch is never sent behind one that has failed.
+        for wave in zip_longest(*(self._batches(topic, queued, now) for (topic, _), queued in records.items())):
+            sent = []
+            try:
+                for place, batch in zip(records, wave, strict=True):
+                    if batch is not None:
+                        sent.append((place, batch.record_count(), await self._send(*place, batch)))
+                for place, length, acknowledgement in sent:
+                    stored = await acknowledgement
+                    at = stored.timestamp if stored.timestamp >= 0 else now
+                    receipts[place].append(Receipt(stored.offset, length, at))
+            except errors.KafkaError as error:
+                raise await self._explain(error, place[0], limits[place[0]]) from None
+        return receipts
+
+    def _batches(self, topic: str, records: Sequence[Outgoing], now: int) -> Iterator[BatchBuilder]:
+        # Starting a codec costs more than a whole small turn.
+        is_small = len(records) == 1 and not records[0][2] and len(records[0][1] or b"") < _WORTH_COMPRESSING
+        size = min(_BATCH_BYTES, self._topology.batch_bytes[topic])
+        return pack(records, now, 0 if is_small else self._topology.codec, size)
+
+    async def _send(self, topic: str, partition: int, batch: BatchBuilder) -> Any:
+        """Queue the batch, and return the future of its acknowledgement."""
+        if partition not in await self._producer.partitions_for(topic):  # It may have just been added.
+            await self._producer.client.force_metadata_update()
+            if partition not in await self._producer.partitions_for(topic):
+                raise errors.StaleMetadata(topic)
+        return await self._producer.send_batch(batch, topic, partition=partition)
+
+    async def _explain(self, error: errors.KafkaError, topic: str, limit: int) -> Exception:
+        cause = explanation(self._service, error, f"a write to {topic}")
+        if isinstance(cause, RecordTooLarge):
+            await self._topology.note_refusal(topic, limit)
+            return RecordTooLarge(f"{topic} now takes records of only {self._topology.limits[topic]} bytes")
+        if isinstance(cause, BrokerUnreachable):
+            return BrokerUnreachable(f"a write to {topic} failed with {type(error).__name__}")
+        return cause

@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from aiokafka.errors import RequestTimedOutError
@@ -43,3 +44,12 @@ async def test_a_fetch_that_gets_no_answer_times_out_and_the_next_one_connects_a
     with pytest.raises(RequestTimedOutError):
         await asyncio.wait_for(client.send(fetcher.leader(0), endless, group=writer.topic), 60)
     assert await news(fetcher, {0: 0}) == {0: []}
+
+
+async def test_a_failed_fetch_asks_who_leads_before_it_pauses():
+    client = Mock(send=AsyncMock(side_effect=RequestTimedOutError))
+    fetching = asyncio.create_task(Fetcher(client, "turns").fetch(0, {0: 0}, wait_ms=0))
+    await asyncio.sleep(0)
+    assert client.force_metadata_update.called
+    assert not fetching.done()
+    assert await fetching == []

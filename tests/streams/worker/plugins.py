@@ -89,7 +89,7 @@ class Crash(Saboteur):
     """The process dies just `before` or `after` its first write to a topic."""
 
     def __init__(self, when, topic):
-        from ctxstream.streams.worker.publisher import Publisher
+        from ctxstream.streams.worker.writer import Publisher
 
         publish = Publisher.publish
 

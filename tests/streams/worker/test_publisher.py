@@ -8,8 +8,8 @@ from aiokafka.protocol.produce import ProduceRequest
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.kafka.errors import ClusterError
 from ctxstream.streams.kafka.topics import survey_topics
-from ctxstream.streams.worker.publisher import Publisher
 from ctxstream.streams.worker.topology import Topology
+from ctxstream.streams.worker.writer import Publisher
 from tests.support.topics import read_all
 from tests.support.waiting import TIMEOUT
 

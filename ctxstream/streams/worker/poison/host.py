@@ -16,15 +16,15 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from ctxstream.processors import BaseProcessor
 from ctxstream.processors.engine.plan import is_built_in
-from ctxstream.processors.plugin.base import BaseProcessor
 from ctxstream.processors.tokens import load_tokenizer
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.logs import RecordedFailure, configure_logging, places
 from ctxstream.streams.worker.cache import SessionCache
 from ctxstream.streams.worker.pacer import Pacer
-from ctxstream.streams.worker.poison.blame import step_or_set_aside
 from ctxstream.streams.worker.poison.sandbox import Channel, Setup, Task, version_of
+from ctxstream.streams.worker.poison.watchdog import step_or_set_aside
 
 log = logging.getLogger("ctxstream.streams.worker.poison.host")
 

@@ -1,12 +1,25 @@
-"""A sandbox is a child process that runs turns in the worker's place, so that a poison turn ends only that."""
+"""A sandbox is a child process that runs turns in the worker's place, so that a poison turn ends only that.
+
+A worker that dies leaves no word of the turn that it was running, and may just as well have been killed from outside.
+So no turn is blamed for that. All that it left unanswered run in a sandbox. If that dies too, the turns that were in it
+run again in a narrower one, and only a turn that ends a sandbox on its own is set aside.
+"""
 
 import asyncio
 import copy
 import itertools
+import json
+import logging
+import math
 import os
 import pickle
+import re
+import secrets
+import signal
 import socket
 import sys
+import time
+import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -14,17 +27,25 @@ from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.events import TurnEvent
-from ctxstream.streams.session import Session
+from ctxstream.streams.config.service import WorkerConfig
+from ctxstream.streams.observability.logs import places
+from ctxstream.streams.records.events import Event, TurnEvent
+from ctxstream.streams.records.wire import Record
+from ctxstream.streams.session import Session, step
 from ctxstream.streams.session.step import Stepped
 from ctxstream.streams.system.tasks import first_of, stop_all
-from ctxstream.streams.worker.poison.blame import Poisoned, cause_of_death
+from ctxstream.streams.worker.poison.watchdog import ENGINE, Poisoned, set_aside, step_or_set_aside
 
-_HOST = "ctxstream.streams.worker.poison.host"
+log = logging.getLogger(__name__)
+
+_QUARANTINE_SECONDS = 3600
+"""A poison turn may be sent again, or the poison may be in the history. So its session stays in the sandbox."""
+_RETRY_START_SECONDS = 60
 _START_SECONDS = 120
 _IDLE_SECONDS = 10
 _EXIT_SECONDS = 1
 _LENGTH_BYTES = 8
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _numbers = itertools.count()
 
 
@@ -166,7 +187,7 @@ class _Process:
         ours, theirs = map(files.enter_context, socket.socketpair())
         given = [theirs.fileno(), dump.fileno(), note.fileno()]
         # Spawned, since a fork would share the plugins' connections and lose their threads.
-        command = sys.executable, "-P", "-m", _HOST, *map(str, given)
+        command = sys.executable, "-P", "-m", "ctxstream.streams.worker.poison.host", *map(str, given)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         process = await asyncio.create_subprocess_exec(*command, pass_fds=given, env=environment)
         try:
@@ -185,7 +206,7 @@ class _Process:
             return CannotStart(f"it exited with status {status}")
         dump.seek(0)
         note.seek(0)
-        failure = cause_of_death(status, self.setup.patience, dump.read().decode(errors="replace"), note.readline())
+        failure = _cause_of_death(status, self.setup.patience, dump.read().decode(errors="replace"), note.readline())
         return Died(len(self._awaited), failure)
 
     async def _take_answers(self) -> None:
@@ -203,3 +224,68 @@ class _Process:
             self.was_used = False
             await asyncio.sleep(_IDLE_SECONDS)
         self.end = CannotStart("it was idle")  # From here on, turns go to a new process.
+
+
+def _cause_of_death(status: int, patience: float, dumped: str, noted: bytes) -> Poisoned:
+    """Work out why a sandbox ended, from its exit status, the stacks that it dumped and the plugin that it noted."""
+    name, stack = json.loads(noted) if noted else (ENGINE, [])
+    # The last stack is the main thread's, and each begins with its innermost frame.
+    frames = _DUMPED_FRAME.findall(dumped.rpartition("most recent call first")[2])[::-1]
+    stack = places([traceback.FrameSummary(file, int(line), function) for file, line, function in frames]) or stack
+    if dumped.startswith("Timeout"):
+        return Poisoned(name, f"did not return within {patience:g} s", "Stuck", stack)
+    how = f"with status {status}" if status >= 0 else f"by signal {-status} ({signal.strsignal(-status)})"
+    return Poisoned(name, f"ended its process {how}", "ProcessEnded", stack)
+
+
+class Guard:
+    """This decides where a turn runs: in the worker, under the watchdog, or in a sandbox if it may be poison."""
+
+    def __init__(self, limits: WorkerConfig, folder: Path) -> None:
+        self.worker_id = secrets.token_hex(8)
+        self.suspect_below: dict[int, int] = {}
+        """In these partitions of the session log, a dead worker may have been running the turns below this offset."""
+        self._quarantined: dict[str, float] = {}
+        self._no_sandbox_until = 0.0
+        widest = limits.concurrent_sessions
+        # The death of a shared sandbox condemns no turn, so those can be impatient.
+        shared = [Sandbox(width, limits.stuck_seconds / 2, folder) for width in (widest, math.isqrt(widest))]
+        self._sandboxes = [*(one for one in shared if one.width > 1), Sandbox(1, limits.stuck_seconds, folder)]
+
+    async def step(self, session: Session, record: Record, event: Event, config: Configuration) -> Stepped:
+        """Run the pure step. A turn that hangs or ends its process gets `processor_failed`."""
+        offset = record.offset
+        if not isinstance(event, TurnEvent) or offset <= session.offset:
+            return await step(session, offset, event, config)
+        if self._quarantined and time.monotonic() < self._quarantined.get(session.id, 0):
+            stepped = await self._step_apart(self._sandboxes[-1:], session, offset, event, config)
+        elif offset < self.suspect_below.get(record.partition, 0):
+            stepped = await self._step_apart(self._sandboxes, session, offset, event, config)
+        else:
+            stepped = await step_or_set_aside(session, offset, event, config)
+        if isinstance(stepped[1].failure, Poisoned):
+            now = time.monotonic()
+            self._quarantined = {name: until for name, until in self._quarantined.items() if until > now}
+            self._quarantined[session.id] = now + _QUARANTINE_SECONDS
+        return stepped
+
+    async def close(self) -> None:
+        for sandbox in self._sandboxes:
+            await sandbox.close()
+
+    async def _step_apart(
+        self, sandboxes: list[Sandbox], session: Session, offset: int, turn: TurnEvent, config: Configuration
+    ) -> Stepped:
+        """Run the step in the first sandbox, in narrower ones if that dies, or in the worker if none can start."""
+        while time.monotonic() > self._no_sandbox_until:
+            try:
+                return await sandboxes[0].step(session, offset, turn, config)
+            except CannotStart as problem:
+                if time.monotonic() > self._no_sandbox_until:
+                    log.error("a sandbox cannot start, so its turns run in the worker", extra={"cause": str(problem)})
+                    self._no_sandbox_until = time.monotonic() + _RETRY_START_SECONDS
+            except Died as death:
+                if len(sandboxes) == 1:
+                    return await set_aside(session, offset, turn, config, death.failure)
+                sandboxes = [one for one in sandboxes[1:] if one.width < death.turns] or sandboxes[-1:]
+        return await step_or_set_aside(session, offset, turn, config)

@@ -1,4 +1,4 @@
-"""The watchdog is a thread that notices when one turn holds the event loop, and frees it."""
+"""The watchdog notices when one turn holds the event loop and interrupts it, and that turn is then set aside."""
 
 import asyncio
 import faulthandler
@@ -9,11 +9,19 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
 
-from ctxstream.streams.observability.logs import places
-from ctxstream.streams.worker.poison.blame import ENGINE, Stuck, in_turn, processor_in
+from ctxstream.processors import BaseProcessor
+from ctxstream.processors.engine.plan import is_built_in
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.observability.logs import RecordedFailure, places, stack_of
+from ctxstream.streams.records.events import TurnEvent
+from ctxstream.streams.records.wire import DeadLetter
+from ctxstream.streams.session import Session, step
+from ctxstream.streams.session.step import Stepped
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +30,20 @@ _UNREADY_SECONDS = 2
 _GRACE_SECONDS = 2
 _GRACE_SECONDS_WITHOUT_GIL = 10
 _INTERRUPT = signal.SIGURG  # Plugins may use SIGALRM themselves.
+ENGINE = "the engine"
+"""This is blamed if no processor was running."""
+_CODE = "processor_failed"
+
+in_turn: ContextVar[bool] = ContextVar("in_turn", default=False)
+"""This is true in a turn's step, and in the tasks that its plugins start. Nothing else is ever interrupted."""
+
+
+class Stuck(BaseException):
+    """This is raised in code that does not return. It passes `except Exception`, and so `on_error = "skip"` too."""
+
+
+class Poisoned(RecordedFailure):
+    """A processor hung, or ended its process, or tried to."""
 
 
 class Watchdog:
@@ -120,3 +142,39 @@ class Watchdog:
         if in_turn.get() and self._condemned == self._progress():
             self._was_interrupted = True
             raise Stuck(f"did not return within {self._patience:g} s")
+
+
+def processor_in(frames: Iterable[FrameType]) -> str | None:
+    """Name the innermost plugin, or else the innermost built-in processor. `frames` begin with the outermost."""
+    running = [one for frame in frames if isinstance(one := frame.f_locals.get("self"), BaseProcessor)]
+    suspects = [one for one in running if not is_built_in(one)] or running
+    return suspects[-1].name if suspects else None
+
+
+async def step_or_set_aside(session: Session, offset: int, turn: TurnEvent, config: Configuration) -> Stepped:
+    """Run the step. The turn is set aside if it is interrupted, or if a plugin exits or cancels it."""
+    token = in_turn.set(True)
+    try:
+        return await step(session, offset, turn, config)
+    except BaseException as error:
+        task = asyncio.current_task()
+        is_cancelled = isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling()
+        if is_cancelled or isinstance(error, Exception | GeneratorExit):
+            raise
+        name = processor_in(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        reason = str(error) if isinstance(error, Stuck) else f"raised {type(error).__name__}"
+        failure = Poisoned(name or ENGINE, reason, type(error).__name__, stack_of(error))
+    finally:
+        in_turn.reset(token)
+    return await set_aside(session, offset, turn, config, failure)
+
+
+async def set_aside(
+    session: Session, offset: int, turn: TurnEvent, config: Configuration, failure: Poisoned
+) -> Stepped:
+    """Run the step as for a turn whose processor has failed."""
+    session.drop_caches()  # They may be half made.
+    row, outputs = await step(session, offset, turn.rejected(_CODE, str(failure)), config)
+    outputs.failure = failure
+    outputs.dead_letter = DeadLetter.of(config.service.names.turns, turn.source, _CODE, str(failure), session.id)
+    return row, outputs
