@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -16,7 +17,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _loops: dict[tuple[str, int], asyncio.AbstractEventLoop] = {}
-_open: set[Client] = set()
+_open: set[tuple[int, Client]] = set()
+"""Only the process that made a client lets go of it. A child that collected it would close its parent's sockets."""
 
 
 def submit(thread: str, work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -39,7 +41,7 @@ def run_blocking(thread: str, work: Coroutine[Any, Any, T]) -> T:
         result.cancel()  # Ctrl-C must end the work too.
 
 
-def _serve(loop: asyncio.AbstractEventLoop, _kept_alive: set[Client]) -> None:
+def _serve(loop: asyncio.AbstractEventLoop, _kept_alive: object) -> None:
     """A loop holds its tasks only weakly, so the thread keeps their clients from being collected, even at exit."""
     loop.run_forever()
 
@@ -49,7 +51,7 @@ def _blocking(
 ) -> Callable[Concatenate["BlockingClient", P], T]:
     @functools.wraps(method)
     def call(self: "BlockingClient", /, *arguments: P.args, **options: P.kwargs) -> T:
-        if self._client not in _open:
+        if self._is_closed or sys.is_finalizing():
             raise ClientClosed("the client is closed")
         return run_blocking("ctxstream-client", method(self._client, *arguments, **options))
 
@@ -58,8 +60,9 @@ def _blocking(
 
 def _constructor(like: Callable[P, Client]) -> Callable[Concatenate["BlockingClient", P], None]:
     def initialize(self: "BlockingClient", /, *arguments: P.args, **options: P.kwargs) -> None:
-        _open.add(client := like(*arguments, **options))
-        self._client, self.transport = client, client.transport
+        self._client = client = like(*arguments, **options)
+        self.transport = client.transport
+        _open.add((os.getpid(), client))
 
     return functools.wraps(Client.__init__)(initialize)
 
@@ -69,6 +72,7 @@ class BlockingClient:
 
     _client: Client
     transport: KafkaTransport
+    _is_closed = False
 
     __init__ = _constructor(Client)
     connect = _blocking(Client.connect)
@@ -95,5 +99,7 @@ class BlockingClient:
 
     def close(self) -> None:
         """Disconnect for good. Calls that are waiting raise `ClientClosed`."""
-        run_blocking("ctxstream-client", self._client.close())
-        _open.discard(self._client)
+        self._is_closed = True
+        if not sys.is_finalizing():  # By then the thread has stopped, and would never answer.
+            run_blocking("ctxstream-client", self._client.close())
+            _open.discard((os.getpid(), self._client))

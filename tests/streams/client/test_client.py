@@ -189,6 +189,15 @@ def test_threads_share_a_blocking_client_until_it_is_closed(address, session_id)
         client.forget(session_id)
 
 
+def output_of(program, served, session_id):
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program, session_id]
+    result = subprocess.run(
+        command, env=clean_environment(**served.env), capture_output=True, text=True, timeout=TIMEOUT
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout, result.stderr
+
+
 FORKING_BACKEND = """
 import os, sys
 from ctxstream.streams.client import BlockingClient
@@ -204,11 +213,7 @@ print([name for name in ("faust", "tiktoken", "toktok") if name in sys.modules])
 
 
 def test_a_backend_may_fork_and_exit_without_closing_and_loads_no_worker_code(served, session_id):
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING_BACKEND, session_id]
-    result = subprocess.run(
-        command, env=clean_environment(**served.env), capture_output=True, text=True, timeout=TIMEOUT
-    )
-    assert (result.stdout, result.stderr) == ("2\n3\n[]\n", "")
+    assert output_of(FORKING_BACKEND, served, session_id) == ("2\n3\n[]\n", "")
 
 
 FORK_DURING_A_CALL = """
@@ -239,11 +244,55 @@ forked.set()
 
 
 def test_a_child_forked_while_another_thread_is_inside_a_call_can_send(served, session_id):
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORK_DURING_A_CALL, session_id]
-    result = subprocess.run(
-        command, env=clean_environment(**served.env), capture_output=True, text=True, timeout=TIMEOUT
-    )
-    assert (result.stdout, result.stderr) == ("1\n2\n", "")
+    assert output_of(FORK_DURING_A_CALL, served, session_id) == ("1\n2\n", "")
+
+
+CHILDREN_THAT_CLEAN_UP = """
+import gc, multiprocessing, os, sys
+from ctxstream.streams.client import BlockingClient
+
+def work():
+    global client
+    with client:
+        print(client.send(sys.argv[1], "child").seq, flush=True)
+    client = None
+    gc.collect()
+
+client = BlockingClient()
+client.send(sys.argv[1], "before")
+child = multiprocessing.get_context("fork").Process(target=work)
+child.start()
+child.join()
+if os.fork() == 0:
+    sys.exit(work())
+os.wait()
+print(client.send(sys.argv[1], "parent").seq)
+"""
+
+
+def test_a_child_that_closes_its_client_and_exits_leaves_the_parents_connection_alone(served, session_id):
+    assert output_of(CHILDREN_THAT_CLEAN_UP, served, session_id) == ("2\n3\n4\n", "")
+
+
+CLOSED_BY_A_FINALIZER = """
+import signal, sys
+from ctxstream.streams.client import BlockingClient
+
+class Backend:
+    def __init__(self):
+        self.client = BlockingClient()
+
+    def __del__(self):
+        self.client.close()
+
+backend = Backend()
+print(backend.client.send(sys.argv[1], "Hi").seq)
+signal.alarm(20)
+"""
+
+
+def test_a_program_exits_although_it_closes_its_client_while_python_shuts_down(served, session_id):
+    assert output_of(CLOSED_BY_A_FINALIZER, served, session_id) == ("1\n", "")
 
 
 def test_a_client_works_in_one_event_loop_after_another_and_leaves_no_socket_open(address, session_id):
