@@ -8,17 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ctxstream.adapters.manager import (
-    READ_HISTORY,
-    Adapter,
-    Managed,
-    ModelCall,
-    masked_copy,
-    needs_extra,
-    warn_of_unmasked,
-)
+from ctxstream.adapters.manager import Adapter, Managed, ModelCall, masked_copy, needs_extra, warn_of_unmasked
 from ctxstream.adapters.request import file_marker, stored_file, thought_signature
-from ctxstream.adapters.transcript import STAND_IN, Framework
+from ctxstream.adapters.transcript import READ_HISTORY, STAND_IN, Framework
 from ctxstream.processors.formats.reading.pieces import UNSIGNED
 from ctxstream.processors.messages.message import BLOCK, Message
 from ctxstream.processors.messages.sdk_objects import plain
@@ -145,9 +137,8 @@ def _masked(mask: Mask, request: _Request) -> _Request:
 def _changed(managed: Managed) -> _Request:
     request: _Request = managed.rest
     own, masked = request.messages, managed.masked_tools
-    changes: dict[str, Any] = {
-        "messages": [own[one] if type(one) is int else _message(one, own) for one in managed.messages]
-    }
+    messages = [own[one] if type(one) is int else _message(one, own) for one in managed.messages]
+    changes: dict[str, Any] = {"messages": messages}
     if masked:
         changes["tools"] = [_masked_tool(tool, masked) for tool in request.tools]
     if "response_format" in masked and not isinstance(request.response_format, ProviderStrategy):

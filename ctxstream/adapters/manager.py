@@ -4,11 +4,10 @@ import asyncio
 import logging
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import lru_cache
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -16,16 +15,14 @@ from cachetools import LRUCache
 
 from ctxstream.adapters.request import RequestReader, parse_all_but_messages, sections
 from ctxstream.adapters.transcript import Framework, Transcript, id_at_second_answer
+from ctxstream.processors import ConfigError, SessionConfig
 from ctxstream.processors.engine.masking import Masking
-from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.plugin.mask import Mask
 from ctxstream.processors.settings.models import model_facts
-from ctxstream.processors.settings.session import SessionConfig
-from ctxstream.processors.settings.tools import HISTORY_TOOL
-from ctxstream.streams.client import BlockingClient, Client, Reply
+from ctxstream.streams.client import BlockingClient, Client
 from ctxstream.streams.client.blocking import run_blocking, submit
 from ctxstream.streams.client.client import plain_reports
 from ctxstream.streams.client.sync import WholeHistory, sync
@@ -38,10 +35,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 PerCall: TypeAlias = str | Callable[[T], str | None] | None
-"""A value, or a function that gives it from the framework's account of one model call."""
-
-READ_HISTORY = itemgetter("name", "description", "parameters")(HISTORY_TOOL["function"])
-"""The name, description and parameters of the tool that an adapter registers."""
+"""This is a value, or a function that gives it from the framework's account of one model call."""
 
 _FROM_THE_AGENT = ("system_prompt", "tools")
 _TRANSCRIPT_BYTES = 256 * 2**20
@@ -50,8 +44,6 @@ _THREAD = "ctxstream-adapters"
 
 
 class ModelCall(NamedTuple):
-    """A call that a framework is about to make."""
-
     session_id: str | None
     owner: str | None
     model: str | None
@@ -60,20 +52,20 @@ class ModelCall(NamedTuple):
     tools: Sequence[Mapping[str, Any]]
     """Each has a `name`, and may have a `description`, `parameters` and `defer_loading`."""
     usage: Any = None
-    """The usage that came with the model's last answer."""
+    """It came with the model's last answer."""
     rest: Any = None
-    """Whatever else the call sends. It may hold keys, so it is masked in this process, and no session sees it."""
+    """Whatever else the call sends may hold keys, so it is masked in this process, and no session sees it."""
 
 
 class Managed(NamedTuple):
     """This is what the model is to get in the place of a call."""
 
     messages: list[Any]
-    """The indexes of the call's own messages, and changed or new ones: a `Message`, or an item of the Responses API."""
+    """Each is the index of one of the call's own, or else a `Message` or an item of the Responses API."""
     new_system: str | None
     """If not None, it takes the place of the instructions, and of the system messages that opened the call's."""
     masked_tools: Mapping[str, tuple[str, Any]]
-    """The new description and parameters of each tool that masking has changed, by name."""
+    """It has the new description and parameters of each tool that masking has changed, by name."""
     rest: Any
 
 
@@ -122,7 +114,6 @@ class Adapter(ABC, Generic[T]):
         return await asyncio.wrap_future(submit(_THREAD, self._manage(call)))
 
     def manage_blocking(self, call: ModelCall) -> Managed:
-        """Do what `manage` does, for code without an event loop."""
         return run_blocking(_THREAD, self._manage(call))
 
     @abstractmethod
@@ -154,11 +145,9 @@ class Adapter(ABC, Generic[T]):
         return Managed(messages, None if sent_system == system else sent_system, masked_tools, rest)
 
     async def _request(self, session_id: str, call: ModelCall, history: WholeHistory) -> dict[str, Any]:
-        def ask(turn: dict[str, Any]) -> Awaitable[Reply]:
-            return self._transport.ask({"session_id": session_id, **turn})
-
-        fields = {"owner": call.owner, **plain_reports({"usage": call.usage if history.last_answer else None})}
-        reply = await sync(ask, history, history.previous_call(), fields)
+        usage = plain_reports({"usage": call.usage if history.last_answer else None})
+        fields = {"session_id": session_id, "owner": call.owner, **usage}
+        reply = await sync(self._transport.ask, history, history.previous_call(), fields)
         for warning in reply.warnings:
             _warn_once(f"changed a request: {warning}")
         return reply.request or {}
@@ -209,9 +198,8 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ImportError(
-            f"this adapter needs an extra: in a clone of ctxstream, pip install '.[{extra}]' ({error})"
-        ) from error
+        advice = f"in a clone of ctxstream, pip install '.[{extra}]'"
+        raise ImportError(f"this adapter needs an extra: {advice} ({error})") from error
 
 
 def _configuration(config: str | Path | Mapping[str, Any] | None) -> Configuration:

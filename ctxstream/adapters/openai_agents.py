@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ctxstream.adapters.manager import READ_HISTORY, Adapter, ModelCall, PerCall, needs_extra, warn_of_unmasked
-from ctxstream.adapters.transcript import STAND_IN, Framework
-from ctxstream.processors.errors import ConfigError
+from ctxstream.adapters.manager import Adapter, ModelCall, PerCall, needs_extra, warn_of_unmasked
+from ctxstream.adapters.transcript import READ_HISTORY, STAND_IN, Framework
+from ctxstream.processors import ConfigError
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.streams.client import BlockingClient, Client
 
@@ -82,11 +82,10 @@ async def _tools(data: _Data) -> list[dict[str, Any]]:
     A deferred tool does not. Once a search has found it, its definition is among the items and is counted there.
     """
     agent = data.agent
-    tools = [
-        tool for tool in await agent.get_all_tools(RunContextWrapper(data.context)) if isinstance(tool, FunctionTool)
-    ]
+    tools = await agent.get_all_tools(RunContextWrapper(data.context))
+    functions = [tool for tool in tools if isinstance(tool, FunctionTool) and not tool.defer_loading]
     handoffs = [handoff(one) if isinstance(one, Agent) else one for one in agent.handoffs]
-    found = {tool.name: (tool.description, tool.params_json_schema) for tool in tools if not tool.defer_loading}
+    found = {tool.name: (tool.description, tool.params_json_schema) for tool in functions}
     found |= {one.tool_name: (one.tool_description, one.input_json_schema) for one in handoffs}
     if (output := agent.output_type) not in (None, str):
         schema = output if isinstance(output, AgentOutputSchemaBase) else AgentOutputSchema(output, False)

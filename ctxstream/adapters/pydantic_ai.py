@@ -7,9 +7,9 @@ from functools import cache
 from itertools import compress, count, groupby
 from typing import Any
 
-from ctxstream.adapters.manager import READ_HISTORY, Adapter, ModelCall, masked_copy, needs_extra
+from ctxstream.adapters.manager import Adapter, ModelCall, masked_copy, needs_extra
 from ctxstream.adapters.request import file_marker, stored_file, thought_signature
-from ctxstream.adapters.transcript import STAND_IN, Framework
+from ctxstream.adapters.transcript import READ_HISTORY, STAND_IN, Framework
 from ctxstream.processors.formats.reading.pieces import UNSIGNED
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import Message, Part
@@ -25,7 +25,7 @@ __all__ = ["ContextCapability"]
 
 _Piece = ai.ModelResponse | ai.ModelRequestPart
 _Records = list[tuple[int, _Piece]]
-"""A request's parts that record the state of the run, each with the index of the message that it precedes."""
+"""These are a request's parts that record the state of the run, each with the index of the message that it precedes."""
 _SAID = ("system-prompt", "user-prompt", "tool-return", "retry-prompt", "retry-feedback", "speech", "compaction")
 _UNSAID = ("timestamp", "metadata")
 _LINKS = {"image": ai.ImageUrl, "audio": ai.AudioUrl, "video": ai.VideoUrl, "file": ai.DocumentUrl}
@@ -188,10 +188,10 @@ def _pieces(
             name = next((call.tool_name for call in calls if call.tool_call_id == one.tool_call_id), one.name or "")
             outcome: Any = "failed" if one.failed else "success"
             pieces.append(ai.ToolReturnPart(name, _content(one, said), one.tool_call_id or "", outcome=outcome))
+        elif one.role == "user":
+            pieces.append(ai.UserPromptPart(_content(one, said)))
         else:
-            pieces.append(
-                ai.UserPromptPart(_content(one, said)) if one.role == "user" else ai.SystemPromptPart(one.text)
-            )
+            pieces.append(ai.SystemPromptPart(one.text))
     return pieces + [record for _, record in reversed(records)]
 
 

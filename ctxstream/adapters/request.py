@@ -63,16 +63,15 @@ class RequestReader:
     def __init__(self, target: str) -> None:
         self._target = target
         self._meanings: list[str] = []
-        """What each of the framework's messages says, as a hash."""
+        """Each is a hash of what one of the framework's messages says."""
         self._unused: defaultdict[str, list[int]] = defaultdict(list)
-        """The indexes of those that the last request does not show, in order, by their meaning."""
+        """It has the indexes of those that the last request does not show, in order, by their meaning."""
         self._items: list[Any] = []
         self._shown: list[int | Message] = []
         self._sources: list[int] = []
-        """For each of `_shown`, the index of the request's item at which it starts."""
+        """Each of `_shown` starts at the request's item with this index."""
 
     def add_original(self, message: Message) -> None:
-        """Take note of the framework's next message."""
         is_marked_in_text = message.failed and self._target != "anthropic"
         meaning = _meaning(with_prefix(message, _FAILED) if is_marked_in_text else message)
         self._unused[meaning].append(len(self._meanings))

@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import is_dataclass
 from datetime import date
 from itertools import compress, count, dropwhile, takewhile
-from operator import ne
+from operator import itemgetter, ne
 from typing import Any, NamedTuple
 
 from ctxstream.adapters.request import RequestReader
 from ctxstream.processors.formats.reading import check, read_new
-from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.json_text import JsonObject, dumps
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 from ctxstream.processors.plugin.mask import Mask
-from ctxstream.streams.client.sync import Json, WholeHistory
+from ctxstream.processors.settings.tools import HISTORY_TOOL
+from ctxstream.streams.client.sync import WholeHistory
 from ctxstream.streams.session.sync import chained_ids, system_length
 
+READ_HISTORY = itemgetter("name", "description", "parameters")(HISTORY_TOOL["function"])
 STAND_IN = "ctxstream gives the model this result."
 """`read_history` returns this to the framework. The real answer is made anew for each request, and never stored."""
 
@@ -25,20 +27,20 @@ class Framework(NamedTuple):
     """These say how a framework's messages are read, and how the rest of its calls is masked."""
 
     format: str
-    said: Callable[[Any], Json]
+    said: Callable[[Any], JsonObject]
     """It returns a copy of a message, as JSON in `format` that reads as one message."""
     states: Callable[[Sequence[Any]], Iterable[Any]] = iter
     """It gives a quick view of each message's own values, which differs whenever what the message says does."""
     mask_rest: Callable[[Mask, Any], Any] = Mask.parameters
 
-    def read(self, given: Any, index: int) -> tuple[Json, Message]:
+    def read(self, given: Any, index: int) -> tuple[JsonObject, Message]:
         """Return the message as JSON and as it reads. Raises `InvalidMessage`, which names its index."""
         check(fields := self.said(given), self.format, f"messages.{index}")
         return fields, read_new(fields, self.format)[0]
 
 
 class _Original(NamedTuple):
-    fields: Json
+    fields: JsonObject
     message: Message
     is_in_history: bool
     weight: int
@@ -53,7 +55,7 @@ class Transcript:
         self._originals: list[_Original] = []
         self._states: list[Any] = []
         # The session's history leaves out the system prompt, and the stand-ins for results of `read_history`.
-        self._fields: list[Json] = []
+        self._fields: list[JsonObject] = []
         self._roles: list[str] = []
         self._ids: list[str] = []
 
@@ -69,7 +71,7 @@ class Transcript:
         """Return the texts of the system messages that open the history, which join the agent's instructions."""
         return [message.text for message in takewhile(_is_system_text, (one.message for one in self._originals))]
 
-    def history(self, settings: Json) -> WholeHistory:
+    def history(self, settings: JsonObject) -> WholeHistory:
         """Return what the session must hold. It is valid until the next update."""
         head = list(takewhile(lambda one: not one.is_in_history, self._originals))[len(self.opening()) :]
         system = [one.fields for one in head if one.message.role in SYSTEM_ROLES]
@@ -83,7 +85,7 @@ class Transcript:
             [self._states[index]] = map(_snapshot, self._framework.states([messages[index]]))
         return min(len(self._states), len(messages))
 
-    def _add(self, fields: Json, message: Message, state: Any) -> None:
+    def _add(self, fields: JsonObject, message: Message, state: Any) -> None:
         last_id, format = self._ids[-1] if self._ids else "", self._framework.format
         is_stand_in = self._answers_reads and message.role == "tool" and message.text == STAND_IN
         is_system = not last_id and (_is_system_text(message) or system_length([(fields, format)]))
@@ -110,7 +112,7 @@ class Transcript:
 
 def id_at_second_answer(messages: Sequence[Any], framework: Framework) -> str | None:
     """Hash the history up to the start of the model's second answer, or return None if it has none."""
-    opening: list[Json] = []
+    opening: list[JsonObject] = []
     answers, was_answer = 0, False
     for fields, message in dropwhile(lambda read: _is_system_text(read[1]), map(framework.read, messages, count())):
         opening.append(fields)

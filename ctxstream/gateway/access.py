@@ -9,36 +9,30 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from ctxstream.processors.errors import ConfigError
+from ctxstream.processors import ConfigError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.config import ServiceConfig
 
 TOKEN_HEADER = "x-ctxstream-token"
 OWNER_HEADER = "x-ctxstream-owner"
-STATUSES = {
-    "invalid_turn": 400,
-    "unknown_provider": 400,
-    "unauthorized": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "method_not_allowed": 405,
-    "stalled": 408,
-    "conflict": 409,
-    "history_gap": 409,
-    "superseded": 409,
-    "too_large": 413,
-    "cannot_fit": 422,
-    "aborted": 422,
-    "unredacted": 422,
-    "no_websocket": 426,
-    "processor_failed": 500,
-    "internal_error": 500,
-    "upstream_unreachable": 502,
-    "unavailable": 503,
-    "overloaded": 503,
-    "timeout": 504,
+ERROR_CODES = {
+    400: ("invalid_turn", "unknown_provider"),
+    401: ("unauthorized",),
+    403: ("forbidden",),
+    404: ("not_found",),
+    405: ("method_not_allowed",),
+    408: ("stalled",),
+    409: ("conflict", "history_gap", "superseded"),
+    413: ("too_large",),
+    422: ("cannot_fit", "aborted", "unredacted"),
+    426: ("no_websocket",),
+    500: ("processor_failed", "internal_error"),
+    502: ("upstream_unreachable",),
+    503: ("unavailable", "overloaded"),
+    504: ("timeout",),
 }
+_STATUSES = {code: status for status, codes in ERROR_CODES.items() for code in codes}
 INTERNAL_ERROR = "internal_error", "the ctxstream gateway failed; its log has the stack"
 _HEADERS = {"unauthorized": {"www-authenticate": "Bearer"}, "overloaded": {"retry-after": "1"}}
 
@@ -59,14 +53,14 @@ class Problem(Exception):
 
 
 def json_response(body: bytes, error_code: str | None = None) -> web.Response:
-    """A code that a later worker added is a 500."""
-    status = STATUSES.get(error_code, 500) if error_code else 200
+    """An unknown code, which a newer worker may send, gets the status 500."""
+    status = _STATUSES.get(error_code, 500) if error_code else 200
     headers = _HEADERS.get(error_code or "")
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
 class Access:
-    """The configured tokens. Raises `ConfigError` if they leave the gateway open to a network by accident."""
+    """Raises `ConfigError` if the configured tokens leave the gateway open to a network by accident."""
 
     def __init__(self, service: ServiceConfig) -> None:
         gateway = service.gateway
@@ -107,7 +101,6 @@ class Access:
 
 
 def owner_of(request: web.Request) -> str | None:
-    """Return the owner that the request's header names. Raises `Problem`."""
     owner = request.headers.get(OWNER_HEADER, "")
     if len(owner) > MAX_ID_LENGTH or not owner.isprintable():
         raise Problem("invalid_turn", f"{OWNER_HEADER}: expected at most {MAX_ID_LENGTH} printable characters in UTF-8")

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache, TTLCache
@@ -43,37 +42,36 @@ _NEEDS_A_DECISION = re.compile(
 
 
 class Decision(NamedTuple):
-    """The workers' edits for a history of this many messages."""
+    """These are the workers' edits for a history of `length` messages."""
 
     edits: Edits
     length: int
     tokens: Tokens | None = None
     configs: tuple[str | None, ...] = ()
-    """The digests of the gateway's and the workers' configurations. It holds only while both stay the same."""
+    """The decision holds only while the gateway's and the workers' configurations have these digests."""
 
 
 @dataclass(slots=True)
 class Visit:
-    """What is known of one call's history. It holds none of the caller's text, apart from what the edits quote."""
+    """A visit is one call to a session. It holds none of the caller's text, apart from what the edits quote."""
 
     session_id: str
     """It is a guess until the reply has come."""
     hashes: Held
     labels: dict[str, Any]
     decision: Decision | None
-    """This call's own once the reply has come, and until then an earlier call's."""
+    """It is this call's own once the reply has come, and until then an earlier call's."""
     previous: "Visit | None"
-    """The visit whose turn must go first."""
+    """That visit's turn must go first."""
     estimate: Tokens
-    """The sizes to report if `tokens` has not come in time."""
+    """These sizes are reported if `tokens` has not come in time."""
     turn: asyncio.Task[None] | None = None
     tokens: Tokens | None = None
     had_old_edits: bool = False
     """If so, the model got another request than the session's, so its usage or overflow would mislead the session."""
     why_decided_here: str = ""
     warnings: Sequence[str] = ()
-    usage: dict[str, Any] | None = None
-    """The model API's usage for this call, until a turn takes it."""
+    unreported_usage: dict[str, Any] | None = None
 
     def when_answered(self, then: Callable[[], None]) -> None:
         """Call `then` once the turn has its reply or has failed, which may be now."""
@@ -82,6 +80,16 @@ class Visit:
         else:
             then()
 
+    async def has_ended(self, seconds: float | None = None) -> bool:
+        """Wait for the turn, if one is under way."""
+        if self.turn and not self.turn.done():
+            await asyncio.wait([self.turn], timeout=seconds)
+        return not self.turn or self.turn.done()
+
+    def take_usage(self) -> dict[str, Any] | None:
+        usage, self.unreported_usage = self.unreported_usage, None
+        return None if self.had_old_edits else usage
+
 
 class Conversations:
     """Call `arrive`, and then either `send_later`, if `sure_edits` has any, or `decide`."""
@@ -89,11 +97,10 @@ class Conversations:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._held = LRUCache[tuple[str, str], Held](_MOST_REMEMBERED)
-        self._visits: TTLCache[tuple[str, str], Visit] = TTLCache(
-            _MOST_VISIT_BYTES, _DECISION_SECONDS, getsizeof=_weight
-        )
+        self._visits: TTLCache[tuple[str, str], Visit]
+        self._visits = TTLCache(_MOST_VISIT_BYTES, _DECISION_SECONDS, getsizeof=_weight)
         self.workers_config: str | None = None
-        """The digest of the workers' configuration. While it is None, theirs is taken to be the gateway's own."""
+        """It is a digest. While it is None, the workers' configuration is taken to be the gateway's own."""
 
     def arrive(self, resent: Resent) -> Visit:
         """Return a visit that follows the latest call whose history this one starts with."""
@@ -110,11 +117,9 @@ class Conversations:
         if not (policy := resent.policy).passes_new_messages:
             return None
         new: Sequence[Any]
-        if visit.decision:
-            if visit.decision.configs != (policy.digest, self.workers_config):
-                return None
+        if visit.decision and visit.decision.configs == (policy.digest, self.workers_config):
             edits, new = visit.decision.edits, resent.own[visit.decision.length :]
-        elif self.workers_config in (None, policy.digest):
+        elif not visit.decision and self.workers_config in (None, policy.digest):
             edits, new = Edits(digest="", room=policy.first_room(resent.history.settings)), [resent.body]
         else:
             return None
@@ -131,7 +136,8 @@ class Conversations:
             await batch.wait()
             due = time.monotonic() + seconds
             try:
-                await _has_ended(visit.previous, None)
+                if visit.previous:
+                    await visit.previous.has_ended()
                 # If the workers are away, each turn of a backlog still gets the time to reach Kafka.
                 left = max(due - time.monotonic(), min(seconds, _LEAST_SECONDS))
                 await self._sync(self._workers.transport, resent, visit, left, {}, edits, called_at)
@@ -149,7 +155,7 @@ class Conversations:
         due, previous = time.monotonic() + seconds, visit.previous
         self._workers.start_batch()
         try:
-            if previous and not await _has_ended(previous, seconds):
+            if previous and not await previous.has_ended(seconds):
                 visit.turn = previous.turn  # Later turns must not overtake it either.
                 raise Problem("timeout", f"an earlier call's turn had no reply in {seconds:g} s")
             if previous and previous.had_old_edits:
@@ -169,7 +175,7 @@ class Conversations:
         earlier = replace(visit)
 
         async def send() -> None:
-            await _has_ended(earlier, None)
+            await earlier.has_ended()
             if not visit.had_old_edits:
                 await self._report(visit, seconds, overflow=error, emit=True, edits={"digest": "", "forwarded": False})
 
@@ -177,10 +183,10 @@ class Conversations:
 
     def report_usage(self, visit: Visit, usage: dict[str, Any], counted: int, seconds: float) -> None:
         """Usage that only confirms our count waits a while for the next call's turn, which saves one of its own."""
-        visit.usage = usage
+        visit.unreported_usage = usage
 
         def send() -> None:
-            if usage := _take_usage(visit):
+            if usage := visit.take_usage():
                 self._workers.in_background(self._report(visit, seconds, usage=usage, emit=False))
 
         def compare() -> None:
@@ -212,8 +218,8 @@ class Conversations:
         held_edits = {"digest": known.digest, "forwarded": forwarded is not None, "called_at": called_at}
         fields = visit.labels | fields | {"edits": held_edits}
 
-        async def ask(session_id: str, turn: dict[str, Any]) -> Reply:
-            return await transport.ask({"session_id": session_id, **turn}, seconds, time.monotonic() - started)
+        async def ask(turn: dict[str, Any]) -> Reply:
+            return await transport.ask(turn, seconds, time.monotonic() - started)
 
         def may_rewind(outline: Outline) -> bool:
             return fork >= len(ids) or _is_revision(history, outline)
@@ -223,9 +229,9 @@ class Conversations:
             session_id = _session_id(resent, fork)
             held = _guess(history, self._held.get((family, _name(resent, fork))))
             is_next = previous and (previous.session_id, previous.hashes.through) == (session_id, held.through)
-            usage = _take_usage(previous) if previous and is_next and not is_dry else None
+            usage = previous.take_usage() if previous and is_next and not is_dry else None
             with as_problems():
-                reply = await sync(partial(ask, session_id), history, held, fields | {"usage": usage}, may_rewind)
+                reply = await sync(ask, history, held, fields | {"session_id": session_id, "usage": usage}, may_rewind)
             if reply.outline is None:
                 break
             fork = max(history.compare(reply.outline)[0], fork + 1)
@@ -252,14 +258,6 @@ class Conversations:
             self._visits[resent.family, resent.history.ids[-1]] = visit
 
 
-async def _has_ended(visit: Visit | None, seconds: float | None) -> bool:
-    """Wait for the visit's turn, if it has one under way."""
-    if visit is None or visit.turn is None or visit.turn.done():
-        return True
-    await asyncio.wait([visit.turn], timeout=seconds)
-    return visit.turn.done()
-
-
 def _name(resent: Resent, fork: int) -> str:
     """A history that only stops short of a session's has no message of its own to be named by."""
     ids = resent.history.ids
@@ -268,11 +266,6 @@ def _name(resent: Resent, fork: int) -> str:
 
 def _session_id(resent: Resent, fork: int) -> str:
     return proxied_id(resent.caller, digest((resent.family + _name(resent, fork)).encode()))
-
-
-def _take_usage(visit: Visit) -> dict[str, Any] | None:
-    usage, visit.usage = visit.usage, None
-    return None if visit.had_old_edits else usage
 
 
 def _expired(decision: Decision | None) -> Decision:
@@ -288,8 +281,7 @@ def _estimate(resent: Resent, decision: Decision | None) -> Tokens:
 
 
 def _weight(visit: Visit) -> int:
-    edits = visit.decision and visit.decision.edits
-    return _BYTES_PER_VISIT + (2 * edits.size if edits else 0)
+    return _BYTES_PER_VISIT + (2 * visit.decision.edits.size if visit.decision else 0)
 
 
 def _guess(history: WholeHistory, known: Held | None) -> Held:

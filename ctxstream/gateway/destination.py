@@ -10,8 +10,9 @@ from ctxstream.gateway.access import Problem
 from ctxstream.streams.config.service import Upstreams
 
 API_PATHS = ("/v1", "/openai/", "/upload/")
-"""The starts of all paths that lead to a model API or to the turns API."""
-UPSTREAM_HEADER = "x-ctxstream-upstream"
+"""Every path of a model API or of the turns API starts with one of these."""
+_UPSTREAM_HEADER = "x-ctxstream-upstream"
+_NO_SUCH_PATH = "not_found", "the ctxstream gateway has no such path; an OpenAI base URL must end in /v1"
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 _KEY_PARAMETERS = ("key", "access_token")
 _KEY_PREFIXES = {
@@ -72,8 +73,8 @@ def destination(request: web.Request, upstreams: Upstreams) -> tuple[str, URL]:
 
 def _provider_of(request: web.Request) -> str:
     headers, path = request.headers, request.path
-    if headers.get(UPSTREAM_HEADER) in Upstreams.model_fields:
-        return headers[UPSTREAM_HEADER]
+    if headers.get(_UPSTREAM_HEADER) in Upstreams.model_fields:
+        return headers[_UPSTREAM_HEADER]
     named = {provider for provider, own in _OWN_PATHS.items() if own.match(path)}
     named |= {provider for provider, own in _OWN_HEADERS.items() if any(name in headers for name in own)}
     named |= {"gemini" for name in _KEY_PARAMETERS if name in request.query}
@@ -82,9 +83,9 @@ def _provider_of(request: web.Request) -> str:
     if len(named := named or _issuers(request)) == 1:
         return named.pop()
     if not path.startswith(API_PATHS):
-        raise _no_such_path()
+        raise Problem(*_NO_SUCH_PATH)
     doubt = f"has signs of {' and '.join(sorted(named))}" if named else "does not show which provider its key is for"
-    raise Problem("unknown_provider", f"this call {doubt}; name openai, anthropic or gemini in {UPSTREAM_HEADER}")
+    raise Problem("unknown_provider", f"this call {doubt}; name openai, anthropic or gemini in {_UPSTREAM_HEADER}")
 
 
 def _looks_like_openai(request: web.Request) -> bool:
@@ -113,8 +114,4 @@ def _openai_root(base: str, path: str) -> str:
         return base
     if path.startswith("/openai/") and URL(base).path.endswith(("/openai", "/openai/v1")):
         return base.rpartition("/openai")[0]
-    raise _no_such_path()
-
-
-def _no_such_path() -> Problem:
-    return Problem("not_found", "the ctxstream gateway has no such path; an OpenAI base URL must end in /v1")
+    raise Problem(*_NO_SUCH_PATH)

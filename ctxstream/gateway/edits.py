@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
-from ctxstream.gateway.apis import as_list
-from ctxstream.gateway.resent import Resent
+from ctxstream.gateway.resent import Resent, as_list
 from ctxstream.processors.formats.claude import without_thinking
 from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.streams.records.reply import Edits
@@ -21,19 +20,17 @@ def edited(resent: Resent, edits: Edits) -> bytes:
     if not (edits.digest or marks_cache):
         return resent.body
     opening = resent.opening if edits.system is None else api.put_system(fields, edits.system)
-    messages = resent.own if edits.messages is None else _in_place(resent, _messages(resent, edits))
-    fields[api.history] = [*opening, *messages]
+    messages = resent.own if edits.messages is None else _in_place(resent, _with_roles(resent, edits))
+    fields[api.history_field] = [*opening, *messages]
     if edits.stops_thinking:
-        fields |= without_thinking(
-            {name: loads(bytes(fields[name])) for name in {"context_management"} & fields.keys()}
-        )
+        given = {name: loads(bytes(value)) for name, value in fields.items() if name == "context_management"}
+        fields |= without_thinking(given)
     if marks_cache:
         fields["cache_control"] = {"type": "ephemeral"}
     return dumps(resent.outer | {api.wrapper: fields} if resent.outer else fields)
 
 
-def _messages(resent: Resent, edits: Edits) -> Iterator[tuple[str | None, Any]]:
-    """Yield each message with its role."""
+def _with_roles(resent: Resent, edits: Edits) -> Iterator[tuple[str | None, Any]]:
     ids, roles = resent.history.ids, resent.history.roles
     indexes = {one: index for index, one in enumerate(ids)}
     for item in edits.messages or ():

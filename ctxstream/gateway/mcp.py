@@ -1,6 +1,6 @@
 """Serve `read_history` at `/mcp`, with the official SDK. Import this only when it is first called for."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 from aiohttp import web
@@ -49,9 +49,9 @@ async def answer(gateway: Gateway, request: web.Request) -> web.Response:
 async def _through_asgi(manager: StreamableHTTPSessionManager, request: web.Request, body: bytes) -> web.Response:
     """The SDK speaks ASGI, which aiohttp does not."""
     response, chunks = web.Response(), []
-    incoming: Iterator[dict[str, Any]] = iter([{"type": "http.request", "body": body}])
+    incoming = iter([{"type": "http.request", "body": body}])
 
-    async def receive() -> dict[str, Any]:
+    async def receive() -> Any:
         return next(incoming, {"type": "http.disconnect"})
 
     async def send(message: MutableMapping[str, Any]) -> None:

@@ -26,10 +26,12 @@ _SLICE_BYTES = 2**16
 _PER_CONTAINER, _PER_ITEM, _PER_ASCII_BYTE, _PER_WIDE_BYTE = 320, 80, 4, 7
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[{,:"))
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TOO_HEAVY = "too_large", "the request's JSON would take more memory than gateway.max_memory_bytes allows"
+_OVERLOADED = "overloaded", "other calls fill the ctxstream gateway's memory (gateway.max_memory_bytes); try again"
 
 
 class Allowance:
-    """A number of bytes that all calls share."""
+    """All calls share these bytes."""
 
     def __init__(self) -> None:
         self.size = self.taken = 0
@@ -37,7 +39,7 @@ class Allowance:
 
 
 class Share:
-    """What one call has taken of an allowance. Leaving its `with` block gives all of it back."""
+    """This is what one call has taken of an allowance. Leaving its `with` block gives all of it back."""
 
     def __init__(self, allowance: Allowance) -> None:
         self._allowance, self._taken = allowance, 0
@@ -56,16 +58,13 @@ class Share:
         return self._allowance.taken + size <= (most + most // 8 if is_small else most)
 
     def take(self, size: int) -> None:
-        """Add to the share, or raise `Problem` if there is no room."""
         if not self.has_room_for(size):
-            raise _overloaded()
+            raise Problem(*_OVERLOADED)
         self._taken += size
         self._allowance.taken += size
 
 
 class MemoryBound:
-    """The gateway's allowances."""
-
     def __init__(self) -> None:
         self.bodies, self.parsed, self.unsent = Allowance(), Allowance(), Allowance()
 
@@ -78,14 +77,14 @@ class MemoryBound:
     def require_room_for_text(self, size: int) -> None:
         """Raises `Problem` unless JSON of this length can be parsed now. Let go of the value before any `await`."""
         if size > _SLICE_BYTES and not Share(self.parsed).has_room_for(size * _PER_ASCII_BYTE):
-            raise _too_heavy() if size * (_PER_ASCII_BYTE + 2) > self.parsed.size else _overloaded()
+            raise Problem(*(_TOO_HEAVY if size * (_PER_ASCII_BYTE + 2) > self.parsed.size else _OVERLOADED))
 
     async def read_body(self, request: web.Request, share: Share, limit: int | None = None) -> bytes:
         """Return the body, decompressed. Only bytes that have arrived are taken, so a promise of more holds nothing."""
         limit, declared = min(limit or self._largest_body, self._largest_body), request.content_length or 0
         _check_size(declared, limit)
         if not share.has_room_for(declared):
-            raise _overloaded()
+            raise Problem(*_OVERLOADED)
         now = asyncio.get_running_loop().time
         try:
             with io.BytesIO() as body:
@@ -112,7 +111,7 @@ class MemoryBound:
         allowance, now = self.parsed, asyncio.get_running_loop().time
         due, weight = now() + seconds, _split_weight(body, allowance.size) if by_message else parsed_weight(body)
         if weight > allowance.size:
-            raise _too_heavy()
+            raise Problem(*_TOO_HEAVY)
         with Share(allowance) as share:
             try:
                 while not share.has_room_for(weight):
@@ -120,7 +119,7 @@ class MemoryBound:
                     async with asyncio.timeout_at(due):
                         await allowance.freed.wait()
             except TimeoutError:
-                raise _overloaded() from None
+                raise Problem(*_OVERLOADED) from None
             share.take(weight)
             yield due - now()
 
@@ -164,13 +163,3 @@ def return_large_blocks() -> None:
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise Problem("too_large", f"the request's body is over the ctxstream gateway's limit of {limit} bytes")
-
-
-def _too_heavy() -> Problem:
-    return Problem("too_large", "the request's JSON would take more memory than gateway.max_memory_bytes allows")
-
-
-def _overloaded() -> Problem:
-    return Problem(
-        "overloaded", "other calls fill the ctxstream gateway's memory (gateway.max_memory_bytes); try again"
-    )

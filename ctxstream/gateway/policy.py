@@ -3,11 +3,9 @@
 from typing import Any
 
 from ctxstream.gateway.access import Problem
-from ctxstream.processors import KnowledgeProvider, MemoriesProvider
-from ctxstream.processors.compaction.budget import TokenBudget
+from ctxstream.processors import ConfigError, KnowledgeProvider, MemoriesProvider, ProcessorError, TokenBudget
 from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.engine.plan import is_built_in
-from ctxstream.processors.errors import ConfigError, ProcessorError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.plugin.base import BaseProcessor, BaseProvider, Compactor, Transform, applies, flattened
 from ctxstream.processors.plugin.mask import CannotMask
@@ -16,6 +14,7 @@ from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.pipelines import build_engines
 from ctxstream.streams.session.edits import passes_new_messages
 
+_ADD_NO_PROMPT = TokenBudget | KnowledgeProvider | MemoriesProvider
 _FIXED: dict[str, Any] = {
     "repair": False,  # The request is the caller's own, and so are its faults.
     "cache_breakpoints": False,  # If the operator asks for a mark, the gateway adds it.
@@ -49,17 +48,15 @@ class Policy:
             if applies(processor, settings.model_copy(update=self._fixed))
         ]
         self._maskings = [Masking(engines[settings.pipeline].processors, settings) for settings in possible]
-        self.redacts = any(self._maskings)
+        redacts = any(self._maskings)
         self.guards = [one.name for one in running if _may_be_guard(one) and service.gateway.mode == "manage"]
         checked = f"{self.guards[0]} must check it" if self.guards else None
-        self.why_closed = "redaction is on" if self.redacts else checked
-        """Why a request may never be forwarded as it came, if that is so."""
-        if self.redacts and service.gateway.mode == "observe":
+        self.why_closed = "redaction is on" if redacts else checked
+        """If a request may never be forwarded as it came, this says why."""
+        if redacts and service.gateway.mode == "observe":
             raise ConfigError("gateway.mode: observe forwards every request unchanged, which redaction rules out")
-        self.passes_new_messages = passes_new_messages(running) and not self.redacts
-        self._adds_prompt = not all(
-            isinstance(one, TokenBudget | KnowledgeProvider | MemoriesProvider) for one in running
-        )
+        self.passes_new_messages = passes_new_messages(running) and not redacts
+        self._adds_prompt = not all(isinstance(one, _ADD_NO_PROMPT) for one in running)
         self.marks_cache = all(
             one.cache_breakpoints and "cache_breakpoints" in one.model_fields_set for one in possible
         )

@@ -12,13 +12,12 @@ from urllib.parse import quote
 from aiohttp import ClientResponse, ClientSession, web
 
 from ctxstream.gateway.access import INTERNAL_ERROR, Problem, owner_of
-from ctxstream.gateway.apis import api_of
 from ctxstream.gateway.conversations import Visit
 from ctxstream.gateway.destination import destination, keys_in
 from ctxstream.gateway.edits import edited
 from ctxstream.gateway.memory import Share
 from ctxstream.gateway.read_back import Offer
-from ctxstream.gateway.resent import SESSION_HEADER, Resent
+from ctxstream.gateway.resent import SESSION_HEADER, Resent, api_of
 from ctxstream.gateway.state import Gateway
 from ctxstream.gateway.upstream import ModelAnswer, forward, read_start, relay
 from ctxstream.processors.messages.json_text import dumps, loads
@@ -42,7 +41,10 @@ class ProxiedCall:
 
     def __init__(self, gateway: Gateway, request: web.Request) -> None:
         self._gateway, self._request, self._caller = gateway, request, gateway.access.caller(request)
-        self._settings, self._policy = gateway.settings, gateway.policy_for(self._caller)
+        self._settings, self._policy = (
+            gateway.settings,
+            gateway.policy_for(self._caller),
+        )
         self._owner, self._observes = owner_of(request), gateway.settings.mode == "observe"
         self._api, self._in_path = api_of(request)
         self._wants_answer = self._api is not None and not self._in_path.get("count")
@@ -53,7 +55,6 @@ class ProxiedCall:
         self._offer: Offer | None = None
 
     async def answer(self, session: ClientSession) -> web.StreamResponse:
-        """Forward the call, and relay its answer. Raises `Problem`."""
         if self._request.headers.get("upgrade", "").lower() == "websocket":
             raise Problem("no_websocket", "the ctxstream gateway does not forward WebSockets; use HTTP")
         memory = self._gateway.memory
@@ -70,7 +71,7 @@ class ProxiedCall:
             # Leaving the block closes an unfinished response, so the model stops when its caller hangs up.
             async with upstream:
                 with closing(ModelAnswer(is_read, upstream.content_type, self._learn_from, watch)) as answer:
-                    return await relay(self._request, upstream, start, self._headers(), answer)
+                    return await relay(self._request, upstream, start, self._added_headers(), answer)
 
     async def _ask_model(
         self, session: ClientSession, for_body: Share, for_edited: Share, spans: ExitStack
@@ -191,8 +192,7 @@ class ProxiedCall:
             if visit:
                 visit.when_answered(lambda: metrics.sized(outcome, visit.tokens))
 
-    def _headers(self) -> dict[str, str]:
-        """Return the headers that the gateway adds to the response."""
+    def _added_headers(self) -> dict[str, str]:
         headers: dict[str, object] = {"x-ctxstream-outcome": self._outcome, "x-ctxstream-reason": self._reason}
         if visit := self._visit:
             tokens = visit.tokens or visit.estimate
@@ -238,4 +238,4 @@ def _as_header(warnings: Sequence[str]) -> str:
             listed.append(item)
             room -= len(item) + 2
     unlisted = len(warnings) - len(listed)
-    return "; ".join([*listed, *[f"{unlisted} more"] * bool(unlisted)])
+    return "; ".join([*listed, f"{unlisted} more"] if unlisted else listed)

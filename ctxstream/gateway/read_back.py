@@ -10,7 +10,6 @@ import asyncio
 import hmac
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +21,7 @@ from ctxstream.gateway.destination import keys_in
 from ctxstream.gateway.resent import SESSION_HEADER
 from ctxstream.gateway.workers import Workers
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
-from ctxstream.processors.messages.json_text import JsonError, dumps, loads
+from ctxstream.processors.messages.json_text import dumps, object_in
 from ctxstream.streams.session.sync import digest
 
 _MOST_CALLS, _LONGEST_ARGUMENTS = 10_000, 2000
@@ -35,7 +34,7 @@ _IN_DOUBT = "It is not clear which conversation this call belongs to. Call the t
 
 @dataclass(slots=True)
 class Offer:
-    """A model call that offered the tool."""
+    """This is a model call that offered the tool."""
 
     client: str
     name: str | None
@@ -44,7 +43,7 @@ class Offer:
     """It is None while the workers have not taken the call."""
     turn: asyncio.Task[None] | None = None
     asked: list[str] = field(default_factory=list)
-    """The arguments, as JSON, of the answer's calls to the tool that have not been served yet."""
+    """These are the arguments, as JSON, of the answer's calls to the tool that have not been served yet."""
     _is_in_call: bool = False
 
     def follow(self, visit: Visit) -> None:
@@ -76,7 +75,6 @@ class ReadBack:
         self._offers = deque[Offer](maxlen=_MOST_CALLS)
 
     def offered(self, request: web.Request, caller: str | None) -> Offer:
-        """Note a model call that offers the tool."""
         self._offers.append(Offer(_client(request, caller), request.headers.get(SESSION_HEADER), owner_of(request)))
         return self._offers[-1]
 
@@ -86,10 +84,10 @@ class ReadBack:
         if turns := [one.turn for one in offers if one.turn]:
             await asyncio.wait(turns, timeout=seconds)
         newest = list({one.session_id: one for one in offers}.values())
-        asking = [one for one in newest if any(_is_same(text, arguments) for text in one.asked)]
+        asking = [one for one in newest if arguments in map(object_in, one.asked)]
         match asking or newest:
             case [offer] if offer.session_id:
-                offer.asked[:] = [text for text in offer.asked if not _is_same(text, arguments)]
+                offer.asked[:] = [text for text in offer.asked if object_in(text) != arguments]
             case [] | [_]:
                 raise Problem("not_found", _UNKNOWN)
             case _:
@@ -121,9 +119,3 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
         value = [inner for key, inner in value.items() if key not in ("tools", "input", "args")]
     for inner in value if isinstance(value, list) else ():
         yield from _objects(inner)
-
-
-def _is_same(text: str, arguments: dict[str, Any]) -> bool:
-    with suppress(JsonError):
-        return bool(loads(text) == arguments)
-    return False

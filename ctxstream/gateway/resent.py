@@ -1,24 +1,24 @@
-"""Read a proxied call: whose conversation it is, and its history by hashes. Only new messages are parsed."""
+"""Read a proxied call: its API, whose conversation it is, and its history by hashes. Only new messages are parsed."""
 
 import hashlib
 import re
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from cachetools import LRUCache, cached
 from msgspec import Raw
 
 from ctxstream.gateway.access import Problem
-from ctxstream.gateway.apis import Json, ModelApi
 from ctxstream.gateway.destination import keys_in
 from ctxstream.gateway.memory import MemoryBound
 from ctxstream.gateway.policy import Policy
-from ctxstream.processors.errors import InvalidMessage
+from ctxstream.processors import InvalidMessage
 from ctxstream.processors.formats.reading import check
+from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
-from ctxstream.processors.messages.json_text import JsonError, decoder, dumps, loads
+from ctxstream.processors.messages.json_text import JsonError, JsonObject, decoder, dumps, loads
 from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import SYSTEM_ROLES
 from ctxstream.processors.settings.tools import history_tool_in
@@ -39,25 +39,131 @@ _LISTS_TOOLS = re.compile(rb'"additional_tools"')
 _BYTES_PER_TURN, _BYTES_PER_MESSAGE = 8192, 200
 
 _seen: dict[bytes, tuple[str, str | None]] = {}
-"""The id and role of each recent message, by a hash of its bytes and of the id before it."""
+"""It has the id and role of each recent message, by a hash of its bytes and of the id before it."""
+
+
+class ModelApi(NamedTuple):
+    """The methods take a request's fields other than its history, which may be malformed."""
+
+    target: str
+    path: re.Pattern[str]
+    """Its group `count` matches the calls that only count tokens, and `model` or `deployment` a name."""
+    history_field: str
+    params: tuple[str, ...]
+    """These fields bear on how a request is built. No others reach Kafka, since some hold keys."""
+    refers_back: tuple[str, ...] = ()
+    """These fields name a history that the provider keeps."""
+    wrapper: str = ""
+    """This field may hold the whole request."""
+
+    def system(self, fields: JsonObject) -> list[JsonObject]:
+        """Return the system prompt as messages, if it has a field of its own."""
+        key, content = "content", None
+        if self.target == "openai_responses":
+            content = fields.get("instructions")
+        elif self.target == "anthropic":
+            content = _split_billing(fields.get("system"))[1]
+        elif self.target == "gemini":
+            system = fields.get("systemInstruction") or fields.get("system_instruction")
+            key, content = "parts", as_list(lookup(system, "parts") or system)
+        return [{"role": "system", key: content}] if content else []
+
+    def tools(self, fields: JsonObject) -> list[JsonObject]:
+        """Return the definitions that take up tokens. Hosted tools are left out if they may hold keys."""
+        tools = list(objects_in(fields.get("tools")))
+        if self.target == "anthropic":
+            return tools
+        if self.target == "gemini":
+            names = ("functionDeclarations", "function_declarations")
+            return [{name: tool[name]} for tool in tools for name in names if name in tool]
+        older = objects_in(fields.get("functions")) if self.target == "openai" else ()
+        return [*(one for one in tools if one.get("type") in ("function", "custom", "namespace")), *older]
+
+    def put_system(self, fields: JsonObject, system: list[JsonObject]) -> list[JsonObject]:
+        """Put a system prompt that the target has written into unparsed fields. Return what must open the history."""
+        match self.target, system:
+            case "anthropic", _:
+                billing, _ = _split_billing(loads(bytes(fields.get("system", b"null"))))
+                fields["system"], system = [*billing, *system], []
+            case "gemini", _:
+                fields.pop("system_instruction", None)
+                fields["systemInstruction"], system = {"parts": system}, []
+            case "openai_responses", [{"role": "system", "content": str(text)}, *others] if "instructions" in fields:
+                fields["instructions"], system = text, others
+            case "openai_responses", _:
+                fields.pop("instructions", None)
+        return system
+
+
+_APIS = (
+    ModelApi(
+        "openai",
+        re.compile(r"(/v1|/openai(/v1)?|/v1beta/openai)(/deployments/(?P<deployment>[^/]+))?/chat/completions"),
+        history_field="messages",
+        params=("max_tokens", "max_completion_tokens", "response_format"),
+    ),
+    ModelApi(
+        "openai_responses",
+        re.compile(r"(/v1|/openai(/v1)?)/responses(?P<count>/input_tokens)?"),
+        history_field="input",
+        params=("max_output_tokens", "store", "text"),
+        refers_back=("previous_response_id", "conversation"),
+    ),
+    ModelApi(
+        "anthropic",
+        re.compile(r"/v1/messages(?P<count>/count_tokens)?"),
+        history_field="messages",
+        params=("max_tokens", "thinking", "cache_control", "output_config", "compaction"),
+        refers_back=("thread",),
+    ),
+    ModelApi(
+        "gemini",
+        re.compile(r"/v1\w*/(?:[^:]+/)?models/(?P<model>[^/:]+):((streamG|g)enerateContent|(?P<count>countTokens))"),
+        history_field="contents",
+        params=("generationConfig", "generation_config"),
+        refers_back=("cachedContent", "cached_content"),
+        wrapper="generateContentRequest",
+    ),
+)
+
+
+def api_of(request: web.Request) -> tuple[ModelApi | None, dict[str, str | None]]:
+    """Return the API that a call is for, if it is one of these, and the groups of its path."""
+    for api in _APIS if request.method == "POST" else ():
+        if path := api.path.fullmatch(request.path.removesuffix("/")):
+            return api, path.groupdict()
+    return None, {}
+
+
+def as_list(parts: Any) -> list[Any]:
+    """Google's APIs take one object for a list of one."""
+    return parts if isinstance(parts, list) else [parts] if parts else []
+
+
+def _split_billing(system: Any) -> tuple[list[JsonObject], Any]:
+    """Claude Code opens `system` with a block that the API takes out, and that must stay first and apart."""
+    match system:
+        case [{"text": str(text)} as first, *others] if text.startswith("x-anthropic-billing-header"):
+            return [first], others
+    return [], system
 
 
 class Resent:
-    """A call as it came. Each `Raw` is a part of `body`. Raises `Problem` if the body cannot be managed."""
+    """This is a call as it came. Each `Raw` is a part of `body`. Raises `Problem` if the body cannot be managed."""
 
     outer: dict[str, Raw]
-    """The body's own fields, if the request is within one of them."""
+    """These are the body's own fields, if the request is within one of them."""
     fields: dict[str, Raw]
     opening: list[Raw]
-    """The system prompt's messages, where they stand in the same list as the others."""
+    """These are the system prompt's messages, where they stand in the same list as the others."""
     own: list[Raw]
-    """The messages after them. `history` has an id for each."""
+    """These messages follow them. `history` has an id for each."""
 
-    def __init__(self, api: ModelApi, body: bytes, in_path: Json, policy: Policy, memory: MemoryBound) -> None:
+    def __init__(self, api: ModelApi, body: bytes, in_path: JsonObject, policy: Policy, memory: MemoryBound) -> None:
         """`in_path` has the `model` or the `deployment`, if the path names one."""
         self.api, self.body, self.policy, self._memory = api, body, policy, memory
         self.outer, self.fields, given = self._split()
-        others = {name: self._parsed(value) for name, value in self.fields.items() if name != api.history}
+        others = {name: self._parsed(value) for name, value in self.fields.items() if name != api.history_field}
         if name := next(filter(others.get, api.refers_back), None):
             raise Problem(name, f"with {name}, the provider holds the history")
         apart = api.system(others)
@@ -93,8 +199,8 @@ class Resent:
         self.family = digest(ascii([who, self.api.target, self.model, *tenancy]).encode())
         """Calls may share a session only if this is equal."""
         client = headers.get("user-agent", "").partition("/")[0][:64]
-        self.labels: Json = {"metadata": {"client": client}} if client.isprintable() and client else {}
-        """The fields that every turn of this call has."""
+        self.labels: JsonObject = {"metadata": {"client": client}} if client.isprintable() and client else {}
+        """Every turn of this call has these fields."""
         self.labels |= {"owner": owner} if owner else {}
 
     def _split(self) -> tuple[dict[str, Raw], dict[str, Raw], list[Raw]]:
@@ -102,18 +208,18 @@ class Resent:
             outer, fields = {}, loads(self.body, _FIELDS)
             if self.api.wrapper and self.api.wrapper in fields:
                 outer, fields = fields, loads(bytes(fields[self.api.wrapper]), _FIELDS)
-            history = fields.get(self.api.history, Raw(b"[]"))
+            history = fields.get(self.api.history_field, Raw(b"[]"))
             if memoryview(history)[0] == ord("["):
                 return outer, fields, _ITEMS(history)
         except (JsonError, RecursionError):
             raise Problem("invalid_turn", "the body is not a JSON object") from None
         only = self._parsed(history)  # Responses takes a text for a list of one message, and Gemini an object.
-        is_text = isinstance(only, str) and self.api.history == "input"
+        is_text = isinstance(only, str) and self.api.history_field == "input"
         return outer, fields, [Raw(dumps({"role": "user", "content": only})) if is_text else history]
 
     def _added_tools(self, items: list[Raw]) -> list[Any]:
         """Codex lists its tools in the history, and adds an item when an MCP server connects late."""
-        is_responses = self.api.history == "input"
+        is_responses = self.api.history_field == "input"
         return [self._message(one).get("tools") for one in items if is_responses and _LISTS_TOOLS.search(one, 0, 256)]
 
     def _identified(self, messages: list[Raw]) -> Iterator[tuple[str, str | None]]:
@@ -136,7 +242,7 @@ class Resent:
             message = Raw(dumps(_sampled(fields, most, cuts_text=not self.policy.why_closed)))
         return message
 
-    def _message(self, text: Raw) -> Json:
+    def _message(self, text: Raw) -> JsonObject:
         if not isinstance(fields := self._parsed(text), dict):
             raise Problem("invalid_turn", "the request's messages must be objects")
         return fields
@@ -160,7 +266,7 @@ def _sampled(value: Any, most: int, cuts_text: bool) -> Any:
 
 
 @cached(LRUCache(1024), key=lambda *arguments: digest(dumps(arguments)))
-def _system_length(opening: list[Json], format: str) -> int:
+def _system_length(opening: list[JsonObject], format: str) -> int:
     """Count the messages that make up the system prompt, which most calls repeat."""
     try:
         for index, message in enumerate(opening):
@@ -170,7 +276,7 @@ def _system_length(opening: list[Json], format: str) -> int:
     return system_length([(message, format) for message in opening])
 
 
-def _role(message: Json) -> str | None:
+def _role(message: JsonObject) -> str | None:
     if "role" in message or "type" not in message:
         return "assistant" if message.get("role") == "model" else str(message.get("role"))[:16]
     return "tool" if str(message["type"]).endswith(("_output", "_response")) else "assistant"

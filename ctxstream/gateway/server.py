@@ -1,4 +1,4 @@
-"""`ctxstream gateway` from start to stop."""
+"""Run `ctxstream gateway`: listen, route each call, and stop in order."""
 
 import asyncio
 import gc
@@ -15,10 +15,9 @@ from opentelemetry.trace import SpanKind
 from ctxstream.gateway.access import INTERNAL_ERROR, Problem, json_response
 from ctxstream.gateway.destination import API_PATHS, is_for_turns_api
 from ctxstream.gateway.memory import return_large_blocks
-from ctxstream.gateway.openapi import document
 from ctxstream.gateway.proxy import ProxiedCall
 from ctxstream.gateway.state import Gateway
-from ctxstream.gateway.turns import TurnsApi
+from ctxstream.gateway.turns import TurnsApi, openapi_document
 from ctxstream.gateway.upstream import LONGEST_HEADER, open_session
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import watch_config
@@ -104,7 +103,7 @@ def _application(gateway: Gateway, session: ClientSession) -> web.Application:
         return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
 
     async def openapi(_: web.Request) -> web.Response:
-        return json_response(document())
+        return json_response(openapi_document())
 
     async def mcp(request: web.Request) -> web.Response:
         try:

@@ -35,5 +35,4 @@ class Gateway:
         self.memory.configure(self.settings)
 
     def policy_for(self, caller: str | None) -> Policy:
-        """Return what the caller's profile means for its proxied calls."""
         return self._policies[self.settings.profiles.get(caller or "")]

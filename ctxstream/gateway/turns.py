@@ -1,23 +1,27 @@
-"""The turns API: the records of `turns` and `contexts` over HTTP."""
+"""The turns API: the records of `turns` and `contexts` over HTTP, and the OpenAPI document that describes it."""
 
+from functools import cache
+from importlib.metadata import version
 from typing import Any
 
 from aiohttp import web
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 
-from ctxstream.gateway.access import Problem, json_response
+from ctxstream.gateway.access import ERROR_CODES, Problem, json_response
 from ctxstream.gateway.memory import Share
 from ctxstream.gateway.state import Gateway
-from ctxstream.processors.messages.json_text import JsonError, loads
+from ctxstream.processors.messages.json_text import JsonError, dumps, loads
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.client.client import read_history
 from ctxstream.streams.client.errors import TurnError, raise_for_error
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.records.reply import Reply
-from ctxstream.streams.records.turn import MAX_TURN_BYTES
+from ctxstream.streams.records.reply import Reply, StoredHistory
+from ctxstream.streams.records.turn import MAX_TURN_BYTES, Turn
 from ctxstream.streams.records.wire import SCOPED, caller_of, scope_of
 
-SESSION_PATH = "/v1/sessions/{id}"
-_ID = "{id:[^/]+}"  # aiohttp's own pattern leaves out braces.
+_SESSION_PATH = "/v1/sessions/{id}"
+_PROXY_ERRORS = ("unknown_provider", "no_websocket", "unredacted", "upstream_unreachable")
 _COPIES_OF_A_PAGE = 3  # Parsed, and in the response as text and as bytes.
 
 
@@ -28,8 +32,7 @@ class TurnsApi:
         self._gateway = gateway
 
     def routes(self) -> list[web.RouteDef]:
-        """`GET` and `DELETE` are served on the session and on its turns alike."""
-        session = SESSION_PATH.format(id=_ID)
+        session = _SESSION_PATH.format(id="{id:[^/]+}")  # aiohttp's own pattern leaves out braces.
         return [
             web.post(f"{session}/turns", self._post),
             *(web.get(path, self._get) for path in (session, f"{session}/turns")),
@@ -78,8 +81,8 @@ class TurnsApi:
         return _response(await self._ask(request, self._session_id(request), _options(request, "forget")))
 
     async def _no_such_route(self, request: web.Request) -> web.Response:
-        known = f"POST {SESSION_PATH}/turns, and GET or DELETE {SESSION_PATH}"
-        is_session = request.rel_url.raw_path.removesuffix("/turns").count("/") == SESSION_PATH.count("/")
+        known = f"POST {_SESSION_PATH}/turns, and GET or DELETE {_SESSION_PATH}"
+        is_session = request.rel_url.raw_path.removesuffix("/turns").count("/") == _SESSION_PATH.count("/")
         raise Problem("method_not_allowed" if is_session else "not_found", f"the turns API has {known}")
 
     def _session_id(self, request: web.Request) -> str:
@@ -136,3 +139,67 @@ def _is_only_of(profiles: list[str], pipeline: object, config: Configuration) ->
     users = [name for name, profile in config.service.profiles.items() if profile.settings.get("pipeline") == pipeline]
     is_open = pipeline == config.settings().pipeline or pipeline not in list(config.service.pipelines)
     return bool(users) and not is_open and all(name in profiles for name in users)
+
+
+class Cause(BaseModel):
+    code: str
+    message: str
+
+
+class Failure(BaseModel):
+    """An error reply, or the gateway's own error, which has only these fields."""
+
+    status: str
+    error: Cause
+    turn_id: str | None = None
+
+
+@cache
+def openapi_document() -> bytes:
+    models = [(model, "validation") for model in (Turn, Reply, StoredHistory, Failure)]
+    schemas = models_json_schema(models, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
+    session = [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}]
+    owner = _query("owner", "string", "Refuse if the session has another owner.")
+    paging = [
+        _query("limit", "integer", "The most messages to return, counted from the newest."),
+        _query("before", "string", "Return only messages that precede the one with this id."),
+    ]
+    send = _operation("sendTurn", "Apply a turn, and get its reply.", Reply)
+    read = _operation("readHistory", "Read the stored messages.", StoredHistory)
+    forget = _operation("forgetSession", "Erase the session.", Reply)
+    paths = {
+        f"{_SESSION_PATH}/turns": {
+            "parameters": session,
+            "post": send | {"requestBody": {"required": True, "content": _json_of(Turn)}},
+        },
+        _SESSION_PATH: {
+            "parameters": session,
+            "get": read | {"parameters": [owner, *paging]},
+            "delete": forget | {"parameters": [owner]},
+        },
+    }
+    return dumps(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "ctxstream turns API", "version": version("ctxstream")},
+            "security": [{"token": []}, {}],
+            "paths": paths,
+            "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        }
+    )
+
+
+def _operation(name: str, summary: str, answer: type[BaseModel]) -> dict[str, Any]:
+    responses = {"200": {"description": answer.__doc__, "content": _json_of(answer)}}
+    for status, codes in ERROR_CODES.items():
+        if own := [code for code in codes if code not in _PROXY_ERRORS]:
+            responses[str(status)] = {"description": ", ".join(own), "content": _json_of(Failure)}
+    return {"operationId": name, "summary": summary, "responses": responses}
+
+
+def _query(name: str, kind: str, description: str) -> dict[str, Any]:
+    return {"name": name, "in": "query", "description": description, "schema": {"type": kind}}
+
+
+def _json_of(model: type[BaseModel]) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}

@@ -13,9 +13,8 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from ctxstream.gateway.access import Problem
-from ctxstream.gateway.apis import Json
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
-from ctxstream.processors.messages.json_text import JsonError, dumps, loads
+from ctxstream.processors.messages.json_text import JsonError, JsonObject, dumps, loads
 from ctxstream.processors.tokens.calibration import holds_hosted_call
 
 LONGEST_HEADER = 2**15
@@ -42,15 +41,15 @@ class ModelAnswer:
         is_read: bool,
         content_type: str,
         at_end: Callable[["ModelAnswer"], None],
-        watch: Callable[[Json], None] | None = None,
+        watch: Callable[[JsonObject], None] | None = None,
     ) -> None:
         self._is_read, self._watch, self.is_stream = is_read, watch, content_type == "text/event-stream"
         self._at_end: Callable[[ModelAnswer], None] | None = at_end
         self._unread = bytearray()
         self._data: list[bytes] = []
-        self.usage: Json = {}
+        self.usage: JsonObject = {}
         self.error = ""
-        """An error that came in the place of an answer, as JSON."""
+        """It is the JSON of an error that came in the place of an answer."""
         self._is_complete = False
         self.broke_off = False
         """Once the body has ended, this tells whether the model API stopped too early."""
@@ -97,10 +96,10 @@ class ModelAnswer:
                     self.usage |= {name: figure for name, figure in usage.items() if figure}
                 error = event if event.get("type") == "error" else event.get("error") or lookup(event, "response.error")
                 self.error = dumps(error).decode() if error else self.error
-                self._is_complete |= bool(error) or _is_last(event)
+                self._is_complete |= bool(error) or _ends_stream(event)
 
 
-def _usage_in(event: Json) -> Any:
+def _usage_in(event: JsonObject) -> Any:
     """Return the usage that a whole response or an event reports. Each API has it under one of these names."""
     holder = event if event.get("usage") else event.get("response") or event.get("message")
     usage = lookup(holder, "usage") or event.get("usageMetadata")
@@ -110,8 +109,7 @@ def _usage_in(event: Json) -> Any:
     return usage
 
 
-def _is_last(event: Json) -> bool:
-    """Tell whether a stream is complete with this event."""
+def _ends_stream(event: JsonObject) -> bool:
     answers = objects_in(event.get("choices") or event.get("candidates"))
     is_finished = any(one.get("finish_reason") or one.get("finishReason") for one in answers)
     return is_finished or event.get("type") in _LAST_EVENTS or bool(lookup(event, "promptFeedback.blockReason"))
@@ -132,9 +130,7 @@ async def forward(
     session: aiohttp.ClientSession, request: web.Request, url: URL, body: bytes
 ) -> aiohttp.ClientResponse:
     """Send the body, and return the response once its headers have come. Release it after use. Raises `Problem`."""
-    headers = _passed_on(request.headers)
-    for name in [name for name in headers if name.lower().startswith("x-ctxstream-")]:
-        headers.popall(name, None)
+    headers = _passed_on(request.headers, "x-ctxstream-")
     headers["accept-encoding"] = "identity"  # A compressor would hold events back.
     if body:
         headers["content-length"] = str(len(body))
@@ -215,8 +211,9 @@ async def _slices(body: bytes) -> AsyncIterator[bytes]:
         yield body[start : start + _SLICE_BYTES]
 
 
-def _passed_on(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+def _passed_on(headers: CIMultiDictProxy[str], *own_prefixes: str) -> CIMultiDict[str]:
     dropped = _OF_ONE_HOP | {name.strip() for name in headers.get("connection", "").lower().split(",")}
+    dropped |= {name for name in map(str.lower, headers) if name.startswith(own_prefixes)}
     if headers.get("content-encoding", "").lower() in _DECODED:
         dropped.add("content-encoding")
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)

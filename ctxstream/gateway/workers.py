@@ -65,7 +65,6 @@ class Workers:
             await asyncio.wait(self._sending, timeout=left)
 
     def in_background(self, sending: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Send a turn that no call waits for."""
         self._sending.add(task := asyncio.create_task(sending))
         task.add_done_callback(self._sending.discard)
         return task
@@ -78,7 +77,6 @@ class Workers:
         return self._batch
 
     def start_batch(self) -> None:
-        """Let the waiting turns go now."""
         self._batch.set()
 
     def after(self, seconds: float, start: Callable[[], None]) -> None:
@@ -108,7 +106,6 @@ class Workers:
 
 @contextmanager
 def as_problems() -> Iterator[None]:
-    """Raise a transport's errors as the gateway's own."""
     try:
         yield
     except TurnError as error:
@@ -129,10 +126,18 @@ class _Sessions(InProcess):
 
 
 class StandIn:
-    """The gateway's own sessions. Their summaries are local, and they end when idle, as `forget` cannot reach them."""
+    """The gateway's own sessions have local summaries, and end when idle, since `forget` cannot reach them."""
 
     def __init__(self, config: Configuration, pipelines: Collection[str]) -> None:
-        self._values, self._pipelines = config.values, pipelines
+        self._values = _without_llm(config.values) | {
+            "profiles": {name: _without_llm(table) for name, table in config.values.get("profiles", {}).items()},
+            # The plugins of other pipelines need not be installed here.
+            "pipelines": {
+                name: one if name in pipelines else {"processors": ["default"]}
+                for name, one in config.values.get("pipelines", {}).items()
+            },
+            "worker": {"cache_bytes": _STAND_IN_BYTES},
+        }
         self._sessions: InProcess | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._for_long_history = asyncio.Lock()
@@ -143,24 +148,12 @@ class StandIn:
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._drop)
-        sessions = self._sessions = self._sessions or _Sessions(self._config())
+        sessions = self._sessions = self._sessions or _Sessions(Configuration(self._values))
         async with self._for_long_history if size > MAX_TURN_BYTES // 2 else nullcontext():
             yield sessions
 
     def _drop(self) -> None:
         self._sessions = None
-
-    def _config(self) -> Configuration:
-        local = {
-            "profiles": {name: _without_llm(table) for name, table in self._values.get("profiles", {}).items()},
-            # The plugins of other pipelines need not be installed here.
-            "pipelines": {
-                name: one if name in self._pipelines else {"processors": ["default"]}
-                for name, one in self._values.get("pipelines", {}).items()
-            },
-            "worker": {"cache_bytes": _STAND_IN_BYTES},
-        }
-        return Configuration(_without_llm(self._values) | local)
 
 
 def _without_llm(table: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,6 @@ def submit(thread: str, work: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run_blocking(thread: str, work: Coroutine[Any, Any, T]) -> T:
-    """Do the work as `submit` does, and block until it is done."""
     result = submit(thread, work)
     try:
         return result.result()

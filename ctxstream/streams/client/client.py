@@ -13,7 +13,7 @@ from typing import Any, Self, TypedDict, Unpack
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from ctxstream.processors.errors import ConfigError, CtxstreamError
+from ctxstream.processors import ConfigError, CtxstreamError
 from ctxstream.processors.messages.schema import FormatName
 from ctxstream.processors.messages.sdk_objects import message_in, plain
 from ctxstream.processors.settings.validation import describe
@@ -48,7 +48,7 @@ class TurnOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Backfill:
-    """What `load_history` returns when the session's settings or its owner are to be restored too."""
+    """`load_history` returns this when the session's settings or its owner are to be restored too."""
 
     messages: Iterable[MessageLike]
     settings: Mapping[str, Any] | None = None
@@ -57,7 +57,6 @@ class Backfill:
 
 Loaded = Iterable[MessageLike] | Backfill | None
 ReadPage = Callable[[int | None, str | None], Awaitable[Reply]]
-HistoryLoader = Callable[[str], Loaded | Awaitable[Loaded]]
 
 
 class Client:
@@ -75,7 +74,7 @@ class Client:
         kafka: Mapping[str, Any] | None = None,
         config: str | Path | None = None,
         reply_partition: int | None = None,
-        load_history: HistoryLoader | None = None,
+        load_history: Callable[[str], Loaded | Awaitable[Loaded]] | None = None,
         timeout: float = 30,
         delta_bytes: int = 128 * 2**20,
     ) -> None:
@@ -131,9 +130,8 @@ class Client:
         **options: Unpack[TurnOptions],
     ) -> Reply:
         """Set the whole history. With `if_absent`, an existing one is left alone."""
-        return await self._turn(
-            session_id, options, op="replace", messages=_plain_messages(messages), if_absent=if_absent
-        )
+        history = _plain_messages(messages)
+        return await self._turn(session_id, options, op="replace", messages=history, if_absent=if_absent)
 
     async def sync(
         self, session_id: str, messages: Iterable[MessageLike], *, dry_run: bool = False, **options: Unpack[TurnOptions]

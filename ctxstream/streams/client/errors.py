@@ -13,12 +13,12 @@ CtxstreamError
 └── ClientClosed
 """
 
-from ctxstream.processors.errors import CtxstreamError
+from ctxstream.processors import CtxstreamError
 from ctxstream.streams.records.reply import Reply
 
 
 class TurnError(CtxstreamError):
-    """Raised itself for a code that has no class. `reply` is None if the client refused to send the turn."""
+    """It is raised itself for a code that has no class. `reply` is None if the client refused to send the turn."""
 
     code = "error"
 
@@ -26,7 +26,7 @@ class TurnError(CtxstreamError):
         super().__init__(message)
         self.reply = reply
         self.applied = bool(reply and reply.error and reply.error.applied)
-        """Whether the history changed all the same."""
+        """It tells whether the history changed all the same."""
         if reply and reply.error:
             self.code = reply.error.code
 
@@ -78,8 +78,7 @@ class ReplyTimeout(CtxstreamError, TimeoutError):
 
     def __init__(self, message: str, session_id: str = "", turn_id: str = "") -> None:
         super().__init__(message)
-        self.session_id = session_id
-        self.turn_id = turn_id
+        self.session_id, self.turn_id = session_id, turn_id
 
 
 class ClientClosed(CtxstreamError):

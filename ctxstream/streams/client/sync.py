@@ -11,52 +11,51 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ctxstream.processors.messages.json_text import dumps
+from ctxstream.processors.messages.json_text import JsonObject, dumps
 from ctxstream.processors.messages.message import SYSTEM_ROLES
 from ctxstream.streams.client.errors import TooLarge
 from ctxstream.streams.records.reply import Outline, Reply
 from ctxstream.streams.records.turn import MAX_TURN_BYTES, MAX_TURN_MESSAGES
 from ctxstream.streams.session.sync import system_digest
 
-Json = dict[str, Any]
-Ask = Callable[[Json], Awaitable[Reply]]
-"""Sends a turn to one session, and raises as `Transport.ask` does."""
+Ask = Callable[[JsonObject], Awaitable[Reply]]
+"""It sends a turn, and raises as `Transport.ask` does."""
 _FULL_TURN = MAX_TURN_BYTES * 7 // 8
 
 
 class Held(NamedTuple):
-    """The hashes of what a session is taken to hold. Whatever has no hash here is sent."""
+    """These are the hashes of what a session is taken to hold. Whatever has no hash here is sent."""
 
     through: str | None = None
-    """The id of its last message."""
+    """This is the id of its last message."""
     system: str | None = None
     settings: str | None = None
 
 
 @dataclass(frozen=True)
 class WholeHistory:
-    """A conversation as one call of the model has it. `roles` and `ids` have one item for each of `messages`."""
+    """This is a conversation as one model call has it. `roles` and `ids` have one item for each of `messages`."""
 
     format: str
-    settings: Json
-    system: Sequence[Json]
-    messages: Sequence[Json]
+    settings: JsonObject
+    system: Sequence[JsonObject]
+    messages: Sequence[JsonObject]
     roles: Sequence[str | None]
     ids: Sequence[str]
-    """They come from `matching.chained_ids`."""
+    """They come from `session.sync.chained_ids`."""
     settings_digest: str | None = None
     """Without it, every turn repeats the settings."""
     sizes: Sequence[int] = ()
-    """The length of each message as JSON, if it is known. A long history is then split without being written out."""
+    """If each message's length as JSON is known, a long history is split without being written out."""
 
     @cached_property
     def hashes(self) -> Held:
-        """What a session holds once it has taken this history."""
+        """A session holds these once it has taken this history."""
         return Held(self.ids[-1] if self.ids else None, system_digest(map(dumps, self.system)), self.settings_digest)
 
     @cached_property
     def last_answer(self) -> int:
-        """The index at which the model's last answer starts, or 0."""
+        """This is the index at which the model's last answer starts, or 0."""
         index = len(self.roles)
         for wanted in (False, True):
             while index and (self.roles[index - 1] == "assistant") is wanted:
@@ -83,7 +82,7 @@ async def sync(
 ) -> Reply:
     """Return the reply with the request, or else with the outline of a session that `may_rewind` has spared.
 
-    `held` is the first guess. `fields` are added to the turns.
+    `held` is the first guess. `fields`, which name the session, are added to the turns.
     """
     rewind = False
     while True:
@@ -97,7 +96,7 @@ async def sync(
         fields = {**fields, "usage": None}  # It belongs to a request that is not the session's last.
 
 
-async def _send(ask: Ask, history: WholeHistory, held: Held, fields: Json) -> Reply:
+async def _send(ask: Ask, history: WholeHistory, held: Held, fields: JsonObject) -> Reply:
     """Send one turn, or several if one would be too large."""
     count, most = len(history.ids), MAX_TURN_MESSAGES - len(history.system)
     start = next(end for end in range(count, 0, -1) if history.ids[end - 1] == held.through) if held.through else 0
@@ -109,8 +108,9 @@ async def _send(ask: Ask, history: WholeHistory, held: Held, fields: Json) -> Re
         if end < count and fields.get("dry_run"):
             raise TooLarge("the messages that are new do not fit into one turn")
         ending = {"emit": True} if end == count else {"emit": False, "usage": None, "overflow": None}
+        given = {name: value for name, value in (fields | ending).items() if value is not None}
         try:
-            reply = await ask(_turn(history, held, start, end) | _without_none(fields | ending))
+            reply = await ask(_turn(history, held, start, end) | given)
         except TooLarge as error:
             if error.reply or (most := (end - start) // 2) < 1:
                 raise
@@ -120,8 +120,8 @@ async def _send(ask: Ask, history: WholeHistory, held: Held, fields: Json) -> Re
         start, held = end, history.hashes
 
 
-def _turn(history: WholeHistory, held: Held, start: int, end: int) -> Json:
-    turn: Json = {"op": "sync", "format": history.format, "messages": history.messages[start:end]}
+def _turn(history: WholeHistory, held: Held, start: int, end: int) -> JsonObject:
+    turn: JsonObject = {"op": "sync", "format": history.format, "messages": history.messages[start:end]}
     omitted = turn["omitted"] = {"through": history.ids[start - 1]} if start else {}
     if held.system == history.hashes.system:
         omitted["system"] = held.system
@@ -132,7 +132,3 @@ def _turn(history: WholeHistory, held: Held, start: int, end: int) -> Json:
     else:
         turn["settings"] = history.settings
     return turn
-
-
-def _without_none(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}

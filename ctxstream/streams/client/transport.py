@@ -1,7 +1,4 @@
-"""The way to the sessions: write a turn to `turns`, and pick its reply out of `contexts`.
-
-`streams.in_process` does the same without Kafka.
-"""
+"""Write a turn to `turns`, and pick its reply out of `contexts`. `streams.in_process` does the same without Kafka."""
 
 import asyncio
 import os
@@ -45,8 +42,7 @@ class Transport(Protocol):
         Raises `TurnError` for an error reply, and `ReplyTimeout`, `ClusterError` or `ClientClosed` if there is none.
         """
 
-    async def close(self) -> None:
-        """Stop for good."""
+    async def close(self) -> None: ...
 
 
 class KafkaTransport:
@@ -66,13 +62,12 @@ class KafkaTransport:
     async def ask(
         self, turn: Mapping[str, Any], timeout: float | None = None, spent: float = 0, headers: Headers = ()
     ) -> Reply:
-        """Connect if need be, and send the turn with these Kafka headers."""
         timeout, started = self.timeout if timeout is None else timeout, time.monotonic() - spent
         link = await self.connect(timeout, spent)
         turn = with_id({**turn, "reply_partition": link.reply_partition})
         value, session_id, topic = encode_turn(turn), turn["session_id"], link.writer.topic
         if turn.get("op") == "forget":
-            link.held.drop(session_id)
+            link.held.pop(session_id, None)
         with sending(topic, session_id, str(turn["id"]), headers) if may_trace(headers) else nullcontext():
             (call_headers, reply), named = link.inbox.expect(), link.held.get(session_id)
             headers = [*with_trace(headers), *call_headers, *([(HOLDS_HEADER, named.header)] if named else ())]
@@ -216,7 +211,6 @@ class Inbox:
                     reply.set_result(record.value or b"")
 
     def fail_all(self, error: Exception) -> None:
-        """Raise this in every waiting call."""
         for reply in self._waiting.values():
             if not reply.done():
                 reply.set_exception(error)
@@ -242,35 +236,24 @@ async def open_inbox(service: ServiceConfig, partitions: Collection[int] | None 
             await asyncio.wait([delivery])
 
 
-class HeldRequests:
+class HeldRequests(LRUCache[str, HeldRequest]):
     """The last request of each recent session is kept, up to `most_bytes` in all, so the next can come as a delta."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._requests = LRUCache[str, HeldRequest](most_bytes, lambda held: len(held.json))
-
-    def get(self, session_id: str) -> HeldRequest | None:
-        """Return the request to name in the session's next turn."""
-        return self._requests.get(session_id)
-
-    def drop(self, session_id: str) -> None:
-        self._requests.pop(session_id, None)
+        super().__init__(most_bytes, lambda held: len(held.json))
 
     def read(self, reply: bytes, named: HeldRequest | None) -> dict[str, Any]:
         """Return the reply's fields, with its whole request. `named` is the request that its turn named."""
         fields: dict[str, Any] = loads(reply)
         if fields["status"] == "ok":
-            self.drop(fields["session_id"])
+            self.pop(fields["session_id"], None)
         if named and "delta" in fields:
             held = named.updated(fields.pop("delta"))
             fields["request"] = loads(held.json)
-            if len(held.json) <= self._requests.maxsize:
-                self._requests[fields["session_id"]] = held
-        elif "request" in fields and _WORTH_HOLDING <= len(reply) <= self._requests.maxsize:
-            self._requests[fields["session_id"]] = HeldRequest.of(_request_in(reply, fields))
+            if len(held.json) <= self.maxsize:
+                self[fields["session_id"]] = held
+        elif "request" in fields and _WORTH_HOLDING <= len(reply) <= self.maxsize:
+            # The sender's own `metadata` comes first, and may have keys of the same name.
+            keys = dumps(fields | {"request": None}).count(REQUEST_KEY)
+            self[fields["session_id"]] = HeldRequest.of(reply.split(REQUEST_KEY, keys)[-1][:-1])
         return fields
-
-
-def _request_in(reply: bytes, fields: dict[str, Any]) -> bytes:
-    # The sender's own `metadata` comes first, and may have keys of the same name.
-    earlier = dumps(fields | {"request": None}).count(REQUEST_KEY) - 1
-    return reply.split(REQUEST_KEY, earlier + 1)[-1][:-1]
