@@ -17,7 +17,7 @@ from ctxstream.processors.ledger.frozen import Frozen, Stretches, Thaw
 from ctxstream.processors.ledger.ledger import Ledger
 from ctxstream.processors.messages.exchanges import Grouping
 from ctxstream.processors.messages.json_text import HeldJson
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import Transform
 from ctxstream.processors.recall.read_history import with_answers

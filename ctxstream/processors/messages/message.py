@@ -1,4 +1,4 @@
-"""The message that processors work on. Every input format is read into this one shape."""
+"""A message as it is stored, and as processors work on it. Every input format is read into that one shape."""
 
 import html
 import re
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
 
-from ctxstream.processors.messages.json_text import FrozenDict, dumps, loads, object_in
+from ctxstream.processors.messages.json_text import FrozenDict, HeldJson, dumps, loads, object_in, value_of
 
 Part = dict[str, Any]
 Change = Callable[[str], str]
@@ -52,6 +52,34 @@ class Value(Struct, frozen=True):
         def replace(self, **changes: Any) -> Self: ...
     else:
         replace = Struct.__replace__
+
+
+class StoredMessage(Struct, frozen=True, gc=False):
+    """One message of a session's history, as it was sent."""
+
+    position: int
+    id: str
+    at: int | None
+    kind: str
+    """The role, or `head` for the system messages that open the history."""
+    pinned: bool
+    json: HeldJson
+    format: str | None = None
+    """The format that it is read as. None for the Chat Completions and Anthropic shapes, which may mix."""
+
+    @property
+    def body(self) -> bytes:
+        return bytes(self.json)
+
+    def fields(self) -> dict[str, Any]:
+        """Parse the message's JSON. Changing the result does not change the message."""
+        fields: dict[str, Any] = value_of(self.json)
+        return fields
+
+    @property
+    def permanent(self) -> bool:
+        """Say whether the message stays verbatim however old it gets."""
+        return self.pinned or self.kind == "head"
 
 
 class Origin(Value, frozen=True):

@@ -7,9 +7,9 @@ from typing import Any
 from ctxstream.processors.errors import InvalidMessage
 from ctxstream.processors.formats.reading import READERS, check, opens_with, recognized, stored_message
 from ctxstream.processors.messages.json_text import JsonError, checked_dumps, loads, weight_of
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.messages.schema import FormatName
 from ctxstream.processors.messages.sdk_objects import plain
-from ctxstream.processors.messages.stored import StoredMessage
 
 
 class History:

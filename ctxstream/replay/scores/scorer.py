@@ -11,8 +11,7 @@ from ctxstream.processors.formats.base import REPLY_PRIMER
 from ctxstream.processors.formats.claude import added_tool_tokens
 from ctxstream.processors.formats.rules import violations
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.messages.message import ITEMS
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import ITEMS, StoredMessage
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.replay.player import Player, masked
 from ctxstream.replay.scores.needs import Needs

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import islice, takewhile
 
 from ctxstream.processors.formats.reading import read
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.streams.session.ops import Change, Fields
 from ctxstream.streams.session.sync import message_digest
 from ctxstream.streams.storage.rows import NOWHERE, Aborted

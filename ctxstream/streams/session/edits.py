@@ -20,8 +20,15 @@ from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.ledger.entry import WHOLE, Entry
 from ctxstream.processors.ledger.shorten import shortened
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
-from ctxstream.processors.messages.message import CALL_SLOT, SYSTEM_ROLES, Part, kind_of, server_tool_ids, text_part
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import (
+    CALL_SLOT,
+    SYSTEM_ROLES,
+    Part,
+    StoredMessage,
+    kind_of,
+    server_tool_ids,
+    text_part,
+)
 from ctxstream.streams.config.service import WindowConfig
 from ctxstream.streams.session.ops import Change, Fields
 from ctxstream.streams.session.sync import digest

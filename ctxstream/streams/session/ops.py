@@ -10,8 +10,7 @@ from ctxstream.processors import AgentState, History, Memory, SessionConfig
 from ctxstream.processors.engine.engine import snippets
 from ctxstream.processors.formats.reading import opens_with, read, read_new, stored_message
 from ctxstream.processors.messages.json_text import dumps, loads
-from ctxstream.processors.messages.message import RESTATED, SYSTEM_ROLES
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import RESTATED, SYSTEM_ROLES, StoredMessage
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.validation import frozen
 from ctxstream.streams.config import Configuration

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ctxstream.processors import ContextResult, Memory, ProcessorError
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.tokens.calibration import holds_hosted_call, is_plausible, read_usage, with_usage
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import RejectedEvent, SummaryRecord, SummaryRequest, TranscriptLine, TurnEvent

@@ -14,7 +14,7 @@ from msgspec.structs import astuple, replace
 import ctxstream
 from ctxstream.processors.ledger.frozen import Stretches, Thaw
 from ctxstream.processors.messages.json_text import hold_text
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.streams.records.wire import MalformedRecord
 from ctxstream.streams.session.state import RowMark, Session
 from ctxstream.streams.storage.codec import decode_row, encode_row

@@ -8,7 +8,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from ctxstream.processors import ConfigError, History, Memory, RenderCache
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.wire import caller_of
 from ctxstream.streams.session.cost import Meter

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ctxstream.processors import History
 from ctxstream.processors.formats.reading import opens_with, stored_message
 from ctxstream.processors.messages.json_text import canonical, dumps
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.state.memory import REWOUND
 from ctxstream.streams.records.events import messages_of

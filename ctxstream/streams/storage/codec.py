@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from ctxstream.processors import Memory
 from ctxstream.processors.messages.json_text import decoder, dumps, hold_text, loads
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.pausing import may_pause
 from ctxstream.streams.records.events import Event, ExpireEvent, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.wire import FORMAT, MalformedRecord, Record, Refusal, load_versioned

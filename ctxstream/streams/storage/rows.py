@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple
 from msgspec import Struct
 from typing_extensions import TypeVar
 
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.state.agent import Excerpt
 from ctxstream.processors.tokens.calibration import Calibrations
 

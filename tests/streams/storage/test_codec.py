@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ctxstream.processors.messages.json_text import hold
-from ctxstream.processors.messages.stored import StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.state.agent import Excerpt
 from ctxstream.processors.state.memory import Item, Pending, Summary
 from ctxstream.processors.tokens.calibration import Calibration

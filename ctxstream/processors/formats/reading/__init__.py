@@ -20,10 +20,9 @@ from ctxstream.processors.formats.reading import (
 )
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, objects_in
 from ctxstream.processors.messages.json_text import hold, value_of
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, StoredMessage
 from ctxstream.processors.messages.schema import CommonShape, MessageShape
 from ctxstream.processors.messages.sdk_objects import message_in
-from ctxstream.processors.messages.stored import StoredMessage
 from ctxstream.processors.settings.validation import describe
 
 
