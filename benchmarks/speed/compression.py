@@ -22,7 +22,8 @@ from benchmarks.speed.workloads import turn_of
 from ctxstream.processors.testing import assistant, user
 from ctxstream.processors.tokens import count_text
 from ctxstream.streams.config import Configuration
-from ctxstream.streams.kafka.connection import new_producer, stop_producer
+from ctxstream.streams.kafka.connection import new_producer
+from ctxstream.streams.kafka.patches import stop_producer
 
 BATCH_BYTES = 2**22
 REPLIES = {8000: 60, 100_000: 6}

@@ -13,7 +13,7 @@ from ctxstream.processors.messages.json_text import JsonError, dumps
 from ctxstream.replay.sources import parse_time
 from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.admin.erased import read_letters, turn_in
-from ctxstream.streams.admin.listing import stored_sessions
+from ctxstream.streams.admin.sessions import stored_sessions
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.producer import open_writer

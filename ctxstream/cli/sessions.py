@@ -10,8 +10,7 @@ from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.replay.sources import Bounds
 from ctxstream.streams.admin.cluster import open_cluster
-from ctxstream.streams.admin.erasure import choose, erase
-from ctxstream.streams.admin.listing import NO_CALLER, is_of_caller, stored_sessions
+from ctxstream.streams.admin.sessions import NO_CALLER, choose, erase, is_of_caller, stored_sessions
 from ctxstream.streams.client.transport import KafkaTransport
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.wire import caller_of, scope_of

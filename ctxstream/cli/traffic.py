@@ -15,7 +15,7 @@ from ctxstream.cli.options import FORMAT, KAFKA, command
 from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.replay.files import FileTurn, read_turns
-from ctxstream.streams.admin.erased import ErasedReplies
+from ctxstream.streams.admin.erased import erased_replies
 from ctxstream.streams.client.errors import ReplyTimeout
 from ctxstream.streams.client.transport import Inbox, open_inbox
 from ctxstream.streams.config import Configuration, ServiceConfig
@@ -78,13 +78,13 @@ async def tail(
     service, topic = config.service, config.service.names.contexts
     is_new = not no_follow and await _await_topic(service, topic)
     key = None if session is None else session.encode(errors="surrogateescape")
-    shown, erased = 0, await ErasedReplies.read(service) if from_beginning or no_follow else None
+    shown, is_erased = 0, await erased_replies(service) if from_beginning or no_follow else None
     async with open_reader(service, topic) as reader:
         if not (from_beginning or no_follow or is_new):
             await reader.seek_to_end()
             note(f"following {topic}; --from-beginning shows earlier replies too")
         async for record in reader.read(await reader.extent()) if no_follow else _follow(reader):
-            if key in (None, record.key) and not (erased and erased.holds(record)):
+            if key in (None, record.key) and not (is_erased and is_erased(record)):
                 if brief:
                     print(printable(_brief(record)), flush=True)
                 else:

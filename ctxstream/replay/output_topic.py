@@ -1,24 +1,18 @@
 """Write a replay's replies to a topic that no deployment uses."""
 
-import asyncio
 import re
-from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import astuple, replace
-from typing import Any
 
 from ctxstream.processors import CtxstreamError
 from ctxstream.replay.plan import Sink
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import admin_client, check_connection, explained, new_producer, stop_producer
+from ctxstream.streams.kafka.connection import admin_client
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.layout import topic_specs
+from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import create_topics
-from ctxstream.streams.records.wire import Headers
-
-_MAX_UNACKNOWLEDGED = 1000
-_PATIENCE_SECONDS = 5
 
 
 @asynccontextmanager
@@ -28,28 +22,9 @@ async def open_output_topic(topic: str, services: list[ServiceConfig], source: s
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
         raise CtxstreamError(f"--output-topic {topic}: a topic's name is made of letters, digits, '.', '_' and '-'")
     await _prepare(service, topic, {source, *(name for each in services for name in astuple(each.names))})
-    unacknowledged: deque[asyncio.Future[Any]] = deque()
-    producer = new_producer(service, linger_ms=20)
-
-    async def send(session_id: str, reply: bytes, headers: Headers) -> None:
-        unacknowledged.append(await producer.send(topic, reply, session_id.encode(), headers=list(headers)))
-        if len(unacknowledged) > _MAX_UNACKNOWLEDGED:
-            await _acknowledged(unacknowledged.popleft(), service)
-
-    try:
-        with explained(service):
-            await producer.start()
-            yield send
-            while unacknowledged:
-                await _acknowledged(unacknowledged.popleft(), service)
-    finally:
-        await stop_producer(producer)
-
-
-async def _acknowledged(sent: "asyncio.Future[Any]", service: ServiceConfig) -> None:
-    while not sent.done() and not (await asyncio.wait([sent], timeout=_PATIENCE_SECONDS))[0]:
-        await check_connection(service)  # The producer would retry for ever.
-    sent.result()
+    async with open_writer(service, topic) as writer:
+        yield lambda session_id, reply, headers: writer.add(session_id.encode(), reply, headers)
+        await writer.flush()
 
 
 async def _prepare(service: ServiceConfig, topic: str, in_use: set[str]) -> None:

@@ -1,1 +1,1 @@
-"""Lists, erases and repartitions stored sessions from outside the workers."""
+"""This package lists, erases and repartitions stored sessions from outside the workers."""

@@ -1,7 +1,7 @@
 """These tell which records are erased. Kafka keeps a forgotten session's text for days, so readers ask first."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -80,27 +80,21 @@ class Erased:
         return forget.follows(record.at, (record.partition, record.offset))
 
 
-class ErasedReplies:
-    """This tells which replies are erased. It reads only `contexts`, so a backend's rights are enough."""
+async def erased_replies(service: ServiceConfig) -> Callable[[Record], bool]:
+    """Return a test of whether a reply that is on `contexts` now is erased. A backend's rights are enough for this."""
+    latest: dict[str, _Forget] = {}
+    async for record in read_topic(service, service.names.contexts):
+        if b'"forgotten":true' in (record.value or b"") and (done := _reply_in(record)) and done.forgotten:
+            _note(latest, done.session_id, _Forget(record.at, (0, done.seq)))
+    oldest = int(time.time() * 1000 - service.kafka.retention_hours.contexts * HOUR_MS)
 
-    def __init__(self, latest: dict[str, _Forget], oldest: int) -> None:
-        self._latest, self._oldest = latest, oldest
-
-    @classmethod
-    async def read(cls, service: ServiceConfig) -> "ErasedReplies":
-        """The result holds for the replies that are on the topic now."""
-        latest: dict[str, _Forget] = {}
-        async for record in read_topic(service, service.names.contexts):
-            if b'"forgotten":true' in (record.value or b"") and (reply := _reply_in(record)) and reply.forgotten:
-                _note(latest, reply.session_id, _Forget(record.at, (0, reply.seq)))
-        return cls(latest, int(time.time() * 1000 - service.kafka.retention_hours.contexts * HOUR_MS))
-
-    def holds(self, record: Record) -> bool:
-        """A reply that has outlived the retention counts too: another partition may have dropped its `forget`."""
-        if record.at < self._oldest:
+    def is_erased(record: Record) -> bool:
+        if record.at < oldest:  # It has outlived the retention, and another partition may have dropped its `forget`.
             return True
-        forget = self._latest.get((record.key or b"").decode(errors="replace"))
+        forget = latest.get((record.key or b"").decode(errors="replace"))
         return forget is not None and forget.follows(record.at, (0, reply.seq if (reply := _reply_in(record)) else 0))
+
+    return is_erased
 
 
 async def read_letters(service: ServiceConfig) -> AsyncIterator[DeadLetter]:

@@ -11,7 +11,7 @@ value, and a session drops an event that it has seen.
 """
 
 import sqlite3
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import closing
 from itertools import groupby
 from typing import NamedTuple
@@ -26,11 +26,9 @@ from ctxstream.streams.kafka.layout import partition_of
 from ctxstream.streams.kafka.producer import TopicWriter, open_writer
 from ctxstream.streams.kafka.reader import read_topic
 from ctxstream.streams.records.events import ExpireEvent
-from ctxstream.streams.records.wire import Headers, MalformedRecord, Record
+from ctxstream.streams.records.wire import MalformedRecord, Record
 from ctxstream.streams.storage.codec import decode_event, decode_note, encode_event, encode_note, renumbered
 from ctxstream.streams.storage.rows import CommitNote, Move, parse_row_key, row_key
-
-_MOST_IN_FLIGHT = 1000
 
 
 class Moved(NamedTuple):
@@ -103,30 +101,10 @@ def _commit(position: int, note: CommitNote) -> OffsetAndMetadata:
     return OffsetAndMetadata(position, encode_note(note))
 
 
-class _Sender:
-    """This sends many records at once, but never two with one key: if the first failed, the second could pass it."""
-
-    def __init__(self, writer: TopicWriter) -> None:
-        self._writer, self.topic = writer, writer.topic
-        self._in_flight: dict[object, Awaitable[None]] = {}
-
-    async def send(
-        self, partition: int, key: bytes | None, value: bytes | None, headers: Headers = (), ordered: bool = True
-    ) -> None:
-        name = key if ordered else object()
-        if name in self._in_flight or len(self._in_flight) >= _MOST_IN_FLIGHT:
-            await self.flush()
-        self._in_flight[name] = await self._writer.write(key, value, headers, partition)
-
-    async def flush(self) -> None:
-        while self._in_flight:
-            await self._in_flight.popitem()[1]
-
-
 class _PartitionMove:
     def __init__(self, cluster: Cluster, rows: TopicWriter, events: TopicWriter, partition: int, count: int) -> None:
         self._cluster, self._partition, self._count = cluster, partition, count
-        self._history, self._log = _Sender(rows), _Sender(events)
+        self._history, self._log = rows, events
         self._rows = sqlite3.connect("")  # A nameless temporary file, since a partition need not fit in memory.
         self._rows.execute("CREATE TABLE rows (session BLOB, offset, value, PRIMARY KEY (session, offset))")
 
@@ -144,7 +122,7 @@ class _PartitionMove:
                 copied = _commit(note.move.log_end, replace(note, move=replace(note.move, copied=True)))
                 await self._cluster.commit(self._log.topic, {self._partition: copied})
             for session, offset in self._rows.execute("SELECT session, offset FROM rows"):
-                await self._history.send(self._partition, row_key(session.decode(), offset), None)
+                await self._history.add(row_key(session.decode(), offset), None, partition=self._partition)
             await self._history.flush()
         return Moved(self._partition, sessions, events)
 
@@ -166,21 +144,27 @@ class _PartitionMove:
             home, session_id, sessions = partition_of(session, self._count), session.decode(), sessions + 1
             rows = {offset: value for _, offset, value in found}
             for offset, value in enumerate(renumbered(rows)):
-                await self._history.send(home, row_key(session_id, offset), value)
+                await self._history.add(row_key(session_id, offset), value, partition=home)
             padding = encode_event(ExpireEvent(session_id, newest_offset=-1, at=0))  # It expires nothing.
             while ends[home] < len(rows):
-                await self._log.send(home, session, padding, ordered=False)
+                await self._log.add(session, padding, partition=home)
                 ends[home] += 1
         await self._history.flush()
         await self._log.flush()
         return sessions
 
     async def _copy_events(self, unfinished: range) -> int:
+        """Two events of a session are never in flight together: if the first failed, the second could pass it."""
         events, starts = 0, {self._partition: unfinished.start}
+        in_flight: set[bytes | None] = set()
         async for record in read_topic(self._cluster.service, self._log.topic, starts=starts, partitions=starts.keys()):
             if record.offset in unfinished:
+                if record.key in in_flight:
+                    await self._log.flush()
+                    in_flight.clear()
+                in_flight.add(record.key)
                 home = partition_of(record.key, self._count) if record.key else self._partition
-                await self._log.send(home, record.key, self._for_new_rows(record), record.headers)
+                await self._log.add(record.key, self._for_new_rows(record), record.headers, home)
                 events += 1
         await self._log.flush()
         return events

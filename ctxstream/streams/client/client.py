@@ -184,10 +184,10 @@ class Client:
 
         With `caller`, only those of that caller of the gateway are listed, and with "-" those that have no caller.
         """
-        from ctxstream.streams.admin import cluster, listing  # Most backends never read stored rows.
+        from ctxstream.streams.admin import cluster, sessions  # Most backends never read stored rows.
 
         async with cluster.open_cluster(self.transport.service) as opened:
-            found = [one async for one in listing.stored_sessions(opened) if listing.is_of_caller(one[0], caller)]
+            found = [one async for one in sessions.stored_sessions(opened) if sessions.is_of_caller(one[0], caller)]
         active_at = {session_id: status.active_at for session_id, status in found if status and status.owner == owner}
         return sorted(active_at, key=lambda session_id: -active_at[session_id])
 
@@ -196,7 +196,7 @@ class Client:
 
         Raises `CtxstreamError` if a session may remain, or if several callers have this owner and none is named.
         """
-        from ctxstream.streams.admin.erasure import choose, erase
+        from ctxstream.streams.admin.sessions import choose, erase
 
         chosen, doubts = await choose(self.transport.service, set(), owner, caller, timeout)
         doubts += [problem async for _, problem in erase(self.transport.ask, chosen, timeout) if problem]

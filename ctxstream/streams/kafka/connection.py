@@ -20,7 +20,6 @@ from ctxstream.streams.kafka.oauth import NoToken, read_secret, token_provider
 from ctxstream.streams.kafka.patches import (
     CheckedConnection,
     MetadataRequest,
-    close_without_flushing,
     collect_hosts,
     limit_requests,
     stop_consumer,
@@ -30,7 +29,6 @@ from ctxstream.streams.records.wire import MAX_RECORD_BYTES
 MAX_BATCH_BYTES = MAX_RECORD_BYTES + 2 * 2**20
 """This is the largest record, with room for its key and headers."""
 _CONNECT_TIMEOUT_MS = 10_000
-_FLUSH_SECONDS = 2
 RETRY_SECONDS = 0.2
 _IDLE_MS = 180_000
 """Azure silently drops a connection that has been idle for 240 s, so ours are closed or used before that."""
@@ -46,7 +44,6 @@ logging.getLogger("aiokafka").addHandler(logging.NullHandler())
 
 
 def client_options(service: ServiceConfig, **options: Any) -> dict[str, Any]:
-    """Return the keyword arguments that every aiokafka client takes, with `options` on top."""
     usual = {"client_id": "ctxstream", "connections_max_idle_ms": _IDLE_MS, "metadata_max_age_ms": _IDLE_MS}
     return {"bootstrap_servers": listed_brokers(service), **usual, **_security_options(service.kafka), **options}
 
@@ -69,16 +66,6 @@ def new_producer(service: ServiceConfig, **options: Any) -> AIOKafkaProducer:
 def sure_to_fit(cap: int) -> int:
     """Return how many bytes stay under the cap with their framing, even if compression adds to them."""
     return cap - cap // 64
-
-
-async def stop_producer(producer: AIOKafkaProducer) -> None:
-    """With the broker away, an idempotent producer retries for ever, and its own `stop` waits for that."""
-    stopping = asyncio.create_task(producer.stop())
-    await asyncio.wait([stopping], timeout=_FLUSH_SECONDS)
-    if not stopping.done():
-        stopping.cancel()
-        await close_without_flushing(producer)
-    await asyncio.gather(stopping, return_exceptions=True)
 
 
 async def check_connection(service: ServiceConfig) -> None:

@@ -29,6 +29,7 @@ Outgoing = tuple[bytes | None, bytes | None, Headers]
 
 CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
 """A record batch names its codec by these numbers."""
+_FLUSH_SECONDS = 2
 _ZSTD_LEVEL = 2
 """Compared with aiokafka's 3, this level takes about a fifth less CPU for a twentieth more bytes."""
 
@@ -146,8 +147,14 @@ async def close_without_flushing(producer: AIOKafkaProducer) -> None:
         sender.cancel()  # The first only made it wait for its requests, which may be waiting for metadata.
 
 
-def fail_unsent(producer: AIOKafkaProducer) -> None:
-    """Fail a closed producer's unsent records. aiokafka would leave whoever awaits them waiting for ever."""
+async def stop_producer(producer: AIOKafkaProducer) -> None:
+    """Flush briefly. With the broker away, its own `stop` waits for ever, as does whoever awaits an unsent record."""
+    stopping = asyncio.create_task(producer.stop())
+    await asyncio.wait([stopping], timeout=_FLUSH_SECONDS)
+    if not stopping.done():
+        stopping.cancel()
+        await close_without_flushing(producer)
+    await asyncio.gather(stopping, return_exceptions=True)
     producer._message_accumulator.fail_all(errors.KafkaConnectionError("the producer was closed"))
 
 

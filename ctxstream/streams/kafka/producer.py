@@ -9,10 +9,14 @@ from typing import Any
 from aiokafka import AIOKafkaProducer
 
 from ctxstream.streams.config import ServiceConfig
-from ctxstream.streams.kafka.connection import RETRY_SECONDS, explained, new_producer, stop_producer
+from ctxstream.streams.kafka.connection import RETRY_SECONDS, check_connection, explained, new_producer
 from ctxstream.streams.kafka.errors import BrokerUnreachable, RecordTooLarge
-from ctxstream.streams.kafka.patches import CODECS, compressed_size, fail_unsent
+from ctxstream.streams.kafka.patches import CODECS, compressed_size, stop_producer
 from ctxstream.streams.records.wire import Headers
+from ctxstream.streams.system.tasks import first_of
+
+_MOST_UNFLUSHED = 1000
+_PATIENCE_SECONDS = 5
 
 
 class TopicWriter:
@@ -23,6 +27,7 @@ class TopicWriter:
         self._producer: AIOKafkaProducer | None = None
         self._spoiled = False
         self._starting = asyncio.Lock()
+        self._unflushed: list[Awaitable[None]] = []
 
     async def write(
         self, key: bytes | None, value: bytes | None, headers: Headers = (), partition: int | None = None
@@ -43,6 +48,28 @@ class TopicWriter:
             except BrokerUnreachable:
                 await asyncio.sleep(RETRY_SECONDS)
 
+    async def add(
+        self, key: bytes | None, value: bytes | None, headers: Headers = (), partition: int | None = None
+    ) -> None:
+        """Write one of many records, and call `flush` after the last. If one fails, later ones may still arrive."""
+        if len(self._unflushed) >= _MOST_UNFLUSHED:
+            await self.flush()
+        self._unflushed.append(await self.write(key, value, headers, partition))
+
+    async def flush(self) -> None:
+        """Wait until all that was added is acknowledged. This raises if a write fails or the cluster is away."""
+
+        async def acknowledged() -> None:
+            while self._unflushed:
+                await self._unflushed.pop(0)
+
+        async def watch_cluster() -> None:
+            while True:
+                await asyncio.sleep(_PATIENCE_SECONDS)
+                await check_connection(self._service)  # The producer would retry for ever.
+
+        await first_of(acknowledged(), watch_cluster())
+
     async def connect(self) -> AIOKafkaProducer:
         """Return the started producer, which is made anew if a write has failed."""
         async with self._starting:
@@ -58,7 +85,6 @@ class TopicWriter:
         producer, self._producer = self._producer, None
         if producer:
             await stop_producer(producer)
-            fail_unsent(producer)
 
     def _check_size(self, key: bytes | None, value: bytes, headers: Headers) -> None:
         """A service may hang up on a request that is too large, and the producer would send it again for ever."""

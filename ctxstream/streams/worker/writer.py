@@ -89,7 +89,6 @@ class Writer:
 
     @property
     def stalled_seconds(self) -> float:
-        """Return how long the oldest write has waited for Kafka."""
         return time.monotonic() - min(self._waiting_since.copy().values(), default=math.inf)
 
     def offer(

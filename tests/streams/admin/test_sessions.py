@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from ctxstream.streams.admin.cluster import open_cluster
-from ctxstream.streams.admin.listing import stored_sessions
+from ctxstream.streams.admin.sessions import stored_sessions
 from ctxstream.streams.kafka.topics import ensure_topics
 from ctxstream.streams.storage.codec import encode_row
 from ctxstream.streams.storage.rows import Row, row_key
