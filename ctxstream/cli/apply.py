@@ -3,9 +3,7 @@
 import json
 import time
 
-import click
-
-from ctxstream.cli.options import FORMAT, command
+from ctxstream.cli.options import FILES, FORMAT, command
 from ctxstream.replay.files import FileHistory, read_histories
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.observability.logs import configure_logging, log_failure
@@ -17,7 +15,7 @@ from ctxstream.streams.system.terminal import print_json_line, warn
 
 
 @command()
-@click.argument("files", metavar="[FILE]...", nargs=-1)
+@FILES
 @FORMAT
 async def apply(config: Configuration, files: tuple[str, ...], format: str | None) -> int:
     """Build a request from each history in the files or folders (by default standard input), with no broker."""

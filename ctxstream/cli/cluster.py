@@ -46,11 +46,9 @@ async def _survey(service: ServiceConfig, create: bool) -> int:
     for line in table((name, counted(count, "partition"), states[name]) for name, count in report.partitions.items()):
         print(line)
     failures = [*report.problems, *report.risks]
-    for problem in (*(f"warning: {warning}" for warning in report.warnings), *failures):
-        warn(problem)
+    warn(*(f"warning: {warning}" for warning in report.warnings), *failures)
     if report.warnings or service.kafka.model_fields_set & {"max_message_bytes", "topic_settings"}:
-        for line in describe_limits(service.names, report.configs):
-            note(line)
+        note(*describe_limits(service.names, report.configs))
     return 1 if failures else 0
 
 

@@ -18,6 +18,7 @@ def shorthand(flag: str, metavar: str, help: str, type: type = str) -> click.Opt
 
 PREFIX = shorthand("--prefix", "PREFIX", "the start of topic and group names (default ctx)")
 KAFKA = shorthand("--brokers", "HOST:PORT,...", "bootstrap servers (default 127.0.0.1:9092)"), PREFIX
+FILES = click.argument("files", metavar="[FILE]...", nargs=-1)
 FORMAT = click.option("--format", metavar="NAME", help="the files' format, if it is not recognised; see docs/files.md")
 _CONFIGURATION = (
     click.Option(["--config"], metavar="FILE", type=Path, envvar="CTXSTREAM_CONFIG", help="a TOML configuration file"),

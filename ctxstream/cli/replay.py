@@ -10,7 +10,7 @@ from typing import Any, get_args
 import click
 from click import option
 
-from ctxstream.cli.options import FORMAT, KAFKA, command, shorthand
+from ctxstream.cli.options import FILES, FORMAT, KAFKA, command, shorthand
 from ctxstream.processors import ConfigError, CtxstreamError
 from ctxstream.processors.messages.json_text import indented
 from ctxstream.replay import run, table
@@ -29,7 +29,6 @@ from ctxstream.streams.system.tasks import interrupt_on_termination
 from ctxstream.streams.system.terminal import note, printable, progress
 
 _MODES = click.Choice(get_args(SummaryMode))
-_FILES = click.argument("files", metavar="[FILE]...", nargs=-1)
 _TOPIC = option(
     "--topic", is_flag=False, flag_value="session-log", metavar="[NAME]", help="session-log (default) or turns"
 )
@@ -41,7 +40,7 @@ _JOBS = option("--jobs", metavar="N", type=click.IntRange(1), help="processes (d
 
 
 @command(*KAFKA, shorthand("--data-dir", "DIR", "holds the caches of live summaries and of the probe's answers"))
-@_FILES
+@FILES
 @FORMAT
 @_TOPIC
 @_SINCE
@@ -90,13 +89,12 @@ async def replay(config: Configuration, **_options: Any) -> int:
     elif given.output or given.output_topic:
         note(table.brief(summary))
     failed = [each for each in summary["conditions"] if each["failed"]]
-    for line in (*summary["notes"], *map(table.failure, failed)):
-        note(line)
+    note(*summary["notes"], *map(table.failure, failed))
     return 1 if failed else 0
 
 
 @command(*KAFKA)
-@_FILES
+@FILES
 @FORMAT
 @_TOPIC
 @_SINCE
@@ -132,8 +130,7 @@ async def tune(config: Configuration, **_options: Any) -> None:
         print(indented(outcome))
     else:
         print(*map(printable, candidates.as_text(outcome)), sep="\n")
-    for line in outcome["notes"]:
-        note(line)
+    note(*outcome["notes"])
 
 
 async def _replay(given: SimpleNamespace, config: Configuration, stack: AsyncExitStack) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ctxstream.processors import CtxstreamError
 from ctxstream.replay.files.own_format import SESSION_LOG, TURNS, Recorded
 from ctxstream.replay.plan import Purpose, ReplayItem
 from ctxstream.replay.scratch import scratch_database
 from ctxstream.replay.sources import TrafficSource
 from ctxstream.streams.records.events import SummaryEvent, TurnEvent, may_forget
 from ctxstream.streams.system.terminal import counted
+from ctxstream.streams.system.textfile import explain_write_errors
 
 # A summary may arrive at any time after the `forget`, so none of such a session's is kept.
 _EXPORTED = """
@@ -27,7 +27,7 @@ _EXPORTED = """
 def open_output(path: str) -> Iterator[Callable[[bytes], object]]:
     """Yield a writer. `-` is standard output, `.gz` compresses, and a failure leaves an existing file as it was."""
     if path == "-":
-        yield _explained(path)(sys.stdout.buffer.write)
+        yield explain_write_errors(path)(sys.stdout.buffer.write)
         sys.stdout.buffer.flush()
         return
     target = Path(path)
@@ -36,25 +36,15 @@ def open_output(path: str) -> Iterator[Callable[[bytes], object]]:
     with ExitStack() as cleanup:
         if not in_place:
             cleanup.callback(draft.unlink, missing_ok=True)
-        with _explained(path):
+        with explain_write_errors(path):
             file: Any = cleanup.enter_context(draft.open("wb", buffering=2**18))
         stream = cleanup.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0)) if target.suffix == ".gz" else file
-        yield _explained(path)(stream.write)
-        with _explained(path):
+        yield explain_write_errors(path)(stream.write)
+        with explain_write_errors(path):
             stream.close()
             file.close()
             if not in_place:
                 draft.replace(target)
-
-
-@contextmanager
-def _explained(path: str) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise CtxstreamError(f"cannot write {path}: {error.strerror or error}") from None
 
 
 class Export:

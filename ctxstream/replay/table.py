@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ctxstream.replay.probe import figures
+from ctxstream.replay.probe.cases import SCORES, SIDES
 from ctxstream.replay.totals import METRICS, Metric
 from ctxstream.streams.system.terminal import counted, dollars, table
 
@@ -19,6 +19,7 @@ _FORMATS: dict[str, Callable[[float], str]] = {
 _ALWAYS_SHOWN = {"requests", "errors", "invalid", "over_budget", "compression", "summaries_requested"}
 _MAX_SETTING_LENGTH, _MAX_GROUPS, _MAX_MODELS = 60, 50, 3
 _GROUP_COLUMNS = ("requests", "errors", "compression", "cost", "input_dollars", "dollars_saved")
+PROBE_HEADS = ("", "side", "score", "baseline", "score", "requests", "change", "95% interval", "")
 
 
 class TableRow(NamedTuple):
@@ -93,6 +94,50 @@ def processor_rows(summary: dict[str, Any]) -> Iterator[TableRow]:
         yield _row(METRICS[-1]._replace(name=name, label=f"  {name}"), [side.get(name) for side in times])
 
 
+def probe_verdicts(summary: dict[str, Any]) -> Iterator[str]:
+    for each in main_comparisons(summary):
+        baseline = side_names(summary)[each["baseline"]]
+        scores = f"{each['score']:.0%} ({baseline}: {each['baseline_score']:.0%})"
+        yield f"{SCORES[each['name']]}, asking a model: {scores}, {each['verdict'] or 'too few to tell'}."
+
+
+def main_comparisons(summary: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The probe sets the new side against the other one, or else against the whole history."""
+    pair = "new", "against" if summary["against"] else "whole"
+    return (each for each in summary["probe"]["comparisons"] if (each["side"], each["baseline"]) == pair)
+
+
+def side_names(summary: dict[str, Any]) -> dict[str, str]:
+    return {side: summary[side]["name"] for side in SIDES[:2] if summary[side]} | {"whole": "whole history"}
+
+
+def probe_headline(summary: dict[str, Any]) -> str:
+    probe = summary["probe"]
+    price = f", {dollars(probe['dollars'])}" if probe["dollars"] else ""
+    return (
+        f"{probe['model']} answered {counted(probe['requests'], 'compacted request')}, and the whole history for "
+        f"{probe['whole']['requests']:,} of them. This run made {counted(probe['calls'], 'call')} "
+        f"({probe['input_tokens'] + probe['output_tokens']:,} tokens{price})."
+    )
+
+
+def probe_rows(summary: dict[str, Any]) -> Iterator[list[str]]:
+    """Yield the cells under `PROBE_HEADS`. A score gets a row of its own if some of its requests have no baseline."""
+    names = side_names(summary)
+    for name, label in SCORES.items():
+        found = [each for each in summary["probe"]["comparisons"] if each["name"] == name]
+        count = summary["probe"]["requests_by_score"][name]
+        if count > max((each["requests"] for each in found), default=0):
+            yield [label, names["new"], f"{summary['new'][name]:.1%}", "", "", f"{count:,}", "", "", ""]
+        for each in found:
+            change, low, high = (f"{each[field] * 100:+.1f}" for field in ("change", "low", "high"))
+            yield [
+                *(label, names[each["side"]], f"{each['score']:.1%}"),
+                *(names[each["baseline"]], f"{each['baseline_score']:.1%}", f"{each['requests']:,}"),
+                *(f"{change} pt", f"{low} to {high}", each["verdict"] or "too few to tell"),
+            ]
+
+
 def _group_lines(summary: dict[str, Any]) -> Iterator[str]:
     """Give each group a row, with the main figures and whatever any of them lost."""
     groups = {name: sides_of(group) for name, group in islice(summary["groups"].items(), _MAX_GROUPS)}
@@ -126,7 +171,8 @@ def as_text(summary: dict[str, Any]) -> Iterator[str]:
     if modelled := list(what_is_modelled(summary)):
         yield from ("", *modelled)
     if "probe" in summary:
-        yield from figures.as_text(summary)
+        yield from ("", f"Probe: {probe_headline(summary)}", "")
+        yield from table([PROBE_HEADS, *probe_rows(summary)], right=(2, 4, 5, 6, 7))
 
 
 def _row(metric: Metric, values: list[Any]) -> TableRow:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import click
 
 from ctxstream.cli.local.stack import Stack, local_stack
-from ctxstream.cli.options import FORMAT, command
+from ctxstream.cli.options import FILES, FORMAT, command
 from ctxstream.cli.traffic import Played, play
 from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import loads
@@ -24,6 +24,7 @@ from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.system.tasks import first_of, interrupt_on_termination
 from ctxstream.streams.system.terminal import counted, progress, table
+from ctxstream.streams.system.textfile import explain_write_errors
 
 REPLY_TIMEOUT_SECONDS = 300
 _SHOWN_ERRORS = 3
@@ -32,7 +33,7 @@ _WHAT_IS_DONE = {"cleared": "result", "summarized": "message", "cut": "message",
 
 
 @command()
-@click.argument("files", metavar="[FILE]...", nargs=-1)
+@FILES
 @FORMAT
 @click.option("--output", metavar="FILE", type=Path, help="write every reply here, one a line")
 def demo(config: Configuration, files: tuple[str, ...], format: str | None, output: Path | None) -> None:
@@ -63,10 +64,8 @@ def _opened(paths: tuple[str, ...], format: str | None) -> Iterator[FileTurn]:
 def _created(path: Path, played: tuple[str, ...]) -> BinaryIO:
     if is_among(path, played):
         raise CtxstreamError(f"--output {path} would overwrite the file being played")
-    try:
+    with explain_write_errors(path):
         return path.open("wb")
-    except OSError as error:
-        raise CtxstreamError(f"cannot write {path}: {error.strerror}") from None
 
 
 class ReplyTotals:

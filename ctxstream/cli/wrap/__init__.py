@@ -1,4 +1,4 @@
-"""`ctxstream wrap` runs one command behind a gateway of its own.
+"""`ctxstream wrap` runs one command behind a gateway of its own, with the shell's terminal, signals and exit status.
 
 The port is opened first and the command is started at once. Its first call waits in the socket's queue while the
 gateway loads on another thread. The main thread only waits for the command.
@@ -14,23 +14,27 @@ import socket
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stderr
 from pathlib import Path
+from signal import SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 import click
 
 from ctxstream.cli.options import PREFIX, command, shorthand
-from ctxstream.cli.wrap import process
 from ctxstream.cli.wrap.agents import AGENTS, Launch
 from ctxstream.processors import ConfigError, CtxstreamError
 from ctxstream.streams.config import ConfigSources, Configuration
 from ctxstream.streams.observability.logs import configure_logging
 from ctxstream.streams.system.terminal import warn
+from ctxstream.streams.system.textfile import explain_write_errors
 
 _COMPACT_FROM_TOKENS = 100_000
 _CACHE_BYTES = 64 * 2**20
 _MOST_LOG_LINES = 10
 _EXIT_NOT_FOUND, _EXIT_CANNOT_RUN = 127, 126
+_ENDING = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}
+_AWAITED = {*_ENDING, SIGCONT, SIGCHLD}
+_IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
 
 
 @command(shorthand("--brokers", "HOST:PORT,...", "use the workers behind these brokers"), PREFIX, validate=False)
@@ -54,7 +58,7 @@ def wrap(sources: ConfigSources, record: Path | None, words: tuple[str, ...]) ->
         if not secret and Path(words[0]).name in AGENTS:
             warn("read_history needs the `mcp` extra: in a clone of ctxstream, pip install '.[mcp]'")
         try:
-            pid = process.start(launch.arguments, launch.environment)
+            pid = _start(launch.arguments, launch.environment)
         except OSError as error:
             warn(f"cannot run {words[0]}: {error.strerror}")
             return _EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else _EXIT_CANNOT_RUN
@@ -63,12 +67,11 @@ def wrap(sources: ConfigSources, record: Path | None, words: tuple[str, ...]) ->
             ended = Future[None]()
             serving = thread.submit(asyncio.run, _serve(config, in_process, listener, secret, file, ended))
             # Without its gateway the command could only hang.
-            serving.add_done_callback(lambda _: None if ended.done() else os.kill(pid, signal.SIGTERM))
-            status = process.wait(pid)
+            serving.add_done_callback(lambda _: None if ended.done() else os.kill(pid, SIGTERM))
+            status = _wait(pid)
             ended.set_result(None)
-        for line in (*log.getvalue().splitlines()[-_MOST_LOG_LINES:], *serving.result()):
-            warn(line)
-    return process.end_alike(status)
+        warn(*log.getvalue().splitlines()[-_MOST_LOG_LINES:], *serving.result())
+    return _end_alike(status)
 
 
 wrap.allow_interspersed_args = False
@@ -121,7 +124,45 @@ def _what_will_happen(config: Configuration) -> str:
 
 
 def _open_record(file: Path) -> BinaryIO:
-    try:
+    with explain_write_errors(file):
         return open(file, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600))
-    except OSError as error:
-        raise CtxstreamError(f"cannot write {file}: {error.strerror}") from None
+
+
+def _start(arguments: list[str], environment: dict[str, str]) -> int:
+    """Return the process's id. Call this before starting a thread, so that only `_wait` gets the signals."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    try:
+        return os.posix_spawnp(arguments[0], arguments, environment, setsigmask=blocked, setsigdef=_IGNORED_BY_PYTHON)
+    except OSError:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        raise
+
+
+def _wait(pid: int) -> int:
+    """Pass signals on until the process ends. Return its exit status, or the negated signal that ended it."""
+    while True:
+        number, came_from_keyboard = _next_signal()
+        if number != SIGCHLD and not came_from_keyboard:  # The terminal has sent those to the command too.
+            os.kill(pid, number)
+        changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)
+        if changed and os.WIFSTOPPED(status):
+            os.kill(os.getpid(), SIGTSTP)  # The command has suspended itself, and the shell watches only us.
+        elif changed:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
+            return os.waitstatus_to_exitcode(status)
+
+
+def _end_alike(status: int) -> int:
+    """Die of the signal that ended the command, since a shell leaves a loop only for that. Else return the status."""
+    if -status in _ENDING - {SIGQUIT}:  # That one would dump our own core.
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    return status if status >= 0 else 128 - status
+
+
+def _next_signal() -> tuple[int, bool]:
+    if hasattr(signal, "sigwaitinfo"):
+        info = signal.sigwaitinfo(_AWAITED)
+        return info.si_signo, info.si_signo in (SIGINT, SIGQUIT) and info.si_code > 0
+    number = signal.sigwait(_AWAITED)  # macOS does not say who sent it.
+    return number, number in (SIGINT, SIGQUIT) and os.isatty(0)

@@ -1,4 +1,4 @@
 """`replay --probe` has a model answer a sample of requests, and compares its answers with what was recorded.
 
-`cases` picks the sample during the replay. `run` then gets the answers and their `marks`, and `figures` shows those.
+`cases` picks the sample during the replay. `run` then gets the answers and their `marks`.
 """

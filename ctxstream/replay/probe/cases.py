@@ -15,6 +15,8 @@ from ctxstream.streams.session import Session
 from ctxstream.streams.session.ops import Change
 from ctxstream.streams.session.outputs import Outputs
 
+SCORES = {"next_call_agreement": "Same next call", "next_tool_agreement": "Same next tool", "answer_f1": "Answer F1"}
+SIDES = ("new", "against", "whole")
 Marks = Mapping[str, Mapping[str, float]]
 """Each side that answered a case has its scores, by name."""
 

@@ -10,8 +10,7 @@ from math import sqrt
 from statistics import NormalDist, fmean, pstdev
 from typing import Any
 
-from ctxstream.replay.probe.cases import Case, Marks, ProbeAnswer, ToolUse
-from ctxstream.replay.probe.figures import SCORES, SIDES
+from ctxstream.replay.probe.cases import SCORES, SIDES, Case, Marks, ProbeAnswer, ToolUse
 
 _Z = NormalDist().inv_cdf(0.975)
 _ARTICLES = {"a", "an", "the"}

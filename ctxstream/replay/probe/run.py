@@ -15,8 +15,7 @@ from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.messages.json_text import canonical, decoder, dumps, loads
 from ctxstream.processors.messages.message import arguments_text
 from ctxstream.processors.settings.models import input_budget, model_facts
-from ctxstream.replay.probe.cases import BuiltRequest, Case, Judged, ProbeAnswer, Sample, ToolUse, is_compacted
-from ctxstream.replay.probe.figures import SIDES
+from ctxstream.replay.probe.cases import SIDES, BuiltRequest, Case, Judged, ProbeAnswer, Sample, ToolUse, is_compacted
 from ctxstream.replay.probe.marks import marks_of, means, totals
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.service import ProbeConfig, user_cache

@@ -11,8 +11,7 @@ from ctxstream.processors.settings.texts import fill
 from ctxstream.replay import table
 from ctxstream.replay.plan import Plan
 from ctxstream.replay.player import masked
-from ctxstream.replay.probe import figures
-from ctxstream.replay.probe.cases import Judged, ToolUse
+from ctxstream.replay.probe.cases import SCORES, Judged, ToolUse
 from ctxstream.replay.report import VIEWER_SCRIPTS, asset
 from ctxstream.replay.report.details import MAX_DETAIL_BYTES, MAX_SESSIONS, shorten
 from ctxstream.replay.totals import LOSSES, Totals
@@ -121,7 +120,7 @@ def _lost(summary: Figures) -> Finding:
         f"{count} {what}" + (f" ({old['name']}: {before[what]})." if what in before else ".")
         for what, count in _losses(new, summary["questions"]).items()
     ]
-    lines += figures.verdicts(summary) if summary.get("probe") else ()
+    lines += table.probe_verdicts(summary) if summary.get("probe") else ()
     refused = f"{counted(new['errors'], 'turn')} that got an error reply"
     if not new["shortened"]:
         headline, verdict = (refused, "worse") if new["errors"] else ("No history", "")
@@ -145,7 +144,7 @@ async def _probe_panel(
     summary: Figures, judged: Sequence[Judged], plan: Plan, maskings: list[Masking]
 ) -> dict[str, Any]:
     """Gather what `probe.js` shows. The cases whose sides scored furthest apart come first."""
-    names, cases = figures.side_names(summary), []
+    names, cases = table.side_names(summary), []
     sides = [side for side in ("against", "new", "whole") if any(side in each.answers for each in judged)]
     for each in sorted(judged, key=_spread, reverse=True)[:_MAX_CASES]:
         case = each.case  # Its session's own settings may mask more than the configuration does.
@@ -153,8 +152,8 @@ async def _probe_panel(
         texts = {"question": await _text(case.question, (), own), "recorded": await _text(case.answer, case.calls, own)}
         answers = [{"name": names[side], **await _answer(each, side, own)} for side in sides]
         cases.append({"session": case.session_id, "turn": case.turn_id, **texts, "answers": answers})
-    rows = list(figures.rows(summary))
-    return {"headline": figures.headline(summary), "heads": figures.HEADS, "rows": rows, "cases": cases}
+    rows = list(table.probe_rows(summary))
+    return {"headline": table.probe_headline(summary), "heads": table.PROBE_HEADS, "rows": rows, "cases": cases}
 
 
 def _spread(judged: Judged) -> float:
@@ -166,7 +165,7 @@ async def _answer(judged: Judged, side: str, maskings: list[Masking]) -> dict[st
     if (answer := judged.answers.get(side)) is None:
         return {"text": None}
     marks = judged.marks[side]
-    labels = [f"{figures.SCORES[score]} {value:.0%}" for score, value in marks.items()] + ["cut off"] * answer.cut_off
+    labels = [f"{SCORES[score]} {value:.0%}" for score, value in marks.items()] + ["cut off"] * answer.cut_off
     return {"text": await _text(answer.text, answer.calls, maskings), "labels": labels, "score": min(marks.values())}
 
 

@@ -28,12 +28,13 @@ def print_json_line(value: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+def note(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr)
 
 
-def warn(problem: str) -> None:
-    note(f"ctxstream: {problem}")
+def warn(*problems: str) -> None:
+    note(*(f"ctxstream: {problem}" for problem in problems))
 
 
 def counted(count: int, noun: str) -> str:

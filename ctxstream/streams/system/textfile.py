@@ -57,3 +57,13 @@ def open_text(path: str | Path, opened: Callable[[], IO[bytes]] | None = None) -
             raise DamagedFile(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
         stack.callback(text.detach)
         yield text
+
+
+@contextmanager
+def explain_write_errors(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise CtxstreamError(f"cannot write {path}: {error.strerror or error}") from None
