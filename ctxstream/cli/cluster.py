@@ -3,7 +3,6 @@
 import json
 import shlex
 from dataclasses import asdict
-from functools import partial
 
 import click
 from aiokafka.structs import OffsetAndMetadata
@@ -15,7 +14,7 @@ from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.kafka.layout import ROLES, describe_limits, grants, topic_specs
 from ctxstream.streams.kafka.topics import survey_topics
-from ctxstream.streams.system.terminal import counted, note, progress, table, warn
+from ctxstream.streams.system.terminal import counted, note, table, warn
 
 
 @command(*KAFKA)
@@ -82,14 +81,9 @@ async def repartition(config: Configuration, partitions: int) -> None:
 
     Stop the workers first; backends may go on writing. If it is interrupted, run it again.
     """
-    moved = await moving.repartition(config.service, partitions, partial(progress, "records"), _report)
+    moved = await moving.repartition(config.service, partitions)
     print(f"The sessions {'now' if moved else 'already'} have {counted(partitions, 'partition')}.")
     print(f"If the workers' configuration sets kafka.partitions, make that {partitions}. Then start them.")
-
-
-def _report(moved: moving.Moved) -> None:
-    queued = f", and queued {counted(moved.events, 'waiting event')} again" if moved.events else ""
-    note(f"partition {moved.partition}: moved {counted(moved.sessions, 'session')}{queued}")
 
 
 @command(*KAFKA)

@@ -14,13 +14,12 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import closing
 from itertools import groupby
-from typing import NamedTuple
 
 from aiokafka.structs import OffsetAndMetadata
 from msgspec.structs import replace
 
 from ctxstream.processors import CtxstreamError
-from ctxstream.streams.admin.cluster import Cluster, Progress, open_cluster
+from ctxstream.streams.admin.cluster import Cluster, open_cluster
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.layout import partition_of
 from ctxstream.streams.kafka.producer import TopicWriter, open_writer
@@ -29,16 +28,10 @@ from ctxstream.streams.records.events import ExpireEvent
 from ctxstream.streams.records.wire import MalformedRecord, Record
 from ctxstream.streams.storage.codec import decode_event, decode_note, encode_event, encode_note, renumbered
 from ctxstream.streams.storage.rows import CommitNote, Move, parse_row_key, row_key
+from ctxstream.streams.system import terminal
 
 
-class Moved(NamedTuple):
-    partition: int
-    sessions: int
-    events: int
-    """This many unfinished events were written again."""
-
-
-async def repartition(service: ServiceConfig, count: int, progress: Progress, report: Callable[[Moved], None]) -> bool:
+async def repartition(service: ServiceConfig, count: int) -> bool:
     """Return False if the state already has this many partitions. It raises `CtxstreamError` if a worker runs."""
     async with open_cluster(service) as cluster:
         names = cluster.names
@@ -50,9 +43,9 @@ async def repartition(service: ServiceConfig, count: int, progress: Progress, re
         await cluster.grow([names.session_log, names.history, names.summary_requests], count)
         history = await cluster.extent(names.history)
         async with open_writer(service, names.history) as rows, open_writer(service, names.session_log) as events:
-            with progress(sum(len(history[partition]) for partition in moving)) as advance:
+            with terminal.progress("records", sum(len(history[partition]) for partition in moving)) as advance:
                 for partition in moving:
-                    report(await _PartitionMove(cluster, rows, events, partition, count).run(advance))
+                    await _PartitionMove(cluster, rows, events, partition, count).run(advance)
         await cluster.require_stopped("process", "summarize")
         await _finish(cluster, count)
     return True
@@ -108,7 +101,7 @@ class _PartitionMove:
         self._rows = sqlite3.connect("")  # A nameless temporary file, since a partition need not fit in memory.
         self._rows.execute("CREATE TABLE rows (session BLOB, offset, value, PRIMARY KEY (session, offset))")
 
-    async def run(self, advance: Callable[[], None]) -> Moved:
+    async def run(self, advance: Callable[[], None]) -> None:
         with closing(self._rows):
             await self._read_leaving_rows(advance)
             # Read after the rows: unless it says `copied`, no other run has deleted any of them.
@@ -124,7 +117,8 @@ class _PartitionMove:
             for session, offset in self._rows.execute("SELECT session, offset FROM rows"):
                 await self._history.add(row_key(session.decode(), offset), None, partition=self._partition)
             await self._history.flush()
-        return Moved(self._partition, sessions, events)
+        queued = f", and queued {terminal.counted(events, 'waiting event')} again" if events else ""
+        terminal.note(f"partition {self._partition}: moved {terminal.counted(sessions, 'session')}{queued}")
 
     async def _read_leaving_rows(self, advance: Callable[[], None]) -> None:
         async for record in read_topic(self._cluster.service, self._history.topic, partitions=[self._partition]):

@@ -1,7 +1,7 @@
 import asyncio
 import json
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import pytest
 from aiokafka import AIOKafkaProducer
@@ -68,7 +68,7 @@ def test_runs_that_die_at_ever_later_writes_lose_nothing_while_backends_go_on(ba
     for limit in range(1, 200, 3):
         writes_left = limit
         with suppress(Killed):
-            asyncio.run(repartition(backend.service, 5, lambda _: nullcontext(lambda: None), print))
+            asyncio.run(repartition(backend.service, 5))
             break
         backend.send_backlog(SESSIONS, [turns])
         turns += 1
