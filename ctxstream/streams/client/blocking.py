@@ -17,6 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _loops: dict[tuple[str, int], asyncio.AbstractEventLoop] = {}
+_this_thread = threading.local()
 _open: set[tuple[int, Client]] = set()
 """Only the process that made a client lets go of it. A child that collected it would close its parent's sockets."""
 
@@ -26,13 +27,20 @@ def submit(thread: str, work: Coroutine[Any, Any, T]) -> Future[T]:
     if (key := (thread, os.getpid())) not in _loops:
         # No lock guards this, since a thread that a forked process lacks may have held it.
         if _loops.setdefault(key, loop := asyncio.new_event_loop()) is loop:
-            threading.Thread(target=_serve, args=[loop, _open], name=thread, daemon=True).start()
+            threading.Thread(target=_serve, args=[key, _open], name=thread, daemon=True).start()
         else:
             loop.close()
     return asyncio.run_coroutine_threadsafe(work, _loops[key])
 
 
 def run_blocking(thread: str, work: Coroutine[Any, Any, T]) -> T:
+    """Wait for `submit`. The loop's own thread is refused, since it would wait for itself."""
+    if getattr(_this_thread, "key", None) == (thread, os.getpid()):
+        work.close()
+        raise RuntimeError(
+            "a blocking call on ctxstream's own event loop would wait for ever: "
+            "in an `async def load_history`, await a `Client`, or make it a plain function"
+        )
     result = submit(thread, work)
     try:
         return result.result()
@@ -40,9 +48,10 @@ def run_blocking(thread: str, work: Coroutine[Any, Any, T]) -> T:
         result.cancel()  # Ctrl-C must end the work too.
 
 
-def _serve(loop: asyncio.AbstractEventLoop, _kept_alive: object) -> None:
+def _serve(key: tuple[str, int], _kept_alive: object) -> None:
     """A loop holds its tasks only weakly, so the thread keeps their clients from being collected, even at exit."""
-    loop.run_forever()
+    _this_thread.key = key
+    _loops[key].run_forever()
 
 
 def _blocking(

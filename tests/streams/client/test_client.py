@@ -189,6 +189,16 @@ def test_threads_share_a_blocking_client_until_it_is_closed(address, session_id)
         client.forget(session_id)
 
 
+def test_a_blocking_call_from_an_async_load_history_raises_where_it_would_wait_for_itself(address, session_id):
+    async def load_history(session_id):
+        return other.history(session_id).messages
+
+    with BlockingClient(**address) as other, BlockingClient(**address, load_history=load_history) as client:
+        with pytest.raises(RuntimeError, match=r"would wait for ever.*load_history"):
+            client.send(session_id, "Hi", parent_id="unknown")
+        assert texts(other.send(session_id, "Hi")) == ["Hi"]
+
+
 def output_of(program, served, session_id):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program, session_id]
     result = subprocess.run(
