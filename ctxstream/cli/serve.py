@@ -1,6 +1,5 @@
 """These commands run until they are stopped. Each imports its own service, so that none loads another's."""
 
-import asyncio
 import os
 import sys
 import time
@@ -63,9 +62,7 @@ async def console(config: Configuration) -> None:
     from ctxstream.console.server import run_console
 
     configure_logging(config.service.log_level)
-    interrupt_on_termination()
-    with suppress(asyncio.CancelledError):
-        await run_console(config)
+    await run_console(config)
 
 
 @command(

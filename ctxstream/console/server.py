@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from ctxstream.console.follower import STARTING, Follower
 from ctxstream.console.index import FILTERS, SessionIndex
 from ctxstream.console.playback import replay_session
-from ctxstream.gateway.access import Access, Problem, is_local, json_response
+from ctxstream.gateway.access import Access, Problem, is_local, json_response, listen, response_of
 from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.replay.report import VIEWER_SCRIPTS, asset
@@ -18,8 +18,7 @@ from ctxstream.streams.admin.erased import being_forgotten
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import watch_config
 from ctxstream.streams.config.service import DEFAULT_CONSOLE_PORT
-from ctxstream.streams.observability.http import cannot_listen
-from ctxstream.streams.system.tasks import first_of
+from ctxstream.streams.system.tasks import first_of, stop_signal
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +88,8 @@ class Console:
         try:
             async with self._replaying:  # One at a time bounds the memory.
                 return json_response(dumps(await self._replay(session_id, caller, words)))
+        except CtxstreamError as error:
+            raise Problem("unavailable", f"The session cannot be replayed: {error}.") from None
         finally:
             self._waiting -= 1
 
@@ -115,35 +116,16 @@ class Console:
 
 
 async def run_console(config: Configuration) -> None:
-    console, service = Console(config), config.service
-    port = DEFAULT_CONSOLE_PORT if service.http_port is None else service.http_port
-    logging.getLogger("aiohttp.server").disabled = True  # Like the access log, it would quote what people search for.
-    runner = web.AppRunner(console.application(), access_log=None, handler_cancellation=True, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, service.http_host, port).start()
-        except (OSError, UnicodeError) as error:
-            raise cannot_listen(service.http_host, port, error) from None
-        log.info("console started", extra={"http_host": service.http_host, "http_port": runner.addresses[0][1]})
-        await first_of(console.follow(), watch_config(config, console.configure))
-    finally:
-        await runner.cleanup()
+    console, stop, service = Console(config), stop_signal(), config.service
+    wanted = DEFAULT_CONSOLE_PORT if service.http_port is None else service.http_port
+    async with listen(console.application(), service.http_host, wanted, shutdown_timeout=1) as port:
+        log.info("console started", extra={"http_host": service.http_host, "http_port": port})
+        await first_of(stop.wait(), console.follow(), watch_config(config, console.configure))
 
 
 @web.middleware
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        response = await handler(request)
-    except Problem as problem:
-        response = problem.response()
-    except CtxstreamError as error:
-        response = Problem("unavailable", f"The session cannot be replayed: {error}.").response()
-    except web.HTTPException:
-        raise
-    except Exception:
-        log.exception("a call failed")
-        response = Problem("internal_error", "The console failed. Its log has the stack.").response()
+    response = await response_of(handler, request, "The console failed. Its log has the stack.")
     response.headers.update(_HEADERS)
     return response
 

@@ -1,18 +1,26 @@
-"""Decide who may call the gateway, and how a call is refused."""
+"""Let calls in, for the gateway and the console: listen, decide who may call, and refuse the rest."""
 
 import hashlib
 import ipaddress
+import logging
 import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from ctxstream.processors import ConfigError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.schema import MAX_ID_LENGTH
 from ctxstream.streams.config import ServiceConfig
+from ctxstream.streams.observability.http import naming_address
+
+log = logging.getLogger(__name__)
 
 TOKEN_HEADER = "x-ctxstream-token"
 OWNER_HEADER = "x-ctxstream-owner"
@@ -33,7 +41,7 @@ ERROR_CODES = {
     504: ("timeout",),
 }
 _STATUSES = {code: status for status, codes in ERROR_CODES.items() for code in codes}
-INTERNAL_ERROR = "internal_error", "the ctxstream gateway failed; its log has the stack"
+GATEWAY_FAILED = "the ctxstream gateway failed; its log has the stack"
 _HEADERS = {"unauthorized": {"www-authenticate": "Bearer"}, "overloaded": {"retry-after": "1"}}
 
 
@@ -57,6 +65,36 @@ def json_response(body: bytes, error_code: str | None = None) -> web.Response:
     status = _STATUSES.get(error_code, 500) if error_code else 200
     headers = _HEADERS.get(error_code or "")
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+@asynccontextmanager
+async def listen(app: web.Application, host: str, port: int | socket.socket, **options: Any) -> AsyncIterator[int]:
+    """Yield the port, which the system picks if `port` is 0. A caller that hangs up ends its call."""
+    logging.getLogger("aiohttp.server").disabled = True  # Like the access log, it would quote keys and searches.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, **options)
+    await runner.setup()
+    try:
+        if isinstance(port, socket.socket):
+            await web.SockSite(runner, port, backlog=1024).start()
+        else:
+            with naming_address(host, port):
+                await web.TCPSite(runner, host, port, backlog=1024).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
+
+
+async def response_of(handler: Handler, request: web.Request, failed: str = GATEWAY_FAILED) -> web.StreamResponse:
+    """Answer a `Problem` with its response. Any other failure is logged, and the caller is told only `failed`."""
+    try:
+        return await handler(request)
+    except Problem as problem:
+        return problem.response()
+    except web.HTTPException:
+        raise
+    except Exception:
+        log.exception("a call failed")
+        return Problem("internal_error", failed).response()
 
 
 class Access:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from aiohttp import ClientResponse, ClientSession, web
 
-from ctxstream.gateway.access import INTERNAL_ERROR, Problem, owner_of
+from ctxstream.gateway.access import GATEWAY_FAILED, Problem, owner_of
 from ctxstream.gateway.conversations import Visit
 from ctxstream.gateway.destination import destination, keys_in
 from ctxstream.gateway.edits import edited
@@ -115,7 +115,7 @@ class ProxiedCall:
             failure = Problem(problem.code, problem.message)  # The traceback would keep the parsed body alive.
         except Exception:
             log.exception("a request could not be managed")
-            failure = Problem(*INTERNAL_ERROR)
+            failure = Problem("internal_error", GATEWAY_FAILED)
         finally:
             if self._api:
                 self._gateway.metrics.wait.observe(time.monotonic() - started)

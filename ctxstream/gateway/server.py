@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
-from ctxstream.gateway.access import INTERNAL_ERROR, Problem, json_response
+from ctxstream.gateway.access import Problem, json_response, listen, response_of
 from ctxstream.gateway.destination import API_PATHS, is_for_turns_api
 from ctxstream.gateway.memory import return_large_blocks
 from ctxstream.gateway.proxy import ProxiedCall
@@ -23,7 +23,7 @@ from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.reload import watch_config
 from ctxstream.streams.config.service import DEFAULT_PORT
 from ctxstream.streams.in_process import InProcess
-from ctxstream.streams.observability.http import METRICS_TYPE, cannot_listen
+from ctxstream.streams.observability.http import METRICS_TYPE, PROBE_PATHS, answer_probe
 from ctxstream.streams.observability.tracing import annotate, fail, may_trace, span, trace_in
 from ctxstream.streams.system.tasks import first_of, stop_all, stop_signal
 
@@ -66,41 +66,24 @@ async def serve(gateway: Gateway, host: str, port: int | socket.socket) -> Async
         stack.push_async_callback(gateway.workers.close)
         stack.push_async_callback(stop_all, asyncio.create_task(gateway.workers.connect()))
         app = _application(gateway, await stack.enter_async_context(open_session()))
-        logging.getLogger("aiohttp.server").disabled = True  # Like the access log, it would quote URLs that hold keys.
-        runner = web.AppRunner(
+        listening = listen(
             app,
-            handler_cancellation=True,  # A caller that hangs up ends its call.
-            access_log=None,
+            host,
+            port,
             shutdown_timeout=DRAIN_SECONDS / 2,  # aiohttp waits this long twice before it cancels a call.
             read_bufsize=2**16,  # What a connection buffers is outside the bound on memory.
             max_field_size=LONGEST_HEADER,
         )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        if isinstance(port, socket.socket):
-            await web.SockSite(runner, port, backlog=1024).start()
-        else:
-            try:
-                await web.TCPSite(runner, host, port, backlog=1024).start()
-            except (OSError, UnicodeError) as error:
-                raise cannot_listen(host, port, error) from None
-        yield runner.addresses[0][1]
+        yield await stack.enter_async_context(listening)
 
 
 def _application(gateway: Gateway, session: ClientSession) -> web.Application:
     async def proxy(request: web.Request) -> web.StreamResponse:
         return await ProxiedCall(gateway, request).answer(session)
 
-    async def metrics(_: web.Request) -> web.Response:
-        body = gateway.metrics.render(ready=gateway.workers.why_not_ready is None)
-        return web.Response(body=body, headers={"content-type": METRICS_TYPE})
-
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readyz(_: web.Request) -> web.Response:
-        problem = gateway.workers.why_not_ready
-        return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
+    async def probe(request: web.Request) -> web.Response:
+        status, body = answer_probe(request.path, gateway.metrics, lambda: gateway.workers.why_not_ready)
+        return web.Response(status=status, body=body, headers={"content-type": METRICS_TYPE})
 
     async def openapi(_: web.Request) -> web.Response:
         return json_response(openapi_document())
@@ -116,15 +99,14 @@ def _application(gateway: Gateway, session: ClientSession) -> web.Application:
     async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
         """Count and trace each call but probes and scrapes."""
         if not request.path.startswith(API_PATHS):
-            return await _response_of(handler, request)
+            return await response_of(handler, request)
         is_turn = is_for_turns_api(request)  # Anthropic's own API shares a path with it.
         response = await _traced(handler if is_turn else proxy, request)
         gateway.metrics.responses.add("turns" if is_turn else "proxy", str(response.status))
         return response
 
     app = web.Application(middlewares=[answer])
-    own = {"/metrics": metrics, "/healthz": healthz, "/readyz": readyz, "/openapi.json": openapi}
-    app.add_routes(web.get(path, handler) for path, handler in own.items())
+    app.add_routes([*(web.get(path, probe) for path in PROBE_PATHS), web.get("/openapi.json", openapi)])
     app.add_routes([web.route("*", "/mcp", mcp), *TurnsApi(gateway).routes(), web.route("*", "/{path:.*}", proxy)])
     return app
 
@@ -134,24 +116,12 @@ async def _traced(handler: Handler, request: web.Request) -> web.StreamResponse:
     headers = [(name.decode("latin-1"), value) for name, value in request.raw_headers]
     route = request.match_info.route.resource
     if route is None or not may_trace(headers):
-        return await _response_of(handler, request)
+        return await response_of(handler, request)
     attributes = {"http.request.method": request.method, "http.route": route.canonical}
     with span(f"{request.method} {route.canonical}", SpanKind.SERVER, attributes, trace_in(headers, Context())):
-        response = await _response_of(handler, request)
+        response = await response_of(handler, request)
         told = {attribute: response.headers.get(header) for header, attribute in _TRACED_HEADERS.items()}
         annotate({"http.response.status_code": response.status, **told})
         if response.status >= 500:
             fail(str(response.status))
         return response
-
-
-async def _response_of(handler: Handler, request: web.Request) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Problem as problem:
-        return problem.response()
-    except web.HTTPException:
-        raise
-    except Exception:
-        log.exception("a call failed")
-        return Problem(*INTERNAL_ERROR).response()

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.observability.http import serve_http
 from ctxstream.streams.observability.metrics import StreamMetrics
 from tests.support.manifests import DOCKERFILE, ROOT
@@ -29,10 +30,10 @@ def test_the_user_is_a_number_that_kubernetes_can_tell_is_not_root():
 
 
 @pytest.mark.parametrize(("problem", "status"), [(None, 0), ("restoring", 1)])
-def test_the_health_check_follows_readiness(problem, status):
+async def test_the_health_check_follows_readiness(problem, status):
     _, *arguments = json.loads(re.search(r"HEALTHCHECK [^\[]*(\[.*)", DOCKERFILE)[1])
 
-    with serve_http("127.0.0.1", 0, StreamMetrics(), lambda: None, lambda: problem) as port:
+    with serve_http(ServiceConfig(http_port=0), StreamMetrics(), lambda: problem) as port:
         result = subprocess.run([sys.executable, *arguments], env={"CTXSTREAM_HTTP_PORT": str(port)})
 
     assert result.returncode == status

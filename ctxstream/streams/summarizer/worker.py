@@ -20,7 +20,7 @@ from ctxstream.streams.config.reload import watch_config
 from ctxstream.streams.kafka.fetcher import watch_fetches
 from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.observability.http import Probe, Pulse, serve_http
+from ctxstream.streams.observability.http import Probe, serve_http
 from ctxstream.streams.records.events import ForgetRequest
 from ctxstream.streams.summarizer.cache import cache_directory
 from ctxstream.streams.summarizer.member import Member, decoded, outlasting_outage, read_checkpoints, summary_consumer
@@ -52,13 +52,13 @@ class _LlmWorker:
         self._stop = stop_signal()
 
     async def run(self) -> None:
-        service, summaries, pulse = self._service, self._summaries, Pulse()
-        with serve_http(service.http_host, service.http_port, summaries.metrics, pulse, self._why_not_ready) as port:
+        summaries = self._summaries
+        with serve_http(self._service, summaries.metrics, self._why_not_ready) as port:
             log.info("LLM worker started", extra={"summarizers": list(summaries.summarizers), "http_port": port})
             if not summaries.summarizers:
                 log.info("no summarizer is configured, so summaries are local and this worker is idle")
             reloading = watch_config(self._config, summaries.configure, summaries.metrics)
-            await first_of(self._wait_for_stop(), self._serve(), reloading, self._sweep(), pulse.beat())
+            await first_of(self._wait_for_stop(), self._serve(), reloading, self._sweep())
         log.info("LLM worker stopped")
 
     def _why_not_ready(self) -> str | None:

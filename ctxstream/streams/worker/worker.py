@@ -23,7 +23,7 @@ from ctxstream.streams.kafka.connection import RETRY_SECONDS, client_options
 from ctxstream.streams.kafka.errors import BrokerUnreachable, RecordTooLarge
 from ctxstream.streams.kafka.patches import is_not_an_abandoned_request, share_compressor
 from ctxstream.streams.kafka.topics import ensure_topics
-from ctxstream.streams.observability.http import Pulse, serve_http
+from ctxstream.streams.observability.http import serve_http
 from ctxstream.streams.observability.metrics import StreamMetrics
 from ctxstream.streams.system.tasks import first_of, stop_all, stop_signal
 from ctxstream.streams.worker.assignment import Assignment
@@ -66,15 +66,12 @@ class _ProcessWorker:
         self._failure: Exception | None = None
 
     async def run(self) -> None:
-        service, pulse, self._stopping = self._config.service, Pulse(), stop_signal()
-        with (
-            serve_http(service.http_host, service.http_port, self._metrics, pulse, self._unready) as port,
-            self._watchdog.watching(),
-        ):
+        self._stopping = stop_signal()
+        with serve_http(self._config.service, self._metrics, self._unready) as port, self._watchdog.watching():
             log.info("starting", extra={"data_dir": self._data_dir, "http_port": port})
             async with AsyncExitStack() as cleanup:
                 reloads = watch_config(self._config, self._adopt, self._metrics)
-                await first_of(reloads, pulse.beat(), self._work(cleanup), self._stopping.wait())
+                await first_of(reloads, self._work(cleanup), self._stopping.wait())
         if self._failure is not None:
             raise self._failure
         log.info("stopped")
