@@ -12,7 +12,8 @@ from ctxstream.adapters.manager import Adapter, Managed, ModelCall, masked_copy,
 from ctxstream.adapters.request import file_marker, stored_file, thought_signature
 from ctxstream.adapters.transcript import READ_HISTORY, STAND_IN, Framework
 from ctxstream.processors.formats.reading.pieces import UNSIGNED
-from ctxstream.processors.messages.message import BLOCK, Message
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.messages.parts import BLOCK
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.plugin.mask import Mask
 

@@ -11,8 +11,8 @@ from ctxstream.adapters.manager import Adapter, ModelCall, masked_copy, needs_ex
 from ctxstream.adapters.request import file_marker, stored_file, thought_signature
 from ctxstream.adapters.transcript import READ_HISTORY, STAND_IN, Framework
 from ctxstream.processors.formats.reading.pieces import UNSIGNED
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import Message, Part
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.messages.parts import Media, Part
 from ctxstream.processors.plugin.mask import Mask
 
 with needs_extra("pydantic-ai"):

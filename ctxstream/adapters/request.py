@@ -20,8 +20,8 @@ from ctxstream.processors.formats.reading import openai_responses, read_new
 from ctxstream.processors.formats.reading.fields import Fields
 from ctxstream.processors.formats.reading.pieces import reasoning
 from ctxstream.processors.messages.json_text import JsonError, canonical, decoder, dumps, loads
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, NATIVE, SYSTEM_ROLES, Message, Part, ToolCall
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, ToolCall
+from ctxstream.processors.messages.parts import BLOCK, NATIVE, Media, Part
 from ctxstream.processors.settings.texts import Texts
 from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.session.sync import digest
@@ -164,14 +164,14 @@ def _portable(message: Message) -> Message:
     """OpenAI takes its reasoning back only beside the ids of the items that followed it, which a new message lacks."""
     parts = [
         {name: value for name, value in part.items() if name != NATIVE}
-        for part in message.parts
-        if part["type"] != CALL_SLOT and part.get("format") != openai_responses.NAME
+        for part in message.parts_without_slots
+        if part.get("format") != openai_responses.NAME
     ]
     return message.replace(content=parts)
 
 
 def _meaning(message: Message) -> str:
-    parts = [part for part in message.parts if part["type"] != CALL_SLOT]
+    parts = message.parts_without_slots
     others = [_part_meaning(part) for part in parts if part["type"] != "text" or part.get("citations")]
     role, calls = "system" if message.role in SYSTEM_ROLES else message.role, map(_call_meaning, message.tool_calls)
     return digest(canonical([role, message.text, others, list(calls), message.tool_call_id]))

@@ -19,8 +19,8 @@ from ctxstream.processors.formats.reading import check
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME
 from ctxstream.processors.messages.json_text import JsonError, JsonObject, decoder, dumps, loads
-from ctxstream.processors.messages.media import Media
 from ctxstream.processors.messages.message import SYSTEM_ROLES
+from ctxstream.processors.messages.parts import Media
 from ctxstream.processors.settings.tools import history_tool_in
 from ctxstream.streams.client.sync import WholeHistory
 from ctxstream.streams.records.turn import MAX_TURN_BYTES

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from html import escape
 
-from ctxstream.processors.messages.message import element, is_blank, quoted
+from ctxstream.processors.messages.message import is_blank
 from ctxstream.processors.plugin.base import BaseProvider, Placement, opens_request
 from ctxstream.processors.plugin.context import PipelineContext
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.texts import element, quoted
 from ctxstream.processors.settings.tools import ToolManifest, tool_name
 from ctxstream.processors.state.agent import Excerpt
 

@@ -7,22 +7,11 @@ from typing import Any
 
 from ctxstream.processors.formats.base import PER_CALL, Layout, Rendered, blocks_of, continues_results
 from ctxstream.processors.formats.claude import ClaudeFormat, is_oversized, with_possible_thinking
-from ctxstream.processors.formats.convert import COMMON_PARTS, as_turn, is_server_tool, left_out
+from ctxstream.processors.formats.convert import COMMON_PARTS, as_turn, is_server_tool, with_only
 from ctxstream.processors.formats.reading.fields import lookup, rest
 from ctxstream.processors.messages.json_text import JsonObject, dumps
-from ctxstream.processors.messages.media import PDF, Media
-from ctxstream.processors.messages.message import (
-    BLOCK,
-    NATIVE,
-    SYSTEM_ROLES,
-    THINKING_TYPES,
-    TOOL_CHANGES,
-    Message,
-    Part,
-    ToolCall,
-    is_blank,
-    server_tool_ids,
-)
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, ToolCall, is_blank, server_tool_ids
+from ctxstream.processors.messages.parts import BLOCK, NATIVE, PDF, THINKING_TYPES, TOOL_CHANGES, Media, Part
 from ctxstream.processors.settings.models import DEFAULT_OUTPUT_TOKENS, output_cap
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
@@ -213,7 +202,5 @@ def _unpaired(run: Sequence[Rendered]) -> tuple[set[str], set[str]]:
 
 
 def _without_server_tools(message: Message, ids: set[str]) -> Message:
-    parts = [part for part in message.parts if ids.isdisjoint(set().union(*server_tool_ids([part])))]
-    if len(parts) == len(message.parts):
-        return message
-    return message.replace(content=parts or None).warn(left_out("a server tool's call or result that lacks the other"))
+    kept = [part for part in message.parts if ids.isdisjoint(set().union(*server_tool_ids([part])))]
+    return with_only(message, kept, "a server tool's call or result that lacks the other")

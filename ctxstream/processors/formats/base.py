@@ -11,7 +11,8 @@ from ctxstream.processors.formats.convert import Converter, left_out
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME, Exchange, is_first_use
 from ctxstream.processors.messages.json_text import HeldJson, JsonObject, dumps, hold_items, loads
-from ctxstream.processors.messages.message import Message, Part, ToolCall, Value, is_blank, text_part
+from ctxstream.processors.messages.message import Message, ToolCall, Value, is_blank
+from ctxstream.processors.messages.parts import Part, text_part
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig

@@ -13,14 +13,14 @@ from ctxstream.processors.formats.convert import as_turn, with_prefix
 from ctxstream.processors.formats.reading.bedrock import DOCUMENT_TYPES, JSON, NAME, VIDEO_TYPES
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.json_text import JsonError, JsonObject, dumps, loads
-from ctxstream.processors.messages.media import WEB_IMAGE_TYPES, Media
-from ctxstream.processors.messages.message import (
+from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.messages.parts import (
     BLOCK,
     NATIVE,
     THINKING_TYPES,
-    Message,
+    WEB_IMAGE_TYPES,
+    Media,
     Part,
-    ToolCall,
     kind_of,
     native_of,
 )

@@ -12,8 +12,8 @@ from ctxstream.processors.formats.convert import left_out, names_of, omitted
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import JsonObject, dumps
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import THINKING_TYPES, Message, Part, kind_of
+from ctxstream.processors.messages.message import Message
+from ctxstream.processors.messages.parts import THINKING_TYPES, Media, Part, kind_of
 from ctxstream.processors.settings.known_models import ModelFacts
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.media import image_size

@@ -9,25 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ctxstream.processors.formats.reading.fields import lookup
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import (
-    BLOCK,
-    CALL_SLOT,
-    ITEMS,
-    NATIVE,
-    PAUSED,
-    SYSTEM_ROLES,
-    Message,
-    Part,
-    ToolCall,
-    element,
-    is_blank,
-    kind_of,
-    quoted,
-    text_part,
-)
+from ctxstream.processors.messages.message import ITEMS, PAUSED, SYSTEM_ROLES, Message, ToolCall, is_blank
+from ctxstream.processors.messages.parts import BLOCK, CALL_SLOT, NATIVE, Media, Part, kind_of, text_part
 from ctxstream.processors.settings.session import SessionConfig
-from ctxstream.processors.settings.texts import fill
+from ctxstream.processors.settings.texts import element, fill, quoted
 
 COMMON_PARTS = ("text", "image_url", "video_url", "input_audio", "file")
 """The types that every format is read into. Such a part holds its payload under its type's name."""
@@ -167,6 +152,11 @@ def _losses_in(fields: Any, depth: int = 3) -> Iterator[str]:
             yield _WORTH_A_WARNING[name]
         else:
             yield from _losses_in(value, depth - 1)
+
+
+def with_only(message: Message, kept: list[Part], lost: str) -> Message:
+    """Keep only these of the message's parts. If any goes, a warning says that `lost` was left out."""
+    return message if len(kept) == len(message.parts) else message.replace(content=kept or None).warn(left_out(lost))
 
 
 def with_prefix(message: Message, prefix: str) -> Message:

@@ -12,8 +12,8 @@ from ctxstream.processors.formats.convert import as_turn
 from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.formats.reading.gemini import NAME, WHOLE_RESPONSE
 from ctxstream.processors.messages.json_text import JsonObject, dumps, object_in
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import BLOCK, Message, Part, ToolCall, native_of
+from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.messages.parts import BLOCK, Media, Part, native_of
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
 

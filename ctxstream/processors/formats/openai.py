@@ -20,19 +20,8 @@ from ctxstream.processors.formats.reading.chat import is_anthropic_block
 from ctxstream.processors.formats.reading.pieces import UNSIGNED
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import JsonObject, dumps, object_in
-from ctxstream.processors.messages.media import IMAGE_DETAILS, PDF, Media
-from ctxstream.processors.messages.message import (
-    BLOCK,
-    CALL_SLOT,
-    SYSTEM_ROLES,
-    Message,
-    Origin,
-    Part,
-    ToolCall,
-    kind_of,
-    native_of,
-    text_part,
-)
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, ToolCall
+from ctxstream.processors.messages.parts import BLOCK, IMAGE_DETAILS, PDF, Media, Part, kind_of, native_of, text_part
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
 from ctxstream.processors.tokens.counter import TokenCounter
@@ -207,7 +196,7 @@ class OpenAIChat(Format):
         if message.role == "tool" and self.model.call_ids == "nine_characters":
             message = message.replace(tool_call_id=_nine_characters(message.tool_call_id or ""))
         if isinstance(message.content, list):
-            parts = [part for part in message.content if part["type"] not in (CALL_SLOT, BLOCK)]
+            parts = [part for part in message.parts_without_slots if part["type"] != BLOCK]
             if message.role == "tool":
                 note = text_part(self.settings.texts.image_follows)
                 parts = [part if part["type"] == "text" else note for part in parts]

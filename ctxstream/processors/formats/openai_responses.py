@@ -11,8 +11,8 @@ from ctxstream.processors.formats.reading.fields import rest
 from ctxstream.processors.formats.reading.openai_responses import CUSTOM, ITEM, NAME, PAIRED_BY, PAIRS
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import JsonObject, object_in
-from ctxstream.processors.messages.media import IMAGE_DETAILS, PDF, Media
-from ctxstream.processors.messages.message import BLOCK, ITEMS, NATIVE, Message, Part, ToolCall, kind_of, native_of
+from ctxstream.processors.messages.message import ITEMS, Message, ToolCall
+from ctxstream.processors.messages.parts import BLOCK, IMAGE_DETAILS, NATIVE, PDF, Media, Part, kind_of, native_of
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.tools import Tool
 

@@ -16,7 +16,8 @@ from ctxstream.processors.ledger.shorten import clipped, numbered, shortened
 from ctxstream.processors.ledger.summary import summary_message
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.json_text import HeldJson
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, kind_of
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
+from ctxstream.processors.messages.parts import kind_of
 from ctxstream.processors.state.agent import AgentState
 from ctxstream.processors.state.memory import Memory, SummaryTask
 from ctxstream.processors.tokens.calibration import Room

@@ -11,7 +11,8 @@ from msgspec import Struct
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.failures import failure_in
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
-from ctxstream.processors.messages.message import Message, ToolCall, kind_of
+from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.messages.parts import kind_of
 from ctxstream.processors.settings.session import BUILT_IN, Conventions, Purpose
 
 _LASTING_PARTS = {"compaction", "tool_reference", "tool_search_output", "tool_search_tool_result"}

@@ -8,21 +8,14 @@ from itertools import groupby
 from msgspec import Struct
 
 from ctxstream.processors.formats.base import Format
-from ctxstream.processors.formats.convert import left_out, names_of, omitted, readable_text
+from ctxstream.processors.formats.convert import left_out, names_of, omitted, readable_text, with_only
 from ctxstream.processors.ledger.entry import Shortening
 from ctxstream.processors.ledger.purposes import instructions_in
 from ctxstream.processors.messages.exchanges import Exchange
 from ctxstream.processors.messages.failures import failure_in
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
-from ctxstream.processors.messages.message import (
-    MEDIA_KINDS,
-    THINKING_TYPES,
-    Message,
-    Part,
-    ToolCall,
-    kind_of,
-    text_part,
-)
+from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.messages.parts import MEDIA_KINDS, THINKING_TYPES, Part, kind_of, text_part
 from ctxstream.processors.settings.texts import fill
 
 Prices = dict[object, tuple[Part, int]]
@@ -153,7 +146,7 @@ def _without_long_reasoning(message: Message, tokens: int, target: Format, price
     if all(_price(one, message.role, target, prices) <= most for one in message.parts if kind_of(one) == "reasoning"):
         return message
     kept = [part for part in message.parts if kind_of(part) != "reasoning"]
-    return message.replace(content=kept or None).warn(left_out("reasoning beyond the budget"))
+    return with_only(message, kept, "reasoning beyond the budget")
 
 
 def _is_binary_document(part: Part) -> bool:
@@ -171,10 +164,8 @@ def _price(part: Part, role: str, target: Format, prices: Prices) -> int:
 
 
 def _without_thinking(message: Message) -> Message:
-    if not has_thinking(message):
-        return message
-    parts = [part for part in message.parts if part["type"] not in THINKING_TYPES]
-    return message.replace(content=parts or None).warn(left_out("reasoning that no longer fits what precedes it"))
+    kept = [part for part in message.parts if part["type"] not in THINKING_TYPES]
+    return with_only(message, kept, "reasoning that no longer fits what precedes it")
 
 
 def _placeholder(result: Result, target: Format) -> Message:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
 from ctxstream.processors.formats.base import Format
-from ctxstream.processors.messages.message import Message, Origin, element, quoted
+from ctxstream.processors.messages.message import Message, Origin
 from ctxstream.processors.pausing import may_pause
-from ctxstream.processors.settings.texts import Texts, fill
+from ctxstream.processors.settings.texts import Texts, element, fill, quoted
 from ctxstream.processors.state.memory import Item, Memory, Summary
 
 PROSE_SHARE = 0.6

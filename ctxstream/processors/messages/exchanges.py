@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable
 from itertools import filterfalse
 from operator import attrgetter
 
-from ctxstream.processors.messages.message import CALL_SLOT, ITEMS, RESTATED, Message, Value
+from ctxstream.processors.messages.message import ITEMS, RESTATED, Message, Value
+from ctxstream.processors.messages.parts import CALL_SLOT
 
 HISTORY_TOOL_NAME = "read_history"
 

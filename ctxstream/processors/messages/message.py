@@ -1,6 +1,5 @@
 """A message as it is stored, and as processors work on it. Every input format is read into that one shape."""
 
-import html
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -8,23 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct
 
 from ctxstream.processors.messages.json_text import FrozenDict, HeldJson, dumps, loads, object_in, value_of
+from ctxstream.processors.messages.parts import CALL_SLOT, MEDIA_KINDS, NATIVE, TOOL_CHANGES, Part, kind_of, text_part
 
-Part = dict[str, Any]
 Change = Callable[[str], str]
 Content = str | list[Part] | None
 
 SYSTEM_ROLES = ("system", "developer")
-THINKING_TYPES = ("thinking", "redacted_thinking")
-TOOL_CHANGES = ("tool_addition", "tool_removal", "toolAddition", "toolRemoval")
-"""The kinds of part with which a system message offers or withdraws a tool, at Anthropic and at Bedrock."""
-CALL_SLOT = "tool_use"
-"""A part of this type marks where the next tool call stood among an assistant's other parts."""
-
-NATIVE = "$native"
-"""A part's key for fields that only one format knows, by that format's name. They go back to that format alone."""
-BLOCK = "$block"
-"""The type of a part that only one format knows. It has that `format`, a `kind`, and the `block` as it came."""
-MEDIA_KINDS = ("image", "file", "audio", "video")
 
 ITEMS = "items"
 """In `Message.native`: the type and id of each item that a model's output came as. Such messages join up."""
@@ -33,10 +21,6 @@ RESTATED = "restated"
 PAUSED = "paused"
 """In `Message.native`: the model API said that this turn is unfinished."""
 
-_KINDS = {"image_url": "image", "video_url": "video", "input_audio": "audio"}
-_KINDS |= dict.fromkeys(THINKING_TYPES, "reasoning")
-_OUR_TAGS = ("summary", "recalled", "knowledge", "memories", "item", "attachments", "file", "image", "video", "system")
-_TAG_START = re.compile(rf"<(?=[\s/]{{0,16}}(?:{'|'.join(_OUR_TAGS)})\b)", re.IGNORECASE)
 _WITHOUT_TEXT = ("reasoning", "base64", "url", *MEDIA_KINDS)
 _NOT_TEXT = re.compile(
     r"type|id|name|status|kind|format|bytes|fingerprint|cache_control|\$native"
@@ -213,6 +197,10 @@ class Message(Value, frozen=True):
             return list(self.content)
         return [text_part(self.content)] if self.content else []
 
+    @property
+    def parts_without_slots(self) -> list[Part]:
+        return [part for part in self.parts if part["type"] != CALL_SLOT]
+
     def in_order(self) -> "list[Part | ToolCall]":
         """Return the parts and the calls in the order in which the model gave them."""
         calls = iter(self.tool_calls)
@@ -262,7 +250,7 @@ class Message(Value, frozen=True):
         """Write the message in OpenAI's chat format."""
         fields: dict[str, Any] = {"role": self.role, "content": self.content}
         if isinstance(self.content, list):
-            parts = (part for part in self.content if part["type"] != CALL_SLOT)
+            parts = self.parts_without_slots
             fields["content"] = [{name: value for name, value in part.items() if name != NATIVE} for part in parts]
         if self.name:
             fields["name"] = self.name
@@ -288,20 +276,6 @@ def _walk(value: Any, change: Change, change_arguments: Change, field: str = "")
     }
 
 
-def text_part(text: str) -> Part:
-    return {"type": "text", "text": text}
-
-
-def native_of(part: Part, format: str) -> dict[str, Any]:
-    """Return the part's fields that only this format knows."""
-    return dict(part[NATIVE].get(format, {})) if NATIVE in part else {}
-
-
-def kind_of(part: Part) -> str:
-    """Return `text`, `reasoning`, one of `MEDIA_KINDS`, or else what the part's own format calls it."""
-    return str(part.get("kind")) if part["type"] == BLOCK else _KINDS.get(part["type"], str(part["type"]))
-
-
 def server_tool_ids(parts: Sequence[Part]) -> tuple[set[str], set[str]]:
     """Return the ids of the calls to Anthropic's server tools among these parts, and of those that are answered."""
     calls = {str(part.get("id")) for part in parts if part["type"].endswith("_tool_use")}
@@ -315,14 +289,3 @@ def arguments_text(value: object) -> str:
 
 def is_blank(text: str | None) -> bool:
     return not text or text.isspace()
-
-
-def quoted(text: str) -> str:
-    """Keep untrusted text from closing or imitating our tags. Other markup and code in it stay readable."""
-    return _TAG_START.sub("&lt;", text) if "<" in text else text
-
-
-def element(tag: str, body: str = "", /, **attributes: object) -> str:
-    """Write one of our tags, without the attributes that are None. Untrusted text must go through `quoted` first."""
-    written = "".join(f' {name}="{html.escape(str(value))}"' for name, value in attributes.items() if value is not None)
-    return f"<{tag}{written}>\n{body}\n</{tag}>" if body else f"<{tag}{written}/>"

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Required
 from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from ctxstream.processors.messages.message import NATIVE
+from ctxstream.processors.messages.parts import NATIVE
 
 MAX_ID_LENGTH = 512
 Identifier = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 from ctxstream.processors.errors import InvalidMessage
 from ctxstream.processors.formats.convert import left_out, omitted, readable_text, sent_as_text
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
-from ctxstream.processors.messages.media import PDF, Media
-from ctxstream.processors.messages.message import MEDIA_KINDS, Message, Part, ToolCall, kind_of, text_part
+from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.messages.parts import MEDIA_KINDS, PDF, Media, Part, kind_of, text_part
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.tokens.media import inline_bytes, pdf_text
 

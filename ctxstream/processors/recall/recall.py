@@ -17,10 +17,11 @@ import Stemmer
 from ctxstream.processors.compaction.words import identifiers, plain_text, sentences, words
 from ctxstream.processors.formats.base import Rendered
 from ctxstream.processors.ledger.ledger import Ledger
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, element, quoted
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.plugin.base import Compactor
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.texts import element, quoted
 from ctxstream.processors.state.memory import Memory
 
 _K1, _B = 1.2, 0.5

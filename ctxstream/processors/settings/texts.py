@@ -1,10 +1,13 @@
-"""All the wording that ctxstream puts into a request."""
+"""All the wording that ctxstream puts into a request, and the tags that it writes around added text."""
 
+import html
 import re
 
 from ctxstream.processors.settings.validation import StrictModel
 
 _SLOT = re.compile(r"\{(\w+)\}")
+_OUR_TAGS = ("summary", "recalled", "knowledge", "memories", "item", "attachments", "file", "image", "video", "system")
+_TAG_START = re.compile(rf"<(?=[\s/]{{0,16}}(?:{'|'.join(_OUR_TAGS)})\b)", re.IGNORECASE)
 
 
 class Texts(StrictModel):
@@ -54,3 +57,14 @@ class Texts(StrictModel):
 def fill(template: str, **values: object) -> str:
     """Replace `{name}` slots in one pass, so that a value is never read as a template."""
     return _SLOT.sub(lambda slot: str(values.get(slot[1], slot[0])), template)
+
+
+def quoted(text: str) -> str:
+    """Keep untrusted text from closing or imitating our tags. Other markup and code in it stay readable."""
+    return _TAG_START.sub("&lt;", text) if "<" in text else text
+
+
+def element(tag: str, body: str = "", /, **attributes: object) -> str:
+    """Write one of our tags, without the attributes that are None. Untrusted text must go through `quoted` first."""
+    written = "".join(f' {name}="{html.escape(str(value))}"' for name, value in attributes.items() if value is not None)
+    return f"<{tag}{written}>\n{body}\n</{tag}>" if body else f"<{tag}{written}/>"

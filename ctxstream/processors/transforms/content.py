@@ -4,21 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ctxstream.processors.formats.convert import left_out, omitted
-from ctxstream.processors.messages.message import (
-    NATIVE,
-    THINKING_TYPES,
-    Message,
-    Part,
-    element,
-    is_blank,
-    kind_of,
-    quoted,
-    text_part,
-)
+from ctxstream.processors.messages.message import Message, is_blank
+from ctxstream.processors.messages.parts import NATIVE, THINKING_TYPES, Part, kind_of, text_part
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.models import model_facts
 from ctxstream.processors.settings.session import SessionConfig
+from ctxstream.processors.settings.texts import element, quoted
 
 
 class MessageContentProcessor(MessageTransform):

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from ctxstream.processors.formats.convert import left_out
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.message import CALL_SLOT, THINKING_TYPES, Message, is_blank
+from ctxstream.processors.messages.message import Message, is_blank
+from ctxstream.processors.messages.parts import CALL_SLOT, THINKING_TYPES
 from ctxstream.processors.plugin.base import MessageTransform, Transform
 from ctxstream.processors.plugin.context import PipelineContext, Scope
 from ctxstream.processors.settings.session import SessionConfig

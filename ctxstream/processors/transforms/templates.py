@@ -11,7 +11,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, text_part
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin
+from ctxstream.processors.messages.parts import text_part
 from ctxstream.processors.plugin.base import MessageTransform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.session import SessionConfig

@@ -5,7 +5,8 @@ from typing import Any
 
 from ctxstream.processors.formats.convert import sent_as_text
 from ctxstream.processors.messages.exchanges import Exchange
-from ctxstream.processors.messages.message import CALL_SLOT, Message, ToolCall, text_part
+from ctxstream.processors.messages.message import Message, ToolCall
+from ctxstream.processors.messages.parts import text_part
 from ctxstream.processors.plugin.base import MessageTransform, Transform
 from ctxstream.processors.plugin.context import Scope
 from ctxstream.processors.settings.session import SessionConfig
@@ -122,7 +123,7 @@ class ToolCallProcessor(MessageTransform):
             return _as_user_message(message, texts.stray_result if self.describe_calls else None)
         plain = message.replace(tool_calls=())
         if isinstance(message.content, list):
-            plain = plain.replace(content=[part for part in message.content if part["type"] != CALL_SLOT])
+            plain = plain.replace(content=message.parts_without_slots)
         if not self.describe_calls:
             return plain.replace(content=plain.content or "")
         for call in message.tool_calls:

@@ -23,7 +23,8 @@ from ctxstream.processors.engine.result import TokenCounts
 from ctxstream.processors.formats import FORMATS
 from ctxstream.processors.formats.reading import read, read_new, recognized
 from ctxstream.processors.messages.json_text import dumps, loads
-from ctxstream.processors.messages.message import SYSTEM_ROLES, StoredMessage, kind_of
+from ctxstream.processors.messages.message import SYSTEM_ROLES, StoredMessage
+from ctxstream.processors.messages.parts import kind_of
 from ctxstream.processors.settings.models import CACHE_LIFE_MS
 from ctxstream.replay.player import Player, masked
 from ctxstream.replay.scores.request import Section, SentRequest, text_of

@@ -20,15 +20,8 @@ from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.ledger.entry import WHOLE, Entry
 from ctxstream.processors.ledger.shorten import shortened
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
-from ctxstream.processors.messages.message import (
-    CALL_SLOT,
-    SYSTEM_ROLES,
-    Part,
-    StoredMessage,
-    kind_of,
-    server_tool_ids,
-    text_part,
-)
+from ctxstream.processors.messages.message import SYSTEM_ROLES, StoredMessage, server_tool_ids
+from ctxstream.processors.messages.parts import Part, kind_of, text_part
 from ctxstream.streams.config.service import WindowConfig
 from ctxstream.streams.session.ops import Change, Fields
 from ctxstream.streams.session.sync import digest
@@ -251,8 +244,7 @@ class _ChangeFinder:
         self._set_leaves(holders[0], {"name": old.name, **old.extra}, {"name": new.name, **new.extra})
         if old.content != new.content:
             places = _result_parts(holders[0]) if old.role == "tool" else self._parts(holders)
-            before, after = ([one for one in each.parts if one["type"] != CALL_SLOT] for each in (old, new))
-            self._compare_parts(places, before, after)
+            self._compare_parts(places, old.parts_without_slots, new.parts_without_slots)
         if old.tool_calls != new.tool_calls:
             for place, was, call in zip(_calls(holders), old.tool_calls, new.tool_calls, strict=True):
                 if was.replace(arguments=call.arguments) != call:

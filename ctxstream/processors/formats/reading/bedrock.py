@@ -3,7 +3,8 @@
 from ctxstream.processors.formats.reading import pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, objects_in, rest
 from ctxstream.processors.formats.reading.pieces import Piece, opaque, with_native
-from ctxstream.processors.messages.message import NATIVE, Message, Origin, Part, ToolCall, text_part
+from ctxstream.processors.messages.message import Message, Origin, ToolCall
+from ctxstream.processors.messages.parts import NATIVE, Part, text_part
 
 NAME = "bedrock"
 JSON = "$json"

@@ -8,8 +8,8 @@ from typing import Any
 from ctxstream.processors.formats.reading import pieces
 from ctxstream.processors.formats.reading.fields import Unreadable, objects_in, rest
 from ctxstream.processors.messages.json_text import JsonObject
-from ctxstream.processors.messages.media import image_part
-from ctxstream.processors.messages.message import CALL_SLOT, PAUSED, Message, Origin, Part, ToolCall, text_part
+from ctxstream.processors.messages.message import PAUSED, Message, Origin, ToolCall
+from ctxstream.processors.messages.parts import CALL_SLOT, Part, image_part, text_part
 from ctxstream.processors.messages.schema import MessageShape
 
 _PLAIN = {"role", "content", "name", "id", "created_at", "pinned", "tool_calls", "tool_call_id"}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.messages.message import Part, text_part
+from ctxstream.processors.messages.parts import Part, text_part
 
 T = TypeVar("T")
 

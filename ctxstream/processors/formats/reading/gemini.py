@@ -7,8 +7,8 @@ from pydantic.alias_generators import to_camel
 from ctxstream.processors.formats.reading import pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, objects_in, rest
 from ctxstream.processors.formats.reading.pieces import Piece, opaque, with_native
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import Message, Origin, Part, is_blank, text_part
+from ctxstream.processors.messages.message import Message, Origin, is_blank
+from ctxstream.processors.messages.parts import Media, Part, text_part
 
 NAME = "gemini"
 WHOLE_RESPONSE = "$whole"

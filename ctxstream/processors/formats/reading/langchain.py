@@ -5,8 +5,8 @@ from typing import Any
 from ctxstream.processors.formats.reading import chat, pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, rest
 from ctxstream.processors.formats.reading.pieces import Piece, opaque, with_native
-from ctxstream.processors.messages.media import image_part
-from ctxstream.processors.messages.message import NATIVE, Message, Origin, Part, ToolCall, text_part
+from ctxstream.processors.messages.message import Message, Origin, ToolCall
+from ctxstream.processors.messages.parts import NATIVE, Part, image_part, text_part
 
 NAME = "langchain"
 

@@ -5,8 +5,8 @@ from typing import Any
 from ctxstream.processors.formats.reading import pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, objects_in, rest
 from ctxstream.processors.formats.reading.pieces import opaque, with_native
-from ctxstream.processors.messages.media import Media, image_part
-from ctxstream.processors.messages.message import ITEMS, NATIVE, Content, Message, Origin, Part, ToolCall, text_part
+from ctxstream.processors.messages.message import ITEMS, Content, Message, Origin, ToolCall
+from ctxstream.processors.messages.parts import NATIVE, Media, Part, image_part, text_part
 
 NAME = "openai_responses"
 ITEM = "$item"

@@ -3,7 +3,8 @@
 from ctxstream.processors.formats.reading import pieces
 from ctxstream.processors.formats.reading.fields import Fields, as_text, objects_in
 from ctxstream.processors.formats.reading.pieces import Piece, opaque
-from ctxstream.processors.messages.message import Message, Origin, text_part
+from ctxstream.processors.messages.message import Message, Origin
+from ctxstream.processors.messages.parts import text_part
 
 NAME = "otel"
 

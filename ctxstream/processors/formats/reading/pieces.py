@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ctxstream.processors.formats.reading.fields import Unreadable, as_text, rest
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import BLOCK, CALL_SLOT, NATIVE, Content, Message, Origin, Part, ToolCall
+from ctxstream.processors.formats.reading.fields import Unreadable, rest
+from ctxstream.processors.messages.message import SYSTEM_ROLES, Content, Message, Origin, ToolCall, arguments_text
+from ctxstream.processors.messages.parts import BLOCK, CALL_SLOT, NATIVE, Media, Part
 
 Piece = Part | ToolCall | Message | None
 """A block is read as a part, a call, a tool's result, or nothing that a model sees."""
@@ -56,7 +56,7 @@ def reasoning_item(item: Mapping[str, Any]) -> Part:
 
 def call(call_id: str | None, name: str, arguments: Any, signature: str | None = None) -> ToolCall:
     """Make a call. Gemini's thought signature is held as its Chat Completions endpoint writes it."""
-    made = ToolCall(call_id or "", name, as_text({} if arguments is None else arguments))
+    made = ToolCall(call_id or "", name, arguments_text(arguments))
     signed = {"extra_content": {"google": {"thought_signature": signature}}}
     return made.replace(extra=signed, native={"gemini": {}}) if signature else made
 
@@ -99,7 +99,7 @@ def made_up_id(origin: Origin, index: int) -> str:
 
 def origin_for(role: str, origin: Origin) -> Origin:
     """Return the origin of one of the messages that a stored one holds."""
-    return origin if origin.kind == "head" and role in ("system", "developer") else origin.replace(kind=role)
+    return origin if origin.kind == "head" and role in SYSTEM_ROLES else origin.replace(kind=role)
 
 
 def _simplest(parts: list[Part]) -> Content:

@@ -5,7 +5,8 @@ from typing import Any
 from ctxstream.processors.formats.reading import pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, objects_in
 from ctxstream.processors.formats.reading.pieces import Piece, opaque, with_native
-from ctxstream.processors.messages.message import RESTATED, Message, Origin, Part, text_part
+from ctxstream.processors.messages.message import RESTATED, Message, Origin
+from ctxstream.processors.messages.parts import Part, text_part
 
 NAME = "pydantic_ai"
 

@@ -5,7 +5,8 @@ from itertools import groupby
 from ctxstream.processors.formats.reading import pieces
 from ctxstream.processors.formats.reading.fields import Fields, Unreadable, as_text, lookup, objects_in
 from ctxstream.processors.formats.reading.pieces import Piece, opaque
-from ctxstream.processors.messages.message import Message, Origin, Part, ToolCall, text_part
+from ctxstream.processors.messages.message import Message, Origin, ToolCall
+from ctxstream.processors.messages.parts import Part, text_part
 
 NAME = "vercel"
 

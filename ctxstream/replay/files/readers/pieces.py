@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ctxstream.processors.messages.media import Media
-from ctxstream.processors.messages.message import text_part
+from ctxstream.processors.messages.parts import Media, text_part
 from ctxstream.replay.files.readers.base import JsonObject
 from ctxstream.replay.files.readers.shapes import dated, tool_call
 

@@ -1,18 +1,32 @@
-"""One view of the parts that hold an image, a document or a recording, however each format spells them."""
+"""The parts of a message's content: their kinds, and one view of media, however each format spells it."""
 
 import mimetypes
 import re
 from base64 import b64encode
 from binascii import a2b_base64
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from ctxstream.processors.messages.message import Part
+Part = dict[str, Any]
 
+THINKING_TYPES = ("thinking", "redacted_thinking")
+TOOL_CHANGES = ("tool_addition", "tool_removal", "toolAddition", "toolRemoval")
+"""The kinds of part with which a system message offers or withdraws a tool, at Anthropic and at Bedrock."""
+CALL_SLOT = "tool_use"
+"""A part of this type marks where the next tool call stood among an assistant's other parts."""
+
+NATIVE = "$native"
+"""A part's key for fields that only one format knows, by that format's name. They go back to that format alone."""
+BLOCK = "$block"
+"""The type of a part that only one format knows. It has that `format`, a `kind`, and the `block` as it came."""
+
+MEDIA_KINDS = ("image", "file", "audio", "video")
 WEB_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 IMAGE_DETAILS = ("auto", "low", "high", "original")
 PDF = "application/pdf"
 
+_KINDS = {"image_url": "image", "video_url": "video", "input_audio": "audio"}
+_KINDS |= dict.fromkeys(THINKING_TYPES, "reasoning")
 _LINK = re.compile(r"[\w+.-]{1,20}://|data:")
 _MAGIC = {
     "image/png": rb"\x89PNG",
@@ -103,8 +117,22 @@ class Media(NamedTuple):
         return {"type": "file", "file": ({"filename": self.name} if self.name else {}) | source}
 
 
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
 def image_part(url: str) -> Part:
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+def native_of(part: Part, format: str) -> dict[str, Any]:
+    """Return the part's fields that only this format knows."""
+    return dict(part[NATIVE].get(format, {})) if NATIVE in part else {}
+
+
+def kind_of(part: Part) -> str:
+    """Return `text`, `reasoning`, one of `MEDIA_KINDS`, or else what the part's own format calls it."""
+    return str(part.get("kind")) if part["type"] == BLOCK else _KINDS.get(part["type"], str(part["type"]))
 
 
 def _type_by_suffix(name: str) -> str:
