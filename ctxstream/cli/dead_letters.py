@@ -11,7 +11,6 @@ from ctxstream.cli.options import KAFKA, command
 from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import JsonError, dumps
 from ctxstream.replay.sources import parse_time
-from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.admin.erased import read_letters, turn_in
 from ctxstream.streams.admin.sessions import stored_sessions
 from ctxstream.streams.config import Configuration, ServiceConfig
@@ -102,9 +101,8 @@ async def _owners(service: ServiceConfig, letters: list[DeadLetter]) -> dict[str
     wanted = {letter.session_id for letter in letters if (turn := turn_in(letter)) and not turn.get("owner")}
     if wanted:
         with suppress(TopicError):  # No worker has run under this prefix, so nothing has an owner.
-            async with open_cluster(service) as cluster:
-                sessions = stored_sessions(cluster, partial(progress, "records"))
-                return {name: one.owner async for name, one in sessions if name in wanted and one and one.owner}
+            stored, _ = await stored_sessions(service, progress=partial(progress, "records"))
+            return {name: status.owner for name, status in stored.items() if name in wanted and status.owner}
     return {}
 
 

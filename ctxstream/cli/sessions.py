@@ -9,7 +9,6 @@ from ctxstream.cli.options import KAFKA, command
 from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.replay.sources import Bounds
-from ctxstream.streams.admin.cluster import open_cluster
 from ctxstream.streams.admin.sessions import NO_CALLER, choose, erase, is_of_caller, stored_sessions
 from ctxstream.streams.client.transport import KafkaTransport
 from ctxstream.streams.config import Configuration
@@ -40,16 +39,12 @@ async def sessions(
 ) -> int:
     """List the stored sessions, the most recently active first. No worker need be running."""
     bounds = Bounds.parse(since, until, ())
-    found, unreadable = [], []
-    async with open_cluster(config.service) as cluster:
-        async for session_id, status in stored_sessions(cluster, partial(progress, "records")):
-            if not is_of_caller(session_id, caller):
-                continue
-            if status is None:
-                unreadable.append(session_id)
-            elif (all or not status.ended) and owner in (None, status.owner) and bounds.includes(status.active_at):
-                found.append((session_id, status))
-    found.sort(key=lambda listed: (-listed[1].active_at, listed[0]))
+    stored, unreadable = await stored_sessions(config.service, caller, partial(progress, "records"))
+    found = [
+        (session_id, status)
+        for session_id, status in stored.items()
+        if (all or not status.ended) and owner in (None, status.owner) and bounds.includes(status.active_at)
+    ]
     if json:
         for session_id, status in found:
             about = {"session_id": session_id, "owner": status.owner, "state": status.ended or "active"}

@@ -9,13 +9,12 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from typing import NamedTuple
 
 import click
-from pydantic import ValidationError
 
 from ctxstream.cli.options import FORMAT, KAFKA, command
 from ctxstream.processors import CtxstreamError
 from ctxstream.processors.messages.json_text import loads
 from ctxstream.replay.files import FileTurn, read_turns
-from ctxstream.streams.admin.erased import erased_replies
+from ctxstream.streams.admin.erased import erased_replies, reply_in
 from ctxstream.streams.client.errors import ReplyTimeout
 from ctxstream.streams.client.transport import Inbox, open_inbox
 from ctxstream.streams.config import Configuration, ServiceConfig
@@ -24,7 +23,6 @@ from ctxstream.streams.kafka.producer import TopicWriter, open_writer
 from ctxstream.streams.kafka.reader import TopicReader, open_reader
 from ctxstream.streams.kafka.topics import ensure_topics, partition_counts
 from ctxstream.streams.records.ingest import ingest
-from ctxstream.streams.records.reply import Reply
 from ctxstream.streams.records.wire import Record
 from ctxstream.streams.system.terminal import counted, note, print_json_line, printable
 
@@ -201,9 +199,8 @@ async def _follow(reader: TopicReader) -> AsyncIterator[Record]:
 
 
 def _brief(record: Record) -> str:
-    try:
-        reply, detail = Reply.model_validate_json(record.value or b""), ""
-    except ValidationError:
+    reply, detail = reply_in(record), ""
+    if reply is None:
         return f"partition {record.partition}, offset {record.offset}: not a reply"
     if reply.error:
         detail = f"{reply.error.code}: {reply.error.message}"

@@ -84,7 +84,7 @@ async def erased_replies(service: ServiceConfig) -> Callable[[Record], bool]:
     """Return a test of whether a reply that is on `contexts` now is erased. A backend's rights are enough for this."""
     latest: dict[str, _Forget] = {}
     async for record in read_topic(service, service.names.contexts):
-        if b'"forgotten":true' in (record.value or b"") and (done := _reply_in(record)) and done.forgotten:
+        if b'"forgotten":true' in (record.value or b"") and (done := reply_in(record)) and done.forgotten:
             _note(latest, done.session_id, _Forget(record.at, (0, done.seq)))
     oldest = int(time.time() * 1000 - service.kafka.retention_hours.contexts * HOUR_MS)
 
@@ -92,7 +92,7 @@ async def erased_replies(service: ServiceConfig) -> Callable[[Record], bool]:
         if record.at < oldest:  # It has outlived the retention, and another partition may have dropped its `forget`.
             return True
         forget = latest.get((record.key or b"").decode(errors="replace"))
-        return forget is not None and forget.follows(record.at, (0, reply.seq if (reply := _reply_in(record)) else 0))
+        return forget is not None and forget.follows(record.at, (0, reply.seq if (reply := reply_in(record)) else 0))
 
     return is_erased
 
@@ -166,7 +166,7 @@ def _note(latest: dict[str, _Forget], session: str, forget: _Forget) -> None:
         latest[session] = forget
 
 
-def _reply_in(record: Record) -> Reply | None:
+def reply_in(record: Record) -> Reply | None:
     try:
         return Reply.model_validate_json(record.value or b"")
     except ValidationError:

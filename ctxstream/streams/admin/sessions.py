@@ -22,8 +22,6 @@ from ctxstream.streams.storage.rows import Status, parse_row_key
 _AT_ONCE = 200
 NO_CALLER = "-"
 """This stands for the caller of sessions that came with no token."""
-Listed = tuple[str, Status | None]
-"""This is a session's id with the status in its newest row, or with None if that row cannot be read."""
 
 
 def is_of_caller(session_id: str, caller: str | None) -> bool:
@@ -31,16 +29,19 @@ def is_of_caller(session_id: str, caller: str | None) -> bool:
     return caller in (None, caller_of(session_id) or NO_CALLER)
 
 
-async def stored_sessions(cluster: Cluster, progress: Progress | None = None) -> AsyncIterator[Listed]:
-    """Yield each session that has had a turn applied and is still remembered, once.
+async def stored_sessions(
+    service: ServiceConfig, caller: str | None = None, progress: Progress | None = None
+) -> tuple[dict[str, Status], list[str]]:
+    """Return the caller's sessions, the most recently active first, and the ids of those that cannot be read.
 
     A repartition may move a session from a partition that is still to be read into one that has been read. It writes
     the copy before it deletes the original, so a second pass over the rows that were added meanwhile finds the copy.
     A session that is in two partitions is listed as the more recent copy has it.
     """
-    service, topic = cluster.service, cluster.names.history
+    topic = service.names.history
     newest: defaultdict[int, dict[str, tuple[int, Status | None]]] = defaultdict(dict)
-    before = await cluster.extent(topic)
+    async with open_cluster(service) as cluster:
+        before = await cluster.extent(topic)
     with progress(sum(map(len, before.values()))) if progress else nullcontext(lambda: None) as advance:
         async for record in read_topic(service, topic):
             advance()
@@ -51,11 +52,12 @@ async def stored_sessions(cluster: Cluster, progress: Progress | None = None) ->
     found: dict[str, Status | None] = {}
     for rows in newest.values():
         for session_id, (_, status) in rows.items():
-            copies = filter(None, (status, found.get(session_id)))
-            found[session_id] = max(copies, key=lambda copy: (copy.active_at, copy.seq), default=None)
-    for session_id, status in found.items():
-        if status is None or status.seq:
-            yield session_id, status
+            if is_of_caller(session_id, caller):
+                copies = filter(None, (status, found.get(session_id)))
+                found[session_id] = max(copies, key=lambda copy: (copy.active_at, copy.seq), default=None)
+    begun = [(session_id, status) for session_id, status in found.items() if status and status.seq]
+    begun.sort(key=lambda listed: (-listed[1].active_at, listed[0]))
+    return dict(begun), [session_id for session_id, status in found.items() if status is None]
 
 
 def _note_row(newest: dict[str, tuple[int, Status | None]], record: Record) -> None:
@@ -82,23 +84,21 @@ async def choose(
     progress: Progress | None = None,
 ) -> tuple[dict[str, str | None], list[str]]:
     """Return the sessions to erase, each with its owner, and the reasons why the list may be incomplete."""
-    chosen, doubts, owned = {}, [], set()
     async with open_cluster(service) as cluster:
         await _await_workers(cluster, timeout)
-        async for session_id, status in stored_sessions(cluster, progress):
-            if not is_of_caller(session_id, caller):
-                continue
-            if session_id in named or (owner and status and status.owner == owner):
-                chosen[session_id] = status.owner if status else None
-            elif status and status.owner:
-                owned.add(session_id)
-            elif owner and status is None:
-                doubts.append(f"the owner of session {session_id} cannot be read; `ctxstream forget` takes it by name")
+    stored, unreadable = await stored_sessions(service, caller, progress)
+    owners = dict.fromkeys(unreadable) | {name: status.owner for name, status in stored.items()}
+    chosen = {name: its_owner for name, its_owner in owners.items() if name in named or (owner and its_owner == owner)}
+    doubts = [
+        f"the owner of session {name} cannot be read; `ctxstream forget` takes it by name"
+        for name in unreadable
+        if owner and name not in named
+    ]
     # A session whose turns were all refused is not stored, but its text is among the dead letters.
     async for letter in read_letters(service):
         name = letter.session_id
         is_wanted = name in named or (owner and turn_in(letter).get("owner") == owner)
-        if is_wanted and name and name not in owned and is_of_caller(name, caller):
+        if is_wanted and name and not owners.get(name) and is_of_caller(name, caller):
             chosen.setdefault(name, owner)
     if owner and len(callers := sorted({caller_of(session_id) or NO_CALLER for session_id in chosen})) > 1:
         cause = f"several callers have an owner {owner}, who may be different people"

@@ -184,12 +184,10 @@ class Client:
 
         With `caller`, only those of that caller of the gateway are listed, and with "-" those that have no caller.
         """
-        from ctxstream.streams.admin import cluster, sessions  # Most backends never read stored rows.
+        from ctxstream.streams.admin.sessions import stored_sessions  # Most backends never read stored rows.
 
-        async with cluster.open_cluster(self.transport.service) as opened:
-            found = [one async for one in sessions.stored_sessions(opened) if sessions.is_of_caller(one[0], caller)]
-        active_at = {session_id: status.active_at for session_id, status in found if status and status.owner == owner}
-        return sorted(active_at, key=lambda session_id: -active_at[session_id])
+        stored, _ = await stored_sessions(self.transport.service, caller)
+        return [session_id for session_id, status in stored.items() if status.owner == owner]
 
     async def forget_owner(self, owner: str, *, caller: str | None = None, timeout: float = 60) -> list[str]:
         """Erase all of an owner's sessions, and return their ids. This needs the operator's rights.

@@ -19,9 +19,8 @@ async def test_a_session_that_is_half_copied_to_another_partition_is_listed_once
     await ensure_topics(service, only=[history])
     rows = [{"key": row_key("s", n), "value": encode_row(Row(active_at=1000, seq=n + 1))} for n in range(2)]
     await produce(service, history, [*(row | {"partition": old} for row in rows), rows[0] | {"partition": new}])
-    async with open_cluster(service) as cluster:
-        listed = [one async for one in stored_sessions(cluster, lambda _: nullcontext(lambda: None))]
-    assert [(session_id, status.seq) for session_id, status in listed] == [("s", 2)]
+    listed, unreadable = await stored_sessions(service)
+    assert [(session_id, status.seq) for session_id, status in listed.items()] == [("s", 2)] and not unreadable
 
 
 @pytest.mark.kafka
@@ -46,6 +45,5 @@ async def test_a_session_that_moves_while_the_list_is_read_is_listed_once(servic
                 thread.submit(asyncio.run, moves.pop()()).result()
 
     await produce(service, history, [row("stays", 0), row("moves", 1)])
-    async with open_cluster(service) as cluster:
-        listed = [one async for one in stored_sessions(cluster, lambda _: nullcontext(move_at_the_first_record))]
-    assert not moves and sorted(session_id for session_id, _ in listed) == ["moves", "stays"]
+    listed, _ = await stored_sessions(service, progress=lambda _: nullcontext(move_at_the_first_record))
+    assert not moves and sorted(listed) == ["moves", "stays"]
