@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import click
@@ -19,7 +18,7 @@ from ctxstream.streams.kafka.producer import open_writer
 from ctxstream.streams.records.events import default_turn_id
 from ctxstream.streams.records.ingest import unframed
 from ctxstream.streams.records.wire import DeadLetter
-from ctxstream.streams.system.terminal import counted, iso_time, note, print_json_line, printable, progress, warn
+from ctxstream.streams.system.terminal import counted, iso_time, note, print_json_line, printable, warn
 
 
 @command(*KAFKA)
@@ -101,7 +100,7 @@ async def _owners(service: ServiceConfig, letters: list[DeadLetter]) -> dict[str
     wanted = {letter.session_id for letter in letters if (turn := turn_in(letter)) and not turn.get("owner")}
     if wanted:
         with suppress(TopicError):  # No worker has run under this prefix, so nothing has an owner.
-            stored, _ = await stored_sessions(service, progress=partial(progress, "records"))
+            stored, _ = await stored_sessions(service, show_progress=True)
             return {name: status.owner for name, status in stored.items() if name in wanted and status.owner}
     return {}
 

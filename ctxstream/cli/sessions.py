@@ -1,7 +1,6 @@
 """The commands `sessions` and `forget` list and erase stored sessions."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import click
 
@@ -14,7 +13,7 @@ from ctxstream.streams.client.transport import KafkaTransport
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.wire import caller_of, scope_of
 from ctxstream.streams.storage.rows import Status
-from ctxstream.streams.system.terminal import counted, iso_time, note, print_json_line, printable, progress, table, warn
+from ctxstream.streams.system.terminal import counted, iso_time, note, print_json_line, printable, table, warn
 
 _CALLER = click.option(
     "--caller", metavar="NAME", help=f"only this gateway caller's; {NO_CALLER} stands for sessions that have none"
@@ -39,7 +38,7 @@ async def sessions(
 ) -> int:
     """List the stored sessions, the most recently active first. No worker need be running."""
     bounds = Bounds.parse(since, until, ())
-    stored, unreadable = await stored_sessions(config.service, caller, partial(progress, "records"))
+    stored, unreadable = await stored_sessions(config.service, caller, show_progress=True)
     found = [
         (session_id, status)
         for session_id, status in stored.items()
@@ -89,7 +88,7 @@ async def forget(
         raise CtxstreamError("say what to erase: either sessions or --owner ID")
     scope = scope_of(None if caller == NO_CALLER else caller)
     named = {name if is_of_caller(name, caller) else scope + name for name in sessions}
-    chosen, doubts = await choose(config.service, named, owner, caller, timeout, partial(progress, "records"))
+    chosen, doubts = await choose(config.service, named, owner, caller, timeout, show_progress=True)
     done, verb = 0, "would erase" if dry_run else "erased"
     transport = KafkaTransport(config.service, reply_partition=None, delta_bytes=0, timeout=timeout)
     try:

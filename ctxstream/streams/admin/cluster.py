@@ -1,8 +1,8 @@
 """Inspect and change the workers' consumer groups and topics from outside the groups."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
@@ -16,8 +16,6 @@ from ctxstream.streams.kafka.topics import await_leaders, partition_counts
 from ctxstream.streams.system.terminal import counted
 
 Partition = TypeVar("Partition")
-Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
-"""It takes the number of history records to read, and yields a function to call for each."""
 
 _ATTEMPTS = 150
 _COORDINATOR_IS_BUSY = (

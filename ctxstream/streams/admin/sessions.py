@@ -7,10 +7,9 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Set
-from contextlib import nullcontext
 
 from ctxstream.processors import CtxstreamError
-from ctxstream.streams.admin.cluster import Cluster, Progress, gaps, open_cluster
+from ctxstream.streams.admin.cluster import Cluster, gaps, open_cluster
 from ctxstream.streams.admin.erased import read_letters, turn_in
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS
@@ -18,6 +17,7 @@ from ctxstream.streams.kafka.reader import read_topic
 from ctxstream.streams.records.wire import MalformedRecord, Record, caller_of
 from ctxstream.streams.storage.codec import peek
 from ctxstream.streams.storage.rows import Status, parse_row_key
+from ctxstream.streams.system.terminal import progress
 
 _AT_ONCE = 200
 NO_CALLER = "-"
@@ -30,7 +30,7 @@ def is_of_caller(session_id: str, caller: str | None) -> bool:
 
 
 async def stored_sessions(
-    service: ServiceConfig, caller: str | None = None, progress: Progress | None = None
+    service: ServiceConfig, caller: str | None = None, show_progress: bool = False
 ) -> tuple[dict[str, Status], list[str]]:
     """Return the caller's sessions, the most recently active first, and the ids of those that cannot be read.
 
@@ -42,7 +42,7 @@ async def stored_sessions(
     newest: defaultdict[int, dict[str, tuple[int, Status | None]]] = defaultdict(dict)
     async with open_cluster(service) as cluster:
         before = await cluster.extent(topic)
-    with progress(sum(map(len, before.values()))) if progress else nullcontext(lambda: None) as advance:
+    with progress("records", sum(map(len, before.values())), shown=show_progress) as advance:
         async for record in read_topic(service, topic):
             advance()
             _note_row(newest[record.partition], record)
@@ -81,12 +81,12 @@ async def choose(
     owner: str | None,
     caller: str | None,
     timeout: float,
-    progress: Progress | None = None,
+    show_progress: bool = False,
 ) -> tuple[dict[str, str | None], list[str]]:
     """Return the sessions to erase, each with its owner, and the reasons why the list may be incomplete."""
     async with open_cluster(service) as cluster:
         await _await_workers(cluster, timeout)
-    stored, unreadable = await stored_sessions(service, caller, progress)
+    stored, unreadable = await stored_sessions(service, caller, show_progress)
     owners = dict.fromkeys(unreadable) | {name: status.owner for name, status in stored.items()}
     chosen = {name: its_owner for name, its_owner in owners.items() if name in named or (owner and its_owner == owner)}
     doubts = [

@@ -25,7 +25,7 @@ async def test_a_session_that_is_half_copied_to_another_partition_is_listed_once
 
 @pytest.mark.kafka
 @pytest.mark.parametrize("goes_to", [0, 2], ids=["a partition that has been read", "a new partition"])
-async def test_a_session_that_moves_while_the_list_is_read_is_listed_once(service, goes_to):
+async def test_a_session_that_moves_while_the_list_is_read_is_listed_once(service, goes_to, monkeypatch):
     history = service.names.history
     await ensure_topics(service, only=[history])
 
@@ -45,5 +45,7 @@ async def test_a_session_that_moves_while_the_list_is_read_is_listed_once(servic
                 thread.submit(asyncio.run, moves.pop()()).result()
 
     await produce(service, history, [row("stays", 0), row("moves", 1)])
-    listed, _ = await stored_sessions(service, progress=lambda _: nullcontext(move_at_the_first_record))
+    bar = nullcontext(move_at_the_first_record)
+    monkeypatch.setattr("ctxstream.streams.admin.sessions.progress", lambda *_, shown: bar)
+    listed, _ = await stored_sessions(service)
     assert not moves and sorted(listed) == ["moves", "stays"]
