@@ -46,12 +46,17 @@ def _settings(model: type[BaseModel], under: str = "") -> Iterator[tuple[str, Fi
     """Yield each setting's whole name, field and meaning. A field with no docstring has that of its class."""
     for key, field in model.model_fields.items():
         name = under + key
-        kinds = (field.annotation, *get_args(field.annotation))
-        table = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+        table = _table_in(field.annotation)
         if name not in NOT_WRITTEN and (field.description or not table):
             yield name, field, field.description or str(model.__doc__)
         if table and name not in ONE_ROW:
             yield from _settings(table, name + (".NAME." if get_origin(field.annotation) is dict else "."))
+
+
+def _table_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_table_in, get_args(annotation))), None)
 
 
 def _default(field: FieldInfo) -> str:
