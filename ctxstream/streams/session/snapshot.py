@@ -20,10 +20,10 @@ from ctxstream.streams.session.state import RowMark, Session
 from ctxstream.streams.storage.codec import decode_row, encode_row
 from ctxstream.streams.storage.rows import Base, Row
 
-_INTERVAL, _INTERVAL_IF_OUTDATED = 256, 32
+_INTERVAL, _INTERVAL_IF_OUTDATED = 128, 32
 """A snapshot is taken after this many new messages, or sooner once a compaction or a trim has outdated the last."""
-_MOST_BYTES = 4 * 2**20
-"""A larger history would be copied too often for what that saves."""
+_LEAST_MESSAGES, _MOST_BYTES = 256, 4 * 2**20
+"""A shorter history is quick to load from its rows, and a larger one would be copied too often."""
 _SOURCES = ("processors/**/*.py", "processors/**/*.csv", "streams/session/*.py", "streams/storage/*.py")
 _FILES = sorted(file for pattern in _SOURCES for file in Path(ctxstream.__file__).parent.glob(pattern))
 _CODE = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).digest()
@@ -45,7 +45,7 @@ class _Snapshot(Struct, frozen=True):
 def is_due(session: Session) -> bool:
     position, shape = session.snapshot_mark
     added = session.next_position - position
-    if added < _INTERVAL_IF_OUTDATED or len(session.history) < _INTERVAL or session.history.size > _MOST_BYTES:
+    if added < _INTERVAL_IF_OUTDATED or len(session.history) < _LEAST_MESSAGES or session.history.size > _MOST_BYTES:
         return False
     # Until it has built a request, a session has nothing to freeze.
     return session.cache.ledger is not None and (added >= _INTERVAL or shape != _shape(session))

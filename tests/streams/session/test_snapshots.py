@@ -156,5 +156,5 @@ def test_snapshots_are_taken_rarely_but_soon_after_a_compaction():
             driver.send(message)
         return lengths
 
-    assert taken_at() == [256, 512]
-    assert 3 < len(taken_at(max_context_tokens=3000)) <= 1 + (600 - 256) // 32
+    assert taken_at() == [256, 384, 512]
+    assert 4 < len(taken_at(max_context_tokens=3000)) <= 1 + (600 - 256) // 32
