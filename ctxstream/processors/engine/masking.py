@@ -184,6 +184,7 @@ class _StandIn:
 
     plugin: BaseProcessor
     is_last: bool
+    redacts = True
 
     def __post_init__(self) -> None:
         self.name = self.plugin.name

@@ -129,6 +129,9 @@ def batches(processors: Iterable[BaseProcessor], incremental: bool, is_observed:
         kind = _kind(processor, incremental)
         is_alone = is_observed or kind not in _BY_EXCHANGE or processor.on_error == "skip"
         joins = found and found[-1].kind is kind and not (is_alone or found[-1].is_alone)
+        # A batch is redone whole when one member reads the time, which must not make a slow one run on every turn.
+        if joins and kind is Transform:
+            joins = all(is_built_in(one) and not one.redacts for one in (found[-1].processors[-1], processor))
         found.append(Batch(kind, (*found.pop().processors, processor) if joins else (processor,), is_alone))
     return found
 

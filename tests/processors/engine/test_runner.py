@@ -238,3 +238,21 @@ def test_a_subclass_of_a_built_in_transform_sees_bare_text(built_in):
             return super().transform_message(message, scope).map_text(str.upper)
 
     assert engine_with([Loud]).process([user("Hello")]).messages == [{"role": "user", "content": "HELLO"}]
+
+
+def test_a_prompt_with_a_date_in_it_is_not_masked_again_on_every_turn():
+    seen = []
+
+    class Masker(MessageTransform):
+        redacts = True
+
+        def transform_message(self, message, scope):
+            seen.append(message.text)
+            return message
+
+    engine = default_engine().add(Masker(), before="MessageCleanupProcessor")
+    history, cache, settings = History(), RenderCache(), SessionConfig(system_prompt="It is {{year}}.")
+    for second in range(5):
+        history = history.add(user("Hello"))
+        engine.process(history, settings, cache=cache, now=1_800_000_000_000 + 1000 * second)
+    assert seen.count("It is 2027.") == 1
