@@ -28,7 +28,8 @@ from ctxstream.streams.observability.tracing import fail, processing, with_trace
 from ctxstream.streams.records.events import ForgetRequest, SummaryRequest, decode_summary_record
 from ctxstream.streams.records.wire import MALFORMED, DeadLetter, MalformedRecord, Record
 from ctxstream.streams.storage.codec import encode_event
-from ctxstream.streams.summarizer.summaries import Summaries, today
+from ctxstream.streams.summarizer.limits import today
+from ctxstream.streams.summarizer.summaries import Summaries
 from ctxstream.streams.system.tasks import first_of, stop_all
 
 log = logging.getLogger(__name__)

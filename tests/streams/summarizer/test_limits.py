@@ -42,14 +42,14 @@ async def test_a_request_that_falls_due_in_the_queue_is_skipped(open_summaries, 
 
 
 async def test_the_daily_limit_stops_calls_until_the_next_day(open_summaries, llm, monkeypatch):
-    monkeypatch.setattr("ctxstream.streams.summarizer.summaries.today", lambda: 1)
+    monkeypatch.setattr("ctxstream.streams.summarizer.limits.today", lambda: 1)
     summaries = await open_summaries(tokens_per_day=2000)
     llm.default = Text("Leeks.", usage=(900, 50))
 
     assert await reasons(summaries, 3) == [None, None, "daily_limit"]
     assert metric(summaries.metrics.render(ready=True), "llm_daily_budget_use_ratio") == 0.95
 
-    monkeypatch.setattr("ctxstream.streams.summarizer.summaries.today", lambda: 2)
+    monkeypatch.setattr("ctxstream.streams.summarizer.limits.today", lambda: 2)
     assert await reasons(summaries, 1) == [None]
 
 
@@ -88,7 +88,7 @@ async def test_half_the_partitions_come_with_half_of_what_is_left(open_summaries
 
 
 async def test_a_full_minute_makes_the_next_call_wait(open_summaries, llm, monkeypatch):
-    monkeypatch.setattr("ctxstream.streams.summarizer.summaries._MINUTE", 0.5)
+    monkeypatch.setattr("ctxstream.streams.summarizer.limits._MINUTE", 0.5)
     summaries = await open_summaries(tokens_per_minute=1000)
     llm.default = Text("Leeks.", usage=(900, 50))
     started = asyncio.get_running_loop().time()
