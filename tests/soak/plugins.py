@@ -5,6 +5,10 @@ import os
 import zlib
 
 from ctxstream.processors import BaseProvider
+from ctxstream.streams.session import snapshot
+
+# Every worker of the soak loads this module. Its sessions are short, and would otherwise never get a snapshot.
+snapshot._LEAST_MESSAGES, snapshot._INTERVAL, snapshot._INTERVAL_IF_OUTDATED = 8, 8, 4
 
 REPLAYING = "SOAK_REPLAYING"
 """Set by the verifier, which takes one event at a time and so skips the waits that change no reply."""

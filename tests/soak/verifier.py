@@ -13,6 +13,7 @@ from pathlib import Path
 
 import rocksdict
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from ctxstream.streams.config import ConfigSources, Configuration
@@ -24,7 +25,15 @@ from ctxstream.streams.storage.rows import split_row_key
 from tests.soak.driver import NUMBER_HEADER
 from tests.soak.plugins import REPLAYING
 
-MUST_HAVE_HAPPENED = ("llm summaries", "expiries by tick", "purges", "trims", "forgets", "live sessions at the end")
+MUST_HAVE_HAPPENED = (
+    "llm summaries",
+    "expiries by tick",
+    "purges",
+    "trims",
+    "forgets",
+    "live sessions at the end",
+    "snapshots on the disks",
+)
 """A run that exercised none of one of these proves too little."""
 AFTER_REPARTITION = 10**12
 """Added to later offsets, so that each session's keep rising although it has changed partition."""
@@ -145,11 +154,18 @@ class Verifier:
         for record in self._topics.read(self._names.history):
             changelog[record.partition].append(record)
         for disk in self._disks:
-            for partition, position, rows in _read_disk(disk):
+            for partition, position, rows, snapshots in _read_disk(disk):
+                self.seen["snapshots on the disks"] += len(snapshots)
+                stale = [
+                    prefix
+                    for prefix, offsets in snapshots
+                    if any(prefix + b"%016d" % one not in rows for one in offsets)
+                ]
+                self._fault("snapshots that outlived a row", stale)
                 prefix = _compacted(record for record in changelog[partition] if record.offset < position)
                 self._fault("disks that are no prefix of the changelog", [] if rows == prefix else [disk.name])
         restored = {}
-        for _, _, rows in _read_disk(self._disks[-1]):
+        for _, _, rows, _ in _read_disk(self._disks[-1]):
             for key, value in rows.items():
                 session_id, offset = split_row_key(key)
                 restored.setdefault(session_id, Session(session_id)).load([(offset, value)])
@@ -194,13 +210,15 @@ def _compacted(records):
 
 
 def _read_disk(disk):
-    """Each partition's number, changelog position and rows in key order."""
+    """Each partition's number, changelog position, rows in key order, and which rows each snapshot repeats."""
     for path in disk.glob("history-*.db"):
         with rocksdict.Rdict(str(path), rocksdict.Options(raw_mode=True)) as db:
             checkpoint = db.get(b"\xff" * 64)
-            rows = {key: value for key, value in db.items() if key[0] != 0xFF}  # Not the checkpoint or snapshots.
+            rows = {key: value for key, value in db.items() if key[0] != 0xFF}
+            saved = {key[65:]: msgpack.decode(value) for key, value in db.items() if key[0] == 0xFF and key[65:]}
+        snapshots = [(prefix, [mark[0] for mark in one["marks"]]) for prefix, one in saved.items()]
         position = json.loads(checkpoint)["position"] if checkpoint else 0
-        yield int(path.stem.rpartition("-")[2]), position, rows
+        yield int(path.stem.rpartition("-")[2]), position, rows, snapshots
 
 
 def main():
