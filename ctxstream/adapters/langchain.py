@@ -6,11 +6,10 @@ from functools import cache, cached_property
 from operator import call, itemgetter
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from ctxstream.adapters.manager import Adapter, Managed, ModelCall, masked_copy, needs_extra, warn_of_unmasked
+from ctxstream.adapters.manager import Adapter, Managed, ModelCall, masked_copy, needs_extra
 from ctxstream.adapters.request import file_marker, stored_file, thought_signature
 from ctxstream.adapters.transcript import READ_HISTORY, STAND_IN, Framework
+from ctxstream.processors import ConfigError
 from ctxstream.processors.formats.reading.pieces import UNSIGNED
 from ctxstream.processors.messages.message import Message
 from ctxstream.processors.messages.parts import BLOCK
@@ -18,8 +17,9 @@ from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.plugin.mask import Mask
 
 with needs_extra("langchain"):
+    from langchain.agents import factory
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
-    from langchain.agents.structured_output import ProviderStrategy
+    from langchain.agents.structured_output import AutoStrategy, OutputToolBinding, ProviderStrategy, ToolStrategy
     from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage, ToolMessage
     from langchain_core.messages.tool import default_tool_parser
     from langchain_core.tools import BaseTool, StructuredTool
@@ -29,6 +29,8 @@ __all__ = ["ContextMiddleware"]
 
 _Request = ModelRequest[Any]
 _Response = ModelResponse[Any]
+_ANSWER = "response_format_"
+"""The session counts and masks each schema of the answer as a tool, whose name is this and an index."""
 _SAID = ("type", "role", "content", "tool_calls", "invalid_tool_calls", "tool_call_id", "status", "additional_kwargs")
 _MODELS_TEXTS = ("stop", "stop_sequences", "model_kwargs", "extra_body", "kwargs")
 """These fields of a chat model may hold text that it sends. Its others include its address and its key."""
@@ -78,12 +80,19 @@ def _thread(request: _Request) -> str | None:
 
 
 def _tools(request: _Request) -> Iterator[Mapping[str, Any]]:
-    for given in filter(_may_be_function, request.tools):
-        if (tool := convert_to_openai_tool(given)).get("type") == "function":
-            yield {**tool.get("function", tool), **_deferral(given)}
-    if schema := getattr(request.response_format, "schema", None):
-        schema = schema if isinstance(schema, dict) else TypeAdapter(schema).json_schema()
-        yield {"name": "response_format", "parameters": {"type": "object", "properties": {"answer": schema}}}
+    for tool in request.tools:
+        if function := _function_of(tool):
+            yield function | _deferral(tool)
+    for index, spec in enumerate(_answer_specs(request.response_format)):
+        parameters = {"type": "object", "properties": {"answer": spec.json_schema}}
+        yield {"name": f"{_ANSWER}{index}", "description": spec.description, "parameters": parameters}
+
+
+def _answer_specs(given: Any) -> list[Any]:
+    """An earlier middleware may have put a bare schema in the place of a strategy."""
+    if given and not isinstance(given, ProviderStrategy | ToolStrategy):
+        given = ToolStrategy(given.schema if isinstance(given, AutoStrategy) else given)
+    return [given.schema_spec] if isinstance(given, ProviderStrategy) else given.schema_specs if given else []
 
 
 def _deferral(tool: object) -> dict[str, bool]:
@@ -91,9 +100,11 @@ def _deferral(tool: object) -> dict[str, bool]:
     return {"defer_loading": True} if options.get("defer_loading") else {}
 
 
-def _may_be_function(tool: object) -> bool:
+def _function_of(tool: Any) -> dict[str, Any]:
     """A provider's own tool, such as `{"google_search": {}}`, is a dict that LangChain passes on and cannot convert."""
-    return not isinstance(tool, dict) or not {"function", "name", "title", "toolSpec"}.isdisjoint(tool)
+    is_providers = isinstance(tool, dict) and {"function", "name", "title", "toolSpec"}.isdisjoint(tool)
+    converted = {} if is_providers else convert_to_openai_tool(tool)
+    return dict(converted.get("function", converted)) if converted.get("type") == "function" else {}
 
 
 def _states(messages: Sequence[AnyMessage]) -> Iterator[Any]:
@@ -142,22 +153,42 @@ def _changed(managed: Managed) -> _Request:
     changes: dict[str, Any] = {"messages": messages}
     if masked:
         changes["tools"] = [_masked_tool(tool, masked) for tool in request.tools]
-    if "response_format" in masked and not isinstance(request.response_format, ProviderStrategy):
-        warn_of_unmasked("response_format")
+    if request.response_format and any(name.startswith(_ANSWER) for name in masked):
+        changes["response_format"], answer_tools = _masked_answer(request, masked)
+        changes["tools"] += answer_tools
     if managed.new_system is not None:
         changes["system_message"] = SystemMessage(managed.new_system) if managed.new_system else None
     return request.override(**changes)
 
 
 def _masked_tool(tool: Any, masked: Mapping[str, tuple[str, Any]]) -> Any:
-    given = convert_to_openai_tool(tool).get("function", {}) if _may_be_function(tool) else {}
-    if given.get("name") not in masked:
+    if (given := _function_of(tool)).get("name") not in masked:
         return tool
     description, parameters = masked[given["name"]]
     if isinstance(tool, BaseTool):
         return tool.model_copy(update={"description": description, "args_schema": parameters})
     function = given | {"description": description, "parameters": parameters}
     return {"type": "function", "function": function, **_deferral(tool)}
+
+
+def _masked_answer(request: _Request, masked: Mapping[str, tuple[str, Any]]) -> tuple[Any, list[dict[str, Any]]]:
+    """Return a strategy that sends only masked schemas, and the tools to add for it."""
+    specs = list(map(copy, _answer_specs(request.response_format)))
+    for index, spec in enumerate(specs):
+        if found := masked.get(f"{_ANSWER}{index}"):
+            spec.description, spec.json_schema = found[0], found[1]["properties"]["answer"]
+    strategy = copy(request.response_format)
+    if not isinstance(strategy, ProviderStrategy | ToolStrategy):  # Choose now, as LangChain would later.
+        is_native = len(specs) == 1 and factory._supports_provider_strategy(request.model, request.tools)
+        if not is_native and any(isinstance(one.schema, dict) and "title" not in one.schema for one in specs):
+            raise ConfigError("response_format: this schema holds text to mask, so it needs a title or a ToolStrategy")
+        strategy = (ProviderStrategy if is_native else ToolStrategy)(specs[0].schema)
+    if isinstance(strategy, ProviderStrategy):
+        [strategy.schema_spec] = specs
+        return strategy, []
+    # LangChain then adds none of its own unmasked tools, but still takes a call with one's name for the answer.
+    strategy.schema_specs = []
+    return strategy, [convert_to_openai_tool(OutputToolBinding.from_schema_spec(spec).tool) for spec in specs]
 
 
 def _files(messages: Sequence[AnyMessage]) -> Iterator[tuple[str | None, Any]]:

@@ -149,7 +149,7 @@ class Adapter(ABC, Generic[T]):
         fields = {"session_id": session_id, "owner": call.owner, **usage}
         reply = await sync(self._transport.ask, history, history.previous_call(), fields)
         for warning in reply.warnings:
-            _warn_once(f"changed a request: {warning}")
+            warn_once(f"changed a request: {warning}")
         return reply.request or {}
 
     def _name_of(self, call: ModelCall) -> str:
@@ -185,11 +185,6 @@ def masked_copy(mask: Mask, value: T, names: Iterable[str] | None = None) -> T:
     if (masked := mask.parameters(given)) != given:
         vars(value := copy(value)).update(masked)
     return value
-
-
-def warn_of_unmasked(tool: str) -> None:
-    """Log that a definition leaves as it is, although masking would change it."""
-    _warn_once(f"cannot mask the definition of {tool}, since the framework does not let an adapter replace it")
 
 
 @contextmanager
@@ -232,5 +227,5 @@ def _target(model: str | None) -> str:
 
 
 @lru_cache(maxsize=256)
-def _warn_once(warning: str) -> None:
+def warn_once(warning: str) -> None:
     log.warning("ctxstream %s", warning)

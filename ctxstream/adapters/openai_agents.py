@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ctxstream.adapters.manager import Adapter, ModelCall, PerCall, needs_extra, warn_of_unmasked
+from ctxstream.adapters.manager import Adapter, ModelCall, PerCall, needs_extra, warn_once
 from ctxstream.adapters.transcript import READ_HISTORY, STAND_IN, Framework
 from ctxstream.processors import ConfigError
 from ctxstream.processors.messages.sdk_objects import plain
@@ -52,7 +52,7 @@ class ContextFilter(Adapter[_Data]):
         call = ModelCall(*self._ids(data), _model_name(data.agent), instructions, items, await _tools(data))
         managed = await self.manage(call)
         for name in managed.masked_tools:
-            warn_of_unmasked(name)
+            warn_once(f"cannot mask the definition of {name}, since the framework does not let an adapter replace it")
         messages = [items[one] if type(one) is int else one for one in managed.messages]
         return ModelInputData(messages, instructions if managed.new_system is None else managed.new_system or None)
 

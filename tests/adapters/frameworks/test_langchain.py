@@ -1,4 +1,5 @@
 import base64
+from types import SimpleNamespace
 
 import pytest
 from langchain.agents import create_agent
@@ -10,7 +11,10 @@ from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel, Field
 
 from ctxstream.adapters.langchain import ContextMiddleware
+from ctxstream.processors import ConfigError
 from ctxstream.streams.client import BlockingClient, OverBudget
+from ctxstream.streams.config import Configuration
+from ctxstream.streams.in_process import InProcess
 from tests.adapters.frameworks.drivers import LangChain
 from tests.adapters.survey import (
     BUDGET,
@@ -185,8 +189,86 @@ def test_parameters_hosted_tools_and_a_native_schema_are_masked_but_not_the_cred
     assert not says(llm.calls[0], SECRET) and SECRET in model.extra_body["hint"]
 
 
-def test_a_schema_that_middleware_cannot_replace_is_named_in_the_log(llm, caplog):
-    llm.script(Answer(calls=[("Verdict", {"bed": 2})]))
-    middleware = [ContextMiddleware(settings={"redact": True})]
-    agent_on(llm, middleware=middleware, response_format=ToolStrategy(Verdict)).invoke({"messages": [("user", TASK)]})
-    assert "cannot mask the definition of response_format" in caplog.text
+class Doubt(BaseModel):
+    reason: str
+
+
+NAME_FIELDS = {"openai": "model_name", "anthropic": "model"}
+UNTITLED = {"type": "object", "properties": Verdict.model_json_schema()["properties"]}
+
+
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
+@pytest.mark.parametrize("response_format", [ToolStrategy(Verdict), ToolStrategy(Doubt | Verdict), Verdict])
+def test_a_schema_that_becomes_a_tool_is_masked_and_still_checks_the_answer(llm, api, response_format):
+    llm.script(Answer(calls=[("Verdict", {"bed": "two"})]), Answer(calls=[("Verdict", {"bed": 2})]))
+    model = LangChain.model(llm.url, api).model_copy(update={"profile": {}, NAME_FIELDS[api]: "small"})
+    middleware = [ContextMiddleware(settings={"redact": True, "max_context_tokens": BUDGET})]
+    agent = create_agent(model, [read_log], middleware=middleware, response_format=response_format)
+
+    assert agent.invoke({"messages": [("user", TASK)]})["structured_response"] == Verdict(bed=2)
+    assert [(says(call, "The bed that "), says(call, SECRET)) for call in llm.calls] == [(True, False)] * 2
+    assert says(llm.calls[0], "tool_choice")
+
+
+@pytest.mark.parametrize("is_set_by_middleware", [False, True])
+def test_a_bare_schema_stays_native_where_the_model_has_that_and_is_masked(llm, is_set_by_middleware):
+    @wrap_model_call
+    def choose(request, handler):
+        return handler(request.override(response_format=Verdict) if is_set_by_middleware else request)
+
+    llm.script(Answer('{"bed": 2}'))
+    model = LangChain.model(llm.url, "openai").model_copy(update={"profile": {"structured_output": True}})
+    agent = create_agent(
+        model, middleware=[choose, ContextMiddleware(settings={"redact": True})], response_format=Verdict
+    )
+
+    assert agent.invoke({"messages": [("user", TASK)]})["structured_response"] == Verdict(bed=2)
+    assert says(llm.calls[0], "The bed that ") and not says(llm.calls[0], SECRET)
+
+
+def test_masking_that_only_the_workers_have_reaches_a_native_schema_and_a_flat_function(llm):
+    client = SimpleNamespace(transport=InProcess(Configuration({"redact": True})))
+    flat = {"type": "function", "name": "water", "description": f"Water {SECRET}", "parameters": {"type": "object"}}
+    model, middleware = LangChain.model(llm.url, "openai_responses"), [ContextMiddleware(client)]
+    agent = create_agent(model, [flat], middleware=middleware, response_format=ProviderStrategy(Verdict))
+
+    llm.script(Answer('{"bed": 2}'))
+    assert agent.invoke({"messages": [("user", TASK)]})["structured_response"] == Verdict(bed=2)
+    assert says(llm.calls[0], "Water ") and says(llm.calls[0], "The bed that ") and not says(llm.calls[0], SECRET)
+
+
+@pytest.mark.parametrize("api", ["openai", "openai_responses", "anthropic"])
+def test_a_schema_with_nothing_to_mask_is_left_as_it_is(llm, api):
+    class Report(BaseModel):
+        """What the survey found."""
+
+        doubt: Doubt | None = None
+
+    seen, strategy = [], ToolStrategy(Report)
+
+    @wrap_model_call
+    def note(request, handler):
+        seen.append(request)
+        return handler(request)
+
+    llm.script(Answer(calls=[("Report", {})]))
+    middleware = [ContextMiddleware(settings={"redact": True}), note]
+    agent_on(llm, api, middleware=middleware, response_format=strategy).invoke({"messages": [("user", TASK)]})
+    assert seen[0].response_format is strategy and len(seen[0].tools) == 1
+
+
+def test_a_schema_whose_tool_only_langchain_can_name_is_refused_until_it_has_a_strategy(llm):
+    def run(response_format):
+        middleware = [ContextMiddleware(settings={"redact": True, "max_context_tokens": BUDGET})]
+        agent = create_agent(model, middleware=middleware, response_format=response_format)
+        return agent.invoke({"messages": [("user", TASK)]})["structured_response"]
+
+    model = LangChain.model(llm.url, "openai").model_copy(update={"profile": {}, "model_name": "small"})
+    with pytest.raises(ConfigError, match="needs a title or a ToolStrategy"):
+        run(UNTITLED)
+    assert not llm.calls
+
+    strategy = ToolStrategy(UNTITLED)
+    llm.script(Answer(calls=[(strategy.schema_specs[0].name, {"bed": 2})]))
+    assert run(strategy) == {"bed": 2}
+    assert says(llm.calls[0], "The bed that ") and not says(llm.calls[0], SECRET)
