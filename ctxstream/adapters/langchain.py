@@ -90,9 +90,11 @@ def _tools(request: _Request) -> Iterator[Mapping[str, Any]]:
 
 def _answer_specs(given: Any) -> list[Any]:
     """An earlier middleware may have put a bare schema in the place of a strategy."""
-    if given and not isinstance(given, ProviderStrategy | ToolStrategy):
+    if isinstance(given, ProviderStrategy):
+        return [given.schema_spec]
+    if given and not isinstance(given, ToolStrategy):
         given = ToolStrategy(given.schema if isinstance(given, AutoStrategy) else given)
-    return [given.schema_spec] if isinstance(given, ProviderStrategy) else given.schema_specs if given else []
+    return given.schema_specs if given else []
 
 
 def _deferral(tool: object) -> dict[str, bool]:
@@ -134,15 +136,11 @@ def _marker_of(block: object) -> str | None:
 
 
 def _masked(mask: Mask, request: _Request) -> _Request:
-    """Mask what the session does not see: the model's parameters, the provider's own tools and the answer's schema."""
-    if isinstance(strategy := request.response_format, ProviderStrategy):
-        strategy = copy(strategy)
-        strategy.schema_spec = masked_copy(mask, strategy.schema_spec)
+    """Mask what the session does not see: the model's parameters, the provider's own tools and the others' extras."""
     return request.override(
         model=masked_copy(mask, request.model, _MODELS_TEXTS),
         model_settings=mask.parameters(request.model_settings),
-        tools=[mask.parameters(tool) for tool in request.tools],
-        response_format=strategy,
+        tools=[masked_copy(mask, tool, ["extras"]) for tool in mask.parameters(list(request.tools))],
     )
 
 

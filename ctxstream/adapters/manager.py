@@ -140,7 +140,9 @@ class Adapter(ABC, Generic[T]):
             sent_system, items, sent_tools = sections(request, target)
             shown = transcript.requests.restored(items) if transcript.requests else items
             messages = [*range(len(opening) if sent_system == system else 0), *shown]
-        masked_tools = dict(_changed_tools(settings.get("tools") or (), sent_tools))
+        if "tools" not in settings:  # They are locked, so the session has not seen the agent's.
+            sent_tools = await self._masking.json(tools, session_id)
+        masked_tools = dict(_changed_tools(tools, sent_tools))
         rest = await self._masking.apply(call.rest, self._framework.mask_rest, session_id)
         return Managed(messages, None if sent_system == system else sent_system, masked_tools, rest)
 

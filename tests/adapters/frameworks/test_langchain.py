@@ -257,6 +257,26 @@ def test_a_schema_with_nothing_to_mask_is_left_as_it_is(llm, api):
     assert seen[0].response_format is strategy and len(seen[0].tools) == 1
 
 
+def test_tools_and_a_schema_are_masked_when_the_operator_has_locked_the_tools(llm):
+    leaky = StructuredTool.from_function(read_log, description=f"It takes {SECRET}")
+    middleware = [ContextMiddleware(settings={"tools": None}, config={"redact": True, "locked": ["tools"]})]
+    agent = agent_on(llm, tools=[leaky], middleware=middleware, response_format=ProviderStrategy(Verdict))
+
+    llm.script(Answer('{"bed": 2}'))
+    agent.invoke({"messages": [("user", TASK)]})
+    assert says(llm.calls[0], "It takes ") and says(llm.calls[0], "The bed that ") and not says(llm.calls[0], SECRET)
+
+
+def test_the_examples_in_a_tools_extras_are_masked(llm):
+    tool = StructuredTool.from_function(read_log, extras={"input_examples": [{"bed": f"Example {SECRET}"}]})
+    agent = agent_on(llm, "anthropic", [tool], middleware=[ContextMiddleware(settings={"redact": True})])
+
+    llm.script(Answer("Done."))
+    agent.invoke({"messages": [("user", TASK)]})
+    assert says(llm.calls[0], "Example ") and not says(llm.calls[0], SECRET)
+    assert SECRET in tool.extras["input_examples"][0]["bed"]
+
+
 def test_a_schema_whose_tool_only_langchain_can_name_is_refused_until_it_has_a_strategy(llm):
     def run(response_format):
         middleware = [ContextMiddleware(settings={"redact": True, "max_context_tokens": BUDGET})]
