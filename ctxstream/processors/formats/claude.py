@@ -67,9 +67,9 @@ class ClaudeFormat(Format):
         return bool(settings.request_params and lookup(settings.request_params, self.params_at + "compaction"))
 
     def joins(self, run: Sequence[Rendered], later: Rendered) -> bool:
-        """Join a directive to its neighbours, so that `mend` can put it in its place."""
-        last, first = run[-1].messages[-1], later.messages[0]
-        return first.is_directive or (first.role != "assistant" and last.is_directive)
+        """Join a directive to the piece before it and to the rest of the user's turn, so that `mend` can place it."""
+        first = later.messages[0]
+        return first.is_directive or (first.role != "assistant" and any(one.messages[-1].is_directive for one in run))
 
     def mend(self, run: Sequence[Rendered]) -> list[Message]:
         return self.with_directives_placed(super().mend(run))

@@ -118,6 +118,19 @@ def test_a_tool_change_keeps_a_valid_place_through_compaction(target, change):
         assert message in built.messages and violations(built.request, target) == []
 
 
+@pytest.mark.parametrize(
+    ("target", "change"), [("anthropic", ADDITION), ("bedrock", {"toolRemoval": {"tool": {"name": "tool_0"}}})]
+)
+@pytest.mark.parametrize(
+    ("following", "knowledge"), [([user("Bake."), user("Now.")], []), ([user("Bake.")], ["Rye takes an hour."])]
+)
+def test_a_tool_change_moves_past_all_of_the_users_turn(target, change, following, knowledge):
+    message = {"role": "system", "content": [change]}
+    messages = [user("Hi"), assistant("Hello."), message, *following]
+    built = build_context(messages, {"target": target}, knowledge=knowledge)
+    assert built.messages[-1] == message and violations(built.request, target) == []
+
+
 def test_an_instruction_for_one_turn_is_not_moved_into_the_next():
     once = {"role": "system", "content": "Be brief.", "clear_at": "next_user_message"}
     assert build_context([user("Hi"), once, user("Hello?")], CLAUDE).messages == [user("Hi"), user("Hello?")]
