@@ -14,6 +14,7 @@ from ctxstream.processors.settings.validation import StrictModel
 _SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _NULLABLE = ("parameters", "strict")
 _HOLD_VALUES = ("default", "const")
+_LIST_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "tools")
 _ANTHROPIC_TYPE = re.compile(r"\w+_\d{8}|mcp_toolset|tool_search_tool_\w+")
 _GEMINI_TOOL = re.compile(
     r"functionDeclarations|codeExecution|urlContext|computerUse|googleMaps|mcpServers|retrieval|\w+Search(Retrieval)?"
@@ -188,13 +189,13 @@ def _as_json_schema(schema: Any) -> Any:
     return schema | {name: _as_json_schema(schema[name]) for name in ("items", "anyOf") if name in schema}
 
 
-def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(value: Any, under: str = "") -> Any:
     """Definitions that passed through a table or an SDK object have nulls for absent keys, which providers refuse."""
-    return {
-        key: _without_nulls(value) if isinstance(value, dict) and key not in _HOLD_VALUES else value
-        for key, value in schema.items()
-        if value is not None or key in _HOLD_VALUES
-    }
+    if isinstance(value, list) and under in _LIST_SCHEMAS:
+        return list(map(_without_nulls, value))
+    if not isinstance(value, dict) or under in _HOLD_VALUES:
+        return value
+    return {key: _without_nulls(item, key) for key, item in value.items() if item is not None or key in _HOLD_VALUES}
 
 
 def tool_name(identifier: str, api_name: str, kind: str | None = None) -> str:

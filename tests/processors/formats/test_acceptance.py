@@ -46,6 +46,15 @@ def test_a_function_in_any_form_is_offered_to_every_target(format, target):
     assert all(json.dumps(part) in sent for part in (*TOOL.values(), SCHEMA))
 
 
+def test_a_schema_loses_its_nulls_except_where_they_are_values():
+    def schema(**absent):
+        shelf = {"type": "integer", "enum": [1, None], "examples": [{"row": None}], "default": None, **absent}
+        return {"type": "object", "properties": {"shelf": {"anyOf": [shelf, {"type": "null", **absent}], **absent}}}
+
+    request = build_context([user("Go")], {"tools": [TOOL | {"parameters": schema(items=None)}]}).request
+    assert request["tools"][0]["function"]["parameters"] == schema()
+
+
 def test_a_providers_own_tool_goes_to_no_other():
     built = build_context([user("Go")], {"target": "gemini", "tools": [{"type": "web_search_20250305", "name": "web"}]})
     assert "tools" not in built.request["config"] and built.warnings == ["left out: the tool web_search_20250305"]
