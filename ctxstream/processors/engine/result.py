@@ -114,7 +114,7 @@ class ContextResult(Struct):
     @property
     def messages(self) -> list[dict[str, Any]]:
         """Return the request's list of messages."""
-        return FORMATS[self.settings.target].sections(self.request).messages
+        return list(self.request[FORMATS[self.settings.target].messages_at])
 
     @property
     def trace(self) -> list[dict[str, Any]] | None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
-from ctxstream.processors.formats.convert import Converter, left_out
+from ctxstream.processors.formats.convert import Converter, left_out, with_prefix
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.exchanges import HISTORY_TOOL_NAME, Exchange, is_first_use
 from ctxstream.processors.messages.json_text import HeldJson, JsonObject, dumps, hold_items, loads
@@ -70,22 +70,13 @@ class Layout(Struct, frozen=True):
     has_calls: bool
 
 
-class Sections(NamedTuple):
-    """A finished request, taken apart."""
-
-    tools: list[JsonObject]
-    head: list[JsonObject]
-    """The system prompt's blocks, where it is not among the messages."""
-    messages: list[JsonObject]
-
-
 class Format(Converter):
     """A model API's format for requests. An instance serves one set of settings."""
 
     tools_at: ClassVar[str] = "tools"
     head_at: ClassVar[str] = ""
     messages_at: ClassVar[str] = "messages"
-    """These are the dotted paths to a request's `Sections`."""
+    """These are the dotted paths to a request's tools, system prompt and messages."""
     content_key: ClassVar[str] = "content"
     head_is_message: ClassVar[bool] = False
     """Whether the system prompt stands among the messages."""
@@ -136,9 +127,10 @@ class Format(Converter):
         """Write the finished request as JSON. This may use up `layout.bodies`."""
 
     @classmethod
-    def sections(cls, request: Mapping[str, Any]) -> Sections:
+    def sections(cls, request: Mapping[str, Any]) -> tuple[list[JsonObject], list[JsonObject], list[JsonObject]]:
+        """Return a finished request's tools, its system prompt's blocks unless that is a message, and its messages."""
         tools, head = lookup(request, cls.tools_at) or [], lookup(request, cls.head_at) or []
-        return Sections(tools, [text_part(head)] if isinstance(head, str) else head, request[cls.messages_at])
+        return tools, [text_part(head)] if isinstance(head, str) else head, request[cls.messages_at]
 
     def call_ids(self, exchange: Exchange) -> tuple[str, ...]:
         if (rule := self.own_call_ids) is None:
@@ -221,6 +213,10 @@ class Format(Converter):
             self._head_tokens = {key: tokens}
         return tokens
 
+    def with_failure_as_text(self, result: Message) -> Message:
+        """Say in a result's text that its call failed, for a model that takes no flag for that."""
+        return with_prefix(result, self.settings.texts.failed_result + "\n").replace(extra={})
+
     def join_request(self, fields: JsonObject, middle: bytes, layout: Layout) -> bytes:
         """Write the fields, then `middle`, and then the messages, whose bytes are copied only once."""
         bodies = layout.bodies
@@ -273,10 +269,8 @@ def merged(block: JsonObject, native: Mapping[str, Any] | None) -> JsonObject:
 
 def continues_results(earlier: Sequence[Message], later: Message) -> bool:
     """Say whether these words, or this late result, came in one message with a result that precedes them."""
-    for message in earlier:
-        if message.role == "tool" and message.origin.position == later.origin.position:
-            return later.role in ("user", "tool")
-    return False
+    positions = (message.origin.position for message in earlier if message.role == "tool")
+    return later.role in ("user", "tool") and later.origin.position in positions
 
 
 def _without_deferred(tools: Sequence[JsonObject]) -> list[JsonObject]:

@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from ctxstream.processors.formats.base import PER_CALL, Layout, Rendered, blocks_of, merged, to_body
 from ctxstream.processors.formats.claude import ClaudeFormat, is_oversized, with_possible_thinking
-from ctxstream.processors.formats.convert import as_turn, with_prefix
+from ctxstream.processors.formats.convert import as_turn
 from ctxstream.processors.formats.reading.bedrock import DOCUMENT_TYPES, JSON, NAME, VIDEO_TYPES
 from ctxstream.processors.formats.reading.fields import lookup, objects_in
 from ctxstream.processors.messages.json_text import JsonError, JsonObject, dumps, loads
@@ -183,7 +183,7 @@ class Bedrock(ClaudeFormat):
 
     def _result(self, message: Message) -> JsonObject:
         if message.failed and not self._takes_status and NAME not in message.native:
-            message = with_prefix(message, self.settings.texts.failed_result + "\n").replace(extra={})
+            message = self.with_failure_as_text(message)
         status = {"status": "error"} if message.failed else {}
         result = {"toolUseId": message.tool_call_id, "content": blocks_of(message, _part, _call), **status}
         return merged({"toolResult": result}, message.native.get(NAME))

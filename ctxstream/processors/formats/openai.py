@@ -7,14 +7,7 @@ from typing import Any
 
 from ctxstream.processors.errors import ConfigError
 from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, Rendered
-from ctxstream.processors.formats.convert import (
-    COMMON_PARTS,
-    as_turn,
-    left_out,
-    sent_as_text,
-    with_prefix,
-    with_speaker,
-)
+from ctxstream.processors.formats.convert import COMMON_PARTS, as_turn, left_out, sent_as_text, with_speaker
 from ctxstream.processors.formats.gemini import NO_SIGNATURE, SIGNS_CALLS
 from ctxstream.processors.formats.reading.chat import is_anthropic_block
 from ctxstream.processors.formats.reading.pieces import UNSIGNED
@@ -125,8 +118,8 @@ class OpenAIChat(Format):
             messages = self._taking_turns(messages)
         items = []
         for message in messages:
-            if message.extra and message.failed and message.role == "tool":  # The format has no flag for that.
-                message = with_prefix(message, self.settings.texts.failed_result + "\n").replace(extra={})
+            if message.extra and message.failed and message.role == "tool":
+                message = self.with_failure_as_text(message)
             items.append(message.to_dict())
         return items
 

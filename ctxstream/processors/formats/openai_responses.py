@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from ctxstream.processors.formats.base import PER_CALL, PER_MESSAGE, Format, Layout, merged
-from ctxstream.processors.formats.convert import left_out, with_prefix, with_speaker
+from ctxstream.processors.formats.convert import left_out, with_speaker
 from ctxstream.processors.formats.reading.fields import rest
 from ctxstream.processors.formats.reading.openai_responses import CUSTOM, ITEM, NAME, PAIRED_BY, PAIRS
 from ctxstream.processors.messages.exchanges import Exchange
@@ -106,7 +106,7 @@ class OpenAIResponses(Format):
         if own and call and _is_special(call) and (payload := _payload(message)) is not None:
             return {**own, **payload, PAIRED_BY.get(own["type"], "call_id"): call.id}
         if message.failed:
-            message = with_prefix(message, self.settings.texts.failed_result + "\n")
+            message = self.with_failure_as_text(message)
         is_custom = call.is_custom if call else CUSTOM in own
         kind = "custom_tool_call_output" if is_custom else "function_call_output"
         item = {"type": kind, "call_id": message.tool_call_id, "output": _content(message)}

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
-from typing import Any
+from typing import Any, get_args
 
 from ctxstream.processors.errors import InvalidMessage
-from ctxstream.processors.formats.reading import READERS, check, opens_with, recognized, stored_message
+from ctxstream.processors.formats.reading import check, opens_with, recognized, stored_message
 from ctxstream.processors.messages.json_text import JsonError, checked_dumps, loads, weight_of
 from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.messages.schema import FormatName
@@ -34,8 +34,8 @@ class History:
 
     def add(self, *messages: Any, at: int | None = None, format: FormatName | None = None) -> "History":
         """Return a longer history. It takes dicts or SDKs' objects, in the named format or any that is recognized."""
-        if format is not None and format not in READERS:
-            raise InvalidMessage(f"format: must be one of {', '.join(READERS)}")
+        if format is not None and format not in get_args(FormatName):
+            raise InvalidMessage(f"format: must be one of {', '.join(get_args(FormatName))}")
         stored: list[StoredMessage] = []
         last = self.last
         for index, (fields, read_as) in enumerate(recognized(list(map(_as_json, messages, count())), format)):

@@ -39,9 +39,8 @@ class Reader(Protocol):
 
 
 _IN_ORDER: tuple[Reader, ...] = (pydantic_ai, langchain, gemini, otel, bedrock, openai_responses, vercel)
+"""These are tried first. `chat` then reads `anthropic` and `openai`, which may mix."""
 _READERS = {reader.NAME: reader for reader in _IN_ORDER}
-READERS = (*_READERS, "anthropic", "openai")
-"""The names of the formats, in the order in which they are tried. `chat` reads the last two, which may mix."""
 
 _OWN_IDS = {langchain.NAME: langchain.id_of, openai_responses.NAME: openai_responses.id_of}
 _CHAT_SHAPE, _COMMON_SHAPE = TypeAdapter(MessageShape).validator, TypeAdapter(CommonShape).validator
