@@ -1,7 +1,7 @@
 """`ctxstream replay` and `ctxstream tune` turn their options into a source and a plan, and show the results."""
 
 import sys
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -114,8 +114,8 @@ async def tune(config: Configuration, **_options: Any) -> None:
         raise CtxstreamError("tune needs either a FILE, or --topic and perhaps --since")
     if given.html and (given.html == "-" or is_among(given.html, [*given.files, *filter(None, [given.config])])):
         raise CtxstreamError(f"--html {given.html}: name a file that tune does not read")
+    search = Search(config, given.limit, given.jobs)
     async with AsyncExitStack() as stack:
-        search = stack.enter_context(closing(Search(config, given.limit, given.jobs)))
         write_page = stack.enter_context(open_output(given.html)) if given.html else None
         source = await _open_source(given, config, stack)
         with progress("records read", source.total) as source.advance:

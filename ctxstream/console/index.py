@@ -19,7 +19,7 @@ from ctxstream.processors.formats.reading import read
 from ctxstream.processors.ledger.purposes import typed_text
 from ctxstream.processors.messages.json_text import decoder, dumps, loads
 from ctxstream.replay.player import masked
-from ctxstream.replay.scratch import scratch_database
+from ctxstream.replay.scratch import ScratchDatabase
 from ctxstream.streams.admin.erased import Erased
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.wire import Record, caller_of
@@ -127,7 +127,7 @@ class SessionIndex:
         self.entries: dict[str, ListedSession] = {}
         self.being_forgotten: Collection[str] = ()
         self._ended = LRUCache[str, int](_MOST_ENDED)
-        self._sent = scratch_database("sent (session, turn, reply, PRIMARY KEY (session, turn)) WITHOUT ROWID")
+        self._sent = ScratchDatabase("sent (session, turn, reply, PRIMARY KEY (session, turn)) WITHOUT ROWID")
 
     async def add_row(self, record: Record) -> None:
         """Take in a record of `history`. Raises `MalformedRecord` or `NewerFormat`."""

@@ -4,13 +4,13 @@ import gzip
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ctxstream.replay.files.own_format import SESSION_LOG, TURNS, Recorded
 from ctxstream.replay.plan import Purpose, ReplayItem
-from ctxstream.replay.scratch import scratch_database
+from ctxstream.replay.scratch import ScratchDatabase
 from ctxstream.replay.sources import TrafficSource
 from ctxstream.streams.records.events import SummaryEvent, TurnEvent, may_forget
 from ctxstream.streams.system.terminal import counted
@@ -60,28 +60,28 @@ class Export:
 
     async def items(self) -> AsyncIterator[ReplayItem]:
         """Pass the source's items on. The file is written at their end, since any later record may be a `forget`."""
-        tables, read = ("lines (session TEXT, is_summary, line BLOB)", "forgotten (session TEXT PRIMARY KEY, up_to)"), 0
-        with closing(scratch_database(*tables)) as disk:
+        disk = ScratchDatabase("lines (session TEXT, is_summary, line)", "forgotten (session TEXT PRIMARY KEY, up_to)")
+        read = 0
 
-            def note_forget(item: ReplayItem) -> None:
-                event = item.event()[0] if may_forget(item.record) else None
-                if isinstance(event, TurnEvent) and event.fields.get("op") == "forget":
-                    disk.execute("REPLACE INTO forgotten VALUES (?, ?)", (item.session_id, read))
+        def note_forget(item: ReplayItem) -> None:
+            event = item.event()[0] if may_forget(item.record) else None
+            if isinstance(event, TurnEvent) and event.fields.get("op") == "forget":
+                disk.execute("REPLACE INTO forgotten VALUES (?, ?)", (item.session_id, read))
 
-            async for item in self._source.items():
-                if item.purpose in (Purpose.TRAFFIC, Purpose.WARM_UP):
-                    note_forget(item)
-                    may_be_summary = item.from_log and b"summary" in (item.record.value or b"")
-                    is_summary = may_be_summary and isinstance(item.event()[0], SummaryEvent)
-                    topic = SESSION_LOG if item.from_log else TURNS
-                    line = Recorded(topic, item.record, warm_up=item.purpose == Purpose.WARM_UP).encode() + b"\n"
-                    disk.execute("INSERT INTO lines VALUES (?, ?, ?)", (item.session_id, is_summary, line))
-                    read += 1
-                yield item
-            async for item in self._source.later_items():
+        async for item in self._source.items():
+            if item.purpose in (Purpose.TRAFFIC, Purpose.WARM_UP):
                 note_forget(item)
-            for (line,) in disk.execute(_EXPORTED):
-                self._write(line)
-                self.written += 1
+                may_be_summary = item.from_log and b"summary" in (item.record.value or b"")
+                is_summary = may_be_summary and isinstance(item.event()[0], SummaryEvent)
+                topic = SESSION_LOG if item.from_log else TURNS
+                line = Recorded(topic, item.record, warm_up=item.purpose == Purpose.WARM_UP).encode() + b"\n"
+                disk.execute("INSERT INTO lines VALUES (?, ?, ?)", (item.session_id, is_summary, line))
+                read += 1
+            yield item
+        async for item in self._source.later_items():
+            note_forget(item)
+        for (line,) in disk.execute(_EXPORTED):
+            self._write(line)
+            self.written += 1
         if left_out := read - self.written:
             self.notes.append(f"The export leaves out {counted(left_out, 'record')} of sessions that were forgotten.")

@@ -7,13 +7,17 @@ from typing import Any
 from cachetools import LRUCache
 
 
-def scratch_database(*tables: str) -> sqlite3.Connection:
-    """Open a database in a temporary file that has no name, so that nothing is left however the process ends."""
-    database = sqlite3.connect("", check_same_thread=False)  # A file's reader may be handed to another thread.
-    database.execute("PRAGMA journal_mode = OFF")
-    for table in tables:
-        database.execute(f"CREATE TABLE {table}")
-    return database
+class ScratchDatabase(sqlite3.Connection):
+    """This lives as long as its owner, in a file that has no name, so that nothing is left however the process ends."""
+
+    def __init__(self, *tables: str) -> None:
+        super().__init__("", check_same_thread=False)  # A file's reader may be handed to another thread.
+        self.execute("PRAGMA journal_mode = OFF")
+        for table in tables:
+            self.execute(f"CREATE TABLE {table}")
+
+    def __del__(self) -> None:
+        self.close()
 
 
 class SpillingCache(LRUCache[str, Any]):
@@ -22,7 +26,7 @@ class SpillingCache(LRUCache[str, Any]):
     def __init__(self, max_bytes: int) -> None:
         # A value that is heavier than the limit still stays, alone.
         super().__init__(max_bytes, lambda value: min(value.weight, max_bytes))
-        self._disk = scratch_database("spilled (key TEXT PRIMARY KEY, value BLOB)")
+        self._disk = ScratchDatabase("spilled (key TEXT PRIMARY KEY, value BLOB)")
 
     def take(self, key: str) -> Any:
         """Remove a value and return it, so that it can be changed and stored again. An unknown key gives None."""
@@ -35,6 +39,3 @@ class SpillingCache(LRUCache[str, Any]):
         key, value = super().popitem()
         self._disk.execute("REPLACE INTO spilled VALUES (?, ?)", (key, pickle.dumps(value)))
         return key, value
-
-    def close(self) -> None:
-        self._disk.close()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import pickle
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import AsyncExitStack, closing, nullcontext
+from contextlib import AsyncExitStack, nullcontext
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -48,9 +48,8 @@ class _SessionRun:
 class Shard:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._totals = plan, Totals(len(plan.sides), Sample(plan))
+        self._sessions, self._details = SpillingCache(plan.cache_bytes), DetailStore()
         self.resources = AsyncExitStack()
-        self._sessions = self.resources.enter_context(closing(SpillingCache(plan.cache_bytes)))
-        self._details = self.resources.enter_context(closing(DetailStore()))
         self._llms = [self._open_llm(side) if side.summaries == "live" else None for side in plan.sides]
 
     async def play(self, items: list[Numbered], replies: Path | None) -> list[tuple[int, int]]:

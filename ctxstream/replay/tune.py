@@ -16,7 +16,7 @@ from ctxstream.processors import CtxstreamError
 from ctxstream.processors.settings.known_models import look_up
 from ctxstream.replay import run
 from ctxstream.replay.plan import Plan, Purpose, ReplayItem, Side
-from ctxstream.replay.scratch import scratch_database
+from ctxstream.replay.scratch import ScratchDatabase
 from ctxstream.replay.totals import SideTotals, Totals
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import TurnEvent
@@ -63,7 +63,7 @@ class Search:
         """`limits` are the values of `--limit`, which are laid over the defaults."""
         self._config, self._jobs = config, jobs
         self._limits = _DEFAULT_LIMITS | dict(map(_parse_limit, limits))
-        self._disk = scratch_database("items (session TEXT, item BLOB)")
+        self._disk = ScratchDatabase("items (session TEXT, item BLOB)")
         self.sizes, self._records = Counter[str](), Counter[str]()
         """These count the bytes and the records of each session."""
         self._overriding = defaultdict[str, set[str]](set)
@@ -116,9 +116,6 @@ class Search:
             ],
             "notes": list(self._notes(rejected=sum(bool(self._fails(one)) for one in passed))),
         }
-
-    def close(self) -> None:
-        self._disk.close()
 
     async def _play(self, candidates: list[Candidate], sessions: set[str]) -> Totals:
         """The candidates are the sides of one replay, so each record is parsed once for them all."""

@@ -16,7 +16,7 @@ from ctxstream.replay.files.entries import FileEntry
 from ctxstream.replay.files.inputs import Paths
 from ctxstream.replay.files.own_format import TURNS, Recorded, is_conversation, is_recorded, session_id_of, to_json
 from ctxstream.replay.files.translation import Translation, Warn
-from ctxstream.replay.scratch import scratch_database
+from ctxstream.replay.scratch import ScratchDatabase
 from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.records.wire import MalformedRecord
 from ctxstream.streams.storage.codec import decode_event
@@ -91,21 +91,21 @@ def read_traffic(
     paths: Paths, warn: Warn = terminal.warn, *, format: str | None = None
 ) -> Iterator[FileTurn | Conversation | Recorded]:
     """Read as `read_turns` does, but yield conversations and exported records whole."""
-    with closing(scratch_database("names (name TEXT PRIMARY KEY, uses INTEGER) WITHOUT ROWID")) as names:
-        for entry in Translation(paths, format, warn):
-            fields = entry.fields
-            if entry.problem:
-                warn(f"{entry.place}: {entry.problem}")
-            if entry.fault:
-                named = _SESSION_ID.search(entry.text)
-                yield _turn(named and named[1], entry.text, entry.line)
-            elif is_recorded(fields):
-                yield Recorded.parse(entry)
-            elif is_conversation(fields):
-                yield _conversation(entry, names)
-            else:
-                is_compact = entry.text and "\n" not in entry.text
-                yield _turn(fields.get("session_id"), entry.text if is_compact else to_json(fields), entry.line)
+    names = ScratchDatabase("names (name TEXT PRIMARY KEY, uses INTEGER) WITHOUT ROWID")
+    for entry in Translation(paths, format, warn):
+        fields = entry.fields
+        if entry.problem:
+            warn(f"{entry.place}: {entry.problem}")
+        if entry.fault:
+            named = _SESSION_ID.search(entry.text)
+            yield _turn(named and named[1], entry.text, entry.line)
+        elif is_recorded(fields):
+            yield Recorded.parse(entry)
+        elif is_conversation(fields):
+            yield _conversation(entry, names)
+        else:
+            is_compact = entry.text and "\n" not in entry.text
+            yield _turn(fields.get("session_id"), entry.text if is_compact else to_json(fields), entry.line)
 
 
 def read_histories(paths: Paths, warn: Warn = terminal.warn, *, format: str | None = None) -> Iterator[FileHistory]:
@@ -126,7 +126,7 @@ def _turn(session_id: Any, text: str | bytes, line: int) -> FileTurn:
     return FileTurn(key or None, text.encode(errors="surrogatepass") if isinstance(text, str) else text, line)
 
 
-def _conversation(entry: FileEntry, names: Connection) -> Conversation | FileTurn:
+def _conversation(entry: FileEntry, names: ScratchDatabase) -> Conversation | FileTurn:
     """Without an id, the name comes from the text, so that two such files sent to one topic stay apart."""
     fields = entry.fields
     (messages, settings), name = _messages_and_settings(fields), session_id_of(fields)

@@ -20,7 +20,7 @@ from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.replay.files.own_format import to_json
 from ctxstream.replay.files.readers.base import Chat, JsonObject, LoggedCall
 from ctxstream.replay.files.readers.shapes import dated
-from ctxstream.replay.scratch import scratch_database
+from ctxstream.replay.scratch import ScratchDatabase
 from ctxstream.streams.session.sync import message_digest
 
 _SCHEMA = """
@@ -75,7 +75,7 @@ class CallLog:
     """Add every call, and then read the `chats`."""
 
     def __init__(self, skipped: Counter[str]) -> None:
-        self._skipped, self._db = skipped, scratch_database()
+        self._skipped, self._db = skipped, ScratchDatabase()
         self._db.executescript(_SCHEMA)
         self._digests: LRUCache[bytes, bytes] = LRUCache(_MAX_KNOWN_MESSAGES)
 
@@ -102,9 +102,6 @@ class CallLog:
                 fields = {index: one.turn_fields() for index, one in enumerate(said, len(call.messages)) if one.usage}
                 messages = [*call.messages, *(one.message for one in said)]
                 yield Chat(call.session or call.name, messages, call.tools, turn_fields=fields, line=call.line)
-
-    def close(self) -> None:
-        self._db.close()
 
     def _digest(self, message: Any) -> bytes:
         """Hash the message without what changes when it is sent again, such as its cache mark."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, groupby, islice
 from operator import itemgetter
 
@@ -67,13 +67,13 @@ class Translation:
 
     def _all(self) -> Iterator[FileEntry]:
         """Conversations made of calls come last, since any later call may continue them."""
-        with closing(CallLog(self._skipped)) as log:
-            for entries, is_named in inputs(self._paths, self._skipped):
-                for kind, run in groupby(self._unless_foreign(entries, is_named), itemgetter(0)):
-                    alike = map(itemgetter(1), run)
-                    yield from map(self._own, alike) if kind is OwnFormat else self._read(kind, alike, log)
-            for chat in log.chats():
-                yield from self._as_entry(chat)
+        log = CallLog(self._skipped)
+        for entries, is_named in inputs(self._paths, self._skipped):
+            for kind, run in groupby(self._unless_foreign(entries, is_named), itemgetter(0)):
+                alike = map(itemgetter(1), run)
+                yield from map(self._own, alike) if kind is OwnFormat else self._read(kind, alike, log)
+        for chat in log.chats():
+            yield from self._as_entry(chat)
 
     def _unless_foreign(self, entries: Iterator[FileEntry], is_named: bool) -> _Recognized:
         """A folder or an archive may hold files of any other kind."""

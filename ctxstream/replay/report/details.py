@@ -28,7 +28,7 @@ from ctxstream.processors.messages.parts import kind_of
 from ctxstream.processors.settings.models import CACHE_LIFE_MS
 from ctxstream.replay.player import Player, masked
 from ctxstream.replay.scores.request import Section, SentRequest, text_of
-from ctxstream.replay.scratch import scratch_database
+from ctxstream.replay.scratch import ScratchDatabase
 from ctxstream.streams.records.events import RejectedEvent, TurnEvent
 from ctxstream.streams.session.ops import Change
 from ctxstream.streams.system.terminal import counted
@@ -181,7 +181,7 @@ class _SideDetails:
 
 class DetailStore:
     def __init__(self) -> None:
-        self._disk = scratch_database(
+        self._disk = ScratchDatabase(
             "sessions (id TEXT PRIMARY KEY, changed, shift, compactions, requests, tokens, tokens_against)",
             "chunks (session TEXT, lines BLOB)",
         )
@@ -210,9 +210,6 @@ class DetailStore:
             packed += packer.flush()
             room -= len(packed)
             yield dict(zip(names, row, strict=True), details=packed)
-
-    def close(self) -> None:
-        self._disk.close()
 
 
 def shorten(text: str) -> str:

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from ctxstream.processors import CtxstreamError
 from ctxstream.replay.files.own_format import SESSION_LOG, TURNS
 from ctxstream.replay.plan import Purpose, ReplayItem
-from ctxstream.replay.scratch import scratch_database
+from ctxstream.replay.scratch import ScratchDatabase
 from ctxstream.replay.sources import Bounds, SessionFilter, TrafficSource, session_of
 from ctxstream.streams.admin.erased import Erased
 from ctxstream.streams.config import ServiceConfig
@@ -66,16 +66,16 @@ class TopicSource(TrafficSource):
 
     async def _earlier_items(self) -> AsyncIterator[ReplayItem]:
         """Yield what the range's sessions did before it. Finding those sessions takes one more pass over the range."""
-        with closing(scratch_database("sessions (id TEXT UNIQUE)", "earlier (id TEXT UNIQUE)")) as db:
-            async for item in self._read(self.ranges):
-                db.execute("INSERT OR IGNORE INTO sessions VALUES (?)", (item.session_id,))
-            async for item in self._read(self._earlier):
-                if item.session_id and db.execute("SELECT 1 FROM sessions WHERE id = ?", (item.session_id,)).fetchone():
-                    added = db.execute("INSERT OR IGNORE INTO earlier VALUES (?)", (item.session_id,))
-                    self.began_before_count += added.rowcount
-                    yield item
-            first = db.execute("SELECT id FROM earlier ORDER BY rowid LIMIT ?", (_MAX_NAMED_SESSIONS,))
-            self.began_before = [session_id for (session_id,) in first]
+        db = ScratchDatabase("sessions (id TEXT UNIQUE)", "earlier (id TEXT UNIQUE)")
+        async for item in self._read(self.ranges):
+            db.execute("INSERT OR IGNORE INTO sessions VALUES (?)", (item.session_id,))
+        async for item in self._read(self._earlier):
+            if item.session_id and db.execute("SELECT 1 FROM sessions WHERE id = ?", (item.session_id,)).fetchone():
+                added = db.execute("INSERT OR IGNORE INTO earlier VALUES (?)", (item.session_id,))
+                self.began_before_count += added.rowcount
+                yield item
+        first = db.execute("SELECT id FROM earlier ORDER BY rowid LIMIT ?", (_MAX_NAMED_SESSIONS,))
+        self.began_before = [session_id for (session_id,) in first]
 
     async def _read(self, ranges: Ranges) -> AsyncIterator[ReplayItem]:
         async for record in self.reader.read(ranges):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from itertools import groupby
 from typing import Any
 from unicodedata import normalize
@@ -15,7 +14,7 @@ from ctxstream.replay.files.entries import CsvRow
 from ctxstream.replay.files.own_format import misreading, to_json
 from ctxstream.replay.files.readers.base import Chat, FileReader, JsonObject, Malformed
 from ctxstream.replay.files.readers.shapes import ROLES, cells_of, dated, milliseconds, parsed
-from ctxstream.replay.scratch import scratch_database
+from ctxstream.replay.scratch import ScratchDatabase
 
 _KEPT_IN_JSON = sorted({*MessageShape.__annotations__, "parts", "is_error"} - {"id", "role", "created_at"})
 _EARLIEST_TIME = 10**11  # A smaller number is a spreadsheet's count of days, or no time at all.
@@ -28,7 +27,7 @@ class Table(FileReader):
     batches = ("messages",)
 
     def start(self) -> None:
-        self._rows = scratch_database("rows (conversation, line, position, time, message, source)")
+        self._rows = ScratchDatabase("rows (conversation, line, position, time, message, source)")
         self._names_conversations = False
 
     def read(self, value: JsonObject) -> Iterable[Chat]:
@@ -50,14 +49,13 @@ class Table(FileReader):
     def rest(self) -> Iterator[Chat]:
         """Rows are put in order by position and time, where all of a conversation's rows have them."""
         query = "SELECT * FROM rows ORDER BY min(rowid) OVER (PARTITION BY conversation), rowid"
-        with closing(self._rows):
-            for name, group in groupby(self._rows.execute(query), lambda row: row[0]):
-                _, lines, positions, times, messages, sources = zip(*group, strict=True)
-                if not name and (problem := misreading(list(map(loads, sources)))):
-                    raise CtxstreamError(f"line {lines[0]}: {problem}")
-                keys = [column for column in (positions, times) if None not in column]
-                rows = sorted(zip(*keys, range(len(messages)), messages, strict=True))
-                yield Chat(name, [loads(row[-1]) for row in rows], line=lines[0])
+        for name, group in groupby(self._rows.execute(query), lambda row: row[0]):
+            _, lines, positions, times, messages, sources = zip(*group, strict=True)
+            if not name and (problem := misreading(list(map(loads, sources)))):
+                raise CtxstreamError(f"line {lines[0]}: {problem}")
+            keys = [column for column in (positions, times) if None not in column]
+            rows = sorted(zip(*keys, range(len(messages)), messages, strict=True))
+            yield Chat(name, [loads(row[-1]) for row in rows], line=lines[0])
 
     def _time(self, cell: Any) -> int | None:
         if cell is None:
