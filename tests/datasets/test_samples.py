@@ -69,10 +69,10 @@ def test_all_samples_give_valid_requests(ctxstream, target):
 
 @pytest.mark.parametrize("name", EXPECTED)
 @pytest.mark.parametrize("form", FORMS)
-def test_another_form_reads_the_same(tmp_path, name, form):
+def test_another_form_reads_the_same(tmp_path, name, form, capsys):
     if (form, Path(name).name) == ("blank lines", "chat-table.csv"):
         pytest.skip("the blank line would fall inside a cell")
     copy = tmp_path / Path(name).name
     copy.write_bytes(FORMS[form]((DATA / name).read_bytes()))
-    saved, clean = ([turn.value for turn in read_turns(path, pytest.fail)] for path in (copy, DATA / name))
-    assert saved == clean
+    saved, clean = ([turn.value for turn in read_turns(path)] for path in (copy, DATA / name))
+    assert saved == clean and "ctxstream: " not in capsys.readouterr().err

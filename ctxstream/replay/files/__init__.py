@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from ctxstream.replay.files.entries import FileEntry
 from ctxstream.replay.files.inputs import Paths
 from ctxstream.replay.files.own_format import TURNS, Recorded, is_conversation, is_recorded, session_id_of, to_json
-from ctxstream.replay.files.translation import Translation, Warn
+from ctxstream.replay.files.translation import Translation
 from ctxstream.replay.scratch import ScratchDatabase
 from ctxstream.streams.records.events import TurnEvent
 from ctxstream.streams.records.wire import MalformedRecord
 from ctxstream.streams.storage.codec import decode_event
-from ctxstream.streams.system import terminal
 from ctxstream.streams.system.tasks import interruptible
+from ctxstream.streams.system.terminal import warn
 
 _SESSION_ID = re.compile(r'"session_id"\s*:\s*"([^"\\]{1,512})"')
 
@@ -67,14 +67,14 @@ class FileHistory(NamedTuple):
     """This says why the entry is no history, starting with its line. The other fields then hold what could be read."""
 
 
-def read_turns(paths: Paths, warn: Warn = terminal.warn, *, format: str | None = None) -> Iterator[FileTurn]:
+def read_turns(paths: Paths, *, format: str | None = None) -> Iterator[FileTurn]:
     """Yield every turn in files, folders or archives of any known format, in order. `-` is standard input.
 
     An invalid turn is yielded like any other, to get its error reply or dead letter. So is a line of our own format
-    that is not JSON, after `warn` is told its number and fault. Input that is unreadable or of no known format
+    that is not JSON, after a warning with its number and fault. Input that is unreadable or of no known format
     raises `CtxstreamError`.
     """
-    for item in read_traffic(paths, warn, format=format):
+    for item in read_traffic(paths, format=format):
         if isinstance(item, FileTurn):
             yield item
         elif isinstance(item, Conversation):
@@ -87,12 +87,10 @@ def read_turns(paths: Paths, warn: Warn = terminal.warn, *, format: str | None =
                     yield FileTurn(item.record.key, event.source.value or b"", item.line)
 
 
-def read_traffic(
-    paths: Paths, warn: Warn = terminal.warn, *, format: str | None = None
-) -> Iterator[FileTurn | Conversation | Recorded]:
+def read_traffic(paths: Paths, *, format: str | None = None) -> Iterator[FileTurn | Conversation | Recorded]:
     """Read as `read_turns` does, but yield conversations and exported records whole."""
     names = ScratchDatabase("names (name TEXT PRIMARY KEY, uses INTEGER) WITHOUT ROWID")
-    for entry in Translation(paths, format, warn):
+    for entry in Translation(paths, format):
         fields = entry.fields
         if entry.problem:
             warn(f"{entry.place}: {entry.problem}")
@@ -108,9 +106,9 @@ def read_traffic(
             yield _turn(fields.get("session_id"), entry.text if is_compact else to_json(fields), entry.line)
 
 
-def read_histories(paths: Paths, warn: Warn = terminal.warn, *, format: str | None = None) -> Iterator[FileHistory]:
+def read_histories(paths: Paths, *, format: str | None = None) -> Iterator[FileHistory]:
     """Yield a result for each entry, bad ones included. Raises `CtxstreamError` if the file cannot be read further."""
-    for entry in interruptible(iter(Translation(paths, format, warn, as_histories=True))):
+    for entry in interruptible(iter(Translation(paths, format, as_histories=True))):
         (messages, settings), problem = _messages_and_settings(entry.fields), entry.fault
         if not isinstance(messages, list):
             problem = problem or ("messages: missing" if messages is None else "messages: must be a list")

@@ -1,7 +1,7 @@
 """Give the input of any known format as entries in ctxstream's own, in one pass. Calls are joined at the end."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, groupby, islice
 from operator import itemgetter
@@ -14,10 +14,9 @@ from ctxstream.replay.files.own_format import entry_misfit, is_conversation, mes
 from ctxstream.replay.files.readers import all_readers, reader_of
 from ctxstream.replay.files.readers.base import Chat, FileReader, LoggedCall, Malformed, OwnFormat
 from ctxstream.streams.records.turn import Turn
-from ctxstream.streams.system.terminal import counted, note
+from ctxstream.streams.system.terminal import counted, note, warn
 from ctxstream.streams.system.textfile import DamagedFile
 
-Warn = Callable[[str], None]
 _Recognized = Iterator[tuple[type[FileReader], FileEntry]]
 _MAX_UNKNOWN_FIRST_ENTRIES = 100
 _MAX_MODELS, _MAX_MODEL_LENGTH = 3, 80
@@ -30,14 +29,14 @@ class _UnknownFormat(CtxstreamError):
 
 
 class Translation:
-    """Iterate over it once. `warn` is told of each bad entry, and a note at the end says what was found."""
+    """Iterate over it once. Each bad entry gets a warning, and a note at the end says what was found."""
 
-    def __init__(self, paths: Paths, format: str | None, warn: Warn, *, as_histories: bool = False) -> None:
+    def __init__(self, paths: Paths, format: str | None, *, as_histories: bool = False) -> None:
         """With `as_histories`, each request stays an entry of its own, and nothing on standard input is held back."""
         self._named = None if format is None else all_readers().get(format)
         if format is not None and not self._named:
             raise ConfigError(f"--format: expected one of {', '.join(all_readers())}")
-        self._paths, self._warn, self._as_histories = paths, warn, as_histories
+        self._paths, self._as_histories = paths, as_histories
         self._labels, self._models = dict[str, None](), dict[str, None]()
         self._skipped = Counter[str]()
         self._entries = self._conversations = self._calls = 0
@@ -83,7 +82,7 @@ class Translation:
             if is_named or isinstance(error, DamagedFile):
                 raise
             if not isinstance(error, _UnknownFormat):
-                self._warn(str(error))
+                warn(str(error))
             self._skipped["file in no known format"] += 1
             return iter(())
 
@@ -147,7 +146,7 @@ class Translation:
         if not chat.messages:
             self._skipped["empty conversation"] += 1
         elif problem := messages_misfit(chat.messages):
-            self._warn(f"{entry.file}, line {entry.line}: {problem}")
+            warn(f"{entry.file}, line {entry.line}: {problem}")
             self._skipped["unreadable conversation"] += 1
         else:
             yield entry
@@ -160,7 +159,7 @@ class Translation:
         except _OF_ANOTHER_SHAPE as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else "a field has another type"
             problem = error if isinstance(error, Malformed) else f"not in the format {reader.name}: {cause}"
-            self._warn(f"{place}: {problem}")
+            warn(f"{place}: {problem}")
             self._skipped["malformed entry"] += 1
 
 

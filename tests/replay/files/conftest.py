@@ -9,6 +9,8 @@ from ctxstream.replay.files import read_turns
 from tests.replay.conftest import ctxstream  # noqa: F401
 from tests.replay.files.recordings import as_lines
 
+WARNING = "ctxstream: "
+
 
 class Read(NamedTuple):
     sessions: dict[str, list[dict]]
@@ -37,10 +39,13 @@ def read(tmp_path):
 
     def read(*entries, paths=None, format=None):
         (tmp_path / "log.jsonl").write_text(as_lines(entries))
-        sessions, warnings = {}, []
+        sessions = {}
         with redirect_stderr(io.StringIO()) as told:
-            for turn in read_turns(paths or tmp_path / "log.jsonl", warnings.append, format=format):
+            for turn in read_turns(paths or tmp_path / "log.jsonl", format=format):
                 sessions.setdefault(turn.key.decode(), []).append(json.loads(turn.value))
-        return Read(sessions, told.getvalue().removesuffix("\n").partition(": ")[2], warnings)
+        lines = told.getvalue().splitlines()
+        warnings = [line.removeprefix(WARNING) for line in lines if line.startswith(WARNING)]
+        account = "\n".join(line for line in lines if not line.startswith(WARNING))
+        return Read(sessions, account.partition(": ")[2], warnings)
 
     return read

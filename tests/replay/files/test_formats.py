@@ -89,7 +89,7 @@ def test_a_field_of_another_type_is_never_a_crash(read, tmp_path, name, data, wr
     with suppress(CtxstreamError):
         result = read(*entries)
         assert result.sessions or result.warnings or "skipped" in result.account
-        list(read_histories(tmp_path / "log.jsonl", lambda _: None))
+        list(read_histories(tmp_path / "log.jsonl"))
 
 
 def test_a_malformed_entry_is_named_and_the_rest_go_on(read):

@@ -1,8 +1,10 @@
 import gzip
+import io
 import json
 import subprocess
 import sys
 import tracemalloc
+from contextlib import redirect_stderr
 
 import pytest
 
@@ -52,7 +54,10 @@ def file(tmp_path):
 
 
 def parsed(path):
-    return [json.loads(turn.value) for turn in read_turns(path, pytest.fail)]
+    with redirect_stderr(io.StringIO()) as told:
+        turns = [json.loads(turn.value) for turn in read_turns(path)]
+    assert "ctxstream: " not in told.getvalue()
+    return turns
 
 
 def test_a_conversation_is_played_one_message_a_turn(file):
@@ -112,12 +117,12 @@ def test_a_turn_with_several_messages_is_not_split(file):
     ],
 )
 @pytest.mark.parametrize("before", [0, 1])
-def test_a_bad_turn_travels_on_to_be_refused(file, bad, warning, before):
-    path, warnings = file("\n".join([*[TURN] * before, bad, TURN, TURN]).encode(errors="surrogateescape")), []
-    results = [ingest(Record(0, 0, 0, turn.key, turn.value)) for turn in read_turns(path, warnings.append)]
+def test_a_bad_turn_travels_on_to_be_refused(file, bad, warning, before, capsys):
+    path = file("\n".join([*[TURN] * before, bad, TURN, TURN]).encode(errors="surrogateescape"))
+    results = [ingest(Record(0, 0, 0, turn.key, turn.value)) for turn in read_turns(path)]
     assert [result.event.session_id for result in results] == ["s"] * (3 + before)
     assert [index for index, result in enumerate(results) if result.dead_letter] == [before]
-    assert warnings == ([f"{path}, line {before + 1}: {warning}"] if warning else [])
+    assert capsys.readouterr().err == (f"ctxstream: {path}, line {before + 1}: {warning}\n" if warning else "")
 
 
 @pytest.mark.parametrize(

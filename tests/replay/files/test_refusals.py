@@ -101,7 +101,7 @@ def test_a_zip_with_any_one_byte_damaged_is_read_rightly_or_refused(tmp_path, me
     for index in range(len(whole)):
         path.write_bytes(whole[:index] + bytes([whole[index] ^ 0xFF]) + whole[index + 1 :])
         try:
-            assert [turn.value for turn in read_turns(path, lambda _: None)] == turns
+            assert [turn.value for turn in read_turns(path)] == turns
         except CtxstreamError:
             refused += 1
     assert refused > len(whole) / 2
