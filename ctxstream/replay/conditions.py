@@ -64,22 +64,21 @@ class Condition(NamedTuple):
 
     def check(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Return the outcome as `--json` prints it."""
-        against = {f"against.{name}": value for name, value in (summary["against"] or {}).items()}
-        known = summary | summary["new"] | against | (_probe_figures(summary) if "probe" in summary else {})
+        known = _figures(summary)
         for name in filter(None, (self.left, self.right)):
-            if known[name] is None:  # A gate that has nothing to measure must not pass.
+            if known.get(name) is None:  # A gate that has nothing to measure must not pass.
                 raise _refusal(self.text, f"this traffic gives no {name.removeprefix('against.')}")
         value, limit = known[self.left], self.factor * (known[self.right] if self.right else 1)
         return {"condition": self.text, "value": value, "limit": limit, "failed": _COMPARISONS[self.sign](value, limit)}
 
 
-def _probe_figures(summary: dict[str, Any]) -> dict[str, float | None]:
-    probe = summary["probe"]
-    found: dict[str, float | None] = dict.fromkeys(_NEED_PROBE)
-    for prefix, side in {"": summary["new"], "against.": summary["against"], "whole.": probe["whole"]}.items():
-        found |= {prefix + name: side[name] for name in SCORES if side}
-    for each in main_comparisons(summary):
-        found |= {each["name"] + suffix: each[field] for suffix, field in _CHANGES.items()}
+def _figures(summary: dict[str, Any]) -> dict[str, Any]:
+    against = {f"against.{name}": value for name, value in (summary["against"] or {}).items()}
+    found: dict[str, Any] = summary | summary["new"] | against
+    if "probe" in summary:
+        found |= {f"whole.{name}": summary["probe"]["whole"][name] for name in SCORES}
+        for each in main_comparisons(summary):
+            found |= {each["name"] + suffix: each[field] for suffix, field in _CHANGES.items()}
     return found
 
 

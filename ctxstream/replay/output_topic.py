@@ -21,13 +21,7 @@ async def open_output_topic(topic: str, services: list[ServiceConfig], source: s
     service = services[0]
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
         raise CtxstreamError(f"--output-topic {topic}: a topic's name is made of letters, digits, '.', '_' and '-'")
-    await _prepare(service, topic, {source, *(name for each in services for name in astuple(each.names))})
-    async with open_writer(service, topic) as writer:
-        yield lambda session_id, reply, headers: writer.add(session_id.encode(), reply, headers)
-        await writer.flush()
-
-
-async def _prepare(service: ServiceConfig, topic: str, in_use: set[str]) -> None:
+    in_use = {source, *(name for each in services for name in astuple(each.names))}
     async with admin_client(service) as admin:
         existing = await admin.list_topics()
         for name in existing:
@@ -35,10 +29,12 @@ async def _prepare(service: ServiceConfig, topic: str, in_use: set[str]) -> None
                 in_use.update(astuple(ServiceConfig(prefix=name.removesuffix(".session-log")).names))
         if topic in in_use:
             raise CtxstreamError(f"--output-topic {topic}: replay writes to no production topic; choose another name")
-        if topic in existing:
-            return
-        if not service.kafka.create_topics:
-            raise TopicError(f"there is no topic {topic}, and kafka.create_topics is off")
-        specs = topic_specs(service, len((await admin.describe_cluster())["brokers"]) or 1)
-        like = next(spec for spec in specs if spec.name == service.names.contexts)
-        await create_topics(service, admin, [replace(like, name=topic)])
+        if topic not in existing:
+            if not service.kafka.create_topics:
+                raise TopicError(f"there is no topic {topic}, and kafka.create_topics is off")
+            specs = topic_specs(service, len((await admin.describe_cluster())["brokers"]) or 1)
+            like = next(spec for spec in specs if spec.name == service.names.contexts)
+            await create_topics(service, admin, [replace(like, name=topic)])
+    async with open_writer(service, topic) as writer:
+        yield lambda session_id, reply, headers: writer.add(session_id.encode(), reply, headers)
+        await writer.flush()

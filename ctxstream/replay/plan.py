@@ -74,8 +74,6 @@ class Plan(NamedTuple):
     """This keeps the totals of each profile, caller, owner or session apart."""
     probe: int = 0
     """The probe samples this many requests."""
-    cache_bytes: int = 128 * 2**20
-    """Each process keeps this much in memory, and its other sessions on disk."""
 
     @property
     def calls_llm(self) -> bool:

@@ -26,6 +26,7 @@ from ctxstream.streams.session import Outputs, charge
 
 Numbered = tuple[int, ReplayItem]
 
+MEMORY_BYTES = 128 * 2**20  # A shard keeps its other sessions on disk.
 _SESSIONS_AT_ONCE = 16  # Only live summaries wait, so only they overlap.
 _EMPTY_SESSION_BYTES = 2048
 
@@ -48,7 +49,7 @@ class _SessionRun:
 class Shard:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._totals = plan, Totals(len(plan.sides), Sample(plan))
-        self._sessions, self._details = SpillingCache(plan.cache_bytes), DetailStore()
+        self._sessions, self._details = SpillingCache(MEMORY_BYTES), DetailStore()
         self.resources = AsyncExitStack()
         self._llms = [self._open_llm(side) if side.summaries == "live" else None for side in plan.sides]
 

@@ -40,7 +40,7 @@ def test_several_processes_give_what_one_gives(ctxstream, tmp_path):
     assert len({(each["requests"], each["tokens"], each["cost"]) for each in summaries}) == 1
 
 
-async def test_sessions_that_wait_on_disk_go_on_unchanged(tmp_path):
+async def test_sessions_that_wait_on_disk_go_on_unchanged(tmp_path, monkeypatch):
     turns = interleaved_turns("abcdefghijklmnopqrst")
     turns[390:390] = [{"session_id": "a", "op": "forget"}, {"session_id": "b", "op": "delete", "message_id": "4"}]
     file = write_lines(tmp_path / "turns.jsonl", turns)
@@ -52,7 +52,8 @@ async def test_sessions_that_wait_on_disk_go_on_unchanged(tmp_path):
         async def sink(session_id, line, headers):
             lines.append(line)
 
-        plan = Plan((Side("new", config),), scored=True, detailed=True, cache_bytes=cache_bytes)
+        monkeypatch.setattr("ctxstream.replay.shard.MEMORY_BYTES", cache_bytes)
+        plan = Plan((Side("new", config),), scored=True, detailed=True)
         totals = await replay(plan, FileSource(file).items(), [sink])
         return lines, totals.counts, totals.sides[0].counts, totals.details
 

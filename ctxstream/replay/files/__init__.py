@@ -8,8 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
-from sqlite3 import Connection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ctxstream.replay.files.entries import FileEntry

@@ -136,5 +136,5 @@ async def _read_masked(stored: Iterable[StoredMessage], player: Player) -> list[
     messages = [message for one in stored for message in read(one)]
     if masking := player.masking():
         with suppress(CtxstreamError):  # Then the session gets error replies, and has no request to judge.
-            return await masking.apply(messages, lambda mask, given: list(map(mask.message, given)), player.session.id)
+            return await masking.messages(messages, player.session.id)
     return messages
