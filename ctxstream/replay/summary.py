@@ -10,8 +10,7 @@ from ctxstream.replay.totals import LOSSES, SideTotals, Totals
 
 TRAFFIC_COUNTS = ("sessions", "turns", "unanswerable")
 CHANGE_COUNTS = ("changed", "sessions_changed")
-_ABOUT_THE_PROCESS = ("brokers", "prefix", "data_dir", "http_host", "http_port", "log_level")
-_ABOUT_CONNECTIONS = ("kafka", "worker", "summarizer", "probe")
+_SHAPING: Any = {"window": True, "locked": True, "profiles": True, "pipelines": True, "gateway": {"profiles"}}
 
 
 def summarize(source: TrafficSource, plan: Plan, totals: Totals) -> dict[str, Any]:
@@ -81,9 +80,8 @@ def _summary_notes(side: Side, outcomes: dict[str, Any], is_comparing: bool) -> 
 def _shaping_settings(side: Side) -> dict[str, Any]:
     """Reports get passed around, so endpoints and credentials stay out."""
     service = side.config.service
-    hidden: dict[str, Any] = dict.fromkeys(_ABOUT_THE_PROCESS + _ABOUT_CONNECTIONS, True)
-    hidden["profiles"] = {"__all__": {"summarizer"}}
-    values = side.config.settings().model_dump(mode="json") | service.model_dump(mode="json", exclude=hidden)
+    values = side.config.settings().model_dump(mode="json")
+    values |= service.model_dump(mode="json", include=_SHAPING, exclude={"profiles": {"__all__": {"summarizer"}}})
     values |= {"summaries": side.summaries, "summarizer.model": service.summarizer and service.summarizer.model}
     return dict(_flatten(values))
 

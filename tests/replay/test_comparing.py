@@ -79,3 +79,19 @@ def test_a_file_name_cannot_steer_the_terminal(ctxstream, tmp_path):
     ran = ctxstream("replay", write_lines(tmp_path / "\x1b[2J.jsonl", [say("s", "1", "Hello")]))
     assert "\x1b" not in ran.out
     assert "1 turn in 1 session" in ran.out
+
+
+def test_changed_settings_name_no_endpoint_or_credential(ctxstream, chats, tmp_path):
+    (tmp_path / "new.toml").write_text(
+        """
+        brokers = "kafka.internal:9092"
+        window.max_messages = 50
+        gateway.upstreams.openai = "https://llm.internal/v1"
+        gateway.token_env.shop = "SHOP_TOKEN"
+        gateway.profiles.shop = "small"
+        profiles.small.summarizer = { model = "tiny", base_url = "https://summaries.internal/v1" }
+        """
+    )
+    (tmp_path / "old.toml").write_text("[profiles.small]")
+    ran = ctxstream("replay", chats, "--config", "new.toml", "--against", "old.toml", "--json")
+    assert ran.json["settings_changed"].keys() == {"window.max_messages", "gateway.profiles.shop"}
