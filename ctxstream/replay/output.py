@@ -38,6 +38,8 @@ def open_output(path: str) -> Iterator[Callable[[bytes], object]]:
             cleanup.callback(draft.unlink, missing_ok=True)
         with explain_write_errors(path):
             file: Any = cleanup.enter_context(draft.open("wb", buffering=2**18))
+            if not in_place and target.exists():  # It holds chat text, so its owner may have made it private.
+                draft.chmod(target.stat().st_mode)
         stream = cleanup.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0)) if target.suffix == ".gz" else file
         yield explain_write_errors(path)(stream.write)
         with explain_write_errors(path):

@@ -139,6 +139,14 @@ def test_a_failed_replay_leaves_the_earlier_output(ctxstream, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["cut.json", "out.jsonl"]
 
 
+@pytest.mark.parametrize("option", ["--output", "--export", "--html"])
+def test_a_private_file_stays_private_when_it_is_written_again(ctxstream, chats, tmp_path, option):
+    (tmp_path / "private").touch(0o600)
+    assert ctxstream("replay", chats, option, "private").status == 0
+    written = (tmp_path / "private").stat()
+    assert written.st_size and written.st_mode & 0o777 == 0o600
+
+
 def test_a_terminated_replay_leaves_no_files(chats, tmp_path):
     folder = tmp_path / "work"
     folder.mkdir()
