@@ -14,6 +14,7 @@ from ctxstream.processors import CannotFit, ConfigError, CtxstreamError, Memory,
 from ctxstream.processors.formats.reading.fields import lookup
 from ctxstream.processors.messages.json_text import canonical, decoder, dumps, loads
 from ctxstream.processors.messages.message import arguments_text
+from ctxstream.processors.settings.known_models import call_price
 from ctxstream.processors.settings.models import input_budget, model_facts
 from ctxstream.replay.probe.cases import SIDES, BuiltRequest, Case, Judged, ProbeAnswer, Sample, ToolUse, is_compacted
 from ctxstream.replay.probe.marks import marks_of, means, totals
@@ -63,6 +64,9 @@ class Probe:
         settings = config.settings().model_copy(update=_UNLIMITED | own)
         self._model, self._window = model_facts(settings), input_budget(settings, probe.context_window)
         self._spent = Counter(calls=0, cached=0, input_tokens=0, output_tokens=0)
+        self._is_priced = None not in (self._model.input_price, self._model.output_price)
+        self._dollars = 0.0
+        """This is the list price of the calls so far, with nothing off for a prompt cache."""
         self._committed = 0
         """These tokens were spent, or may be by the calls under way."""
 
@@ -89,7 +93,7 @@ class Probe:
         marks = [each.marks for each in judged]
         for side in marks[0].keys() - {"whole"}:
             summary[side] |= means(marks, side)
-        cost = self._cost(self._spent["input_tokens"], self._spent["output_tokens"])
+        cost = round(self._dollars, 9) if self._is_priced else None
         summary["probe"] = {"model": self._probe.model, **totals(marks), **self._spent, "dollars": cost}
         if len(cases) < sample.size:
             notes.append(f"The traffic has only {counted(len(cases), 'request')} that the probe can judge.")
@@ -140,18 +144,13 @@ class Probe:
                 await stop_all(*workers)
         return [known[key] for key in keys]
 
-    def _cost(self, input_tokens: int, output_tokens: int) -> float | None:
-        """Return dollars at list price, with nothing off for a prompt cache, or None if the prices are not known."""
-        if self._model.input_price is None or self._model.output_price is None:
-            return None
-        return (input_tokens * self._model.input_price + output_tokens * self._model.output_price) / 1e6
-
     def _announce(self, bodies: Sequence[Body]) -> None:
         if not bodies:
             note(f"Probe: all {counted(self._spent['cached'], 'answer')} came from the cache.")
             return
         sent, allowed = sum(body.input_tokens for body in bodies), sum(body.output_tokens for body in bodies)
-        price = "" if (cost := self._cost(sent, allowed)) is None else f", at most {dollars(cost)}"
+        cost = sum(call_price(self._model, body.input_tokens, body.output_tokens) or 0 for body in bodies)
+        price = f", at most {dollars(cost)}" if self._is_priced else ""
         note(
             f"Probe: {counted(len(bodies), 'call')} to {self._probe.model} at {self._endpoint.address}, with about "
             f"{sent:,} tokens in and up to {allowed:,} out{price}. Already cached: {self._spent['cached']:,}."
@@ -190,6 +189,7 @@ class Probe:
         used_in, used_out = completion.input_tokens or body.input_tokens, completion.output_tokens or body.output_tokens
         self._committed += used_in + used_out - most
         self._spent.update(calls=1, input_tokens=used_in, output_tokens=used_out)
+        self._dollars += call_price(self._model, used_in, used_out) or 0
         try:
             return ProbeAnswer(completion.text, _calls_in(whole, self._probe.api), completion.flaw is Reason.CUT_OFF)
         except (LookupError, TypeError, AttributeError):

@@ -38,6 +38,15 @@ def test_equal_requests_are_paid_for_once_and_a_second_run_is_free(probe, model)
     assert len(model.calls) == 6
 
 
+@pytest.mark.parametrize(("above", "dollars", "at_most"), [(1, 0.69, "18"), (2000, 0.33, "6")])
+def test_each_long_call_is_priced_with_its_surcharge(probe, model, above, dollars, at_most):
+    model.default = Text("red", usage=(1000, 10))
+    tier = {"above_tokens": above, "input_factor": 2, "output_factor": 3}
+    models = json.dumps({"scripted": {"input_price": 100, "output_price": 1000, "price_tiers": [tier]}})
+    ran = probe(RIDDLES, 3, *BUDGET, "--set", f"models={models}", "--json", **ONE_BY_ONE)
+    assert ran.json["probe"]["dollars"] == dollars and f"at most ${at_most}." in ran.err
+
+
 def test_a_run_that_could_pass_the_cap_sends_nothing(probe, model):
     ran = probe(RIDDLES, 3, *BUDGET, **ONE_BY_ONE, max_total_tokens=6500)
     assert (ran.status, model.calls) == (2, []) and "3 calls" in ran.err and "so it sent nothing" in ran.err
