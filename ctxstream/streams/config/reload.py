@@ -70,6 +70,8 @@ def _log_once(warning: str, _today: date) -> None:
 
 def _reload(old: Configuration, apply: Callable[[Configuration], None], metrics: _Metrics | None) -> Configuration:
     try:
+        if old.sources and (file := old.sources.file) and not file.is_file():  # A drained pipe would read as empty.
+            raise ConfigError(f"{file} cannot be read again: it is missing, or is not a regular file")
         new = Configuration.load(old.sources) if old.sources else old
         if new.values == old.values:
             return old

@@ -1,4 +1,7 @@
 import asyncio
+import os
+import signal
+from pathlib import Path
 
 import pytest
 
@@ -42,3 +45,20 @@ async def test_a_bad_file_is_refused_once_and_the_next_good_one_applied(tmp_path
     assert reloads("refused") == 1
     assert cause in caplog.records[0].cause
     assert metric(metrics.render(ready=True), "config_info", digest=applied[0].digest) == 1
+
+
+async def test_sighup_keeps_a_configuration_that_came_through_a_pipe(caplog):
+    reading, writing = os.pipe()
+    os.write(writing, b"redact = true")
+    os.close(writing)
+    config, applied = Configuration.load(ConfigSources(Path(f"/dev/fd/{reading}"), environ={})), []
+    watching = asyncio.create_task(reload.watch_config(config, applied.append))
+    await asyncio.sleep(0)
+
+    signal.raise_signal(signal.SIGHUP)
+    await asyncio.to_thread(wait_until, lambda: applied or caplog.records)
+    watching.cancel()
+    os.close(reading)
+
+    assert applied == []
+    assert "cannot be read again" in caplog.records[0].cause
