@@ -122,6 +122,9 @@ async def _ask_endpoint(sasl: SaslConfig) -> Token:
             response = await http.post(str(sasl.token_url), data={name: text for name, text in form.items() if text})
     except (httpx.HTTPError, httpx.InvalidURL, ConfigError) as error:
         raise NoToken(f"cannot ask {sasl.token_url} for a token: {str(error) or type(error).__name__}") from None
+    except (ImportError, ValueError):  # httpx raises these for a proxy that it cannot use.
+        advice = "expected a URL such as http://proxy:3128, and SOCKS needs `pip install 'httpx[socks]'`"
+        raise NoToken(f"cannot ask {sasl.token_url} for a token through the proxy: {advice}", refused=True) from None
     try:
         body = dict(response.json())
     except (ValueError, TypeError):

@@ -63,6 +63,18 @@ async def test_the_last_token_serves_through_an_outage_until_it_expires(idp, wai
     assert await tokens.token() != first
 
 
+@pytest.mark.parametrize("scheme", ["socks5", "gopher"])
+async def test_an_unusable_proxy_is_named_as_the_cause_without_its_password(idp, monkeypatch, scheme):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    login = idp.login()
+    monkeypatch.setenv("ALL_PROXY", f"{scheme}://ann:hunter2@{urlsplit(login['token_url']).netloc}")
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    with pytest.raises(NoToken, match="proxy") as raised:
+        await provider(**login).token()
+    assert raised.value.refused and "hunter2" not in str(raised.value)
+
+
 async def test_a_rotated_secret_file_is_read_again(idp, wait, tmp_path):
     (tmp_path / "secret").write_text("outdated\n")
     tokens = provider(**idp.login(client_secret=None, client_secret_file=tmp_path / "secret"))
