@@ -55,7 +55,7 @@ async def run_gateway(config: Configuration, in_process: bool) -> None:
     wanted = DEFAULT_PORT if service.http_port is None else service.http_port
     async with serve(gateway, service.http_host, wanted) as port:
         log.info("gateway started", extra={"http_host": service.http_host, "http_port": port})
-        await first_of(stop.wait(), watch_config(config, configure, gateway.metrics))
+        await first_of(stop.wait(), watch_config(config, configure, gateway.metrics.configured))
     log.info("gateway stopped")
 
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 from datetime import date
 from functools import lru_cache
 from pathlib import Path
-from typing import Protocol
 
 from ctxstream.processors import ConfigError, CtxstreamError, SessionConfig
 from ctxstream.processors.settings.models import model_facts, shutdown_warning
@@ -18,18 +17,16 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 _FIXED_AT_START = ("brokers", "prefix", "kafka", "worker", "data_dir", "http_host", "http_port")
-
-
-class _Metrics(Protocol):
-    def configured(self, config: Configuration) -> None: ...
-    def reloaded(self, outcome: str) -> None: ...
+_Report = Callable[[Configuration, str | None], None]
+"""This gets the configuration in force, and the outcome of a reload, which at the start is None."""
 
 
 async def watch_config(
-    config: Configuration, apply: Callable[[Configuration], None], metrics: _Metrics | None = None
+    config: Configuration, apply: Callable[[Configuration], None], report: _Report = lambda *_: None
 ) -> None:
     """Until cancelled, reload on SIGHUP or when the file changes. `apply` may refuse by raising `CtxstreamError`."""
-    _announce(config, metrics)
+    report(config, None)
+    _log_shutdowns(config)
     file = config.sources.file if config.sources else None
     hung_up = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
@@ -44,7 +41,7 @@ async def watch_config(
         if hung_up.is_set() or seen == before != tried:
             hung_up.clear()
             tried = seen
-            config = _reload(config, apply, metrics)
+            config = _reload(config, apply, report)
 
 
 def configured_models(config: Configuration) -> list[SessionConfig]:
@@ -68,7 +65,7 @@ def _log_once(warning: str, _today: date) -> None:
     log.warning("a model is near or past its shutdown", extra={"detail": warning})
 
 
-def _reload(old: Configuration, apply: Callable[[Configuration], None], metrics: _Metrics | None) -> Configuration:
+def _reload(old: Configuration, apply: Callable[[Configuration], None], report: _Report) -> Configuration:
     try:
         if old.sources and (file := old.sources.file) and not file.is_file():  # A drained pipe would read as empty.
             raise ConfigError(f"{file} cannot be read again: it is missing, or is not a regular file")
@@ -80,21 +77,17 @@ def _reload(old: Configuration, apply: Callable[[Configuration], None], metrics:
         apply(new)
     except CtxstreamError as error:
         log.error("configuration refused; the old one stays", extra={"cause": str(error)})
-        if metrics:
-            metrics.reloaded("refused")
+        report(old, "refused")
         return old
     log.info("configuration reloaded", extra={"config": new.digest})
     if new.service.log_level != old.service.log_level:
         logging.getLogger("ctxstream").setLevel(new.service.log_level.upper())
-    if metrics:
-        metrics.reloaded("applied")
-    _announce(new, metrics)
+    report(new, "applied")
+    _log_shutdowns(new)
     return new
 
 
-def _announce(config: Configuration, metrics: _Metrics | None) -> None:
-    if metrics:
-        metrics.configured(config)
+def _log_shutdowns(config: Configuration) -> None:
     for settings in configured_models(config):
         log_shutdown(settings)
 

@@ -4,10 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from itertools import groupby
 from operator import itemgetter
-from typing import get_args
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
@@ -37,11 +37,6 @@ _COUNT_RATIOS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 1, 1.02, 1.05, 1.1, 1.25, 1.5, 
 _ACTIONS = ("cleared", "summarized", "cut", "recalled", "summary_requested", "summary_applied")
 _REPORTS = ("usage", "unusable_usage", "overflow")
 _SIDES = ("with", "without")
-_SUMMARIZER_STATUS = {
-    "llm_breaker_state": "The circuit breaker: 0 closed, 1 about to try again, 2 open.",
-    "llm_running_requests": "Requests that hold one of the summarizer's slots.",
-    "llm_daily_budget_use_ratio": "How much of this worker's share of tokens_per_day is spent; 0 with no limit.",
-}
 
 
 class WorkerMetrics:
@@ -73,11 +68,10 @@ class WorkerMetrics:
         """Set the lag of every partition that this worker owns now."""
         self._lag = {(topic, str(partition)): count for (topic, partition), count in lag.items()}
 
-    def configured(self, config: Configuration) -> None:
+    def configured(self, config: Configuration, reload_outcome: str | None = None) -> None:
         self._config = {(config.digest,): 1}
-
-    def reloaded(self, outcome: str) -> None:
-        self._reloads.add(outcome)
+        if reload_outcome:
+            self._reloads.add(reload_outcome)
 
 
 class StreamMetrics(WorkerMetrics):
@@ -99,9 +93,9 @@ class StreamMetrics(WorkerMetrics):
         self._warned_of: set[tuple[str, str]] = set()
         self._checked_model: str | None = None
 
-    def configured(self, config: Configuration) -> None:
+    def configured(self, config: Configuration, reload_outcome: str | None = None) -> None:
         """Also show each profile's series at zero, so that a rate sees its first turns."""
-        super().configured(config)
+        super().configured(config, reload_outcome)
         self._warned_of.clear()
         for settings in config.profiles().values():
             self._under[Variant.of(settings)]
@@ -234,18 +228,22 @@ class _ProcessorMetrics:
 class SummaryMetrics(WorkerMetrics):
     """The label `summarizer` is `default` or `profile:NAME`."""
 
-    def __init__(self, statuses: Callable[[], Mapping[str, Sequence[float]]], cache_bytes: Callable[[], int]) -> None:
-        """Each scrape calls both functions. A status is a breaker's state, the running requests and the daily use."""
+    def __init__(self, summarizers: Callable[[], Mapping[str, Any]], cache_bytes: Callable[[], int]) -> None:
+        """Each scrape calls both functions. The first returns the `Summarizer`s in use, by name."""
         super().__init__("summarize")
         new = self.instruments
         self.of = Groups(new, SummarizerMetrics, "summarizer")
         new.computed("llm_cache_bytes", "The size of the cached answers.", lambda: {(): cache_bytes()})
 
-        def read(index: int) -> dict[Labels, float]:
-            return {(summarizer,): float(status[index]) for summarizer, status in statuses().items()}
+        def gauge(name: str, meaning: str, read: Callable[[Any], float]) -> None:
+            new.computed(name, meaning, lambda: {(key,): read(one) for key, one in summarizers().items()}, "summarizer")
 
-        for index, (name, meaning) in enumerate(_SUMMARIZER_STATUS.items()):
-            new.computed(name, meaning, partial(read, index), "summarizer")
+        meaning = "The circuit breaker: 0 closed, 1 about to try again, 2 open."
+        gauge("llm_breaker_state", meaning, lambda one: one.breaker_state)
+        meaning = "Requests that hold one of the summarizer's slots."
+        gauge("llm_running_requests", meaning, lambda one: one.limits.running)
+        meaning = "How much of this worker's share of tokens_per_day is spent; 0 with no limit."
+        gauge("llm_daily_budget_use_ratio", meaning, lambda one: one.limits.daily_use)
 
     @property
     def dollars(self) -> float:

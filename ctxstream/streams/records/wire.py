@@ -101,10 +101,12 @@ class DeadLetter(Versioned):
     """The record was too large to keep. It is still at its position in `topic`."""
 
     @classmethod
-    def of(cls, topic: str, record: Record, code: str, reason: str, session_id: str | None = None) -> Self:
-        """Make the letter for a record of `topic`. If the record is too large, only its start is kept."""
+    def of(
+        cls, topic: str, record: Record, code: str, reason: str, session_id: str | None = None, truncate: bool = False
+    ) -> Self:
+        """Make the letter for a record of `topic`. With `truncate`, or if it is too large, only its start is kept."""
         parts = [record.key, record.value, *(name.encode() + (value or b"") for name, value in record.headers)]
-        truncated = sum(len(part or b"") + 16 for part in parts) > _MAX_KEPT_BYTES
+        truncated = truncate or sum(len(part or b"") + 16 for part in parts) > _MAX_KEPT_BYTES
         kept = slice(1024 if truncated else None)
         return cls(
             code=code,

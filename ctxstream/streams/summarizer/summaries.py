@@ -5,10 +5,10 @@ import logging
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Self
 from weakref import WeakValueDictionary
 
 import httpx
@@ -138,11 +138,11 @@ class Summarizer:
             self._paused_until = max(self._paused_until, now + min(failure.wait, config.breaker_seconds))
 
 
-class Summaries:
+class Summaries(AbstractAsyncContextManager["Summaries"]):
     """The cache is kept in `directory`, or in memory. A bad key or directory raises `CtxstreamError`."""
 
     def __init__(self, config: Configuration, directory: Path | None) -> None:
-        self.metrics = SummaryMetrics(self._statuses, lambda: self.cache.size)
+        self.metrics = SummaryMetrics(lambda: self.summarizers, lambda: self.cache.size)
         self._client: httpx.AsyncClient | None = None
         self.summarizers: dict[str, Summarizer] = {}
         """They are named `default` and `profile:NAME`."""
@@ -153,9 +153,6 @@ class Summaries:
         self.configure(config)
         self.cache = SummaryCache(directory)
         self.cache.drop_expired()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         if self._client is not None:
@@ -259,7 +256,3 @@ class Summaries:
             level = logging.ERROR if failure.reason in _LOGGED_AS_ERRORS else logging.WARNING
             log.log(level, "no LLM summary", extra={"summarizer": name, "reason": kind[1], "detail": failure.detail})
         return SummaryAnswer(None, failure.reason.value)
-
-    def _statuses(self) -> dict[str, tuple[int, int, float]]:
-        summarizers = self.summarizers.items()
-        return {name: (one.breaker_state, one.limits.running, one.limits.daily_use) for name, one in summarizers}

@@ -57,7 +57,7 @@ class _LlmWorker:
             log.info("LLM worker started", extra={"summarizers": list(summaries.summarizers), "http_port": port})
             if not summaries.summarizers:
                 log.info("no summarizer is configured, so summaries are local and this worker is idle")
-            reloading = watch_config(self._config, summaries.configure, summaries.metrics)
+            reloading = watch_config(self._config, summaries.configure, summaries.metrics.configured)
             await first_of(self._wait_for_stop(), self._serve(), reloading, self._sweep())
         log.info("LLM worker stopped")
 

@@ -3,7 +3,6 @@
 Where a topic would not take a record, both write something smaller in its place, which is sure to fit.
 """
 
-import base64
 import logging
 
 from msgspec.structs import replace
@@ -27,7 +26,7 @@ from ctxstream.streams.worker.writer import Writer
 
 log = logging.getLogger(__name__)
 
-_KEPT_BYTES = 1024
+_KEPT_OF_REASON = 1024
 _REPLY_ENVELOPE = ("v", "session_id", "turn_id", "status", "seq", "head_id", "config", "metadata")
 _INTERNAL = "internal_error"
 _ANSWERED = (TurnEvent, RejectedEvent)
@@ -206,12 +205,8 @@ def _dead_letter(services: Services, writer: Writer, letter: DeadLetter, is_coun
     topic, key = services.topology.names.dead_letters, letter.session_id.encode() if letter.session_id else None
     partition = None if key else letter.partition % services.topology.partitions[topic]
     if not writer.offer(topic, key, letter.encode(), (), partition):
-        kept = {"key": _clip(letter.key), "value": _clip(letter.value), "reason": letter.reason[:_KEPT_BYTES]}
-        truncated = letter.model_copy(update=kept | {"headers": [], "truncated": True})
-        writer.send_first(topic, key, [(truncated.encode(), ())], partition)
+        reason = letter.reason[:_KEPT_OF_REASON]
+        short = DeadLetter.of(letter.topic, letter.original(), letter.code, reason, letter.session_id, truncate=True)
+        writer.send_first(topic, key, [(short.encode(), ())], partition)
     if not is_counted:
         services.metrics.dead_letters.add(letter.code)
-
-
-def _clip(encoded: str | None) -> str | None:
-    return encoded and base64.b64encode(base64.b64decode(encoded)[:_KEPT_BYTES]).decode()

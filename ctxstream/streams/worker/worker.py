@@ -70,7 +70,7 @@ class _ProcessWorker:
         with serve_http(self._config.service, self._metrics, self._unready) as port, self._watchdog.watching():
             log.info("starting", extra={"data_dir": self._data_dir, "http_port": port})
             async with AsyncExitStack() as cleanup:
-                reloads = watch_config(self._config, self._adopt, self._metrics)
+                reloads = watch_config(self._config, self._adopt, self._metrics.configured)
                 await first_of(reloads, self._work(cleanup), self._stopping.wait())
         if self._failure is not None:
             raise self._failure

@@ -35,7 +35,7 @@ async def test_a_bad_file_is_refused_once_and_the_next_good_one_applied(tmp_path
 
     file.write_text("model = 'first'")
     config = Configuration.load(ConfigSources(file, environ={}))
-    watching = asyncio.create_task(reload.watch_config(config, apply, metrics))
+    watching = asyncio.create_task(reload.watch_config(config, apply, metrics.configured))
     for text, outcome in ((bad, "refused"), ("model = 'second'", "applied")):
         file.write_text(text)
         await asyncio.to_thread(wait_until, lambda outcome=outcome: reloads(outcome))
