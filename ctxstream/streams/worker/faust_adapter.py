@@ -161,9 +161,6 @@ class PartitionStore(rocksdb.Store):
         self.databases: Any = self._dbs
         self.database: Callable[[int], Any] = self._db_for_partition
 
-    async def on_rebalance(self, *args: Any, **kwargs: Any) -> None:
-        """Faust would close databases by running the garbage collector, which takes long over a full cache."""
-
 
 class _Tables(TableManager):
     """This leaves recovery to `restore`, which the assignment runs for each partition."""
@@ -174,6 +171,7 @@ class _Tables(TableManager):
         await self._update_channels()
 
     async def on_rebalance(self, *args: Any, **kwargs: Any) -> None:
+        """Faust would also close databases by running the garbage collector, which takes long over a full cache."""
         self.app.flow_control.resume()
         self.app.on_rebalance_end()
 
