@@ -20,8 +20,9 @@ from ctxstream.replay.probe.cases import SIDES, BuiltRequest, Case, Judged, Prob
 from ctxstream.replay.probe.marks import marks_of, means, totals
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.config.service import ProbeConfig, user_cache
-from ctxstream.streams.summarizer.endpoint import Endpoint, new_http_client
+from ctxstream.streams.summarizer.endpoint import Endpoint
 from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason
+from ctxstream.streams.system.http_client import new_http_client
 from ctxstream.streams.system.tasks import stop_all
 from ctxstream.streams.system.terminal import counted, dollars, note, progress
 

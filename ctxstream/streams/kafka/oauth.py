@@ -114,17 +114,17 @@ async def _ask_endpoint(sasl: SaslConfig) -> Token:
     """Use the client credentials grant of RFC 6749. The secret's file is read each time, so it may be rotated."""
     import httpx
 
-    form = {"grant_type": "client_credentials", "scope": sasl.scope, "audience": sasl.audience}
+    from ctxstream.streams.system.http_client import new_http_client
+
+    fields = {"grant_type": "client_credentials", "scope": sasl.scope, "audience": sasl.audience}
+    form = {name: text for name, text in fields.items() if text}
     asked_at = time.time()
     try:
         login = quote_plus(sasl.client_id or ""), quote_plus(read_secret(sasl, "client_secret"))
-        async with httpx.AsyncClient(timeout=_TIMEOUT_SECONDS, auth=login) as http:
-            response = await http.post(str(sasl.token_url), data={name: text for name, text in form.items() if text})
+        async with new_http_client() as http:
+            response = await http.post(str(sasl.token_url), data=form, auth=login, timeout=_TIMEOUT_SECONDS)
     except (httpx.HTTPError, httpx.InvalidURL, ConfigError) as error:
         raise NoToken(f"cannot ask {sasl.token_url} for a token: {str(error) or type(error).__name__}") from None
-    except (ImportError, ValueError):  # httpx raises these for a proxy that it cannot use.
-        advice = "expected a URL such as http://proxy:3128, and SOCKS needs `pip install 'httpx[socks]'`"
-        raise NoToken(f"cannot ask {sasl.token_url} for a token through the proxy: {advice}", refused=True) from None
     try:
         body = dict(response.json())
     except (ValueError, TypeError):

@@ -13,13 +13,13 @@ from ctxstream.streams.config.service import EndpointConfig, SummarizerConfig
 from ctxstream.streams.observability.tracing import annotate, calling_model, fail
 from ctxstream.streams.summarizer.failure import ModelCallFailed, Reason, classify
 from ctxstream.streams.summarizer.prompt import Prompt
+from ctxstream.streams.system.http_client import new_http_client
 
 _NATURAL_ENDS = {"", "stop", "completed", "end_turn", "stop_sequence", "eos", "eos_token"}
 _REFUSALS = {"content_filter", "refusal", "safety", "tool_calls", "function_call", "tool_use"}
 
 _MAX_RESPONSE_BYTES = 8 * 2**20
 _SHORTEST_SECRET = 8  # Local servers take any key, and masking "x" would ruin a summary.
-_PROXY_VARIABLES = ("all_proxy", "http_proxy", "https_proxy", "no_proxy")
 _LEAST_THINKING_BUDGET = 1024
 _MEANINGS = {
     Reason.AUTH: "refused the key",
@@ -118,19 +118,6 @@ class Endpoint:
 
     def _mask(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key and len(self._key) >= _SHORTEST_SECRET else text
-
-
-def new_http_client() -> httpx.AsyncClient:
-    """Make a client that follows no redirect, so a key goes only to its own URL. Raises `ConfigError`."""
-    try:
-        return httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10), limits=httpx.Limits(max_connections=None))
-    except ImportError:
-        problem = "a SOCKS proxy needs `pip install 'httpx[socks]'`"
-    except (ValueError, httpx.InvalidURL):  # Their text quotes the URL, which may hold a password.
-        problem = "expected a proxy's URL, such as http://proxy:3128"
-    names = [name for name, value in sorted(os.environ.items()) if value and name.lower() in _PROXY_VARIABLES]
-    place = " or ".join(names) or "the system settings"
-    raise ConfigError(f"calls to an LLM cannot use the proxy in {place}: {problem}")
 
 
 async def check_summarizer(config: SummarizerConfig, place: str) -> None:

@@ -21,10 +21,11 @@ from ctxstream.streams.observability.metrics import SummarizerMetrics, SummaryMe
 from ctxstream.streams.records.events import ForgetRequest, SummaryEvent, SummaryRequest
 from ctxstream.streams.session.cost import summary_price
 from ctxstream.streams.summarizer.cache import CacheKey, SummaryAnswer, SummaryCache, cache_key
-from ctxstream.streams.summarizer.endpoint import Endpoint, new_http_client
+from ctxstream.streams.summarizer.endpoint import Endpoint
 from ctxstream.streams.summarizer.failure import UNUSABLE_ANSWERS, ModelCallFailed, Reason
 from ctxstream.streams.summarizer.limits import UsageLimits
 from ctxstream.streams.summarizer.prompt import Prompt, extract_summary, summarize_in_parts
+from ctxstream.streams.system.http_client import new_http_client
 
 log = logging.getLogger(__name__)
 

@@ -70,9 +70,17 @@ async def test_an_unusable_proxy_is_named_as_the_cause_without_its_password(idp,
     login = idp.login()
     monkeypatch.setenv("ALL_PROXY", f"{scheme}://ann:hunter2@{urlsplit(login['token_url']).netloc}")
     monkeypatch.setitem(sys.modules, "socksio", None)
-    with pytest.raises(NoToken, match="proxy") as raised:
+    with pytest.raises(NoToken, match="cannot use the proxy in ALL_PROXY") as raised:
         await provider(**login).token()
-    assert raised.value.refused and "hunter2" not in str(raised.value)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["missing.pem", "empty.pem"])
+async def test_an_unusable_certificate_file_is_named_as_the_cause(idp, monkeypatch, tmp_path, name):
+    (tmp_path / "empty.pem").touch()
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / name))
+    with pytest.raises(NoToken, match="cannot load the certificates that SSL_CERT_FILE names"):
+        await provider(**idp.login()).token()
 
 
 async def test_a_rotated_secret_file_is_read_again(idp, wait, tmp_path):
