@@ -4,6 +4,7 @@ import os
 from contextlib import closing, contextmanager
 
 from ctxstream.cli.local.broker import LocalBroker, data_folder
+from ctxstream.cli.local.child import LOOPBACK, free_port
 
 BROKERS_VARIABLE = "CTXSTREAM_TEST_BROKERS"
 IMAGE = "confluentinc/cp-kafka:7.9.0"
@@ -25,6 +26,16 @@ def running_broker():
                 yield broker.address
             finally:
                 broker.kill()
+
+
+def listening_on(port, others):
+    """Return the properties of a broker with a plain `port`, and more listeners given as `name: (protocol, port)`."""
+    listeners = {"PLAINTEXT": ("PLAINTEXT", port), **others, "CONTROLLER": ("PLAINTEXT", free_port())}
+    return {
+        "controller.quorum.voters": f"1@{LOOPBACK}:{listeners['CONTROLLER'][1]}",
+        "listeners": ",".join(f"{name}://{LOOPBACK}:{number}" for name, (_, number) in listeners.items()),
+        "listener.security.protocol.map": ",".join(f"{name}:{kind}" for name, (kind, _) in listeners.items()),
+    }
 
 
 def docker_answers():

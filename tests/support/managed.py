@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, unquote_plus
 
 from ctxstream.cli.local.broker import LocalBroker, java_command
 from ctxstream.cli.local.child import free_port
+from tests.support.brokers import listening_on
 
 CAP = 2**20
 CLIENT_ID, CLIENT_SECRET = "ctxstream", "s3cret+/:é"
@@ -78,5 +79,11 @@ class ManagedBroker(LocalBroker):
             "listener.name.oauth.sasl.enabled.mechanisms": "OAUTHBEARER",
             "listener.name.oauth.oauthbearer.sasl.jaas.config": jaas,
         }
-        listeners = {"OAUTH": ("SASL_PLAINTEXT", port)}
-        super().__init__(folder / "kafka", listeners=listeners, properties=properties, plugins=[folder / "policy"])
+        properties |= listening_on(plain_port := free_port(), {"OAUTH": ("SASL_PLAINTEXT", port)})
+        super().__init__(folder / "kafka", plain_port, properties=properties)
+        self._policy = folder / "policy"
+
+    def prepare(self):
+        java = super().prepare()
+        java[java.index("-cp") + 1] += f":{self._policy}"
+        return java

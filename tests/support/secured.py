@@ -5,6 +5,7 @@ from cryptography.hazmat.primitives import serialization
 
 from ctxstream.cli.local.broker import LocalBroker
 from ctxstream.cli.local.child import free_port
+from tests.support.brokers import listening_on
 
 ADMIN = "admin"
 PASSWORD = "correct-horse"
@@ -29,8 +30,8 @@ class SecuredBroker(LocalBroker):
         self.addresses = {name: f"127.0.0.1:{port}" for name, (_, port) in listeners.items()}
         super().__init__(
             folder / "kafka",
-            listeners=listeners,
-            properties=self._security(folder),
+            plain_port := free_port(),
+            properties=self._security(folder) | listening_on(plain_port, listeners),
             format_arguments=[
                 f"--add-scram=SCRAM-SHA-{bits}=[name={ADMIN},password={PASSWORD}]" for bits in (256, 512)
             ],
