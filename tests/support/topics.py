@@ -3,6 +3,11 @@
 import asyncio
 import json
 
+from aiokafka import TopicPartition
+from aiokafka.client import AIOKafkaClient
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
+
 from ctxstream.streams.kafka.connection import new_producer
 from ctxstream.streams.kafka.reader import open_reader, read_topic
 from tests.support.waiting import TIMEOUT
@@ -51,3 +56,22 @@ async def read_replies(service, count, timeout=TIMEOUT):
 
     await read_until(service, service.names.contexts, enough, timeout)
     return replies
+
+
+async def produce_with_bad_header(service, topic, key, values):
+    """Writes one batch to partition 0. Its second record has a header whose name is not UTF-8."""
+
+    class Name(str):
+        def encode(self, *_):
+            return b"bad\xff"
+
+    batch = _DefaultRecordBatchBuilderPy(2, 0, 0, -1, -1, -1, 2**20)
+    for offset, value in enumerate(values):
+        batch.append(offset, None, key, value, [(Name("1234"), b"v")] if offset == 1 else [])
+    client = AIOKafkaClient(bootstrap_servers=service.brokers)
+    await client.bootstrap()
+    await client.set_topics([topic])
+    leader = client.cluster.leader_for_partition(TopicPartition(topic, 0))
+    topics = [(topic, [(0, bytes(batch.build()))])]
+    await client.send(leader, ProduceRequest(transactional_id=None, required_acks=-1, timeout=30_000, topics=topics))
+    await client.close()

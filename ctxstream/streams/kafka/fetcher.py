@@ -156,6 +156,14 @@ def watch_fetches(consumer: AIOKafkaConsumer, topic: str) -> FetchFailures:
     return failures
 
 
+async def fetch_leniently(consumer: AIOKafkaConsumer, tp: TopicPartition) -> list[Record]:
+    """Fetch once in the consumer's place, to take it past a header name that it cannot decode."""
+    fetched = await Fetcher(consumer._client, tp.topic).fetch_one(tp.partition, await consumer.position(tp))
+    records = list(fetched)
+    consumer.seek(tp, fetched.end)
+    return records
+
+
 def _shares(message: Any) -> list[Any]:
     return [share for _, partitions in message.topics for share in partitions]
 

@@ -12,6 +12,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.connection import RETRY_SECONDS, check_connection, explained, open_consumer
 from ctxstream.streams.kafka.errors import TopicError
+from ctxstream.streams.kafka.fetcher import fetch_leniently
 from ctxstream.streams.kafka.topics import partition_counts
 from ctxstream.streams.records.wire import Record
 
@@ -72,8 +73,11 @@ class TopicReader:
         records: deque[Record] = deque()
         position = await self._consumer.position(tp)
         while position < end and not records:
-            fetched = await self._consumer.getmany(tp, timeout_ms=_PATIENCE_MS, max_records=_RECORDS_AT_ONCE)
-            records.extend(Record.of(record) for record in fetched.get(tp, ()) if record.offset < end)
+            try:
+                fetched = await self._consumer.getmany(tp, timeout_ms=_PATIENCE_MS, max_records=_RECORDS_AT_ONCE)
+                records.extend(Record.of(record) for record in fetched.get(tp, ()) if record.offset < end)
+            except UnicodeDecodeError:
+                records.extend(record for record in await fetch_leniently(self._consumer, tp) if record.offset < end)
             before, position = position, await self._consumer.position(tp)
             if position == before:
                 await check_connection(self._service)  # The consumer would retry for ever.

@@ -6,7 +6,7 @@ from ctxstream.streams.kafka.connection import new_producer
 from ctxstream.streams.kafka.errors import TopicError
 from ctxstream.streams.kafka.reader import open_reader, read_topic
 from ctxstream.streams.kafka.topics import ensure_topics
-from tests.support.topics import produce, read_until
+from tests.support.topics import produce, produce_with_bad_header, read_until
 
 pytestmark = pytest.mark.kafka
 
@@ -44,6 +44,15 @@ async def test_aborted_records_are_skipped_and_a_trailing_marker_does_not_hang(s
             await end()
     await read_until(service, topic, 1)
     assert await values(service, topic) == [b"kept"]
+
+
+async def test_a_header_name_that_is_not_utf8_is_read_as_a_worker_reads_it(service, topic):
+    await produce_with_bad_header(service, topic, b"s", [b"a", b"b", b"c"])
+    await produce(service, topic, [{"value": b"d", "partition": 0}])
+    read = [(record.value, list(record.headers)) async for record in read_topic(service, topic)]
+    assert read == [(b"a", []), (b"b", [("bad\ufffd", b"v")]), (b"c", []), (b"d", [])]
+    async with open_reader(service, topic) as reader:
+        assert [record.value async for record in reader.read({0: range(1, 2)})] == [b"b"]
 
 
 async def test_a_missing_topic_or_partition_is_named(service, topic):

@@ -7,16 +7,13 @@ import random
 import uuid
 
 import pytest
-from aiokafka import TopicPartition
-from aiokafka.client import AIOKafkaClient
-from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from confluent_kafka import Producer
 
 from ctxstream.streams.config import ServiceConfig
 from ctxstream.streams.kafka.layout import partition_of
 from tests.streams.worker.backend import Backend, assert_counted_once, error_code, metric, texts, user
 from tests.support.commands import Commands
+from tests.support.topics import produce_with_bad_header
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.kafka
@@ -125,25 +122,9 @@ def test_a_bad_turn_is_answered_and_kept_and_changes_nothing(backend, value):
     assert backend.ask(session, "Hi")["seq"] == 1
 
 
-async def write_raw_batch(backend, batch):
-    client = AIOKafkaClient(bootstrap_servers=backend.service.brokers)
-    await client.bootstrap()
-    await client.set_topics([backend.names.turns])
-    leader = client.cluster.leader_for_partition(TopicPartition(backend.names.turns, 0))
-    topics = [(backend.names.turns, [(0, batch)])]
-    await client.send(leader, ProduceRequest(transactional_id=None, required_acks=-1, timeout=30_000, topics=topics))
-    await client.close()
-
-
 def test_a_header_name_that_is_not_utf8_does_not_stall_its_partition(backend):
-    class Name(str):
-        def encode(self, *_):
-            return b"bad\xff"
-
-    batch = _DefaultRecordBatchBuilderPy(2, 0, 0, -1, -1, -1, 2**20)
-    for offset, headers in enumerate([[], [(Name("1234"), b"v")], []]):
-        batch.append(offset, None, b"header", json.dumps({"id": f"h{offset}", "message": user("Hi")}).encode(), headers)
-    asyncio.run(write_raw_batch(backend, bytes(batch.build())))
+    turns = [json.dumps({"id": f"h{number}", "message": user("Hi")}).encode() for number in range(3)]
+    asyncio.run(produce_with_bad_header(backend.service, backend.names.turns, b"header", turns))
     assert backend.reply_to("header", "h2")["seq"] == 3
     assert backend.reply_to("header", "h1")["headers"] == [("bad\ufffd", b"v")]
 
