@@ -1,1 +1,1 @@
-"""These helpers for tasks, the terminal and files know nothing of sessions or Kafka."""
+"""These helpers for tasks, the terminal, files and HTTP know nothing of sessions or Kafka."""
