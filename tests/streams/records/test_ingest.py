@@ -35,6 +35,10 @@ BAD = {
     "bad call": (turn(message={"role": "assistant", "tool_calls": [{}]}), "invalid_turn", "tool_calls.0: a tool"),
     "lone surrogate": (turn(id="\ud83d"), "invalid_turn", "id: holds a lone surrogate"),
     "edit of nothing": (turn(op="edit"), "invalid_turn", "message_id:"),
+    "edit to nothing": (turn(op="edit", message_id="a", message=None), "invalid_turn", "edit needs the new message"),
+    "one and several": (turn(messages=[user("y")]), "invalid_turn", "give message or messages, not both"),
+    "delete with a message": (turn(op="delete", message_id="a"), "invalid_turn", "message: delete takes none"),
+    "forget with settings": (turn(op="forget", message=None, settings={"model": "m"}), "invalid_turn", "no settings"),
     "rewind to nowhere": (turn(rewind=True), "invalid_turn", "rewind:"),
     "no such partition": (turn(reply_partition=6), "invalid_turn", "reply_partition:"),
     "too many bytes": (turn(message=user("x" * 2**23)), "too_large", "the limit is 8388608"),
@@ -51,6 +55,11 @@ def test_a_bad_turn_is_dead_lettered_whole_and_its_session_is_told(value, code, 
     assert (letter.code, letter.original()) == (code, record(value)) and reason in letter.reason
     logged = decode_event(record(encode_event(event)))
     assert isinstance(logged, RejectedEvent) and (logged.code, logged.reply_partition) == (code, None)
+
+
+def test_headers_that_are_too_large_are_refused_and_kept_out_of_the_reply():
+    event, letter = ingest(Record(0, 0, 0, b"s", turn(), [("trace", b"x" * 2**20)]))
+    assert (event.code, event.source.headers) == ("too_large", ()) and letter.reason.startswith("headers:")
 
 
 @pytest.mark.parametrize(

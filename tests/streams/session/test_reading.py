@@ -88,3 +88,12 @@ def test_it_says_when_the_window_has_dropped_messages():
 )
 def test_fields_that_do_not_suit_are_refused(turn, reason):
     assert reason in Driver().send(**turn).error.message
+
+
+def test_a_lookup_that_cannot_be_answered_says_why_and_stores_nothing():
+    driver = Driver(max_context_tokens=50)
+    assert driver.send(op="read", lookup={"query": "x"}).error.code == "history_gap"
+    driver.send(user("Hello"), settings={"system_prompt": "word " * 200})
+    error = driver.send(op="read", lookup={"query": "x"}).error
+    assert error.code == "processor_failed" and "max_context_tokens is 50" in error.message
+    assert len(driver.rows) == 1

@@ -215,3 +215,10 @@ def test_a_backfill_without_emit_asks_no_llm():
     for message in chat(60):
         driver.send(message, emit=False)
     assert driver.summary_requests == []
+
+
+def test_settings_that_add_up_to_too_much_are_refused_and_the_earlier_ones_stay():
+    driver, half = Driver(), "a" * 2**20
+    driver.send(settings={"system_prompt": half})
+    assert error(driver.send(settings={"inbox_guide": half})) == ("too_large", False)
+    assert driver.send(op="read").history.settings == {"system_prompt": half}
