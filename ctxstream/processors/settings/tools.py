@@ -14,7 +14,7 @@ from ctxstream.processors.settings.validation import StrictModel
 _SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _NULLABLE = ("parameters", "strict")
 _HOLD_VALUES = ("default", "const")
-_LIST_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "tools")
+_HOLD_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties", "tools")
 _ANTHROPIC_TYPE = re.compile(r"\w+_\d{8}|mcp_toolset|tool_search_tool_\w+")
 _GEMINI_TOOL = re.compile(
     r"functionDeclarations|codeExecution|urlContext|computerUse|googleMaps|mcpServers|retrieval|\w+Search(Retrieval)?"
@@ -186,12 +186,12 @@ def _as_json_schema(schema: Any) -> Any:
         schema["type"] = [kind.lower(), "null"] if schema.pop("nullable", False) else kind.lower()
     if isinstance(properties := schema.get("properties"), dict):
         schema["properties"] = {name: _as_json_schema(one) for name, one in properties.items()}
-    return schema | {name: _as_json_schema(schema[name]) for name in ("items", "anyOf") if name in schema}
+    return schema | {name: _as_json_schema(schema[name]) for name in _HOLD_SCHEMAS if name in schema}
 
 
 def _without_nulls(value: Any, under: str = "") -> Any:
     """Definitions that passed through a table or an SDK object have nulls for absent keys, which providers refuse."""
-    if isinstance(value, list) and under in _LIST_SCHEMAS:
+    if isinstance(value, list) and under in _HOLD_SCHEMAS:
         return list(map(_without_nulls, value))
     if not isinstance(value, dict) or under in _HOLD_VALUES:
         return value

@@ -55,6 +55,16 @@ def test_a_schema_loses_its_nulls_except_where_they_are_values():
     assert request["tools"][0]["function"]["parameters"] == schema()
 
 
+def test_geminis_schema_becomes_json_schema_at_every_depth():
+    counts = {"type": "OBJECT", "additional_properties": {"type": "INTEGER", "nullable": True}}
+    given = {"type": "OBJECT", "properties": {"by_shelf": {"type": "ARRAY", "items": {"any_of": [counts]}}}}
+    tools = [{"function_declarations": [TOOL | {"parameters": given}]}]
+    [tool] = build_context([user("Go")], {"tools": tools}).request["tools"]
+    counts = {"type": "object", "additionalProperties": {"type": ["integer", "null"]}}
+    expected = {"type": "object", "properties": {"by_shelf": {"type": "array", "items": {"anyOf": [counts]}}}}
+    assert tool["function"]["parameters"] == expected
+
+
 def test_a_providers_own_tool_goes_to_no_other():
     built = build_context([user("Go")], {"target": "gemini", "tools": [{"type": "web_search_20250305", "name": "web"}]})
     assert "tools" not in built.request["config"] and built.warnings == ["left out: the tool web_search_20250305"]
