@@ -11,7 +11,7 @@ import ctypes
 import io
 import platform
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -38,14 +38,11 @@ class Allowance:
         self.freed = asyncio.Event()
 
 
-class Share:
+class Share(AbstractContextManager["Share"]):
     """This is what one call has taken of an allowance. Leaving its `with` block gives all of it back."""
 
     def __init__(self, allowance: Allowance) -> None:
         self._allowance, self._taken = allowance, 0
-
-    def __enter__(self) -> "Share":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._allowance.taken -= self._taken

@@ -41,10 +41,7 @@ class ProxiedCall:
 
     def __init__(self, gateway: Gateway, request: web.Request) -> None:
         self._gateway, self._request, self._caller = gateway, request, gateway.access.caller(request)
-        self._settings, self._policy = (
-            gateway.settings,
-            gateway.policy_for(self._caller),
-        )
+        self._settings, self._policy = gateway.settings, gateway.policy_for(self._caller)
         self._owner, self._observes = owner_of(request), gateway.settings.mode == "observe"
         self._api, self._in_path = api_of(request)
         self._wants_answer = self._api is not None and not self._in_path.get("count")

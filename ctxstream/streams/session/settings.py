@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypedDict, get_args
+from typing import Any, NamedTuple, get_args
 
 from msgspec import Struct
 
 from ctxstream.processors import ConfigError, Memory, RedactionProcessor, SessionConfig
 from ctxstream.processors.engine.masking import Masking
 from ctxstream.processors.engine.plan import COMPACTION_POLICY, policy_checksum
-from ctxstream.processors.messages.json_text import decoder, dumps, json_to_keep, loads
+from ctxstream.processors.messages.json_text import dumps, json_to_keep, loads
 from ctxstream.processors.plugin.base import flattened
 from ctxstream.processors.settings.models import input_budget
 from ctxstream.processors.settings.session import PersonalKind
@@ -23,18 +23,7 @@ OUTLAST_EXPIRY = ("pipeline", "profile", "redact", "redact_personal")
 
 _MAX_BYTES = 2 * 2**20
 _SHAPES_COMPACTION = {*COMPACTION_POLICY, "pipeline"}
-
-
-class _Choices(TypedDict, total=False):
-    """Reading only these skips the long settings, such as the prompt and the tools."""
-
-    profile: Any
-    pipeline: Any
-    redact: Any
-    redact_personal: Any
-
-
-_CHOICES = decoder(_Choices)
+_MAY_MASK_LESS = {"pipeline", "redact", "redact_personal"}
 
 
 class Variant(NamedTuple):
@@ -66,15 +55,15 @@ class Resolved(Struct, frozen=True):
 
 def resolve(session_id: str, stored: bytes, config: Configuration) -> Resolved:
     """What was removed stays stored, so the session returns to it if the operator restores it."""
-    chosen = loads(stored, _CHOICES)
+    chosen = loads(stored)
     removed = config.unknown_choices(chosen)
     if config.assigned_profile(session_id):
         removed.pop("profile", None)
     elif caller_of(session_id) and chosen.get("profile") in config.service.gateway.profiles.values():
         removed["profile"] = chosen["profile"]  # It has since become another caller's.
-    usable = dumps({name: one for name, one in loads(stored).items() if name not in removed}) if removed else stored
+    usable = dumps({name: one for name, one in chosen.items() if name not in removed}) if removed else stored
     settings = config.settings(usable, session_id=session_id)
-    if chosen.keys() - {"profile"} and (needed := _operators_masking(session_id, settings, config)):
+    if chosen.keys() & _MAY_MASK_LESS and (needed := _operators_masking(session_id, settings, config)):
         usable = dumps(loads(usable) | needed)
         settings = config.settings(usable, session_id=session_id)
     masks = masks_of(settings, config) if "profile" in chosen or "pipeline" in chosen else None
