@@ -2,7 +2,6 @@
 
 import math
 import re
-import threading
 import weakref
 from array import array
 from collections import Counter, defaultdict
@@ -49,12 +48,11 @@ _FRAME_TOKENS = 40
 
 _MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
 _WRITTEN_DATE = re.compile(
-    rf"\b(?:(?P<day>\d\d?)(?:st|nd|rd|th)? )?(?P<month>{_MONTHS})\b(?: (?P<day_after>\d\d?)(?:st|nd|rd|th)?\b)?"
-    r"(?:,? ?(?P<year>\d{4}))?",
+    rf"\b(?:(?P<day>\d\d?)(?:st|nd|rd|th)? )?(?P<month>(?a:{_MONTHS}))\b"  # In ASCII, or "ı" would match "i".
+    r"(?: (?P<day_after>\d\d?)(?:st|nd|rd|th)?\b)?(?:,? ?(?P<year>\d{4}))?",
     re.IGNORECASE,
 )
 _NUMERIC_DATE = re.compile(r"(?:(?P<year>\d{4})[-/年])?(?P<month>\d\d?)(?:月|(?<=[-/]\d\d)[-/])(?P<day>\d\d?)?")
-_local = threading.local()  # A stemmer is not safe to share between threads.
 
 _Date = tuple[int, int, int]
 """A year, a month and a day. A part that is not known is 0."""
@@ -195,9 +193,9 @@ class _Index:
 
 def terms(text: str) -> list[str]:
     """Return the text's words as stems, and its identifiers whole."""
-    if not hasattr(_local, "stemmer"):
-        _local.stemmer = Stemmer.Stemmer("english")
-    return [*_local.stemmer.stemWords(words(text)), *(f"={name.lower()}" for name in identifiers(text))]
+    # A shared stemmer is not safe between threads, and its cache would keep the words of erased sessions.
+    stemmer = Stemmer.Stemmer("english", maxCacheSize=0)
+    return [*stemmer.stemWords(words(text)), *(f"={name.lower()}" for name in identifiers(text))]
 
 
 def _choose(ledger: Ledger, index: _Index, message: str, allowance: int) -> list[int]:

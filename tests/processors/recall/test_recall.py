@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from ctxstream.processors import History, RenderCache, build_context
@@ -33,6 +35,18 @@ def test_a_message_from_500_messages_ago_comes_back_verbatim_with_speaker_and_ti
 def test_it_works_in_chinese():
     messages = long_chat(user("我把工作室的备用钥匙放在仙鹤雕像下面了。"), assistant("好的。"))
     assert "我把工作室的备用钥匙放在仙鹤雕像下面了。" in quotation(ask(messages, "备用钥匙在哪里？"))
+
+
+@pytest.mark.parametrize("date", ["5 APRİL 2026", "aprıl 5"])
+def test_a_month_that_was_typed_on_a_turkish_keyboard_does_not_stop_recall(date):
+    messages = long_chat(user(f"{date}: {FACT}"), assistant("Noted."))
+    assert FACT in quotation(ask(messages, f"Where are the spare studio keys, as of {date}?"))
+
+
+def test_no_word_of_a_session_stays_cached_after_it():
+    ask(long_chat(user("Brandvoldt has the keys."), assistant("Noted.")), "Who has the keys?")
+    gc.collect()
+    assert not any({"brandvoldt", b"brandvoldt"} & one.keys() for one in gc.get_objects() if type(one) is dict)
 
 
 def test_the_answer_next_to_a_matching_question_comes_too():
