@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple, NoReturn, Self, TypedDict, TypeVar, Unpack
@@ -88,6 +88,9 @@ class ContextEngine:
             processor = Sequential(processor.processors)
         if not isinstance(processor, BaseProcessor):
             raise ConfigError(f"a pipeline holds instances of BaseProcessor, not {processor!r}")
+        for step in flattened([processor]):
+            if not isinstance(step, Hashable):  # The caches find its work by its hash, which `@dataclass` takes away.
+                type(step).__hash__ = object.__hash__
         names = [existing.name for existing in self._pipeline]
         if before is not None and before not in names:
             raise ConfigError(f"the pipeline has no processor named {before}")

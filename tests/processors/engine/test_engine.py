@@ -1,6 +1,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import pairwise
 
 import pytest
@@ -96,6 +97,25 @@ def test_composition_nests():
     branch = Conditional(lambda context: context.state.model == "gpt-5.4", [Append("b"), Append("c")], Append("z"))
     engine = ContextEngine([Sequential([Append("a"), branch]), ContextEngine([Append("d")])])
     assert (last_text(engine), last_text(engine, model="other")) == ("xabcd", "xazd")
+
+
+def test_a_plugin_may_be_a_dataclass():
+    @dataclass
+    class Sign(MessageTransform):
+        mark: str
+
+        def transform_message(self, message, scope):
+            return message.map_text(lambda text: text + self.mark)
+
+    @dataclass
+    class Rule(BaseProvider):
+        text: str
+
+        def build(self, context):
+            return self.text
+
+    engine = ContextEngine([Sign("!"), Sign("!").configured(name="again"), Sequential([Rule("Be brief.")])])
+    assert [message["content"] for message in engine.process([user("x")]).messages] == ["Be brief.", "x!!"]
 
 
 def test_a_nested_default_pipeline_still_keeps_the_budget():
