@@ -88,7 +88,8 @@ class Mask:
         """Mask JSON value by value, so that it stays valid and no escape hides a secret. Other text gives None."""
         try:
             masked = self.data(value := loads(text))
-            return text if masked == value else dumps(masked).decode()
+            is_clean = masked == value and self.data(overridden := _overridden_entries(text)) == overridden
+            return text if is_clean else dumps(masked).decode()
         except (JsonError, RecursionError):
             return None
 
@@ -196,6 +197,19 @@ class Mask:
             raise CannotMask("a PDF that cannot be masked")
         masked = self.text(text := _text_of(media))
         return media.data if masked == text else b64encode(masked.encode(errors="replace")).decode()
+
+
+def _overridden_entries(text: str) -> list[dict[str, Any]]:
+    """Find the entries that parsing some JSON drops, because their key comes again in the same object."""
+    overridden: list[dict[str, Any]] = []
+
+    def note(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+        last = dict(entries)
+        overridden.extend({key: value} for key, value in entries if value is not last[key])
+        return last
+
+    json.loads(text, object_pairs_hook=note)
+    return overridden
 
 
 def _text_of(media: Media) -> str:

@@ -82,6 +82,17 @@ def test_json_in_calls_and_results_is_masked_by_value_and_stays_json(value, mask
     assert json.loads(caller["tool_calls"][0]["function"]["arguments"]) == json.loads(answer["content"]) == masked
 
 
+@pytest.mark.parametrize("first", [f'"note": "{KEY}"', f'"password": "{SECRET}"'])
+def test_a_secret_is_masked_though_a_later_value_has_the_same_key(first):
+    text = f'[{{{first}, "note": "", "password": ""}}]'
+    assert b"Zq7" not in build_context([user(text)], {"redact": True}).request_json
+
+
+def test_json_with_a_repeated_key_and_no_secret_stays_as_it_was():
+    messages = [user('{"port": 22, "port": 80}')]
+    assert build_context(messages, {"redact": True}).messages == messages
+
+
 @pytest.mark.parametrize("value", ["correct horse battery", {"value": "horse"}, json.dumps({"secret": "a horse"})])
 def test_json_that_a_log_line_quotes_is_masked(value):
     line = "sent " + json.dumps(json.dumps({"password": value}))
