@@ -2,13 +2,12 @@
 
 import logging
 import re
-import zlib
 from base64 import urlsafe_b64decode
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from io import BytesIO
 from urllib.parse import unquote_to_bytes
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from ctxstream.processors.pausing import may_pause
 
@@ -124,9 +123,11 @@ def office_text(content: bytes) -> tuple[str, float] | None:
     try:
         with ZipFile(BytesIO(content)) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".xml") and member.file_size]
-            largest = sorted(members, key=lambda member: -member.file_size)[:_SAMPLED_MEMBERS]
+            # No office format allows other methods, for which `zipfile` unpacks far more than it is asked for.
+            readable = [member for member in members if member.compress_type in (ZIP_STORED, ZIP_DEFLATED)]
+            largest = sorted(readable, key=lambda member: -member.file_size)[:_SAMPLED_MEMBERS]
             samples = {member: archive.open(member).read(_SAMPLED_MARKUP_BYTES) for member in largest}
-    except (BadZipFile, ValueError, RuntimeError, EOFError, OSError, zlib.error):
+    except Exception:  # zipfile raises all kinds on a damaged file.
         return None
     # A member that ended within its sample has shown its real size, whatever the archive's directory says.
     ended = {member: len(read) for member, read in samples.items() if len(read) < _SAMPLED_MARKUP_BYTES}

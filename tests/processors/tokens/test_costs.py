@@ -1,8 +1,11 @@
 """What images, documents, recordings, schemas and reasoning cost, and what happens when they do not fit."""
 
 import base64
+import io
 import json
 import struct
+import tracemalloc
+import zipfile
 
 import pytest
 
@@ -107,6 +110,29 @@ def test_a_text_document_costs_its_text_in_any_wrapping():
     assert cost(file(text.encode(), "text/plain")) == tokens_of_text(text)
     assert 1.25 <= cost(inline, **CLAUDE) / tokens_of_text(text) < 1.5
     assert 1 <= cost(file(docx(LINES * 20), "application/octet-stream")) / tokens_of_text(text) < 2
+
+
+def archive(text, method):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", method) as members:
+        members.writestr("a.xml", text)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
+def test_a_damaged_archive_costs_what_any_binary_file_does(method):
+    whole = archive("\n".join(LINES), method)
+    assert 3000 <= cost(file(whole[:40] + b"\xff" * 8 + whole[48:], "application/zip")) < 3100
+
+
+def test_an_archive_is_not_unpacked_whole_to_be_counted():
+    part = file(archive(bytes(2**24), zipfile.ZIP_BZIP2), "application/zip")
+    cost(QUESTION)  # This loads the tokenizer.
+    tracemalloc.start()
+    try:
+        cost(part)
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
 
 
 def test_audio_costs_by_its_length():
