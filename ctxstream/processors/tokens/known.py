@@ -4,13 +4,13 @@ import hashlib
 import struct
 from binascii import a2b_base64, b2a_base64
 from functools import cache
-from importlib.resources import files
 from itertools import starmap
 from pathlib import Path
 
+import ctxstream
+
 _ENTRY = struct.Struct(">8sI")
 _BYTES_PER_ENTRY = 120
-_COUNTING_PACKAGES = ("ctxstream.processors.tokens", "ctxstream.processors.formats")
 
 
 class KnownCounts:
@@ -62,19 +62,21 @@ class CountKeys:
     """Makes the keys for one way of counting. The `repr` of `rules` must tell apart any two that count differently."""
 
     def __init__(self, tokenizer: str, rules: object) -> None:
-        self._start = hashlib.sha256(_fingerprint(tokenizer) + repr(rules).encode())
+        self._start = hashlib.sha256(_fingerprint(tokenizer) + repr(rules).encode()).digest()
 
     def key(self, text: bytes) -> bytes:
-        digest = self._start.copy()
-        digest.update(text)
-        return digest.digest()[:8]
+        return hashlib.sha256(self._start + text).digest()[:8]
+
+
+def source_hash(*patterns: str) -> bytes:
+    """Hash the package's files that match any of these glob patterns."""
+    files = sorted(file for pattern in patterns for file in Path(ctxstream.__file__).parent.glob(pattern))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
 
 
 @cache
 def _fingerprint(tokenizer: str) -> bytes:
     """Hash the tokenizer and the code that counts, so that an upgrade which changes either counts all anew."""
-    digest = hashlib.sha256(Path(tokenizer).expanduser().read_bytes() if tokenizer.endswith(".json") else b"")
-    for package in _COUNTING_PACKAGES:
-        for file in sorted(files(package).iterdir(), key=lambda file: file.name):
-            digest.update(file.read_bytes() if file.name.endswith(".py") else b"")
-    return digest.digest() + tokenizer.encode()
+    vocabulary = Path(tokenizer).expanduser().read_bytes() if tokenizer.endswith(".json") else b""
+    code = source_hash("processors/tokens/*.py", "processors/formats/*.py")
+    return hashlib.sha256(vocabulary + code).digest() + tokenizer.encode()

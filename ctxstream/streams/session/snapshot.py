@@ -3,18 +3,16 @@
 It is only a cache on the worker's disk. One that other code wrote, or that cannot be read, is passed over.
 """
 
-import hashlib
 from contextlib import suppress
 from itertools import starmap
-from pathlib import Path
 
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import astuple, replace
 
-import ctxstream
 from ctxstream.processors.ledger.frozen import Stretches, Thaw
 from ctxstream.processors.messages.json_text import hold_text
 from ctxstream.processors.messages.message import StoredMessage
+from ctxstream.processors.tokens.known import source_hash
 from ctxstream.streams.records.wire import MalformedRecord
 from ctxstream.streams.session.state import RowMark, Session
 from ctxstream.streams.storage.codec import decode_row, encode_row
@@ -24,9 +22,7 @@ _INTERVAL, _INTERVAL_IF_OUTDATED = 128, 32
 """A snapshot is taken after this many new messages, or sooner once a compaction or a trim has outdated the last."""
 _LEAST_MESSAGES, _MOST_BYTES = 256, 4 * 2**20
 """A shorter history is quick to load from its rows, and a larger one would be copied too often."""
-_SOURCES = ("processors/**/*.py", "processors/**/*.csv", "streams/session/*.py", "streams/storage/*.py")
-_FILES = sorted(file for pattern in _SOURCES for file in Path(ctxstream.__file__).parent.glob(pattern))
-_CODE = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).digest()
+_CODE = source_hash("processors/**/*.py", "processors/**/*.csv", "streams/session/*.py", "streams/storage/*.py")
 """This hashes all that decides what a session holds and shows. It is taken at the start, before any upgrade."""
 
 
