@@ -48,7 +48,7 @@ _FRAME_TOKENS = 40
 
 _MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
 _WRITTEN_DATE = re.compile(
-    rf"\b(?:(?P<day>\d\d?)(?:st|nd|rd|th)? )?(?P<month>(?a:{_MONTHS}))\b"  # In ASCII, or "ı" would match "i".
+    rf"\b(?:(?P<day>\d\d?)(?:st|nd|rd|th)? )?(?P<month>(?a:{_MONTHS}))\b"  # In ASCII, or a dotless i matches.
     r"(?: (?P<day_after>\d\d?)(?:st|nd|rd|th)?\b)?(?:,? ?(?P<year>\d{4}))?",
     re.IGNORECASE,
 )
