@@ -241,6 +241,8 @@ def _last_answer(history: History) -> list[dict[str, Any]]:
 
 
 def snippets(items: Iterable[str | Mapping[str, Any]]) -> tuple[Excerpt, ...]:
+    if isinstance(items, str | Mapping):
+        raise TypeError("knowledge and memories are lists, even of one item")
     return tuple(Excerpt(item) if isinstance(item, str) else Excerpt(**item) for item in items)
 
 

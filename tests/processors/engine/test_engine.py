@@ -99,6 +99,12 @@ def test_composition_nests():
     assert (last_text(engine), last_text(engine, model="other")) == ("xabcd", "xazd")
 
 
+@pytest.mark.parametrize("option", [{"knowledge": "Cone six."}, {"memories": {"text": "Likes celadon."}}])
+def test_one_item_in_place_of_a_list_is_refused(option):
+    with pytest.raises(TypeError, match="are lists"):
+        build_context([user("x")], **option)
+
+
 def test_a_plugin_may_be_a_dataclass():
     @dataclass
     class Sign(MessageTransform):
