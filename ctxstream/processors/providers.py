@@ -13,13 +13,17 @@ from ctxstream.processors.settings.tools import ToolManifest, tool_name
 from ctxstream.processors.state.agent import Excerpt
 
 
-class SystemRoleInjector(BaseProvider):
+class _StateProvider(BaseProvider):
+    """Builds its text from the settings or the turn, and so is given no messages."""
+
+    reads_messages = False
+
+
+class SystemRoleInjector(_StateProvider):
     """Puts `system_prompt` first, unless the history opens with a system message of its own.
 
     With `enforce_system_prompt` it comes first even then, and the history's message follows it.
     """
-
-    reads_messages = False
 
     def applies(self, settings: SessionConfig) -> bool:
         return not is_blank(settings.system_prompt)
@@ -39,10 +43,8 @@ class SystemRoleInjector(BaseProvider):
         return context
 
 
-class InboxGuideProvider(BaseProvider):
+class InboxGuideProvider(_StateProvider):
     """Adds `inbox_guide` to the system prompt of the inbox session, while `is_welcome_question` is set."""
-
-    reads_messages = False
 
     def __init__(self, inbox_session_id: str = "inbox", joins_any_system_message: bool = False) -> None:
         self.inbox_session_id = inbox_session_id
@@ -58,10 +60,8 @@ class InboxGuideProvider(BaseProvider):
         return context.settings.inbox_guide
 
 
-class ToolSystemRoleProvider(BaseProvider):
+class ToolSystemRoleProvider(_StateProvider):
     """Uses `tool_system_role` if it is set, and otherwise describes the enabled `tool_manifests`."""
-
-    reads_messages = False
 
     def __init__(self, joins_any_system_message: bool = False) -> None:
         self.joins_any_system_message = joins_any_system_message
@@ -85,10 +85,8 @@ def _describe(manifest: ToolManifest) -> str:
     return element("group", body, name=manifest.title or manifest.identifier)
 
 
-class HistorySummaryProvider(BaseProvider):
+class HistorySummaryProvider(_StateProvider):
     """Adds `history_summary`. It quotes what users wrote, so by default it stays out of the system prompt."""
-
-    reads_messages = False
 
     def __init__(self, placement: Placement = "preface", joins_any_system_message: bool = False) -> None:
         self.placement = placement
@@ -105,22 +103,20 @@ class HistorySummaryProvider(BaseProvider):
         return element("summary", f"{settings.texts.summary}\n{quoted(summary)}")
 
 
-class KnowledgeProvider(BaseProvider):
+class KnowledgeProvider(_StateProvider):
     """Adds the turn's `knowledge` before the current question, so that the cached prefix survives."""
 
     placement = "tail"
-    reads_messages = False
 
     def build(self, context: PipelineContext) -> str | None:
         state = context.state
         return _listing("knowledge", state.settings.texts.knowledge, state.knowledge) if state.knowledge else None
 
 
-class MemoriesProvider(BaseProvider):
+class MemoriesProvider(_StateProvider):
     """Adds the turn's `memories` before the current question."""
 
     placement = "tail"
-    reads_messages = False
 
     def build(self, context: PipelineContext) -> str | None:
         state = context.state
