@@ -204,7 +204,7 @@ class ProxiedCall:
     def _learn_from(self, answer: ModelAnswer) -> None:
         """Tell the span and the session what the model API made of the request, without waiting."""
         if counted := read_usage(answer.usage):
-            whole, cached = counted
+            whole, cached = counted.input_tokens, counted.cache_read or 0
             annotate({"gen_ai.usage.input_tokens": whole, "gen_ai.usage.cache_read.input_tokens": cached})
         if answer.broke_off or answer.error:
             fail("broken_answer" if answer.broke_off else "model_error")

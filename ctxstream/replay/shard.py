@@ -132,7 +132,7 @@ class Shard:
             totals = SideTotals() if is_warm_up else self._totals.group(state.groups[side])[side]
             totals.add_reply(player.outputs, player.summaries)
             if plan.scored and player.outputs.reply:
-                costs = charge(player.session, event, player.outputs)
+                costs = charge(player.session, player.outputs)
                 totals.add_request(player.outputs.result, costs, player.session.resends)
                 await state.scorers[side].add_turn(event, player, item.evidence, totals.counts)
         if plan.probe and isinstance(event, TurnEvent) and item.purpose == Purpose.TRAFFIC:

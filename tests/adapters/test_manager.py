@@ -308,7 +308,7 @@ def test_a_claude_session_that_reports_no_usage_is_priced_with_the_frameworks_ow
 
     async def ask(turn):
         reply = driver.send(**turn)
-        costs.extend(charge(driver.session, driver.event, driver.outputs))
+        costs.extend(charge(driver.session, driver.outputs))
         return reply
 
     client = SimpleNamespace(transport=SimpleNamespace(ask=ask))

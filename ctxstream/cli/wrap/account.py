@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from ctxstream.processors import SessionConfig
 from ctxstream.processors.messages.json_text import dumps
-from ctxstream.processors.tokens.calibration import read_cache_use, read_usage
+from ctxstream.processors.tokens.calibration import read_usage
 from ctxstream.replay.files.own_format import TURNS, Recorded
 from ctxstream.streams.client.transport import KafkaTransport, encode_turn, with_id
 from ctxstream.streams.config import Configuration
@@ -73,7 +73,7 @@ class Account:
         meter, settings = self._meters[reply.session_id], self._models.get(reply.session_id)
         costs = meter.overflow() if turn.get("overflow") else []
         if usage := read_usage(turn.get("usage")):
-            costs += meter.usage(usage.input_tokens, read_cache_use(turn["usage"]))
+            costs += meter.usage(usage)
         if (tokens := reply.tokens) and not turn.get("overflow"):
             self._sums.update(calls=1, tokens=tokens.context, whole_tokens=tokens.history)
         if tokens and settings and reply.edits:

@@ -61,17 +61,12 @@ _LIMIT = re.compile(
 
 
 class Usage(NamedTuple):
-    """The model API's count of a request's whole input, and of the part of it that was cached."""
+    """The model API's count of a request's whole input, and of what it read from the prompt cache and wrote to it."""
 
     input_tokens: int
-    cached_tokens: int
-
-
-class CacheUse(NamedTuple):
-    """The tokens that a request read from the prompt cache and wrote to it. None means that its usage does not say."""
-
-    read: int | None
-    written: int | None
+    cache_read: int | None
+    cache_written: int | None
+    """These two are None if the API does not say."""
 
 
 class Calibration(NamedTuple):
@@ -207,16 +202,13 @@ def read_usage(usage: object) -> Usage | None:
     fields = _figures(usage)
     beside = _first(fields, _CACHE_READS_BESIDE_INPUT) + _first(fields, _CACHE_WRITES_BESIDE_INPUT)
     tokens = _first(fields, _WHOLE_INPUT) or _first(fields, ("inputtokens",)) + beside
-    return Usage(tokens, min(_first(_with_details(fields), _CACHE_READS), tokens)) if tokens else None
-
-
-def read_cache_use(usage: object) -> CacheUse:
-    fields = _with_details(_figures(usage))
+    for name in _DETAILS:
+        fields |= _normalized(fields.get(name))
     read, written = (
-        _first(fields, names) if any(type(fields.get(name)) is int for name in names) else None
+        min(_first(fields, names), tokens) if any(type(fields.get(name)) is int for name in names) else None
         for names in (_CACHE_READS, _CACHE_WRITES)
     )
-    return CacheUse(0 if written and read is None else read, written)
+    return Usage(tokens, 0 if written and read is None else read, written) if tokens else None
 
 
 def holds_hosted_call(answer: object) -> bool:
@@ -249,12 +241,6 @@ def _figures(usage: object) -> dict[str, Any]:
     if messages := [one for one in passes if one.get("type") == "message"]:
         return messages[-1]
     return {} if any(_normalized(fields.get("servertooluse")).values()) else fields
-
-
-def _with_details(fields: dict[str, Any]) -> dict[str, Any]:
-    for name in _DETAILS:
-        fields |= _normalized(fields.get(name))
-    return fields
 
 
 def _normalized(fields: object) -> dict[str, Any]:

@@ -200,11 +200,11 @@ class _TurnMetrics:
 
     def reported(self, report: Report) -> None:
         self._reports.add(report.kind)
-        if report.kind == "usage":
+        if usage := report.usage:
             self._estimated.value += report.estimated
-            self._reported.value += report.reported
-            self._cached.value += report.cached
-            self._ratio.observe(report.reported / report.estimated)
+            self._reported.value += usage.input_tokens
+            self._cached.value += usage.cache_read or 0
+            self._ratio.observe(usage.input_tokens / report.estimated)
 
     def _count_skips(self, names: Sequence[str]) -> Number:
         """A plan skips the same processors in every request, so they share one count."""

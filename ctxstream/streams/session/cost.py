@@ -10,7 +10,7 @@ from msgspec import Struct
 from ctxstream.processors import ContextResult, SessionConfig
 from ctxstream.processors.settings.known_models import ModelEntry, call_price, look_up
 from ctxstream.processors.settings.models import CACHE_LIFE_MS, model_facts
-from ctxstream.processors.tokens.calibration import CacheUse
+from ctxstream.processors.tokens.calibration import Usage
 from ctxstream.streams.config.service import SummarizerConfig
 
 NANODOLLARS = 10**9
@@ -88,19 +88,19 @@ class Meter:
         self._charged = _cost(model, caches, (tokens, _cacheable(reused)), (whole, _cacheable(whole_reused)))
         return self._charged
 
-    def usage(self, tokens: int, cache: CacheUse) -> list[Cost]:
+    def usage(self, usage: Usage) -> list[Cost]:
         """Return the correction that the last request's usage makes to its charge."""
         if (last := self._last) is None:
             return []
+        tokens, read, written = usage
         scale = tokens / last.tokens
         reused, whole_reused = (_cacheable(round(count * scale)) for count in (last.reused, last.whole_reused))
-        read, caches = cache.read, last.caches
+        caches = last.caches
         if read is None:
             is_warm = caches and last.gap_ms <= self._cache_life_ms
             read = reused if is_warm else 0
         else:
-            caches = bool(read or cache.written) if cache.written is not None else caches or read > 0
-            read = min(read, tokens)
+            caches = bool(read or written) if written is not None else caches or read > 0
             is_hit = 2 * read >= reused
             if is_hit and reused and last.extends_previous:
                 self._cache_life_ms = max(self._cache_life_ms, last.gap_ms)  # This cache lasts longer than most.

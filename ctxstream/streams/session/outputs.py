@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ctxstream.processors import ContextResult, Memory, ProcessorError
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.messages.message import StoredMessage
-from ctxstream.processors.tokens.calibration import holds_hosted_call, is_plausible, read_usage, with_usage
+from ctxstream.processors.tokens.calibration import Usage, holds_hosted_call, is_plausible, read_usage, with_usage
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import RejectedEvent, SummaryRecord, SummaryRequest, TranscriptLine, TurnEvent
 from ctxstream.streams.records.reply import REPLY_VERSION, REQUEST_KEY
@@ -23,8 +23,7 @@ class Report(NamedTuple):
 
     kind: Literal["usage", "unusable_usage", "overflow"]
     estimated: int = 0
-    reported: int = 0
-    cached: int = 0
+    usage: Usage | None = None
 
 
 class OutgoingReply(Struct):
@@ -141,5 +140,5 @@ def take_reports(memory: Memory, turn: Mapping[str, Any]) -> tuple[Memory, tuple
     is_summed = holds_hosted_call(turn.get("messages") or turn.get("message"))
     if usage is None or is_of_another_request or is_summed or not is_plausible(known, usage.input_tokens):
         return memory, (Report("unusable_usage"), *overflow)
-    report = Report("usage", known[0].expected, *usage)
+    report = Report("usage", known[0].expected, usage)
     return memory._replace(calibration=with_usage(known, usage.input_tokens)), (report, *overflow)

@@ -13,7 +13,6 @@ from ctxstream.processors.engine.result import Explanation
 from ctxstream.processors.ledger.frozen import Thaw
 from ctxstream.processors.messages.json_text import dumps
 from ctxstream.processors.recall.read_history import look_up
-from ctxstream.processors.tokens.calibration import read_cache_use
 from ctxstream.streams.config import Configuration
 from ctxstream.streams.records.events import Event, ExpireEvent, ForgetRequest, RejectedEvent, SummaryEvent, TurnEvent
 from ctxstream.streams.records.wire import DEAD_LETTERED, MAX_RECORD_BYTES, DeadLetter, Refusal
@@ -65,14 +64,14 @@ async def step(session: Session, offset: int, event: Event, config: Configuratio
     return row, outputs
 
 
-def charge(session: Session, event: Event, outputs: Outputs) -> list[Cost]:
+def charge(session: Session, outputs: Outputs) -> list[Cost]:
     """List what a step adds to the session's input cost. Call it once for each step, after `Session.apply`."""
     meter, costs = session.meter, []
     for report in outputs.reports:
         if report.kind == "overflow":
             costs += meter.overflow()
-        elif report.kind == "usage" and isinstance(event, TurnEvent):
-            costs += meter.usage(report.reported, read_cache_use(event.fields["usage"]))
+        elif report.usage:
+            costs += meter.usage(report.usage)
     if (result := outputs.result) is not None:
         tokens, whole, _ = result.tokens
         costs.append(meter.request(result.settings, tokens, whole, session.active_at, result, session.resends))

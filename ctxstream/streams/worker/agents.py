@@ -139,7 +139,7 @@ class Sessions:
         for offset in outputs.obsolete:
             writer.put_row(partition, row_key(session.id, offset), None)
         self._send(key, event, outputs, is_traced, applied=session.seq != seq)
-        services.metrics.stepped(outputs, charge(session, event, outputs))
+        services.metrics.stepped(outputs, charge(session, outputs))
         if value and snapshot.is_due(session):
             try:
                 writer.put_snapshot(partition, session.id, snapshot.take(session))

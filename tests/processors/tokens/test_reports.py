@@ -24,7 +24,13 @@ USAGES = {
 
 @pytest.mark.parametrize("usage", USAGES.values(), ids=USAGES)
 def test_usage_gives_the_whole_input_and_its_cached_part(usage):
-    assert read_usage(usage) == (1000, 700)
+    assert read_usage(usage)[:2] == (1000, 700)
+
+
+def test_usage_tells_a_cache_miss_from_silence_about_the_cache():
+    assert read_usage({"prompt_tokens": 10}) == (10, None, None)
+    assert read_usage({"prompt_tokens": 10, "prompt_tokens_details": {"cached_tokens": 0}}) == (10, 0, None)
+    assert read_usage({"input_tokens": 10, "cache_creation_input_tokens": 5}) == (15, 0, 5)
 
 
 @pytest.mark.parametrize(
