@@ -25,11 +25,12 @@ _REMEMBERED_REQUESTS = 32
 class Player:
     """A player is pickled as its rows, and loaded from them as a worker would load the session.
 
-    Whoever unpickles it gives it its `side` and `llm` again. Without an `llm`, summaries are recorded or local.
+    Whoever unpickles it gives it its `side` and `llm` again.
     """
 
-    def __init__(self, session_id: str, side: Side, llm: Llm | None = None) -> None:
-        self.session, self.side, self.llm = Session(session_id), side, llm
+    def __init__(self, session_id: str, side: Side) -> None:
+        self.session, self.side = Session(session_id), side
+        self.llm: Llm | None = None  # Without one, summaries are recorded or local.
         self.outputs, self.history_before = Outputs(), self.session.history
         """These two and `summaries` are about the last event that was played."""
         self.summaries = Counter[str]()

@@ -44,7 +44,7 @@ class Recorded(NamedTuple):
             headers = [(str(name), _as_bytes(value)) for name, value in fields.get("headers", ())]
             partition, offset, at = (int(fields[name]) for name in ("partition", "offset", "at"))
             record = Record(partition, offset, at, _as_bytes(fields["key"]), _as_bytes(fields["value"]), headers)
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise CtxstreamError(f"{entry.place}: not an exported record: {type(error).__name__}: {error}") from None
         return cls(fields["recorded"], record, entry.line, fields.get("warm_up") is True)
 

@@ -135,6 +135,7 @@ def test_a_bad_turn_travels_on_to_be_refused(file, bad, warning, before, capsys)
         (f"[\n{TURN},\n{TURN[:20]}", "line 3: not valid JSON: it ends too early"),
         (gzip.compress(LINES.encode() * 50)[:-12], "cannot read further"),
         (LINES.encode("utf-16")[:-1], "not UTF-8 or UTF-16"),
+        ('{"recorded": "turns", "partition": 0, "offset": 0, "at": 1e999}', "line 1: not an exported record"),
     ],
 )
 def test_a_file_that_cannot_be_read_names_the_line_and_the_cause(file, content, message):
