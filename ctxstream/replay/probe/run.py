@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctxstream.processors import CannotFit, ConfigError, CtxstreamError, Memory, RenderCache
-from ctxstream.processors.formats.reading.fields import lookup
+from ctxstream.processors.formats.reading import read_new
+from ctxstream.processors.formats.reading.fields import Unreadable, lookup
 from ctxstream.processors.messages.json_text import canonical, decoder, dumps, loads
-from ctxstream.processors.messages.message import arguments_text
+from ctxstream.processors.messages.sdk_objects import message_in
 from ctxstream.processors.settings.known_models import call_price
 from ctxstream.processors.settings.models import input_budget, model_facts
 from ctxstream.replay.probe.cases import SIDES, BuiltRequest, Case, Judged, ProbeAnswer, Sample, ToolUse, is_compacted
@@ -193,7 +194,7 @@ class Probe:
         self._dollars += call_price(self._model, used_in, used_out) or 0
         try:
             return ProbeAnswer(completion.text, _calls_in(whole, self._probe.api), completion.flaw is Reason.CUT_OFF)
-        except (LookupError, TypeError, AttributeError):
+        except (LookupError, TypeError, AttributeError, Unreadable):
             raise ModelCallFailed(Reason.BAD_RESPONSE, f"a tool call is not in the {self._probe.api} format") from None
 
 
@@ -232,14 +233,9 @@ def _open_cache(directory: Path) -> sqlite3.Connection:
 
 
 def _calls_in(body: Any, api: str) -> tuple[ToolUse, ...]:
-    if api == "anthropic":
-        calls = [(part["name"], part.get("input")) for part in body["content"] if part["type"] == "tool_use"]
-    elif api == "openai_responses":
-        calls = [(item["name"], item.get("arguments")) for item in body["output"] if item["type"] == "function_call"]
-    else:
-        functions = [call["function"] for call in body["choices"][0]["message"].get("tool_calls") or ()]
-        calls = [(function["name"], function.get("arguments")) for function in functions]
-    return tuple(ToolUse(str(name), arguments_text(arguments)) for name, arguments in calls)
+    """Read the answer as a recorded one is read, so that calls of every kind can be compared."""
+    fields = body | {"object": "response"} if api == "openai_responses" else message_in(body) | {"role": "assistant"}
+    return tuple(ToolUse(str(call.name), call.arguments) for one in read_new(fields, api) for call in one.tool_calls)
 
 
 def _stopped(cause: str) -> CtxstreamError:

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.replay.traffic import BUDGET, errand, quiz
-from tests.support.llm_server import Calls, Text
+from tests.support.llm_server import Calls, Raw, Text
 
 BOOK, PAY = ("book", '{"seat": "4A", "bags": 1}'), ("pay", "{}")
 TWO_SIDES = [*BUDGET, "--against-set", "system_prompt=You are the old side."]
@@ -59,6 +59,18 @@ def test_agreement_needs_the_same_tool_and_the_same_arguments(probe, model, reco
     model.default = answer
     new = probe([errand(*recorded)], 1, *BUDGET, "--json").json["new"]
     assert (new["next_call_agreement"], new["next_tool_agreement"], new["answer_f1"]) == (same_call, same_tool, None)
+
+
+@pytest.mark.parametrize("api", ["openai", "openai_responses"])
+def test_a_call_of_a_custom_tool_is_scored_like_any_other(probe, model, api):
+    patch = {"name": "apply_patch", "input": "*** Begin Patch"}
+    message = {"role": "assistant", "tool_calls": [{"id": "c", "type": "custom", "custom": patch}]}
+    chat = errand(BOOK)
+    chat["messages"][-1] = message
+    item = {"type": "custom_tool_call", "call_id": "c", **patch}
+    model.default = Raw({"choices": [{"message": message}]} if api == "openai" else {"output": [item]})
+    ran = probe([chat], 1, *BUDGET, "--set", f"target={api}", "--json", "--html", "report.html", api=api)
+    assert (ran.status, ran.json["new"]["next_call_agreement"]) == (0, 1)
 
 
 def test_each_side_and_the_whole_history_are_compared_in_pairs(probe, model):
