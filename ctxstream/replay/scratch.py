@@ -2,22 +2,22 @@
 
 import pickle
 import sqlite3
+import weakref
 from typing import Any
 
 from cachetools import LRUCache
 
 
-class ScratchDatabase(sqlite3.Connection):
+class ScratchDatabase:
     """This lives as long as its owner, in a file that has no name, so that nothing is left however the process ends."""
 
     def __init__(self, *tables: str) -> None:
-        super().__init__("", check_same_thread=False)  # A file's reader may be handed to another thread.
+        connection = sqlite3.connect("", check_same_thread=False)  # A file's reader may be handed to another thread.
+        weakref.finalize(self, connection.close)  # A connection refers to itself, so it would wait for the collector.
+        self.execute, self.executescript = connection.execute, connection.executescript
         self.execute("PRAGMA journal_mode = OFF")
         for table in tables:
             self.execute(f"CREATE TABLE {table}")
-
-    def __del__(self) -> None:
-        self.close()
 
 
 class SpillingCache(LRUCache[str, Any]):

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import pty
+import sqlite3
 import subprocess
 
 import pytest
@@ -145,6 +146,21 @@ def test_a_private_file_stays_private_when_it_is_written_again(ctxstream, chats,
     assert ctxstream("replay", chats, option, "private").status == 0
     written = (tmp_path / "private").stat()
     assert written.st_size and written.st_mode & 0o777 == 0o600
+
+
+def test_a_finished_replay_has_closed_its_working_files(ctxstream, chats, monkeypatch):
+    opened, connect = [], sqlite3.connect
+
+    def remembered(*arguments, **options):
+        opened.append(connect(*arguments, **options))
+        return opened[-1]
+
+    monkeypatch.setattr(sqlite3, "connect", remembered)
+    assert ctxstream("replay", chats, "--html", "report.html", "--export", "export.jsonl").status == 0
+    assert opened
+    for connection in opened:
+        with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+            connection.execute("SELECT 1")
 
 
 def test_a_terminated_replay_leaves_no_files(chats, tmp_path):
