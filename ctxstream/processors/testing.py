@@ -10,7 +10,7 @@ from ctxstream.processors.engine.presets import default_engine
 from ctxstream.processors.engine.result import ContextResult
 from ctxstream.processors.formats import format_for
 from ctxstream.processors.formats.rules import violations
-from ctxstream.processors.plugin.base import BaseProcessor
+from ctxstream.processors.plugin.base import BaseProcessor, Sequential
 from ctxstream.processors.plugin.context import Metadata, PipelineContext, Scope
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.state.agent import AgentState
@@ -69,7 +69,7 @@ def make_context(messages: Iterable[Any], config: Settings = None, session_id: s
 
 def run_processor(processor: BaseProcessor, context: PipelineContext) -> PipelineContext:
     """Run one processor, sync or async, with the engine's checks."""
-    return run_blocking(processor.run(context), processor.is_async)
+    return run_blocking(processor.run(context), processor.is_async or isinstance(processor, Sequential))
 
 
 class ScriptedSummarizer:

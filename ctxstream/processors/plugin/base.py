@@ -211,7 +211,7 @@ class Sequential(BaseProcessor):
 
     @property
     def is_async(self) -> bool:
-        return any(processor.is_async for processor in self.processors)
+        return type(self).process is not Sequential.process or any(one.is_async for one in self.processors)
 
     async def process(self, context: PipelineContext) -> PipelineContext:
         for processor in self.choose(context):

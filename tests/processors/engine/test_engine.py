@@ -124,6 +124,16 @@ def test_a_plugin_may_be_a_dataclass():
     assert [message["content"] for message in engine.process([user("x")]).messages] == ["Be brief.", "x!!"]
 
 
+def test_a_group_of_sync_processors_runs_in_the_kit_and_under_a_subclass():
+    class Wrapped(Sequential):
+        async def process(self, context):
+            return await super().process(context)
+
+    members = [Append("a"), Run(lambda context: 1 / 0).configured(on_error="skip"), Sequential([Append("b")])]
+    assert run_processor(Sequential(members), make_context([user("x")])).messages[0].text == "xab"
+    assert last_text(ContextEngine([Wrapped(members)])) == "xab"
+
+
 def test_a_nested_default_pipeline_still_keeps_the_budget():
     built = ContextEngine([default_engine(), Append("!")]).process(chat(40), {"max_context_tokens": 400})
     assert built.tokens.context <= 400 and built.messages[-1]["content"].endswith("!")
