@@ -22,6 +22,7 @@ from ctxstream.processors.messages.json_text import dumps, loads
 from ctxstream.processors.messages.sdk_objects import plain
 from ctxstream.processors.plugin.mask import Mask
 from ctxstream.processors.settings.models import model_facts
+from ctxstream.processors.settings.tools import without_nulls
 from ctxstream.streams.client import BlockingClient, Client
 from ctxstream.streams.client.blocking import run_blocking, submit
 from ctxstream.streams.client.client import plain_reports
@@ -209,10 +210,11 @@ def _configuration(config: str | Path | Mapping[str, Any] | None) -> Configurati
 def _changed_tools(
     given: Sequence[Mapping[str, Any]], sent: Sequence[Mapping[str, Any]]
 ) -> Iterator[tuple[str, tuple[str, Any]]]:
-    """Every tool is in the request, in order. An empty schema is filled in there, which is no change."""
+    """Every tool is in the request, in order. There an empty schema is filled in and nulls go, which is no change."""
     for tool, its in zip(given, sent, strict=False):
         description, schema = its.get("description") or "", its.get("parameters") or its.get("input_schema") or {}
-        is_same_schema = (tool.get("parameters") or {}).items() <= schema.items()
+        own = tool.get("parameters") or {}
+        is_same_schema = own.items() <= schema.items() or without_nulls(own).items() <= schema.items()
         if description != (tool.get("description") or "") or not is_same_schema:
             yield tool["name"], (description, schema)
 

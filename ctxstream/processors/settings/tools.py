@@ -114,7 +114,7 @@ def read_tools(definitions: Iterable[dict[str, Any]], target: str) -> list[Tool]
     tools, names = [], set()
     rule, in_words = _NAMES.get(target, _USUAL_NAMES)
     for index, definition in enumerate(definitions):
-        cleaned = _without_nulls(definition) if b"null" in dumps(definition) else dict(definition)
+        cleaned = without_nulls(definition) if b"null" in dumps(definition) else dict(definition)
         for tool in _read(cleaned, f"tool {index}"):
             if tool.format == "openai_responses":  # Its types have these two even when they are null.
                 tool.definition.update({name: None for name in _NULLABLE if definition.get(name, "") is None})
@@ -159,7 +159,7 @@ def _gemini_tools(group: dict[str, Any], place: str) -> Iterator[Tool]:
     declarations = group.pop("functionDeclarations", [])
     if not (isinstance(declarations, list) and all(isinstance(one, dict) for one in declarations)):
         raise ValueError(f"the functionDeclarations of {place} must be a list of objects")
-    for declaration in map(_without_nulls, declarations):
+    for declaration in map(without_nulls, declarations):
         yield _function("gemini", {to_camel(name): value for name, value in declaration.items()}, declaration, place)
     for name, options in group.items():
         yield Tool("native", "gemini", {name: options}, name)
@@ -180,7 +180,7 @@ def _as_json_schema(schema: Any) -> Any:
     """Convert Gemini's subset of OpenAPI, which has its types in capitals."""
     if not isinstance(schema, dict):
         return [_as_json_schema(one) for one in schema] if isinstance(schema, list) else schema
-    schema = {to_camel(name): value for name, value in _without_nulls(schema).items()}
+    schema = {to_camel(name): value for name, value in without_nulls(schema).items()}
     schema.pop("propertyOrdering", None)
     if isinstance(kind := schema.get("type"), str):
         schema["type"] = [kind.lower(), "null"] if schema.pop("nullable", False) else kind.lower()
@@ -189,13 +189,13 @@ def _as_json_schema(schema: Any) -> Any:
     return schema | {name: _as_json_schema(schema[name]) for name in _HOLD_SCHEMAS if name in schema}
 
 
-def _without_nulls(value: Any, under: str = "") -> Any:
+def without_nulls(value: Any, under: str = "") -> Any:
     """Definitions that passed through a table or an SDK object have nulls for absent keys, which providers refuse."""
     if isinstance(value, list) and under in _HOLD_SCHEMAS:
-        return list(map(_without_nulls, value))
+        return list(map(without_nulls, value))
     if not isinstance(value, dict) or under in _HOLD_VALUES:
         return value
-    return {key: _without_nulls(item, key) for key, item in value.items() if item is not None or key in _HOLD_VALUES}
+    return {key: without_nulls(item, key) for key, item in value.items() if item is not None or key in _HOLD_VALUES}
 
 
 def tool_name(identifier: str, api_name: str, kind: str | None = None) -> str:

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelRequest, wrap_model_call
+from langchain.agents.middleware import ModelRequest, ModelResponse, wrap_model_call
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.tools import StructuredTool
@@ -292,3 +292,14 @@ def test_a_schema_whose_tool_only_langchain_can_name_is_refused_until_it_has_a_s
     llm.script(Answer(calls=[(strategy.schema_specs[0].name, {"bed": 2})]))
     assert run(strategy) == {"bed": 2}
     assert says(llm.calls[0], "The bed that ") and not says(llm.calls[0], SECRET)
+
+
+def test_nulls_that_the_session_drops_from_a_schema_are_not_taken_for_masking(llm):
+    @wrap_model_call
+    def show_schema(request, handler):
+        return ModelResponse([AIMessage("Done.")], structured_response=request.response_format.schema)
+
+    schema = {"type": "object", "properties": {"bed": {"type": "integer", "description": None}}}
+    model = LangChain.model(llm.url, "openai").model_copy(update={"profile": {}, "model_name": "small"})
+    agent = create_agent(model, middleware=[ContextMiddleware(), show_schema], response_format=schema)
+    assert agent.invoke({"messages": [("user", TASK)]})["structured_response"] == schema
