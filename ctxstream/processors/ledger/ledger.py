@@ -285,7 +285,8 @@ class Ledger:
                 entry.shown = whole if shortening == WHOLE else self.rendered(entry, shortening)
                 entry.shortening = shortening
             if not entry.shown.json:
-                self._unsent = dict.fromkeys((*whole.warnings, *entry.shown.warnings), self._listed) | self._unsent
+                for warning in (*whole.warnings, *entry.shown.warnings):
+                    self._unsent.setdefault(warning, self._listed)
             whole_tokens, tool_uses = whole.tokens, entry.is_tool_use
         else:
             return
