@@ -14,6 +14,7 @@ from ctxstream.processors.messages.json_text import hold_text
 from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.tokens.known import source_hash
 from ctxstream.streams.records.wire import MalformedRecord
+from ctxstream.streams.session.outputs import Outputs
 from ctxstream.streams.session.state import RowMark, Session
 from ctxstream.streams.storage.codec import decode_row, encode_row
 from ctxstream.streams.storage.rows import Base, Row
@@ -38,12 +39,15 @@ class _Snapshot(Struct, frozen=True):
     frozen: Stretches | None
 
 
-def is_due(session: Session) -> bool:
+def is_due(session: Session, outputs: Outputs) -> bool:
+    """Only a request that was just built can be frozen, and rows that are being deleted would take the snapshot too."""
+    if outputs.result is None or outputs.obsolete:
+        return False
     position, shape = session.snapshot_mark
     added = session.next_position - position
     if added < _INTERVAL_IF_OUTDATED or len(session.history) < _LEAST_MESSAGES or session.history.size > _MOST_BYTES:
         return False
-    # Until it has built a request, a session has nothing to freeze.
+    # The session has no ledger if the sandbox built the request.
     return session.cache.ledger is not None and (added >= _INTERVAL or shape != _shape(session))
 
 
@@ -58,9 +62,9 @@ def take(session: Session) -> bytes:
     with suppress(Thaw):
         frozen = session.cache.freeze(session.history, session.memory.view)
     sizes = session.stored_bytes, session.base_bytes
-    messages, marks = list(map(astuple, session.history)), list(map(astuple, session.rows))
-    snapshot = _Snapshot(_CODE, session.offset, encode_row(row), messages, marks, *sizes, frozen)
-    return msgpack.encode(snapshot, enc_hook=bytes)
+    messages = [(one.position, one.id, one.at, one.kind, one.pinned, one.body, one.format) for one in session.history]
+    marks = list(map(astuple, session.rows))
+    return msgpack.encode(_Snapshot(_CODE, session.offset, encode_row(row), messages, marks, *sizes, frozen))
 
 
 def restore(session_id: str, value: bytes | None) -> Session:

@@ -140,7 +140,7 @@ class Sessions:
             writer.put_row(partition, row_key(session.id, offset), None)
         self._send(key, event, outputs, is_traced, applied=session.seq != seq)
         services.metrics.stepped(outputs, charge(session, outputs))
-        if value and snapshot.is_due(session):
+        if snapshot.is_due(session, outputs):
             try:
                 writer.put_snapshot(partition, session.id, snapshot.take(session))
             except Exception:  # It only saves work, so the turn stands.

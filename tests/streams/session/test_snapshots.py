@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 from hypothesis import strategies as st
+from msgspec import msgpack
 
 from ctxstream.processors.engine import cache
 from ctxstream.processors.messages.sdk_objects import plain
@@ -27,6 +28,7 @@ HISTORIES = st.one_of(
 
 def restart_from(driver, saved):
     session = snapshot.restore("s", saved)
+    assert session.offset == (msgpack.decode(saved)["offset"] if saved else -1), "the snapshot was passed over"
     driver.session = session.load(row for row in sorted(driver.rows.items()) if row[0] > session.offset)
 
 
@@ -74,7 +76,7 @@ def test_a_session_that_starts_from_a_snapshot_answers_as_the_live_one(
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize("budget", [3000, 100_000])
-@pytest.mark.parametrize("history", [chat(150), tool_loop(150, 10)], ids=["chat", "tools"])
+@pytest.mark.parametrize("history", [chat(150), tool_loop(150, 10), tool_loop(30, 300)], ids=["chat", "tools", "long"])
 def test_a_turn_after_a_snapshot_reads_only_a_few_messages(read, target, budget, history):
     live, restarted = (Driver(**target, max_context_tokens=budget) for _ in range(2))
     for driver in (live, restarted):
@@ -150,11 +152,38 @@ def test_snapshots_are_taken_rarely_but_soon_after_a_compaction():
     def taken_at(**settings):
         driver, lengths = Driver(**settings), []
         for message in chat(300):
-            if snapshot.is_due(driver.session):
+            driver.send(message)
+            if snapshot.is_due(driver.session, driver.outputs):
                 lengths.append(len(driver.session.history))
                 snapshot.take(driver.session)
-            driver.send(message)
         return lengths
 
     assert taken_at() == [256, 384, 512]
     assert 4 < len(taken_at(max_context_tokens=3000)) <= 1 + (600 - 256) // 32
+
+
+def test_the_snapshot_after_a_trim_waits_for_the_next_request(read):
+    driver = Driver(window={"max_messages": 400})
+    for messages in (chat(10), chat(190)[1:]):
+        driver.send(messages=messages)
+    driver.send(messages=[assistant("Done."), user("And the glaze?")])
+    assert driver.outputs.obsolete and not snapshot.is_due(driver.session, driver.outputs)
+    driver.send(assistant("It is dry."))
+    assert not snapshot.is_due(driver.session, driver.outputs)
+    driver.send(user("Good."))
+    assert snapshot.is_due(driver.session, driver.outputs)
+    read.clear()
+    restart_from(driver, snapshot.take(driver.session))
+    assert driver.send(emit=True).request and len(read) < 25
+
+
+def test_the_order_of_warnings_does_not_depend_on_earlier_requests():
+    thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "abc"}
+    search = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search"}}
+    driver = Driver()
+    history = [user("One."), thought, user("Two."), search, user("Three."), thought | {"id": "rs_2"}]
+    driver.send(messages=history, emit=True)
+    live = driver.send({"type": "function_call", "call_id": "c", "name": "stock", "arguments": "{}"}, emit=True)
+    driver.restart()
+    assert driver.send(emit=True).warnings == live.warnings
+    assert live.warnings[:2] == ["left out: reasoning", "left out: server tools' calls and results"]
