@@ -25,8 +25,8 @@ async def open_output_topic(topic: str, services: list[ServiceConfig], source: s
     async with admin_client(service) as admin:
         existing = await admin.list_topics()
         for name in existing:
-            if name.endswith(".session-log"):  # Another deployment on the same cluster.
-                in_use.update(astuple(ServiceConfig(prefix=name.removesuffix(".session-log")).names))
+            if name.endswith(".session-log"):  # Another deployment's, whose prefix need not be a valid one.
+                in_use.update(astuple(ServiceConfig.model_construct(prefix=name.removesuffix(".session-log")).names))
         if topic in in_use:
             raise CtxstreamError(f"--output-topic {topic}: replay writes to no production topic; choose another name")
         if topic not in existing:

@@ -3,6 +3,7 @@ import json
 from dataclasses import astuple
 
 import pytest
+from aiokafka.admin import NewTopic
 
 from ctxstream.streams.kafka.connection import admin_client
 from ctxstream.streams.kafka.topics import ensure_topics
@@ -134,7 +135,10 @@ async def test_replies_go_to_another_topic_and_nothing_else_changes(run, service
 
     neighbour = service.model_copy(update={"prefix": f"{service.prefix}-next"})
     await ensure_topics(neighbour)
-    for topic in (names.contexts, names.turns, neighbour.names.contexts):
+    too_long = f"{service.prefix}-{'x' * 200}"
+    async with admin_client(service) as admin:
+        await admin.create_topics([NewTopic(f"{too_long}.session-log", 1, 1)])
+    for topic in (names.contexts, names.turns, neighbour.names.contexts, f"{too_long}.contexts"):
         assert "no production topic" in (await run("replay", "--topic", "turns", "--output-topic", topic)).err
     assert [len(await read_all(service, topic)) for topic in astuple(names)[:6]] == [1, 0, 0, 0, 0, 0]
 
