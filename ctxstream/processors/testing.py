@@ -104,7 +104,7 @@ def play(
     llm: Any = {"summary_wait_ms": _SUMMARY_WAIT_MS} if summarizer else {}
     for message in messages:
         history = history.add(message)
-        if cache.grouping(history).awaits_model(settings.answered_tools):
+        if cache.grouping(history).awaited_unless_due(settings.answered_tools) is None:
             built = engine.process(history, settings, memory=memory, cache=cache, **llm)
             memory = summarizer.answer(built) if summarizer else built.memory
             yield built

@@ -147,15 +147,15 @@ class Grouping:
         last = next(filterfalse(_CALLER, reversed(exchanges)))
         return last.unanswered(ignoring) if newest is last else newest.unanswered(ignoring) + last.unanswered(ignoring)
 
-    def awaits_model(self, ignoring: Collection[str] = ()) -> bool:
-        """Say whether the newest message is the user's, completed a set of results, or is a paused turn."""
+    def awaited_unless_due(self, ignoring: Collection[str] = ()) -> list[str] | None:
+        """Return `awaited`, or None if the newest message is the user's, completed a set of results, or is paused."""
         if not self._exchanges or (self.arrived and self.arrived[-1].role == "user"):
-            return bool(self._exchanges)
+            return None if self._exchanges else []
         newest = self.exchanges[self._newest]
         opening = newest.messages[0]
         if len(newest.messages) > 1 or newest.caller or not all(map(_IS_ASYNC, opening.tool_calls)):
-            return not self.awaited(ignoring)
-        return opening.role == "user" or opening.is_paused
+            return self.awaited(ignoring) or None
+        return None if opening.role == "user" or opening.is_paused else self.awaited(ignoring)
 
     def _open(self, exchange: Exchange) -> None:
         """Append an exchange that may have taken the place of others."""

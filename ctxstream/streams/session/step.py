@@ -196,7 +196,7 @@ def _awaited_calls(change: Change, turn: Fields, op: str, in_force: Resolved) ->
         return None
     grouping, answered = change.session.cache.grouping(change.shown_history), in_force.settings.answered_tools
     moves_on = op not in ("edit", "delete") and (turn.get("message") or turn.get("messages") or turn.get("rewind"))
-    return None if emit is None and moves_on and grouping.awaits_model(answered) else grouping.awaited(answered)
+    return grouping.awaited_unless_due(answered) if emit is None and moves_on else grouping.awaited(answered)
 
 
 async def _request(

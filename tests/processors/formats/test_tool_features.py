@@ -55,8 +55,8 @@ def test_a_running_result_and_the_final_one_both_stay_in_place():
 def test_a_late_result_gets_no_request_while_an_ordinary_call_waits():
     history = History.of([user("Bake."), JOB, user("Weigh it."), assistant(None, call("scale")), DONE])
     grouping = RenderCache().grouping(history)
-    assert grouping.awaited() == ["scale"] and not grouping.awaits_model()
-    assert RenderCache().grouping(history.add(result("scale", "900 g"))).awaits_model()
+    assert grouping.awaited() == grouping.awaited_unless_due() == ["scale"]
+    assert RenderCache().grouping(history.add(result("scale", "900 g"))).awaited_unless_due() is None
 
 
 @pytest.mark.parametrize("target", ["openai", "openai_responses", "anthropic", "gemini", "bedrock"])
