@@ -10,7 +10,14 @@ from ctxstream.processors.formats.claude import ClaudeFormat, is_oversized, with
 from ctxstream.processors.formats.convert import COMMON_PARTS, as_turn, is_server_tool, with_only
 from ctxstream.processors.formats.reading.fields import lookup, rest
 from ctxstream.processors.messages.json_text import JsonObject, dumps
-from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, ToolCall, is_blank, server_tool_ids
+from ctxstream.processors.messages.message import (
+    SYSTEM_ROLES,
+    Message,
+    ToolCall,
+    arguments_text,
+    is_blank,
+    server_tool_ids,
+)
 from ctxstream.processors.messages.parts import BLOCK, NATIVE, PDF, THINKING_TYPES, TOOL_CHANGES, Media, Part
 from ctxstream.processors.settings.models import DEFAULT_OUTPUT_TOKENS, output_cap
 from ctxstream.processors.settings.session import SessionConfig
@@ -175,6 +182,8 @@ def _part(part: Part) -> Part:
         block["source"] = {"type": "url", "url": media.link} if media.link else inline
         block |= {"title": media.name} if media.name else {}
         del block[kind]
+    elif kind.endswith("_tool_use") and not isinstance(given := block.get("input"), dict):
+        block["input"] = ToolCall("", "", arguments_text(given)).arguments_object  # A stream gives it as text.
     return block
 
 

@@ -185,7 +185,7 @@ class Bedrock(ClaudeFormat):
         if message.failed and not self._takes_status and NAME not in message.native:
             message = self.with_failure_as_text(message)
         status = {"status": "error"} if message.failed else {}
-        result = {"toolUseId": message.tool_call_id, "content": blocks_of(message, _part, _call), **status}
+        result = {"toolUseId": message.tool_call_id, "content": blocks_of(message, _result_part, _call), **status}
         return merged({"toolResult": result}, message.native.get(NAME))
 
     def _must_part(self, earlier: list[JsonObject], later: list[JsonObject]) -> bool:
@@ -210,7 +210,7 @@ def _part(part: Part) -> JsonObject:
     own = native_of(part, NAME)
     match part["type"]:
         case "text":
-            return merged(_json_or_text(part["text"]) if JSON in own else {"text": part["text"]}, own)
+            return merged({"text": part["text"]}, own)
         case "thinking":
             return {"reasoningContent": {"reasoningText": {"text": part["thinking"], "signature": part["signature"]}}}
         case "redacted_thinking":
@@ -223,11 +223,12 @@ def _part(part: Part) -> JsonObject:
     return merged(merged({"document": fields}, own), {"document": {"name": _valid_name(media.name)}})
 
 
-def _json_or_text(text: str) -> JsonObject:
+def _result_part(part: Part) -> JsonObject:
+    """Write a part of a result, the only place that takes a `json` block."""
     try:
-        return {"json": loads(text)}
+        return {"json": loads(part["text"])} if JSON in native_of(part, NAME) else _part(part)
     except JsonError:  # It was cut.
-        return {"text": text}
+        return _part(part)
 
 
 def _valid_name(name: object) -> str:

@@ -16,7 +16,7 @@ from ctxstream.processors.messages.json_text import JsonObject, dumps, object_in
 from ctxstream.processors.messages.message import SYSTEM_ROLES, Message, Origin, ToolCall
 from ctxstream.processors.messages.parts import BLOCK, IMAGE_DETAILS, PDF, Media, Part, kind_of, native_of, text_part
 from ctxstream.processors.settings.session import SessionConfig
-from ctxstream.processors.settings.tools import Tool
+from ctxstream.processors.settings.tools import Tool, acceptable_name
 from ctxstream.processors.tokens.counter import TokenCounter
 
 _RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
@@ -96,7 +96,8 @@ class OpenAIChat(Format):
         if self.model.call_ids != "numbered":
             return exchange.portable_ids
         calls = zip(exchange.messages[0].tool_calls, exchange.call_numbers, strict=False)
-        return tuple(f"functions.{call.name}:{number}" for call, number in calls) or exchange.portable_ids
+        ids = [f"functions.{acceptable_name(call.name, self.name)}:{number}" for call, number in calls]
+        return tuple(ids) or exchange.portable_ids
 
     def define(self, tool: Tool) -> JsonObject:
         if tool.kind != "custom":
