@@ -82,7 +82,7 @@ class RenderCache:
         for stretch in frozen.stretches:
             self._read(messages[done : bisect_left(messages, stretch.first, key=_POSITION)])
             stand_in: Any = Frozen(stretch, view)
-            self._grouping.skip(stand_in, stretch.calls)
+            self._grouping.skip(stand_in, stretch.calls, stretch.provider_ids)
             done = bisect_right(messages, stretch.last, key=_POSITION)
         self._read(messages[done:])
 

@@ -76,10 +76,17 @@ def _stretch(entries: list[Entry], shown: list[Entry], ledger: Ledger) -> Stretc
             exchange.messages[0].tool_calls, exchange.portable_ids, exchange.call_numbers, strict=True
         )
     ]
+    provider_ids = [
+        provider_id
+        for exchange in [entry.exchange for entry in entries if entry.kind != "tool"]
+        for provider_id in exchange.messages[0].provider_ids
+        if provider_id not in exchange.superseded
+    ]
     return Stretch(
         _first_position(entries[0]),
         entries[-1].end,
         calls,
+        provider_ids,
         b",".join([bytes(entry.shown.json) for entry in shown]),
         sum([entry.shown.tokens for entry in shown]),
         sum([ledger.whole(entry).tokens for entry in shown]),

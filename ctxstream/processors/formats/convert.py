@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ctxstream.processors.formats.reading.fields import lookup
-from ctxstream.processors.messages.message import ITEMS, PAUSED, SYSTEM_ROLES, Message, ToolCall, is_blank
+from ctxstream.processors.messages.exchanges import Exchange
+from ctxstream.processors.messages.message import ITEMS, PAUSED, SYSTEM_ROLES, Message, ToolCall, is_blank, provider_id
 from ctxstream.processors.messages.parts import BLOCK, CALL_SLOT, NATIVE, Media, Part, kind_of, text_part
 from ctxstream.processors.settings.session import SessionConfig
 from ctxstream.processors.settings.texts import element, fill, quoted
@@ -65,6 +66,12 @@ class Converter(ABC):
     def takes_signature(self, call: ToolCall) -> bool:
         """Say whether the call's `extra`, which holds Gemini's signature, can be sent."""
         return False
+
+    def without_superseded(self, exchange: Exchange) -> tuple[Message, ...]:
+        """Return the exchange's messages without the parts that a later message repeats under the same id."""
+        opening, *results = exchange.messages
+        kept = [part for part in opening.parts if provider_id(part) not in exchange.superseded]
+        return with_only(opening, kept, "items or server tools' calls that a later message repeats"), *results
 
     def repair(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Rewrite what the API would refuse. Returns `messages` if all is well."""
@@ -211,7 +218,7 @@ class _Adapter:
         return message.replace(tool_calls=calls, native=self._own(message.native)).warn(*self._warnings)
 
     def _content(self, given: list[Part]) -> list[Part] | None:
-        parts = [new for part in given for new in self._parts_for(part)]
+        parts = [new for part in _each_once(given) for new in self._parts_for(part)]
         if left_out("citations") in self._warnings:
             parts = _with_texts_joined(parts)  # They were split only to say which words a citation is for.
         said = " ".join(part["text"] for part in parts if part["type"] == "text") if self._links else ""
@@ -281,6 +288,15 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, dict) and value.get("type") != "image":
         for name in _HOLD_TEXT:
             yield from _texts(value.get(name))
+
+
+def _each_once(parts: list[Part]) -> Iterable[Part]:
+    """Keep only the last version of an item, or of a server tool's call or result, that a message holds twice."""
+    latest: dict[object, Part] = {}
+    for index, part in enumerate(parts):
+        is_result = "tool_use_id" in part or (part["type"] == BLOCK and "toolResult" in part["block"])
+        latest[provider_id(part) or index, is_result] = part
+    return latest.values()
 
 
 def _with_texts_joined(parts: list[Part]) -> list[Part]:

@@ -43,6 +43,9 @@ class OpenAIResponses(Format):
         repaired = tuple(_whole(message, answers) if message.role == "assistant" else message for message in messages)
         return messages if repaired == tuple(messages) else repaired
 
+    def without_superseded(self, exchange: Exchange) -> tuple[Message, ...]:
+        return tuple(map(_without_ids, super().without_superseded(exchange)))
+
     def asks_for_compaction(self, settings: SessionConfig, last: Exchange) -> bool:
         return type(content := last.messages[0].content) is list and "compaction_trigger" in map(kind_of, content)
 
@@ -150,10 +153,16 @@ def _whole(message: Message, answers: Mapping[str | None, Message]) -> Message:
     sent = {item.get("id") for item in items}
     if items and items[-1].get("type") != "reasoning" and all(item_id in sent for _, item_id in given if item_id):
         return message
-    # Hosted calls cannot do without their ids. A compaction stands alone.
+    return _without_ids(message).warn(left_out("reasoning"))
+
+
+def _without_ids(message: Message) -> Message:
+    """Remove the ids of a message's items. Reasoning and hosted calls cannot do without, but a compaction stays."""
+    if message.role != "assistant":
+        return message.replace(native={NAME: rest(message.native.get(NAME, {}), "id")})
     parts = [_without_id(part) for part in message.parts if not _is_item(part) or kind_of(part) == "compaction"]
-    calls = tuple(_call_without_id(call) for call in calls)
-    return message.replace(content=parts or None, tool_calls=calls, native={}).warn(left_out("reasoning"))
+    calls = tuple(map(_call_without_id, message.tool_calls))
+    return message.replace(content=parts or None, tool_calls=calls, native={})
 
 
 def _without_id(part: Part) -> Part:

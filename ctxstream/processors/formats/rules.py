@@ -10,6 +10,7 @@ JsonObject = Mapping[str, Any]
 _NAME = r"[A-Za-z0-9_-]{1,64}"
 _OPENAI_PARTS = {"user": ("image_url", "input_audio", "file", "video_url"), "assistant": ("refusal",)}
 _NOT_OPENAI_PARTS = ("thinking", "redacted_thinking", "tool_use", "tool_result", "image", "document", "$block")
+_SERVER_TOOL_TYPE = r"web_|code_execution|tool_search|advisor|mcp_toolset"
 _MOST_MARKS = 4
 
 
@@ -30,7 +31,7 @@ class _Calls:
 
     def made(self, place: str, call_id: str, name: str) -> Iterator[str]:
         if not self._id.fullmatch(call_id) or call_id in self._seen:
-            yield f"{place}: the call id {call_id!r} is malformed or repeated"
+            yield f"{place}: the id {call_id!r} is malformed or repeated"
         if not self._name.fullmatch(name):
             yield f"{place}: the tool name {name!r} is malformed"
         self._seen.add(call_id)
@@ -68,6 +69,7 @@ def _in_openai(request: JsonObject) -> Iterator[str]:
 
 def _in_responses(request: JsonObject) -> Iterator[str]:
     calls, items, roles = _Calls(".{1,64}"), request["input"], list[str]()
+    item_ids = _Calls(".+", "")
     for index, item in enumerate(items):
         place, kind, call_id = f"item {index}", item.get("type", "message"), item.get("call_id")
         is_result = kind.endswith("_output") or kind == "mcp_approval_response"
@@ -79,6 +81,8 @@ def _in_responses(request: JsonObject) -> Iterator[str]:
             calls.running.update([call_id] if item.get("async") else ())
         if is_result and kind not in ("program_output", "mcp_approval_response") and item.get("execution") != "server":
             yield from calls.answered(place, call_id or item["id"])
+        if item.get("id") and kind != "local_shell_call_output":  # That one has its call's id.
+            yield from item_ids.made(place, item["id"], "")
         if kind == "message":
             yield from _blank_text(place, item["content"])
             if role == "assistant" and any("input_" in part["type"] for part in _listed(item["content"])):
@@ -131,6 +135,8 @@ def _in_anthropic(request: JsonObject) -> Iterator[str]:
     yield from _marks([block["cache_control"] for block in (*blocks, request) if block.get("cache_control")])
     roles, last = [message["role"] for message in messages], _listed(messages[-1].get("content") if messages else ())
     is_paused = any(block["type"].endswith(("_tool_use", "_tool_result")) for block in last)
+    # A server tool's turn may also pause after mere text. Without such a tool, a last answer is a prefill.
+    is_paused |= any(re.match(_SERVER_TOOL_TYPE, tool.get("type") or "") for tool in request.get("tools") or ())
     is_compacted = bool(messages) and any(block["type"] == "compaction" for block in _listed(messages[0]["content"]))
     yield from _claude_roles(roles, is_compacted, is_paused)
 
@@ -161,6 +167,7 @@ def _in_gemini(request: JsonObject) -> Iterator[str]:
 
 def _in_bedrock(request: JsonObject) -> Iterator[str]:
     calls, messages, names = _Calls(r"[A-Za-z0-9_.:-]{1,64}"), request["messages"], list[str]()
+    server_calls = _Calls(".+", ".*")
     blocks = [*request.get("toolConfig", {}).get("tools", ()), *request.get("system", ())]
     for index, message in enumerate(messages):
         place, content = f"message {index}", message["content"]
@@ -171,9 +178,10 @@ def _in_bedrock(request: JsonObject) -> Iterator[str]:
             yield f"{place}: blank text"
         for result in results:
             yield from calls.answered(place, result["toolUseId"])
-        for use in (block["toolUse"] for block in content if "toolUse" in block and "type" not in block["toolUse"]):
-            yield from calls.made(place, use["toolUseId"], use["name"])
-            yield from [f"{place}: a call in a request without toolConfig"] * ("toolConfig" not in request)
+        for use in (block["toolUse"] for block in content if "toolUse" in block):
+            yield from (server_calls if "type" in use else calls).made(place, use["toolUseId"], use["name"])
+            if "type" not in use and "toolConfig" not in request:
+                yield f"{place}: a call in a request without toolConfig"
         if any("document" in block for block in content) and (results or not any("text" in one for one in content)):
             yield f"{place}: a document beside results, or without text"
         names += [block["document"]["name"] for block in (*content, *inner) if "document" in block]

@@ -36,6 +36,8 @@ class Stretch(Struct, frozen=True, array_like=True):
     last: int
     calls: list[tuple[str, str, int]]
     """Each call's own id, portable id and number, which later calls must not take again."""
+    provider_ids: list[str]
+    """The ids of items and server tools' calls that no later message has repeated."""
     body: bytes = b""
     """The JSON of the exchanges that are shown."""
     tokens: int = 0

@@ -30,6 +30,8 @@ class Exchange(Value, frozen=True):
     """If this is a late result of an async call, which stays where it arrived: the exchange that made the call."""
     last_late_result: int = -1
     """The position of the last such result for any of this exchange's calls."""
+    superseded: frozenset[str] = frozenset()
+    """Those of the opening message's `provider_ids` that a later message repeats, as when it is stored twice."""
 
     def with_messages(self, messages: Iterable[Message]) -> "Exchange":
         """Return a copy that holds these messages."""
@@ -92,6 +94,8 @@ class Grouping:
         self._newest = -1
         self._callers: dict[str | None, int] = {}
         self._uses: dict[str, int] = {}
+        self._holders: dict[str, int] = {}
+        """For each of the messages' `provider_ids`, the index of the last exchange that has it."""
         self._next_number = 0
         self._instructions: object = None
         self._stand_in = 0
@@ -121,21 +125,26 @@ class Grouping:
         elif message.role == "assistant" and self._continues(message):
             last = self._exchanges.pop()
             ids, numbers = self._claim_all(message)
-            message = _joined(self.arrived.pop(), message)
-            self._open(Exchange((message,), last.portable_ids + ids, last.call_numbers + numbers))
+            self.arrived[-1] = whole = _joined(self.arrived[-1], message)
+            self._open(Exchange((whole,), last.portable_ids + ids, last.call_numbers + numbers))
+            self._supersede(message.provider_ids)
+            return
         elif message.tool_calls:
             self._open(Exchange((message, *self._take_early_results(message)), *self._claim_all(message)))
         else:
             self._newest = len(self._exchanges)
             self._exchanges.append(Exchange((message,)))
         self.arrived.append(message)
+        if (message.native or type(message.content) is list) and message.role != "tool":
+            self._supersede(message.provider_ids)
 
-    def skip(self, stand_in: Exchange, calls: Iterable[tuple[str, str, int]]) -> None:
+    def skip(self, stand_in: Exchange, calls: Iterable[tuple[str, str, int]], provider_ids: Iterable[str]) -> None:
         """Put one stand-in for exchanges that are not read. Each of their calls is its id, portable id and number."""
         self._stand_in = len(self._exchanges)
         for call_id, portable_id, number in calls:
             self._callers[call_id], self._uses[portable_id], self._next_number = self._stand_in, 0, number + 1
         self._exchanges.append(stand_in)
+        self._supersede(provider_ids)
         self.arrived.clear()  # The next message does not follow these.
 
     def awaited(self, ignoring: Collection[str] = ()) -> list[str]:
@@ -163,6 +172,16 @@ class Grouping:
         self._exchanges.append(exchange)
         self.unchanged = min(self.unchanged, index)
 
+    def _supersede(self, provider_ids: Iterable[str]) -> None:
+        """Give these ids to the last exchange. Any earlier one loses them, since compaction takes that one first."""
+        last = len(self._exchanges) - 1
+        for provider_id in provider_ids:
+            if (index := self._holders.get(provider_id, last)) != last:
+                earlier = self._exchanges[index]
+                self._exchanges[index] = earlier.replace(superseded=earlier.superseded | {provider_id})
+                self.unchanged = min(self.unchanged, index)
+            self._holders[provider_id] = last
+
     def _add_result(self, result: Message, index: int) -> None:
         """Add a result to the exchange at `index`, or give it one of its own if it is late and its call is open."""
         self._newest, self.unchanged = index, min(self.unchanged, index)
@@ -189,6 +208,8 @@ class Grouping:
         if message.content and {call.name for call in last.tool_calls} == {HISTORY_TOOL_NAME}:
             # No result is stored for that tool, so nothing else marks where the model's next output begins.
             return False
+        if len(self._exchanges) - 1 in map(self._holders.get, message.provider_ids):
+            return False  # The output starts again, because it was stored twice.
         are_stored = last.origin.kind == message.origin.kind == "assistant"
         return are_stored and self.exchanges[-1].messages == (last,)
 

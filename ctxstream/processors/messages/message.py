@@ -191,6 +191,13 @@ class Message(Value, frozen=True):
         return bool(self.warnings) and self.content is None and not self.tool_calls and "audio" not in self.extra
 
     @property
+    def provider_ids(self) -> list[str]:
+        """Return the ids that a provider gave to its items and its server tools' calls. A request takes each once."""
+        ids = [provider_id(part) for part in self.parts if "tool_use_id" not in part]
+        ids += [item_id for _, item_id in self.native.get(ITEMS, ())]
+        return list(filter(None, [*ids, self.native.get("openai_responses", {}).get("id")]))
+
+    @property
     def parts(self) -> list[Part]:
         """Return the content as a new list of parts, whichever way it is held."""
         if isinstance(self.content, list):
@@ -280,6 +287,18 @@ def server_tool_ids(parts: Sequence[Part]) -> tuple[set[str], set[str]]:
     """Return the ids of the calls to Anthropic's server tools among these parts, and of those that are answered."""
     calls = {str(part.get("id")) for part in parts if part["type"].endswith("_tool_use")}
     return calls, {str(part.get("tool_use_id")) for part in parts if part["type"].endswith("_tool_result")}
+
+
+def provider_id(part: Part) -> str | None:
+    """Return the id of an item or a server tool's call, or that of the call which a server tool's result answers."""
+    if part["type"].endswith(("_tool_use", "_tool_result")):
+        return str(part.get("tool_use_id") or part.get("id"))
+    match part.get("format"), part.get("block"):
+        case "bedrock", {"toolUse": {"toolUseId": str(found)}} | {"toolResult": {"toolUseId": str(found)}}:
+            return found
+        case "openai_responses", {"id": str(found)}:
+            return found
+    return None
 
 
 def arguments_text(value: object) -> str:

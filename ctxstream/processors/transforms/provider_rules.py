@@ -49,7 +49,7 @@ class ProviderRulesProcessor(Transform):
         return super().process(context)
 
     def transform(self, exchange: Exchange, scope: Scope) -> Exchange:
-        messages = exchange.messages
+        messages = scope.target.without_superseded(exchange) if exchange.superseded else exchange.messages
         for message in messages:
             content = message.content
             if not (message.tool_calls if content is None else type(content) is str and not is_blank(content)):

@@ -10,6 +10,7 @@ import pytest
 from ctxstream.processors import ConfigError, SessionConfig, build_context
 from ctxstream.processors.messages.sdk_objects import for_sdk
 from ctxstream.processors.testing import assistant, call, play, result, system, user, violations
+from ctxstream.streams.session import snapshot
 from tests.support.histories import chat, png_url, tool_loop
 from tests.support.native_histories import CONVERSATIONS, PDF_URL, PNG, SCHEMA, TOOL
 from tests.support.sdk_types import TARGETS, assert_sdk_accepts
@@ -109,6 +110,94 @@ def test_a_paused_turn_gets_a_request_that_ends_with_it():
     assert Driver(**CLAUDE).play([user("Go"), paused])[-1].request["messages"] == [user("Go"), paused]
     interrupted = build_context([user("Go"), paused, user("Stop.")], CLAUDE)
     assert b"srv_1" not in interrupted.request_json and interrupted.warnings
+
+
+def test_a_turn_that_paused_after_mere_text_goes_back_last():
+    tools = [{"type": "web_search_20250305", "name": "web_search"}]
+    paused = assistant([text("Searching.")])
+    request = build_context([user("Go"), paused | {"stop_reason": "pause_turn"}], CLAUDE | {"tools": tools}).request
+    assert request["messages"] == [user("Go"), paused] and not violations(request, "anthropic")
+    assert violations(request | {"tools": []}, "anthropic") == [
+        "the request does not end with a user message or results"
+    ]
+
+
+GROUNDING = [
+    {"toolUse": {"toolUseId": "srv_1", "name": "nova_grounding", "input": {}, "type": "server_tool_use"}},
+    {"toolResult": {"toolUseId": "srv_1", "content": [{"text": "Six"}], "type": "nova_grounding_result"}},
+]
+ITEMS = [
+    {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "eA=="},
+    {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search", "query": "cones"}},
+    {"type": "message", "id": "msg_1", "role": "assistant", "content": [{"type": "output_text", "text": "Six."}]},
+]
+ANSWERS_WITH_IDS = {
+    "anthropic": assistant([SEARCH, FOUND, text("Six.")]),
+    "bedrock": assistant([*GROUNDING, {"text": "Six."}]),
+    "openai_responses": {"object": "response", "output": ITEMS},
+}
+
+
+@pytest.mark.parametrize("target", ANSWERS_WITH_IDS)
+@pytest.mark.parametrize("between", [[], [user("Again")], chat(20)[1:]], ids=["nothing", "question", "chat"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_of_an_answer_that_is_stored_twice_only_the_later_keeps_its_ids(target, between, restarts):
+    driver, answer = Driver(target=target, cache_breakpoints=False), ANSWERS_WITH_IDS[target]
+    driver.send(messages=[*chat(10), user("Go"), answer, *between], emit=True)
+    for messages in ([answer, user("Next")], [assistant("Yes."), *chat(10)[1:], user("More")], [user("Last")]):
+        if restarts:
+            driver.session = snapshot.restore("s", snapshot.take(driver.session))
+        request = driver.send(messages=messages).request
+        before, between_copies, after = re.split(r'"Six\."', json.dumps(request))
+        ids = ["rs_1", "ws_1", "msg_1"] if target == "openai_responses" else ["srv_1"] * 2
+        assert sorted(re.findall(r"\b(?:rs|ws|msg|srv)_1", between_copies + after)) == sorted(ids)
+        assert not re.search(r"\b(rs|ws|srv)_1", before) and not violations(request, target)
+
+
+@pytest.mark.parametrize("target", ANSWERS_WITH_IDS)
+def test_a_repeated_id_of_an_item_or_a_server_tool_is_a_violation(target):
+    request = build_context([user("Go"), ANSWERS_WITH_IDS[target], user("Next")], {"target": target}).request
+    messages = request.get("input") or request["messages"]
+    messages += messages[1:]
+    assert any("repeated" in line for line in violations(request, target))
+
+
+def test_a_paused_turn_that_is_stored_twice_stays_paused_and_gets_its_result():
+    paused, answer = assistant([text("Searching."), SEARCH]), assistant([FOUND, text("Six.")])
+    *_, resumed, _, last = Driver(**CLAUDE).play([user("Go"), paused, paused, answer, user("Next")])
+    assert resumed.request["messages"] == [user("Go"), assistant([text("Searching.")]), paused]
+    assert last.request["messages"] == [*resumed.request["messages"], answer, user("Next")]
+
+
+def test_a_response_that_is_stored_twice_waits_for_one_result():
+    use = {"type": "function_call", "id": "fc_1", "call_id": "a", "name": "stock", "arguments": "{}"}
+    response = {"object": "response", "output": [ITEMS[0], use]}
+    request = Driver(**RESPONSES).play([user("Go"), response, response, result("a", "7")])[-1].request
+    assert [item.get("id") for item in request["input"]] == [None, None, None, "rs_1", "fc_1", None]
+    assert request["input"][-1]["output"] == "7" and not violations(request, "openai_responses")
+
+
+@pytest.mark.parametrize(("target", "blocks"), [("anthropic", [SEARCH, FOUND]), ("bedrock", GROUNDING)])
+def test_a_server_tool_that_one_message_holds_twice_is_sent_once(target, blocks):
+    built = build_context([user("Go"), assistant(blocks * 2), user("Next")], CLAUDE | {"target": target})
+    assert built.request["messages"][1]["content"] == blocks
+
+
+def test_a_server_tools_input_that_was_left_as_streamed_text_becomes_an_object():
+    built = build_context([user("Go"), assistant([SEARCH | {"input": '{"query": "cones"}'}, FOUND]), user("?")], CLAUDE)
+    assert built.request["messages"][1]["content"] == [SEARCH, FOUND]
+
+
+def test_the_json_of_a_bedrock_result_without_a_call_is_sent_as_text():
+    stray = user([{"toolResult": {"toolUseId": "gone", "content": [{"json": {"cones": 6}}]}}])
+    request = build_context([stray], {"target": "bedrock"}).request
+    assert {"text": '{"cones":6}'} in request["messages"][0]["content"]
+
+
+def test_a_numbered_id_has_the_name_that_is_sent():
+    use = {"type": "tool_use", "id": "a", "name": "", "input": {}}
+    built = build_context([user("Go"), assistant([use]), result("a", "7")], {"model": "kimi-k2"})
+    assert built.request["messages"][-1]["tool_call_id"] == "functions.unnamed:0"
 
 
 @pytest.mark.parametrize(
