@@ -104,7 +104,9 @@ class Anthropic(ClaudeFormat):
         return may_have_half and bool(_unpaired([later])[0] or _unpaired(run)[1])
 
     def mend(self, run: Sequence[Rendered]) -> list[Message]:
-        broken = _unpaired(run)[0]
+        broken, waiting = _unpaired(run)
+        if any(piece.messages[0].is_directive for piece in run):
+            broken |= waiting  # Directives go last, after a user's turn, which no open call may precede.
         messages = [_without_server_tools(message, broken) for piece in run for message in piece.messages]
         return self.with_directives_placed(messages)
 

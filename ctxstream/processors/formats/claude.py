@@ -80,7 +80,7 @@ class ClaudeFormat(Format):
         # One that lasts for a turn has expired if a user's message follows it, and moving it would bring it back.
         last = max((index for index, message in enumerate(messages) if not message.is_directive), default=-1)
         directives = [one for at, one in enumerate(messages) if one.is_directive and (at > last or not _expires(one))]
-        if directives and others and others[-1].role == "assistant" and not others[-1].is_paused:
+        if directives and others and others[-1].role == "assistant":
             others.append(Message("user", self.settings.texts.closing))
         return others + directives
 

@@ -122,6 +122,18 @@ def test_a_turn_that_paused_after_mere_text_goes_back_last():
     ]
 
 
+@pytest.mark.parametrize("directive_at", [1, 2])
+@pytest.mark.parametrize("blocks", [[text("Searching.")], [FOUND | {"tool_use_id": "gone"}, text("Again."), SEARCH]])
+def test_a_tool_change_beside_a_paused_turn_follows_a_users_turn(blocks, directive_at):
+    messages = [user("Go"), assistant(blocks) | {"stop_reason": "pause_turn"}]
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "stock"}}
+    messages.insert(directive_at, system([removal]))
+    request = build_context(
+        messages, CLAUDE | {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    ).request
+    assert system([removal]) in request["messages"] and not violations(request, "anthropic")
+
+
 GROUNDING = [
     {"toolUse": {"toolUseId": "srv_1", "name": "nova_grounding", "input": {}, "type": "server_tool_use"}},
     {"toolResult": {"toolUseId": "srv_1", "content": [{"text": "Six"}], "type": "nova_grounding_result"}},
