@@ -76,7 +76,7 @@ def _stays_open(call: ToolCall, results: Sequence[Message], scope: Scope) -> boo
     if not scope.target.model.supports_tools:
         return False
     if scope.target.name == "anthropic":
-        return any(result.is_running for result in results)
+        return any(result.is_running and not result.failed for result in results[-1:])
     return scope.target.name == "openai_responses" and call.is_async
 
 

@@ -191,3 +191,14 @@ def test_without_repairs_the_history_is_shortened_beside_tools_that_exceed_the_b
     built = build_context(messages, settings | {"repair": False})
     assert built.tokens.context <= fixed + 1010 and built.messages[-1] == messages[-1]
     assert any("budget" in warning for warning in built.warnings)
+
+
+@pytest.mark.parametrize("first", [[{"status": "running", "is_error": True}], [{"status": "running"}, {}]])
+def test_a_late_result_of_a_call_that_has_failed_or_finished_is_not_sent_as_one(first):
+    def answer(content, **fields):
+        return user([{"type": "tool_result", "tool_use_id": "a", "content": content, **fields}])
+
+    early = [answer("Started.", **fields) for fields in first]
+    messages = [user("Go"), assistant(None, call("a")), *early, assistant("Wait."), answer("900 g")]
+    built = build_context(messages, {"target": "anthropic"})
+    assert b"900 g" in built.request_json and not violations(built.request, "anthropic")
