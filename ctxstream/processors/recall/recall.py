@@ -88,7 +88,8 @@ class Recall(Compactor):
             index.add(messages)
         question = "\n".join(message.text for message in ledger.messages(ledger.question))
         allowance = int(ledger.state.settings.recall_share * ledger.budget)
-        if (asked := (weakref.ref(ledger), end, question, ledger.memory.view, allowance)) != index.asked:
+        shown = ledger.memory.view, ledger.bodies[: ledger.turn_start]  # A late result may bring its call back.
+        if (asked := (weakref.ref(ledger), end, question, shown, allowance)) != index.asked:
             index.asked, index.chosen, index.quotation = asked, _choose(ledger, index, question, allowance), None
         chosen = index.chosen
         piece = index.quotation = index.quotation or _quotation(ledger, index.passages, chosen)

@@ -1,9 +1,9 @@
 import hypothesis
 from hypothesis import strategies as st
 
-from ctxstream.processors.testing import user, violations
+from ctxstream.processors.testing import assistant, user, violations
 from tests.support.events import INTERRUPTIONS, SETTINGS, summary_arrives, turn, without_counts
-from tests.support.histories import arbitrary_histories
+from tests.support.histories import arbitrary_histories, chat
 from tests.support.sessions import WITH_LLM, Driver, restore, stored_state
 
 MOST_MESSAGES = 90
@@ -55,3 +55,14 @@ def test_rows_that_a_crash_left_under_the_floor_are_collected_by_the_next_event(
     driver.offset -= 1
     driver.send(op="forget")
     assert "SECRET" not in driver.stored_text()
+
+
+def test_recall_does_not_go_on_quoting_what_a_late_result_has_brought_back():
+    driver = Driver(target="openai_responses", recall=True, max_context_tokens=1500)
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Tenmoku is due."}]}
+    order = {"type": "function_call", "call_id": "c", "name": "order", "arguments": "{}", "async": True}
+    driver.send(messages=[*chat(3), said, order, *chat(60)[1:], assistant("Done.")], emit=True)
+    assert "<recalled>" in str(driver.send(user("Is tenmoku due?")).request)
+    live = driver.send({"type": "function_call_output", "call_id": "c", "output": "Sent."}, emit=True)
+    driver.restart()
+    assert driver.send(emit=True).request == live.request
