@@ -234,7 +234,8 @@ class _ChangeFinder:
     def remove_server_tools(self, message: Message, ids: set[str]) -> None:
         """Take the calls and the results of Anthropic's server tools that have these ids out of a model's message."""
         for place in self._parts(self._holders(message, [message])):
-            if isinstance(place.value, dict) and not ids.isdisjoint(set().union(*server_tool_ids([place.value]))):
+            is_block = isinstance(lookup(place.value, "type"), str)
+            if is_block and not ids.isdisjoint(set().union(*server_tool_ids([place.value]))):
                 self._set(place)
 
     def _compare(self, old: Message, new: Message, exchange: Sequence[Message]) -> None:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ctxstream.processors.testing import assistant, call, result, system, user
 from ctxstream.streams.records.events import SummaryEvent
 from tests.support import garden
+from tests.support.histories import chat
 from tests.support.sessions import WITH_LLM, Driver, restore, stored_state, texts
 
 CHAT = list(islice(garden.chat(rows=10), 83))  # It ends with a result.
@@ -175,3 +176,11 @@ def test_after_any_revisions_the_session_holds_the_last_history_and_restores_to_
         assert stored[:prompts] == head and window == history[-len(window) :]
         assert driver.session.memory.floor or stored == history
         assert stored_state(restore(driver.rows)) == stored_state(driver.session)
+
+
+def test_edits_pass_over_a_part_without_a_type_when_half_a_server_tool_goes():
+    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+    history = [*chat(60), assistant([found]), user("More.")]
+    history += [{"role": "model", "parts": [{"text": "No."}]}, user("Why?")]
+    driver = Driver(target="anthropic", max_context_tokens=1500)
+    assert driver.send(op="sync", messages=history, edits={"digest": "", "forwarded": False}).status == "ok"
