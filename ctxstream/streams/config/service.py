@@ -165,7 +165,7 @@ class GatewayConfig(StrictModel):
     deadline_seconds: float = Field(5, gt=0)
     """How long a call waits for Kafka and the workers."""
     max_body_bytes: int = Field(128 * 2**20, ge=1024)
-    """A larger body, after decompression, gets 413."""
+    """A body over this or a third of `max_memory_bytes`, after decompression, gets 413."""
     max_memory_bytes: int = Field(384 * 2**20, ge=2**20)
     """Memory for all calls together."""
 
