@@ -310,3 +310,19 @@ async def test_a_legacy_function_call_stays_when_its_arguments_are_masked(start_
     await (await start_local(redact=True)).post(CHAT, json={"model": "gpt-5.4", "messages": history})
 
     assert model.calls[0].body["messages"] == json.loads(json.dumps(history).replace(SECRET, "[redacted]"))
+
+
+@pytest.mark.parametrize(("path", "target", "key"), [(CLAUDE, "anthropic", "content"), (GEMINI, "gemini", "parts")])
+async def test_a_question_that_outlasts_the_window_does_not_bring_back_the_result_beside_it(
+    start_local, model, path, target, key
+):
+    http, (name, field, step, question) = await start_local(window={"max_messages": 12}), APIS[path]
+    history = [question("Survey the beds.")]
+    for number in range(12):
+        history += step(f"call_{number}", {}, lines(number, 3))
+        history[-1][key] += question("Only the leeks.")[key] if number == 1 else []
+
+        await http.post(path, json={"max_tokens": 9, field: history} | ({"model": name} if path == CLAUDE else {}))
+
+        assert not violations(model.calls[-1].body, target)
+    assert question("Only the leeks.") in model.calls[-1].body[field]

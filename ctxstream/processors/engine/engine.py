@@ -178,6 +178,9 @@ class ContextEngine:
         numbered = plan.placeholders.digests if plan.placeholders else ledger.memory.numbered
         memory = plan.stamped(ledger.memory)._replace(floor=boundary, numbered=numbered)
         needed = [entry for entry in ledger.entries if entry.end >= boundary or ledger.shows(entry)]
+        # A user's words may share their stored message with results, which must not lose their calls.
+        starts = {entry.position for entry in needed}
+        needed += [entry for entry in ledger.entries if entry.end in starts]
         positions = {one for entry in needed for message in entry.exchange.messages for one in message.origin.positions}
         return memory, frozenset(positions | {stored.position for stored in state.history if stored.permanent})
 
