@@ -184,3 +184,20 @@ def test_edits_pass_over_a_part_without_a_type_when_half_a_server_tool_goes():
     history += [{"role": "model", "parts": [{"text": "No."}]}, user("Why?")]
     driver = Driver(target="anthropic", max_context_tokens=1500)
     assert driver.send(op="sync", messages=history, edits={"digest": "", "forwarded": False}).status == "ok"
+
+
+@pytest.mark.parametrize(("ending", "added"), [([], []), ([system("Plan mode is on")], []), ([], [system("Hurry")])])
+@pytest.mark.parametrize("by_parent", [False, True])
+def test_a_request_that_goes_back_to_a_compacted_result_shows_it_whole(ending, added, by_parent):
+    steps = [[assistant(None, call(f"c{n}", "read")), result(f"c{n}", f"Row {n} is dry. " * 90)] for n in range(6)]
+    for kept in range(1, len(steps)):
+        driver, history = Driver(max_context_tokens=1500), [user("Survey the beds.")]
+        for number, step in enumerate(steps, 1):
+            sync(driver, history := [*history, *step, *ending * (number == kept)])
+        history = history[: 1 + 2 * kept + len(ending)]
+        parent = driver.send(op="read").history.messages[len(history) - 1]["id"]
+        turn = {"parent_id": parent, "rewind": True} if by_parent else {"op": "sync", "messages": history + added}
+
+        reply = driver.send(*added * by_parent, emit=True, **turn)
+
+        assert history[2 * kept]["content"] in texts(reply)
