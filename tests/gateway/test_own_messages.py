@@ -326,3 +326,17 @@ async def test_a_question_that_outlasts_the_window_does_not_bring_back_the_resul
 
         assert not violations(model.calls[-1].body, target)
     assert question("Only the leeks.") in model.calls[-1].body[field]
+
+
+async def test_thinking_goes_when_a_question_is_replaced_just_after_the_window_has_moved(start_local, model, settled):
+    http, history = await start_local(max_context_tokens=100_000, window={"max_messages": 12}), [user("Question 0")]
+    for number in range(1, 7):
+        thinking = {"type": "thinking", "thinking": "Hm", "signature": f"s{number}"}
+        history += [assistant([thinking, text(f"Answer {number}")]), user(f"Question {number}")]
+
+    for messages in (history[:-2], history, [*history[:-1], user("Another question")]):
+        await http.post(CLAUDE, json={"model": "claude-sonnet-5-5", "messages": messages})
+        await settled()
+
+    *_, whole, shortened = (call.body["messages"] for call in model.calls)
+    assert whole == history and len(shortened) < len(history) and "signature" not in str(shortened)

@@ -7,6 +7,8 @@ from ctxstream.processors.tokens.calibration import Calibrations
 
 REWOUND = (-1, 0)
 """In `Memory.sent`, this means that the last request started with all that is still stored and shown."""
+DIVERGED = (0, -1)
+"""In `Memory.sent`, this means that no later request starts with the last one."""
 _VIEW = attrgetter(
     "cut", "held", "kept", "notes_cut", "floor", "cleared", "cleared_results", "clips", "reasoning_floor"
 )
@@ -155,7 +157,7 @@ class Memory(NamedTuple):
             summary_room=None,
             pending=self.pending if self.pending and self.pending.through <= position else None,
             # Even with no earlier request to compare with, later thinking blocks are now stale.
-            sent=self.sent if self.sent and self.sent != REWOUND else (0, -1),
+            sent=self.sent if self.sent and self.sent != REWOUND else DIVERGED,
         )
         if position < self.cut:
             prose_through = self.summary.prose_through

@@ -22,6 +22,7 @@ from ctxstream.processors.ledger.shorten import shortened
 from ctxstream.processors.messages.json_text import JsonError, dumps, loads
 from ctxstream.processors.messages.message import SYSTEM_ROLES, StoredMessage, server_tool_ids
 from ctxstream.processors.messages.parts import Part, kind_of, text_part
+from ctxstream.processors.state.memory import DIVERGED
 from ctxstream.streams.config.service import WindowConfig
 from ctxstream.streams.session.ops import Change, Fields
 from ctxstream.streams.session.sync import digest
@@ -55,7 +56,7 @@ def edits_for(change: Change, held: Fields, warnings: Sequence[str], window: Win
         edits = {}
     elif held["forwarded"]:
         # The model was sent another request than this one, so the thinking in its answer will not fit the next.
-        change.memory, room = change.memory._replace(sent=change.memory.sent and (0, -1)), 0
+        change.memory, room = change.memory._replace(sent=change.memory.sent and DIVERGED), 0
     return {"digest": checksum, "room": room, "fixed_tokens": editor.fixed_tokens, **edits}
 
 

@@ -15,7 +15,7 @@ from ctxstream.processors.formats.reading import opens_with, stored_message
 from ctxstream.processors.messages.json_text import canonical, dumps
 from ctxstream.processors.messages.message import SYSTEM_ROLES, StoredMessage
 from ctxstream.processors.pausing import may_pause
-from ctxstream.processors.state.memory import REWOUND
+from ctxstream.processors.state.memory import DIVERGED, REWOUND
 from ctxstream.streams.records.events import messages_of
 from ctxstream.streams.records.wire import Refusal
 from ctxstream.streams.session.ops import Change, Fields
@@ -144,6 +144,7 @@ def _keeps_thinking_valid(change: Change, turn: Fields, added: Sequence[StoredMe
     """
     session, is_the_gateways = change.session, (turn.get("omitted") or {}).get("settings") and turn.get("emit")
     is_as_sent = (change.memory.view, change.settings) == (session.memory.view, session.settings)
+    is_as_sent &= session.memory.sent != DIVERGED
     return bool(is_the_gateways) and is_as_sent and all(one.kind != "assistant" for one in added)
 
 

@@ -3,6 +3,7 @@
 import math
 
 from ctxstream.processors import History, SessionConfig
+from ctxstream.processors.state.memory import DIVERGED
 from ctxstream.streams.config import Configuration, ServiceConfig
 from ctxstream.streams.config.service import DAY_SECONDS, WindowConfig
 from ctxstream.streams.records.events import ExpireEvent
@@ -74,6 +75,8 @@ async def trim(change: Change, config: Configuration) -> None:
         fits = 2 * (staying.size - permanent.size) <= window.max_bytes - permanent.size
         boundary = max(_boundary(history, staying if fits else permanent, window), boundary)
         memory, needed = await engine.release(state, change.memory, session.cache, boundary, keeps_more=fits)
+    if memory.sent and memory.cut > change.memory.cut:
+        memory = memory._replace(sent=DIVERGED)
     change.memory, change.history = memory, _from(history, boundary, needed)
     change.first = max(boundary, change.first)
     if change.base_from is None:
