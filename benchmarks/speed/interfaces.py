@@ -39,7 +39,7 @@ from tests.support.waiting import TIMEOUT, wait_until
 BUDGET = 200_000
 """The longest conversation fits, so that every interface passes all of it on."""
 SETTINGS = {"max_context_tokens": BUDGET}
-CALLS = 9
+CALLS, ROUNDS = 9, 7
 _AGENT = """
 import os, sys, urllib.request
 url, body = os.environ["OPENAI_BASE_URL"] + "/chat/completions", open(sys.argv[1], "rb").read()
@@ -54,7 +54,11 @@ Call = Callable[[int], Awaitable[Sequence[Any]]]
 async def measure(stack: Stack, length: int) -> dict[str, float]:
     """Return the CPU of the interfaces that run in the caller's process, and the wait for the others."""
     chat = Author(length).chat(length + 1)
-    times = {f"{name} (CPU)": await _later_call(call, chat, time.process_time) for name, call in _local(chat).items()}
+    rounds = [
+        {name: await _later_call(call, chat, time.process_time) for name, call in _local(chat).items()}
+        for _ in range(ROUNDS)
+    ]
+    times = {f"{name} (CPU)": median(one[name] for one in rounds) for name in rounds[0]}
     async with AsyncExitStack() as cleanup:
         client = await cleanup.enter_async_context(Client(stack.broker.address, prefix=PREFIX))
         http = await cleanup.enter_async_context(httpx.AsyncClient(timeout=TIMEOUT, trust_env=False))
@@ -75,8 +79,9 @@ async def measure(stack: Stack, length: int) -> dict[str, float]:
         times["client"] = await _later_call(by_client, chat, time.perf_counter)
         times["turns API"] = await _later_call(by_http, chat, time.perf_counter)
         wait_until(lambda: f"http-{length}" in console.get("/api/sessions").text, "the console to list the session")
-        times["console"], page = await _wait_for(console.get, f"/api/session?id=http-{length}")
-        require(page.is_success, f"the console answered {page.text[:200]}")
+        pages = [await _wait_for(console.get, f"/api/session?id=http-{length}") for _ in range(ROUNDS)]
+        require(all(page.is_success for _, page in pages), "the console did not show the session")
+        times["console"] = median(wait for wait, _ in pages)
 
         file = stack.folder / f"chat-{length}.jsonl"
         file.write_text(json.dumps({"id": "chat", "model": "gpt-4o", "messages": chat}))
