@@ -21,11 +21,13 @@ class Ran(NamedTuple):
 
 
 @pytest.fixture
-def ctxstream(capsys, monkeypatch, tmp_path):
+def ctxstream(capsys, monkeypatch, tmp_path, tmp_path_factory):
     """Runs the command in this process, which saves loading the vocabulary each time."""
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("CTXSTREAM_")]:
         monkeypatch.delenv(name)
+    # Answers are cached by the model's address, so an earlier run's server on the same port would seem to answer.
+    monkeypatch.setenv("CTXSTREAM_DATA_DIR", str(tmp_path_factory.mktemp("data")))
     thresholds = gc.get_threshold()
 
     def run(*arguments):

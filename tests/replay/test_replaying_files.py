@@ -169,7 +169,7 @@ def test_a_terminated_replay_leaves_no_files(chats, tmp_path):
     with LlmServer() as llm:
         llm.hold()
         options = [*BUDGET, *llm.arguments(), "--summaries", "live", "--output", folder / "out.jsonl"]
-        environment = clean_environment(TMPDIR=str(folder))
+        environment = clean_environment(TMPDIR=str(folder), CTXSTREAM_DATA_DIR=str(tmp_path / "data"))
         with subprocess.Popen([*CTXSTREAM, "replay", chats, *options], env=environment, cwd=tmp_path) as replaying:
             llm.wait_for_calls(1)
             assert os.listdir(folder)
