@@ -1,6 +1,6 @@
 """Apply one event to a session, with a function for each op, and record the result in a row."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import dropwhile, islice, takewhile
 from typing import Any
 
@@ -94,15 +94,15 @@ class Change:
         self.history = self.history.extend(messages)
         self.next_position += len(messages)
 
-    def rewind(self, position: int, is_continued: bool) -> None:
+    def rewind(self, position: int, added_roles: Sequence[object]) -> None:
         """Drop the messages after this one, and whatever compaction took from them.
 
-        `is_continued` says that the turn adds more than system messages. If not, the model answers what is now newest.
+        If the turn adds nothing but system messages, the model answers what is now newest, so that is shown whole.
         """
         self.row.rewind_to = position
         self.history, self.memory = revised(self.history, self.row), self.memory.after_change(position + 1)
         newest = next((one.position for one in reversed(self.history) if one.kind not in SYSTEM_ROLES), position)
-        if newest < self.memory.compacted_below and not is_continued:
+        if newest < self.memory.compacted_below and all(role in SYSTEM_ROLES for role in added_roles):
             self.memory = self.memory.after_change(newest)
 
     def clear_history(self) -> None:
@@ -255,7 +255,7 @@ def _follow_parent(change: Change, turn: Fields) -> None:
         return
     parent = _find_message(change, turn, "parent_id").position
     if turn.get("rewind"):
-        change.rewind(parent, any(fields.get("role") not in SYSTEM_ROLES for fields, _ in messages_of(turn)))
+        change.rewind(parent, [fields.get("role") for fields, _ in messages_of(turn)])
         return
     later = takewhile(lambda message: message.position > parent, reversed(change.history))
     has_result = [any(one.role == "tool" for one in read_new(*message)) for message in messages_of(turn)]

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ctxstream.processors import History
 from ctxstream.processors.formats.reading import opens_with, stored_message
 from ctxstream.processors.messages.json_text import canonical, dumps
-from ctxstream.processors.messages.message import SYSTEM_ROLES, StoredMessage
+from ctxstream.processors.messages.message import StoredMessage
 from ctxstream.processors.pausing import may_pause
 from ctxstream.processors.state.memory import DIVERGED, REWOUND
 from ctxstream.streams.records.events import messages_of
@@ -73,7 +73,7 @@ def sync(change: Change, turn: Fields) -> None:
     if kept and len(system or ()) <= stored[0].position:  # The system messages need positions before the others'.
         added = _as_stored(change, given[matched:], ids[matched:])
         if kept < len(stored):
-            change.rewind(stored[kept - 1].position, any(one.kind not in SYSTEM_ROLES for one in added))
+            change.rewind(stored[kept - 1].position, [one.kind for one in added])
             if _keeps_thinking_valid(change, turn, added):
                 change.memory = change.memory._replace(sent=REWOUND)
         if system is not None:
